@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from bridge_flower.rules.base import Rule
+from bridge_flower.rules.stack import Layers, Stack
+
+
+@dataclass(frozen=True)
+class Bulyan(Rule):
+    """Krum repeated, then a coordinate-wise mean, the screening of BRIDGE-B.
+
+    A node selects n − (2b + 1) of its n neighbours by `Krum`, one at a time, and applies
+    `TrimmedMean` to them (Fang, Yang and Bajwa 2022). With exactly 4b + 1 neighbours it trims all
+    that it selected, and keeps its own vector. A server selects n − 2b vectors, and averages the
+    n − 4b values closest to each coordinate's median (El Mhamdi et al. 2018).
+
+    >>> import numpy as np
+    >>> Bulyan(b=1)(np.array([0.0]), np.array([[1e30], [1.0], [2.0], [4.0], [8.0], [16.0]]))
+    array([1.])
+    """
+
+    def _least_neighbours(self, b: int) -> int:
+        return max(4 * b, 3 * b + 2) + 1
+
+    def _least_vectors(self, b: int) -> int:
+        return 4 * b + 3
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        count = len(neighbours) - (2 * b + 1)
+        selected = (neighbours + own).krum_order(b, count, squared=False, exempt=1)
+        return (neighbours.take(selected) + own).trimmed_mean(b, exempt=1)
+
+    def _aggregate(self, vectors: Stack, b: int) -> Layers:
+        selected = vectors.krum_order(b, len(vectors) - 2 * b, squared=True)
+        return vectors.take(selected).mean_near_median(len(vectors) - 4 * b)

@@ -1,0 +1,192 @@
+"""The compiled loops behind the rules.
+
+A kernel takes its rows as a table of addresses, so it reads each vector where it lies. `Stack`
+is the only caller, and guarantees that every address holds enough values of the right type.
+Rows are copied a block at a time into a scratch buffer that stays in cache. The inner loops run
+along a block without branching, which lets the compiler vectorise them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import carray, njit, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from bridge_flower.common import Indices, Vector
+
+Wires = NDArray[np.uint32]
+
+BLOCK = 256
+CACHE_LINE = 64
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy")
+# Reordering a sum is what lets it vectorise. NaN and infinity keep their meaning.
+_compiled_sum = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+@intrinsic
+def _pointer(_context: Any, address: Any) -> Any:
+    def cast(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(address), cast
+
+
+@_compiled
+def _scratch(rows: int, like: Vector) -> Vector:
+    """Return zeros of shape (rows, BLOCK) that start on a cache line."""
+    memory = np.zeros(rows * BLOCK + CACHE_LINE, like.dtype)
+    skip = (CACHE_LINE - np.intp(memory.ctypes.data) % CACHE_LINE) // like.itemsize
+    return memory[skip : skip + rows * BLOCK].reshape(rows, BLOCK)
+
+
+@njit(inline="always")
+def _load(addresses: Indices, start: int, width: int, block: Vector) -> None:
+    for row in range(len(addresses)):
+        source = carray(_pointer(addresses[row] + start * block.itemsize), width, block.dtype)
+        for k in range(width):
+            block[row, k] = source[k]
+        for k in range(np.uintp(width), np.uintp(BLOCK)):
+            block[row, k] = 0
+
+
+@njit(inline="always")
+def _compare(network: Wires, block: Vector) -> None:
+    for step in range(len(network)):
+        low, high = network[step, 0], network[step, 1]
+        for k in range(BLOCK):
+            x, y = block[low, k], block[high, k]
+            block[low, k] = x if x < y else y
+            block[high, k] = x if x > y else y
+
+
+@njit(inline="always")
+def _keep_nearest_median(count: int, block: Vector, median: Vector) -> None:
+    """Move the `count` values nearest each sorted column's median into its first rows.
+
+    They form a window of the column, and a window holds one row of each remainder modulo its
+    length. So it is enough to keep the nearest row of each remainder. A tie keeps the lower.
+    """
+    rows = len(block)
+    half = block.dtype.type(0.5)
+    for k in range(BLOCK):
+        median[k] = block[(rows - 1) // 2, k] * half + block[rows // 2, k] * half
+    for row in range(count, rows):
+        slot = row % count
+        for k in range(BLOCK):
+            x, y = block[slot, k], block[row, k]
+            block[slot, k] = y if abs(y - median[k]) < abs(x - median[k]) else x
+
+
+@njit(inline="always")
+def _average(kept: Wires, block: Vector, work: Vector, out: Vector) -> None:
+    """Average some rows. The result lies within their range, whatever the rounding."""
+    # A power of two scales exactly, and keeps the sum of the largest floats finite.
+    scale = block.dtype.type(0.5 ** math.ceil(math.log2(len(kept))))
+    for k in range(BLOCK):
+        work[0, k], work[1, k], work[2, k] = 0, np.inf, -np.inf
+    for row in kept:
+        for k in range(BLOCK):
+            x = block[row, k]
+            work[0, k] += x * scale
+            work[1, k] = x if x < work[1, k] else work[1, k]
+            work[2, k] = x if x > work[2, k] else work[2, k]
+    divisor = block.dtype.type(len(kept) * scale)
+    for k in range(len(out)):
+        out[k] = min(max(work[0, k] / divisor, work[1, k]), work[2, k])
+
+
+@_compiled
+def ranked_mean(
+    addresses: Indices, network: Wires, kept: Wires, near_median: bool, out: Vector
+) -> None:
+    """Pass each coordinate through a comparator network, and average the `kept` wires."""
+    block = _scratch(len(addresses), out)
+    work = _scratch(3, out)
+    for start in range(0, len(out), BLOCK):
+        width = min(BLOCK, len(out) - start)
+        _load(addresses, start, width, block)
+        _compare(network, block)
+        if near_median:
+            _keep_nearest_median(len(kept), block, work[0])
+        _average(kept, block, work, out[start : start + width])
+
+
+@_compiled
+def weighted_sum(addresses: Indices, weights: Vector, out: Vector) -> None:
+    out[:] = 0
+    for row in range(len(addresses)):
+        source = carray(_pointer(addresses[row]), len(out), out.dtype)
+        weight = out.dtype.type(weights[row])
+        for k in range(len(out)):
+            out[k] += weight * source[k]
+
+
+@_compiled_sum
+def all_finite(values: Vector) -> bool:
+    zero = total = values.dtype.type(0)
+    for k in range(len(values)):
+        total += values[k] * zero  # NaN for NaN or infinity, zero for anything else
+    return bool(total == 0)
+
+
+@_compiled_sum
+def add_squared_distances(addresses: Indices, like: Vector, out: Vector) -> None:
+    """Add the squared distance of each pair of rows to the lower triangle of `out`.
+
+    Differences are taken before squaring, so vectors near consensus keep their digits and a
+    huge row spoils no distance but its own.
+    """
+    rows = len(addresses)
+    block = _scratch(rows, like)
+    for start in range(0, len(like), BLOCK):
+        _load(addresses, start, min(BLOCK, len(like) - start), block)
+        for i in range(rows):
+            for j in range(i):
+                total = like.dtype.type(0)
+                for k in range(BLOCK):
+                    difference = block[i, k] - block[j, k]
+                    total += difference * difference
+                out[i, j] += total
+
+
+@_compiled_sum
+def wide_squared_distance(x: Vector, y: Vector) -> float:
+    """Return one squared distance in float64, where no square of a float32 is lost."""
+    total = 0.0
+    for k in range(len(x)):
+        difference = np.float64(x[k]) - np.float64(y[k])
+        total += difference * difference
+    return total
+
+
+@_compiled
+def krum_order(distances: Vector, candidates: int, b: int, count: int) -> Indices:
+    """Pick `count` of the first `candidates` rows by Krum, taking each out before the next.
+
+    Rows past the candidates are measured against, but never picked.
+    """
+    rows = len(distances)
+    nearest = np.empty((candidates, rows), np.intp)
+    for i in range(candidates):
+        nearest[i] = np.argsort(distances[i])
+    in_pool = np.ones(rows, np.bool_)
+    picks = np.empty(count, np.intp)
+    for turn in range(count):
+        closest = max(1, candidates - turn - b - 2)
+        best, best_score = -1, np.inf
+        for i in range(candidates):
+            if not in_pool[i]:
+                continue
+            score, counted = 0.0, 0
+            for j in nearest[i]:
+                if j != i and in_pool[j] and counted < closest:
+                    score += distances[i, j]
+                    counted += 1
+            if best < 0 or score < best_score:
+                best, best_score = i, score
+        picks[turn] = best
+        in_pool[best] = False
+    return picks

@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+from bridge_flower.rules.base import Rule
+from bridge_flower.rules.stack import Layers, Stack
+
+
+@dataclass(frozen=True)
+class Krum(Rule):
+    """The vector closest to its nearest others, the screening of BRIDGE-K.
+
+    A node scores each of its n neighbours by the sum of the distances to the n − b − 2 nearest
+    other vectors, its own among them, and takes the neighbour that scores least; a tie goes to
+    the first (Fang, Yang and Bajwa 2022). A server sums squared distances (Blanchard et al. 2017).
+
+    >>> import numpy as np
+    >>> Krum(b=1)(np.array([0.0]), np.array([[1e30], [1.0], [3.0], [6.0]]))
+    array([1.])
+    """
+
+    def _least_neighbours(self, b: int) -> int:
+        return b + 3
+
+    def _least_vectors(self, b: int) -> int:
+        return 2 * b + 3
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        [best] = (neighbours + own).krum_order(b, 1, squared=False, exempt=1)
+        return neighbours.copy_of(best)
+
+    def _aggregate(self, vectors: Stack, b: int) -> Layers:
+        [best] = vectors.krum_order(b, 1, squared=True)
+        return vectors.copy_of(best)

@@ -1,0 +1,199 @@
+"""The keys of a run. The docs' table and the Flower app's declared keys are made from this."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from bridge_flower.algorithms import ALGORITHMS
+from bridge_flower.attacks import ATTACKS
+from bridge_flower.common import ConfigError, suggest
+from bridge_flower.tasks.datasets import DATASETS
+from bridge_flower.tasks.models import MODELS
+from bridge_flower.tasks.partitions import PARTITIONS
+from bridge_flower.topology.families import FAMILIES
+from bridge_flower.topology.files import SUFFIX
+
+FORMAT = 1
+AUTO = "auto"
+
+
+def spelled(name: str) -> str:
+    """Return the one spelling of a key or a name: lower case, with hyphens."""
+    return name.strip().lower().replace("_", "-")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _one_of(names: Iterable[str], value: str) -> str:
+    if spelled(value) not in names:
+        raise ValueError(suggest(spelled(value), names))
+    return spelled(value)
+
+
+def _choice(names: Iterable[str]) -> AfterValidator:
+    return AfterValidator(lambda value: _one_of(names, value))
+
+
+def _absolute(path: str) -> str:
+    return path and os.path.abspath(Path(path).expanduser())  # noqa: PTH100  (keeps symlinks)
+
+
+def _topology(value: str) -> str:
+    return _absolute(value) if value.lower().endswith(SUFFIX) else _one_of(FAMILIES, value)
+
+
+def _attack(value: str) -> str:
+    return value.strip() if ":" in value else _one_of(ATTACKS, value)
+
+
+def _node_list(value: object) -> object:
+    """Flower refuses lists in a run config, so a list of nodes is kept as text."""
+    if isinstance(value, list | tuple | set | frozenset | range | np.ndarray):
+        return ",".join(map(str, value)) or 0
+    return value
+
+
+def _auto(value: object) -> object:
+    return AUTO if isinstance(value, str) and spelled(value) == AUTO else value
+
+
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Location = Annotated[str, AfterValidator(_absolute)]
+
+
+class Config(BaseModel):
+    """A complete, valid set of keys. Make one with `make_config`, for its error messages."""
+
+    model_config = ConfigDict(
+        alias_generator=spelled, extra="forbid", frozen=True, strict=True, allow_inf_nan=False
+    )
+
+    algorithm: Annotated[str, _choice(ALGORITHMS)] = Field(
+        "bridge-t", description=f"{_listed(ALGORITHMS)}."
+    )
+    b: Count = Field(2, description="How many faulty neighbours each node screens for.")
+    nodes: int = Field(50, ge=1, le=100_000, description="How many nodes a named graph has.")
+    topology: Annotated[str, AfterValidator(_topology)] = Field(
+        "erdos-renyi", description=f"{_listed(FAMILIES)}, or a `{SUFFIX}` file."
+    )
+    edge_probability: Probability = Field(0.5, description="The chance of each `erdos-renyi` edge.")
+    degree: int = Field(
+        10, ge=1, description="Neighbours in `ring-lattice`, `random-regular` and `small-world`."
+    )
+    rewire_probability: Probability = Field(
+        0.1, description="The chance that a `small-world` edge is moved."
+    )
+    radius: float = Field(
+        0.5, gt=0, le=2, description="How far a `geometric` node reaches in the unit square."
+    )
+    byzantine: Annotated[Count | str, BeforeValidator(_node_list)] = Field(
+        2, description='How many nodes are faulty, drawn by the seed; or which ones, as `"3,17"`.'
+    )
+    attack: Annotated[str, AfterValidator(_attack)] = Field(
+        "gaussian", description=f"{_listed(ATTACKS)}, or your own `module:callable`."
+    )
+    attack_scale: Annotated[
+        Annotated[float, Field(ge=0, le=3e38)] | Literal["auto"], BeforeValidator(_auto)
+    ] = Field("auto", description="The attack's strength; `auto` is the attack's own.")
+    dataset: Annotated[str, _choice(DATASETS)] = Field(
+        "digits", description=f"{_listed(DATASETS)}."
+    )
+    data_dir: Location = Field(
+        "", description="The folder that holds the data set; empty for the user's cache."
+    )
+    download: bool = Field(False, description="Fetch the data set if it is missing.")
+    partition: Annotated[str, _choice(PARTITIONS)] = Field(
+        "iid", description=f"{_listed(PARTITIONS)}."
+    )
+    dirichlet_alpha: float = Field(
+        0.5, gt=0, le=1e9, description="The `dirichlet` concentration; lower is less even."
+    )
+    model: Annotated[str, _choice(MODELS)] = Field("linear", description=f"{_listed(MODELS)}.")
+    rounds: Count = Field(100, ge=1, description="How many steps each node takes.")
+    batch_size: Count = Field(32, description="Samples in a step; 0 is all of the node's own.")
+    learning_rate: Annotated[
+        Annotated[float, Field(gt=0)] | Literal["auto"], BeforeValidator(_auto)
+    ] = Field("auto", description="The first step size; `auto` suits the data set and model.")
+    decay_rounds: Count = Field(
+        500, description="The rounds after which the step has halved; 0 keeps it constant."
+    )
+    weight_decay: float = Field(1e-4, ge=0, description="Adds `weight-decay * w` to the gradient.")
+    eval_every: Count = Field(
+        0, description="Rounds between evaluations; 0 is a twentieth of the run."
+    )
+    eval_samples: Count = Field(
+        2000, description="Test samples in each evaluation before the last; 0 is all of them."
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides every random draw.")
+    hosts: Count = Field(
+        0, description="How many SuperNodes share the nodes; 0 uses all that there are."
+    )
+    overlay: Annotated[str, _choice(["relay"])] = Field(
+        "relay", description="What carries vectors between hosts: `relay`."
+    )
+    out: Location = Field(
+        "", description="The folder for results, new or empty; empty for a new one under `runs/`."
+    )
+    format: int = Field(FORMAT, ge=1, description="The version of these keys.")
+
+    def keys(self) -> dict[str, Any]:
+        """Return the keys as a TOML file or Flower spells them."""
+        return self.model_dump(by_alias=True)
+
+
+DEFAULTS = Config.model_validate({})
+FIELDS = {spelled(name): field for name, field in Config.model_fields.items()}
+
+
+def make_config(*sources: Mapping[str, Any]) -> Config:
+    """Validate keys from several sources, of which later ones win."""
+    keys = {key: value for source in sources for key, value in _normalised(source).items()}
+    if isinstance(version := keys.get("format"), int) and version > FORMAT:
+        raise ConfigError(
+            f"This config has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade bridge-flower."
+        )
+    try:
+        return Config.model_validate(keys)
+    except ValidationError as error:
+        raise ConfigError(_explained(error, keys)) from None
+
+
+def _normalised(source: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {}
+    for name, value in source.items():
+        if spelled(name) in keys:
+            raise ConfigError(f"{spelled(name)} is given twice. Remove one of them.")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        keys[spelled(name)] = value.item() if isinstance(value, np.generic) else value
+    return keys
+
+
+def _explained(error: ValidationError, keys: Mapping[str, Any]) -> str:
+    problem = error.errors()[0]
+    key = str(problem["loc"][0])
+    if key not in FIELDS:
+        if isinstance(keys[key], dict):
+            return f"A config has no tables. Remove the line [{key:.60}], and keep its keys."
+        return f"There is no key {key!r:.60}. {suggest(key, FIELDS)}"
+    given = f"{key}={keys[key]!r:.60} is not valid."
+    if problem["type"] == "value_error":
+        return f"{given} {problem['ctx']['error']}"
+    wanted = problem["msg"].replace("Input should be", "It must be").replace("a valid", "a")
+    wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
+    return f"{given} {wanted}; the default is {FIELDS[key].default!r}."

@@ -1,0 +1,55 @@
+"""Keys as people write them: in a TOML file, or as KEY=VALUE on a command line."""
+
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bridge_flower.common import ConfigError
+from bridge_flower.runtime.config import FIELDS, spelled
+
+MAX_BYTES = 1_000_000
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read {path} ({error.strerror}). Give a TOML file, or keys as KEY=VALUE."
+        ) from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(
+            f'{path} is not valid TOML: {error}. Write lines such as b = 2 and attack = "alie".'
+        ) from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read KEY=VALUE arguments. Text needs no quotes, and a later value of a key wins."""
+    keys = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise ConfigError(
+                f"{assignment!r} is not KEY=VALUE. Put a config file first, and no space around =."
+            )
+        keys[spelled(key)] = _value(spelled(key), text)
+    return keys
+
+
+def _value(key: str, text: str) -> object:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # as `flwr run -c` wants it
+        return text[1:-1]
+    if key in FIELDS and FIELDS[key].annotation is str:
+        return text
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,0 +1,124 @@
+"""The folder that a run leaves behind."""
+
+import csv
+import itertools
+import json
+import time
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from safetensors.numpy import save
+
+from bridge_flower.common import ConfigError, Vector
+from bridge_flower.runtime.config import Config
+from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.plan import Plan
+from bridge_flower.topology.files import SUFFIX, write_graph
+
+FORMAT = 1
+"""The version of the folder: of `summary.json`, `metrics.csv` and `models.safetensors`."""
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: dict[str, Any]
+    """The contents of `summary.json`."""
+    models: dict[Hashable, Vector]
+    """The flat parameter vector of each honest node."""
+    out: Path
+    """The folder that holds the run's files."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def make(cls, config: Config) -> Self:
+        """Make the folder that `out` names, or a new one. One that holds anything is refused."""
+        try:
+            if not config.out:
+                return cls(_new_folder(Path.cwd() / "runs", config.algorithm))
+            path = Path(config.out)
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.iterdir()):
+                raise _taken(path)
+        except OSError as error:
+            raise _unwritable(error) from None
+        return cls(path)
+
+    def begin(self, plan: Plan) -> None:
+        """Claim the folder, and write what it takes to repeat the run."""
+        # With `out` left empty, running this config again makes a folder of its own.
+        keys = plan.config.keys() | {"out": ""}
+        graph = self.path / f"graph{SUFFIX}"
+        if plan.own_graph:
+            keys["topology"] = str(graph)
+        try:
+            with (self.path / "config.toml").open("xb") as file:
+                tomli_w.dump(keys, file)
+        except FileExistsError:
+            raise _taken(self.path) from None
+        except OSError as error:
+            raise _unwritable(error) from None
+        if plan.own_graph:
+            write_graph(plan.topology, graph)
+        self._append([field.name for field in fields(Row)])
+
+    def add_row(self, row: Row) -> None:
+        self._append(astuple(row))
+
+    def rows(self) -> list[Row]:
+        """Return the rows so far. Another process may be adding to them."""
+        path = self.path / "metrics.csv"
+        complete = path.read_text().split("\n")[1:-1] if path.exists() else []
+        kinds: list[Any] = [field.type for field in fields(Row)]
+        return [
+            Row(*(kind(text) for kind, text in zip(kinds, line, strict=True)))
+            for line in csv.reader(complete)
+        ]
+
+    def write_models(self, models: Mapping[Hashable, Vector]) -> None:
+        tensors = {str(name): w for name, w in models.items()}
+        (self.path / "models.safetensors").write_bytes(save(tensors, {"format": str(FORMAT)}))
+
+    def summary(self) -> dict[str, Any]:
+        path = self.path / "summary.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def update_summary(self, **entries: Any) -> None:
+        summary = {"format": FORMAT} | self.summary() | entries
+        draft = self.path / "summary.json.part"
+        draft.write_text(json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n")
+        draft.replace(self.path / "summary.json")
+
+    def _append(self, values: tuple[object, ...] | list[str]) -> None:
+        with (self.path / "metrics.csv").open("a", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerow(values)
+
+
+def _new_folder(parent: Path, label: str) -> Path:
+    parent.mkdir(exist_ok=True)
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    for attempt in itertools.count(1):
+        path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def _taken(path: Path) -> ConfigError:
+    return ConfigError(
+        f"{path} is not empty, and results are never overwritten. Choose another out."
+    )
+
+
+def _unwritable(error: OSError) -> ConfigError:
+    return ConfigError(
+        f"Cannot write results to {error.filename} ({error.strerror}). Choose another out."
+    )

@@ -1,0 +1,1 @@
+"""What the nodes learn: data sets, partitions and models."""

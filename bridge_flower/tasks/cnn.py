@@ -1,0 +1,60 @@
+"""A small convolutional network in torch, over a flat parameter vector."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from bridge_flower.common import Vector
+from bridge_flower.tasks.models import ImageShape, Labels, cross_entropy
+
+CHANNELS = (8, 16)
+HIDDEN = 32
+
+
+class Cnn:
+    """Two 3×3 convolutions, each with ReLU and 2×2 max pooling, then two dense layers.
+
+    The vector is each layer's weight, then its bias, in torch's own layout.
+    """
+
+    def __init__(self, shape: ImageShape, classes: int) -> None:
+        channels, height, width = shape
+        weights = [
+            (CHANNELS[0], channels, 3, 3),
+            (CHANNELS[1], CHANNELS[0], 3, 3),
+            (HIDDEN, CHANNELS[1] * (height // 4) * (width // 4)),
+            (classes, HIDDEN),
+        ]
+        self._shapes = [shape for weight in weights for shape in (weight, weight[:1])]
+
+    def initial(self, rng: np.random.Generator) -> Vector:
+        """He initialisation, with zero biases."""
+        layers = [
+            rng.normal(0, math.sqrt(2 / math.prod(shape[1:])) if shape[1:] else 0, shape).ravel()
+            for shape in self._shapes
+        ]
+        return np.concatenate(layers).astype(np.float32)
+
+    def gradient(self, w: Vector, x: Vector, y: Labels) -> Vector:
+        with torch.enable_grad():
+            flat = torch.tensor(w, requires_grad=True)
+            loss = functional.cross_entropy(self._forward(flat, x), torch.from_numpy(y))
+            return torch.autograd.grad(loss, flat)[0].numpy()
+
+    def scores(self, ws: Vector, x: Vector) -> Vector:
+        return np.stack([self._forward(torch.tensor(w), x).numpy().T for w in ws])
+
+    def losses(self, scores: Vector, y: Labels) -> Vector:
+        return cross_entropy(scores, y)
+
+    def _forward(self, flat: torch.Tensor, x: Vector) -> torch.Tensor:
+        pieces = torch.split(flat, [math.prod(shape) for shape in self._shapes])
+        p = [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+        # Pooling is several times as fast on the CPU with the channels last.
+        h = torch.from_numpy(x).to(memory_format=torch.channels_last)
+        for weight, bias in (p[0:2], p[2:4]):
+            h = functional.max_pool2d(functional.conv2d(h, weight, bias, padding=1), 2).relu()
+        h = functional.linear(h.flatten(1), p[4], p[5]).relu()
+        return functional.linear(h, p[6], p[7])

@@ -1,0 +1,1 @@
+"""Graphs: who hears whom."""

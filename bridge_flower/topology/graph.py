@@ -1,0 +1,70 @@
+"""Who hears whom."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Self
+
+import networkx as nx
+import numpy as np
+
+from bridge_flower.common import ConfigError, Indices, Vector
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """All that a node knows of the graph."""
+
+    senders: Indices
+    """The nodes that it hears, in ascending order."""
+    weights: Vector
+    """Their Metropolis weights."""
+    listeners: int
+    """How many nodes hear it."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A graph whose nodes are numbered from 0. An edge from u to v means that v hears u."""
+
+    names: list[Hashable]
+    neighbourhoods: list[Neighbourhood]
+
+    @classmethod
+    def of(cls, graph: nx.Graph) -> Self:
+        """Number a networkx graph: in order of name if all are integers, else in its own order.
+
+        Self-loops, parallel edges and attributes are ignored.
+        """
+        if not isinstance(graph, nx.Graph) or len(graph) == 0:
+            raise ConfigError(f"The graph must be a networkx graph with nodes; got {graph!r:.60}.")
+        names: list[Hashable] = list(graph)
+        if all(isinstance(name, Integral) for name in graph):
+            names = [*sorted(map(int, graph))]
+        index = {name: number for number, name in enumerate(names)}
+        heard = graph.pred if graph.is_directed() else graph.adj
+        senders = [
+            np.array(sorted(index[other] for other in heard[name] if other != name), np.intp)
+            for name in names
+        ]
+        degrees = np.array([len(row) for row in senders])
+        listeners = np.bincount(np.concatenate(senders), minlength=len(names))
+        neighbourhoods = [
+            Neighbourhood(row, 1 / (1 + np.maximum(len(row), degrees[row])), int(count))
+            for row, count in zip(senders, listeners, strict=True)
+        ]
+        return cls(names, neighbourhoods)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def degrees(self) -> list[int]:
+        return [len(neighbourhood.senders) for neighbourhood in self.neighbourhoods]
+
+
+def is_connected(graph: nx.Graph) -> bool:
+    """Say whether some node can reach all the others, without which they can never agree."""
+    if not graph.is_directed():
+        return bool(nx.is_connected(graph))
+    return sum(degree == 0 for _, degree in nx.condensation(graph).in_degree) == 1
