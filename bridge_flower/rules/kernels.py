@@ -10,42 +10,38 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import carray, njit, types
-from numba.extending import intrinsic
+from numba import carray, njit
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.rules import lanes
+from bridge_flower.rules.lanes import LINE
 
 Wires = NDArray[np.uint32]
 
 BLOCK = 256
-CACHE_LINE = 64
+MAX_SIEVE_TRIM = 4
+AHEAD = 8 * LINE  # rows outnumber the streams that the processor follows by itself
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
 # Reordering a sum is what lets it vectorise. NaN and infinity keep their meaning.
 _compiled_sum = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
-@intrinsic
-def _pointer(_context: Any, address: Any) -> Any:
-    def cast(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(address), cast
-
-
 @_compiled
 def _scratch(rows: int, like: Vector) -> Vector:
     """Return zeros of shape (rows, BLOCK) that start on a cache line."""
-    memory = np.zeros(rows * BLOCK + CACHE_LINE, like.dtype)
-    skip = (CACHE_LINE - np.intp(memory.ctypes.data) % CACHE_LINE) // like.itemsize
+    memory = np.zeros(rows * BLOCK + LINE, like.dtype)
+    skip = (LINE - np.intp(memory.ctypes.data) % LINE) // like.itemsize
     return memory[skip : skip + rows * BLOCK].reshape(rows, BLOCK)
 
 
 @njit(inline="always")
 def _load(addresses: Indices, start: int, width: int, block: Vector) -> None:
     for row in range(len(addresses)):
-        source = carray(_pointer(addresses[row] + start * block.itemsize), width, block.dtype)
+        source = carray(lanes.pointer(addresses[row] + start * block.itemsize), width, block.dtype)
+        for line in range(BLOCK * block.itemsize, 2 * BLOCK * block.itemsize, LINE):
+            lanes.prefetch(addresses[row] + start * block.itemsize + line)
         for k in range(width):
             block[row, k] = source[k]
         for k in range(np.uintp(width), np.uintp(BLOCK)):
@@ -81,10 +77,15 @@ def _keep_nearest_median(count: int, block: Vector, median: Vector) -> None:
 
 
 @njit(inline="always")
+def _headroom(count: int) -> float:
+    """Return a power of two, which scales exactly, that keeps a sum of `count` floats finite."""
+    return math.ldexp(1.0, -math.ceil(math.log2(count)))
+
+
+@njit(inline="always")
 def _average(kept: Wires, block: Vector, work: Vector, out: Vector) -> None:
     """Average some rows. The result lies within their range, whatever the rounding."""
-    # A power of two scales exactly, and keeps the sum of the largest floats finite.
-    scale = block.dtype.type(0.5 ** math.ceil(math.log2(len(kept))))
+    scale = block.dtype.type(_headroom(len(kept)))
     for k in range(BLOCK):
         work[0, k], work[1, k], work[2, k] = 0, np.inf, -np.inf
     for row in kept:
@@ -115,10 +116,58 @@ def ranked_mean(
 
 
 @_compiled
+def _ordered(x: Any, y: Any) -> tuple[Any, Any]:
+    return lanes.lesser(x, y), lanes.greater(x, y)
+
+
+@_compiled
+def sieved_mean(addresses: Indices, ranked: int, trim: int, out: Vector) -> None:
+    """Take a trimmed mean in registers, for a small `trim` and rows of a cache line or more.
+
+    Each of the first `ranked` values passes through the `trim` least so far, then the `trim`
+    greatest, and what falls out is kept. The other rows are always kept.
+    """
+    count, number = len(addresses) - 2 * trim, out.dtype.type
+    scale = lanes.splat(number(_headroom(count)))
+    divisor = lanes.multiply(scale, lanes.splat(number(count)))
+    for start in range(0, out.nbytes, LINE):
+        offset = min(start, out.nbytes - LINE)  # the last line may overlap the one before
+        total = lanes.splat(number(0))
+        least = low1 = low2 = low3 = low4 = lanes.splat(number(np.inf))
+        most = high1 = high2 = high3 = high4 = lanes.splat(number(-np.inf))
+        for row in range(len(addresses)):
+            lanes.prefetch(addresses[row] + offset + AHEAD)
+            x = lanes.load(addresses[row] + offset, total)
+            if row < ranked and trim > 0:
+                low1, x = _ordered(low1, x)
+                if trim > 1:
+                    low2, x = _ordered(low2, x)
+                if trim > 2:
+                    low3, x = _ordered(low3, x)
+                if trim > 3:
+                    low4, x = _ordered(low4, x)
+                if row < trim:  # what fell out is the infinity that the sieve started with
+                    continue
+                x, high1 = _ordered(x, high1)
+                if trim > 1:
+                    x, high2 = _ordered(x, high2)
+                if trim > 2:
+                    x, high3 = _ordered(x, high3)
+                if trim > 3:
+                    x, high4 = _ordered(x, high4)
+                if row < 2 * trim:
+                    continue
+            total = lanes.add(total, lanes.multiply(x, scale))
+            least, most = lanes.lesser(least, x), lanes.greater(most, x)
+        mean = lanes.lesser(lanes.greater(lanes.divide(total, divisor), least), most)
+        lanes.store(np.intp(out.ctypes.data) + offset, mean)
+
+
+@_compiled
 def weighted_sum(addresses: Indices, weights: Vector, out: Vector) -> None:
     out[:] = 0
     for row in range(len(addresses)):
-        source = carray(_pointer(addresses[row]), len(out), out.dtype)
+        source = carray(lanes.pointer(addresses[row]), len(out), out.dtype)
         weight = out.dtype.type(weights[row])
         for k in range(len(out)):
             out[k] += weight * source[k]

@@ -1,11 +1,11 @@
 """Vectors of one layout, left where they lie, and what the rules compute from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.rules.networks import sorting_network, trimming_network
@@ -17,6 +17,7 @@ Layers = list[Vector]
 _TINY = 1e-30
 
 
+@cache
 def _kernels() -> ModuleType:
     """Import numba at first use: naming a rule should cost nothing."""
     from bridge_flower.rules import kernels
@@ -25,31 +26,34 @@ def _kernels() -> ModuleType:
 
 
 def _readable(layer: Vector) -> Vector:
-    """Return a layer as the kernels read it: contiguous, aligned, and float32 or float64."""
-    return np.require(layer, np.float64 if layer.itemsize > 4 else np.float32, ["C", "A"])
+    """Return a layer as the kernels read it: flat, aligned, and float32 or float64."""
+    flat = np.ascontiguousarray(layer, np.float64 if layer.itemsize > 4 else np.float32).ravel()
+    return flat if flat.flags.aligned else flat.copy()
 
 
 def is_finite(layer: Vector) -> bool:
-    return bool(_kernels().all_finite(_readable(layer).reshape(-1)))
+    return bool(_kernels().all_finite(_readable(layer)))
 
 
 class Stack:
     """A sequence of vectors. Taking some of them, or joining two stacks, copies no values."""
 
-    __slots__ = ("_addresses", "_vectors")
+    __slots__ = ("_addresses", "_layout", "_vectors")
 
-    def __init__(self, vectors: list[Layers], addresses: Indices) -> None:
+    def __init__(self, vectors: list[Layers], addresses: Indices, layout: Hashable) -> None:
         self._vectors = vectors  # also keeps alive the memory that the addresses point to
         self._addresses = addresses  # one row for each layer, one column for each vector
+        self._layout = layout
 
     @classmethod
     def of(cls, vectors: Iterable[Sequence[Vector]]) -> Self:
         """Stack one or more vectors of the same layout."""
-        readable = [[_readable(layer).reshape(-1) for layer in vector] for vector in vectors]
-        if len({_layout(vector) for vector in readable}) != 1:
+        readable = [[_readable(layer) for layer in vector] for vector in vectors]
+        layouts = {tuple([(layer.size, layer.itemsize) for layer in vector]) for vector in readable}
+        if len(layouts) != 1:
             raise ValueError("a stack needs one or more vectors of the same layout")
         addresses = [[layer.ctypes.data for layer in vector] for vector in readable]
-        return cls(readable, np.array(addresses, np.intp).T.copy())
+        return cls(readable, np.array(addresses, np.intp).T.copy(), layouts.pop())
 
     def __len__(self) -> int:
         return len(self._vectors)
@@ -58,14 +62,14 @@ class Stack:
         return self._vectors[index]
 
     def __add__(self, other: "Stack") -> "Stack":
-        if self and other and _layout(self[0]) != _layout(other[0]):
+        if self._layout != other._layout:
             raise ValueError("only stacks of the same layout can be joined")
         addresses = np.concatenate([self._addresses, other._addresses], axis=1)
-        return Stack(self._vectors + other._vectors, addresses)
+        return Stack(self._vectors + other._vectors, addresses, self._layout)
 
     def take(self, indices: Indices) -> "Stack":
         vectors = [self._vectors[index] for index in indices.tolist()]
-        return Stack(vectors, self._addresses.take(indices, axis=1))
+        return Stack(vectors, self._addresses.take(indices, axis=1), self._layout)
 
     def copy_of(self, index: int) -> Layers:
         return [layer.copy() for layer in self[index]]
@@ -75,21 +79,37 @@ class Stack:
 
         The last `exempt` vectors are not ranked, and so always count.
         """
-        ranked = len(self) - exempt
-        kept = [*range(trim, ranked - trim), *range(ranked, len(self))]
-        return self._ranked_mean(trimming_network(ranked, trim), kept, near_median=False)
+        kernels, ranked = _kernels(), len(self) - exempt
+        if not 0 <= 2 * trim <= min(ranked, len(self) - 1):
+            raise ValueError(f"cannot trim {trim} from each end of {ranked} vectors")
+        result = self._blank()
+        for addresses, out in zip(self._addresses, result, strict=True):
+            if trim <= kernels.MAX_SIEVE_TRIM and out.nbytes >= kernels.LINE:
+                kernels.sieved_mean(addresses, ranked, trim, out)
+            else:
+                kept = np.array([*range(trim, ranked - trim), *range(ranked, len(self))], np.uint32)
+                kernels.ranked_mean(addresses, trimming_network(ranked, trim), kept, False, out)
+        return result
 
     def median(self) -> Layers:
         return self.trimmed_mean((len(self) - 1) // 2)
 
     def mean_near_median(self, count: int) -> Layers:
         """Average, in each coordinate, the `count` values closest to the median."""
-        return self._ranked_mean(sorting_network(len(self)), range(count), near_median=True)
+        if not 0 < count <= len(self):
+            raise ValueError(f"cannot average {count} of {len(self)} vectors")
+        result, kept = self._blank(), np.arange(count, dtype=np.uint32)
+        for addresses, out in zip(self._addresses, result, strict=True):
+            _kernels().ranked_mean(addresses, sorting_network(len(self)), kept, True, out)
+        return result
 
     def weighted_sum(self, weights: Vector) -> Layers:
         if weights.shape != (len(self),):
             raise ValueError(f"{len(self)} vectors need as many weights, not {weights.shape}")
-        return self._by_layer(_kernels().weighted_sum, weights)
+        result = self._blank()
+        for addresses, out in zip(self._addresses, result, strict=True):
+            _kernels().weighted_sum(addresses, weights, out)
+        return result
 
     def squared_distances(self) -> Vector:
         """Return the symmetric matrix of squared Euclidean distances, over all layers."""
@@ -115,20 +135,5 @@ class Stack:
         picks: Indices = _kernels().krum_order(scored, candidates, b, count)
         return picks
 
-    def _ranked_mean(
-        self, network: NDArray[np.uint32], kept: Sequence[int], near_median: bool
-    ) -> Layers:
-        if not 0 < len(kept) <= len(self):
-            raise ValueError(f"cannot average {len(kept)} of {len(self)} vectors")
-        wires = np.array(kept, np.uint32)
-        return self._by_layer(_kernels().ranked_mean, network, wires, near_median)
-
-    def _by_layer(self, kernel: Any, *arguments: object) -> Layers:
-        result = [np.empty_like(layer) for layer in self[0]]
-        for addresses, out in zip(self._addresses, result, strict=True):
-            kernel(addresses, *arguments, out)
-        return result
-
-
-def _layout(vector: Layers) -> tuple[tuple[int, int], ...]:
-    return tuple([(layer.size, layer.itemsize) for layer in vector])
+    def _blank(self) -> Layers:
+        return [np.empty_like(layer) for layer in self[0]]

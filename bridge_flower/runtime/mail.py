@@ -10,6 +10,8 @@ from bridge_flower.common import Vector
 from bridge_flower.rules.stack import Stack, is_finite
 from bridge_flower.topology.graph import Neighbourhood
 
+_MISSING, _DROPPED = -1, -2
+
 
 class Mail:
     def __init__(self, packets: Mapping[int, Packet], like: Vector) -> None:
@@ -21,24 +23,20 @@ class Mail:
             and (packet.shape, packet.dtype) == (like.shape, like.dtype)
             and is_finite(packet)
         }
-        self._malformed = {
-            sender
-            for sender, packet in packets.items()
-            if packet is not None and sender not in self.valid
-        }
-        self._rows = {sender: row for row, sender in enumerate(self.valid)}
+        # The last entry stands for every sender beyond those that sent anything.
+        self._rows = np.full(max(packets, default=0) + 2, _MISSING)
+        self._rows[[sender for sender, packet in packets.items() if packet is not None]] = _DROPPED
+        self._rows[list(self.valid)] = range(len(self.valid))
         # `like` comes last so that the stack has a layout even if nothing valid arrived.
         self._stack = Stack.of([vector] for vector in [*self.valid.values(), like])
 
     def inbox(self, own: Vector, neighbourhood: Neighbourhood) -> Inbox:
-        senders, weights = neighbourhood.senders, neighbourhood.weights
-        listed = senders.tolist()
-        rows = np.array([self._rows.get(sender, -1) for sender in listed], np.intp)
+        rows = self._rows.take(neighbourhood.senders, mode="clip")
         heard = rows >= 0
         return Inbox(
             own=Stack.of([[own]]),
             neighbours=self._stack.take(rows[heard]),
-            senders=senders[heard],
-            weights=weights[heard],
-            dropped=len(self._malformed.intersection(listed)),
+            senders=neighbourhood.senders[heard],
+            weights=neighbourhood.weights[heard],
+            dropped=int(np.count_nonzero(rows == _DROPPED)),
         )

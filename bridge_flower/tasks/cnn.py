@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from bridge_flower.common import Vector
+from bridge_flower.common import Indices, Vector
+from bridge_flower.tasks.datasets import Samples
 from bridge_flower.tasks.models import ImageShape, Labels, cross_entropy
 
 CHANNELS = (8, 16)
@@ -37,11 +38,13 @@ class Cnn:
         ]
         return np.concatenate(layers).astype(np.float32)
 
-    def gradient(self, w: Vector, x: Vector, y: Labels) -> Vector:
-        with torch.enable_grad():
-            flat = torch.tensor(w, requires_grad=True)
-            loss = functional.cross_entropy(self._forward(flat, x), torch.from_numpy(y))
-            return torch.autograd.grad(loss, flat)[0].numpy()
+    def add_gradient(self, w: Vector, samples: Samples, rows: Indices, total: Vector) -> None:
+        flat = torch.tensor(w, requires_grad=True)
+        for x, y in samples.batches(rows):
+            with torch.enable_grad():
+                scores = self._forward(flat, x)
+                loss = functional.cross_entropy(scores, torch.from_numpy(y), reduction="sum")
+            total += torch.autograd.grad(loss, flat)[0].numpy() / len(rows)
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
         return np.stack([self._forward(torch.tensor(w), x).numpy().T for w in ws])

@@ -7,7 +7,7 @@ import shutil
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from bridge_flower.common import ConfigError, Indices, Vector
 
 CACHE_FORMAT = 1
+_SAMPLES_AT_ONCE = 512
 _ARRAYS = ("train-x", "train-y", "test-x", "test-y")
 _IDX_FILES = tuple(
     f"{split}-{kind}-ubyte"
@@ -41,10 +42,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batch(self, rows: Indices) -> tuple[Vector, NDArray[np.int64]]:
-        x = self.images.take(rows, axis=0).astype(np.float32)
-        x *= np.float32(1 / self.white)
-        return x, self.labels.take(rows)
+    def batches(self, rows: Indices) -> Iterator[tuple[Vector, NDArray[np.int64]]]:
+        """Yield some rows' pixels from 0 to 1, and labels, in pieces of bounded memory."""
+        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
+            piece = rows[start : start + _SAMPLES_AT_ONCE]
+            yield self.images[piece] * np.float32(1 / self.white), self.labels[piece]
 
 
 @dataclass(frozen=True)

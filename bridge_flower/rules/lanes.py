@@ -1,0 +1,98 @@
+"""A cache line of floats as one value in compiled code.
+
+The compiler vectorises inner loops only. With this type an outer loop can walk the coordinates
+while the inner one walks the rows, and keeps its running values in registers. LLVM maps it to
+whatever vector instructions the processor has.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LINE = 64
+"""Bytes in a cache line."""
+
+_INT = ir.IntType(32)
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.count = 8 * LINE // dtype.bitwidth
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+@intrinsic
+def pointer(_typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(address), emit
+
+
+@intrinsic
+def splat(_typing: Any, value: Any) -> Any:
+    """Return `value` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = context.get_value_type(signature.return_type)(ir.Undefined)
+        for lane in range(signature.return_type.count):
+            lanes = builder.insert_element(lanes, arguments[0], _INT(lane))
+        return lanes
+
+    return Lanes(value)(value), emit
+
+
+@intrinsic
+def load(_typing: Any, address: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], arguments[1].type.as_pointer()), align=1)
+
+    return like(address, like), emit
+
+
+@intrinsic
+def store(_typing: Any, address: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
+        builder.store(arguments[1], target, align=1)
+
+    return types.void(address, lanes), emit
+
+
+@intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    """Ask for a line that will soon be read. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, into_l2, as_data = _INT(0), _INT(2), _INT(1)
+        target = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(hint, [target, for_reading, into_l2, as_data])
+
+    return types.void(address), emit
+
+
+def _lanewise(operation: Any) -> Any:
+    def typer(_typing: Any, x: Any, y: Any) -> Any:
+        return x(x, y), lambda context, builder, signature, pair: operation(builder, *pair)
+
+    return intrinsic(typer)
+
+
+add = _lanewise(ir.IRBuilder.fadd)
+multiply = _lanewise(ir.IRBuilder.fmul)
+divide = _lanewise(ir.IRBuilder.fdiv)
+lesser = _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
+greater = _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))

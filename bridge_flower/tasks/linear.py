@@ -1,0 +1,78 @@
+"""One linear score for each class, under the squared hinge or the softmax loss."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from bridge_flower.common import Indices, Vector
+from bridge_flower.tasks.datasets import Samples
+from bridge_flower.tasks.models import Labels, cross_entropy, squared_hinge
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The vector is `torch.nn.Linear`'s weight, then its bias. It starts at zero."""
+
+    features: int
+    classes: int
+    hinge: bool
+
+    def initial(self, rng: np.random.Generator) -> Vector:
+        return np.zeros((self.features + 1) * self.classes, np.float32)
+
+    def add_gradient(self, w: Vector, samples: Samples, rows: Indices, total: Vector) -> None:
+        if not w.size == total.size == (self.features + 1) * self.classes:
+            raise ValueError(f"a vector of {w.size} parameters does not fit {self}")
+        images = samples.images.reshape(len(samples), self.features)
+        _add_gradient(w, images, samples.white, samples.labels, rows, self.hinge, total)
+
+    def scores(self, ws: Vector, x: Vector) -> Vector:
+        weights, biases = ws[:, : -self.classes], ws[:, -self.classes :]
+        products = weights.reshape(-1, self.features) @ x.reshape(len(x), -1).T
+        return products.reshape(len(ws), self.classes, -1) + biases[:, :, None]
+
+    def losses(self, scores: Vector, y: Labels) -> Vector:
+        return (squared_hinge if self.hinge else cross_entropy)(scores, y)
+
+
+# Compiled, because on a batch of 32 NumPy spends longer on its calls than on the arithmetic.
+@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _add_gradient(
+    w: Vector,
+    images: NDArray[Any],
+    white: int,
+    labels: Labels,
+    rows: Indices,
+    hinge: bool,
+    total: Vector,
+) -> None:
+    features = images.shape[1]
+    classes = len(w) // (features + 1)
+    weights, biases = w[:-classes].reshape(classes, features), w[-classes:]
+    weight_total, bias_total = total[:-classes].reshape(classes, features), total[-classes:]
+    x, scores = np.empty(features, np.float32), np.empty(classes, np.float32)
+    for row in rows:
+        for k in range(features):
+            x[k] = np.float32(images[row, k]) * np.float32(1 / white)
+        for c in range(classes):
+            score = biases[c]
+            for k in range(features):
+                score += weights[c, k] * x[k]
+            scores[c] = score
+        if not hinge:
+            scores[:] = np.exp(scores - scores.max())
+            scores /= scores.sum()
+        for c in range(classes):
+            if hinge:
+                sign = 1 if c == labels[row] else -1
+                slope = 0 if sign * scores[c] >= 1 else 2 * (scores[c] - sign)
+            else:
+                slope = scores[c] - (c == labels[row])
+            if slope != 0:
+                share = np.float32(slope / len(rows))
+                bias_total[c] += share
+                for k in range(features):
+                    weight_total[c, k] += share * x[k]
