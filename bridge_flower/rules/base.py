@@ -128,8 +128,8 @@ def commonest(models: Iterable[Any]) -> Parts | None:
         return None
     [(form, _)] = forms.most_common(1)
     alike = [parts for parts in readable if frozenset(parts.specs.items()) == form]
-    [(order, _)] = Counter(tuple(parts.specs) for parts in alike).most_common(1)
-    return next(parts for parts in alike if tuple(parts.specs) == order)
+    [(packing, _)] = Counter(parts.packing for parts in alike).most_common(1)
+    return next(parts for parts in alike if parts.packing == packing)
 
 
 def _usable_b(b: int, least: Callable[[int], int], valid: int, dropped: int) -> int | None:

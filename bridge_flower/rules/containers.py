@@ -56,7 +56,7 @@ def _read(entry: Any) -> tuple[NDArray[Any], Spec]:
         values = np.asarray(entry)
     else:
         raise MalformedError(f"it is a {type(entry).__name__}, not an array")
-    return values, Spec(values.shape, values.dtype.name)
+    return values, Spec(values.shape, str(values.dtype))  # unlike its name, with the byte order
 
 
 def _write(values: NDArray[Any], like: Any, spec: Spec) -> Any:
@@ -109,6 +109,12 @@ class Parts:
         if not all(map(is_finite, admitted.layers)):
             raise MalformedError("it holds NaN or infinity")
         return admitted
+
+    @property
+    def packing(self) -> Hashable:
+        """What models of equal `specs` may still differ in: their kinds, and the order of keys."""
+        entries = _entries(self.source).items()
+        return type(self.source), *((key, type(entry)) for key, entry in entries)
 
     @property
     def layers(self) -> Layers:

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import carray, njit
+from numba import carray, njit  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector

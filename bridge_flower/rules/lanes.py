@@ -5,17 +5,21 @@ while the inner one walks the rows, and keeps its running values in registers. L
 whatever vector instructions the processor has.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import ir  # type: ignore[import-untyped, unused-ignore]
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 LINE = 64
 """Bytes in a cache line."""
 
 _INT = ir.IntType(32)
+
+# Its hints keep the first parameter, which numba supplies and callers do not.
+intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 class Lanes(types.Type):
@@ -29,7 +33,8 @@ class Lanes(types.Type):
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+        vector = ir.VectorType(element, lanes.count)
+        super().__init__(manager, lanes, vector)  # type: ignore[no-untyped-call]
 
 
 @intrinsic

@@ -27,7 +27,7 @@ def _kernels() -> ModuleType:
 
 def _readable(layer: Vector) -> Vector:
     """Return a layer as the kernels read it: flat, aligned, and float32 or float64."""
-    flat = np.ascontiguousarray(layer, np.float64 if layer.itemsize > 4 else np.float32).ravel()
+    flat: Vector = np.ascontiguousarray(layer, "f8" if layer.itemsize > 4 else "f4").ravel()
     return flat if flat.flags.aligned else flat.copy()
 
 
