@@ -1,6 +1,8 @@
 """A small convolutional network in torch, over a flat parameter vector."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,6 +14,17 @@ from bridge_flower.tasks.models import ImageShape, Labels, cross_entropy
 
 CHANNELS = (8, 16)
 HIDDEN = 32
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On so small a network, threads mostly wait for each other: for long, on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Cnn:
@@ -38,6 +51,7 @@ class Cnn:
         ]
         return np.concatenate(layers).astype(np.float32)
 
+    @_one_thread()
     def add_gradient(self, w: Vector, samples: Samples, rows: Indices, total: Vector) -> None:
         flat = torch.tensor(w, requires_grad=True)
         for x, y in samples.batches(rows):
@@ -46,6 +60,7 @@ class Cnn:
                 loss = functional.cross_entropy(scores, torch.from_numpy(y), reduction="sum")
             total += torch.autograd.grad(loss, flat)[0].numpy() / len(rows)
 
+    @_one_thread()
     def scores(self, ws: Vector, x: Vector) -> Vector:
         return np.stack([self._forward(torch.tensor(w), x).numpy().T for w in ws])
 

@@ -8,6 +8,7 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -177,24 +178,29 @@ def _decoded(source: Source, files: list[Path]) -> Arrays:
 
     Later runs then skip the import of torch, and the hosts on a machine share one copy in memory.
     """
-    members = sorted(path for file in files for path in [file, *file.rglob("*")])
+    members = sorted(path for file in files for path in [file, *file.rglob("*")] if path.exists())
     stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in members]
     key = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
     cache = cache_home() / "bridge-flower" / f"{source.torchvision_name}-v{CACHE_FORMAT}-{key}"
     paths = [cache / f"{name}.npy" for name in _ARRAYS]
-    if not all(map(Path.exists, paths)):
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(dir=cache)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write to the cache {cache} ({error.strerror}). "
-                "Point XDG_CACHE_HOME at a folder that you can write to."
-            ) from error
-        with scratch as folder:
-            for path, array in zip(paths, _decode(source, files, Path(folder)), strict=True):
-                np.save(Path(folder, path.name), np.ascontiguousarray(array))
-                Path(folder, path.name).replace(path)  # atomic: other hosts may be reading
+    with suppress(OSError, EOFError, ValueError):  # not made yet, or cut short
+        return _mapped(paths)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=cache)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to the cache {cache} ({error.strerror}). "
+            "Point XDG_CACHE_HOME at a folder that you can write to."
+        ) from error
+    with scratch as folder:
+        for path, array in zip(paths, _decode(source, files, Path(folder)), strict=True):
+            np.save(Path(folder, path.name), np.ascontiguousarray(array))
+            Path(folder, path.name).replace(path)  # atomic: other hosts may be reading
+    return _mapped(paths)
+
+
+def _mapped(paths: list[Path]) -> Arrays:
     return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
 
 
@@ -205,6 +211,8 @@ def _decode(source: Source, files: list[Path], scratch: Path) -> Arrays:
         for images, labels in (arrays[:2], arrays[2:]):
             if len(images) != len(labels) or labels.min() < 0 or labels.max() >= Dataset.classes:
                 raise ValueError("its labels are not one of ten classes for each image")
+        if arrays[0].shape[1:] != arrays[2].shape[1:]:
+            raise ValueError("its training and test images differ in size")
     except (*problems, zlib.error, tarfile.TarError) as error:
         raise ConfigError(
             f"The {source.torchvision_name} in {files[0].parent} is damaged ({error}). "

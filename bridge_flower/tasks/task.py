@@ -10,12 +10,12 @@ from bridge_flower.tasks.datasets import Dataset
 from bridge_flower.tasks.models import Model
 
 LEARNING_RATES = {
-    "digits": {"linear": 0.05, "softmax": 1.0, "cnn": 0.2},
-    "mnist": {"linear": 0.02, "softmax": 0.5, "cnn": 0.1},
-    "fashion-mnist": {"linear": 0.004, "softmax": 0.1, "cnn": 0.1},
-    "cifar10": {"linear": 0.0005, "softmax": 0.01, "cnn": 0.05},
+    "digits": {"linear": 0.05, "softmax": 0.5, "cnn": 0.4},
+    "mnist": {"linear": 0.02, "softmax": 0.25, "cnn": 0.1},
+    "fashion-mnist": {"linear": 0.004, "softmax": 0.05, "cnn": 0.1},
+    "cifar10": {"linear": 0.00025, "softmax": 0.005, "cnn": 0.05},
 }
-"""The default for each data set and model."""
+"""The default for each data set and model, tuned on 100 rounds of `bridge-t`."""
 
 _MODELS_AT_ONCE = 64
 

@@ -18,13 +18,15 @@ def read_graph(path: Path) -> nx.Graph:
         graph = nx.read_graphml(path)
     except (OSError, ParseError, nx.NetworkXError, KeyError, ValueError) as error:
         raise ConfigError(f"Cannot read {path} as GraphML: {error}.") from error
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in graph):
+    spell_integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in graph)
+    if spell_integers and not graph.graph.get("text_names"):
         return nx.relabel_nodes(graph, int)
     return graph
 
 
 def write_graph(topology: Topology, path: Path) -> None:
-    graph = nx.DiGraph()
+    # Read back as integers, names such as "7" would be sorted, and so numbered differently.
+    graph = nx.DiGraph(text_names=not all(isinstance(name, int) for name in topology.names))
     graph.add_nodes_from(topology.names)
     for name, neighbourhood in zip(topology.names, topology.neighbourhoods, strict=True):
         graph.add_edges_from((topology.names[sender], name) for sender in neighbourhood.senders)
