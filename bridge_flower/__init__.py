@@ -3,23 +3,44 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bridge_flower import rules
+from bridge_flower.common import ConfigError
+
 if TYPE_CHECKING:
-    from bridge_flower.common import ConfigError
-    from bridge_flower.flower.strategies import DGD, BridgeB, BridgeK, BridgeM, BridgeT
+    from bridge_flower.flower.attack_mod import attack_mod
+    from bridge_flower.flower.bridge_mod import bridge_mod
+    from bridge_flower.flower.screened_fedavg import ScreenedFedAvg
+    from bridge_flower.flower.strategies import DGD, Bridge, BridgeB, BridgeK, BridgeM, BridgeT
     from bridge_flower.runtime.simulate import simulate
 
-# Each name is imported at first use, so that using a rule never loads Flower.
+# Each of these is imported at first use, so that using a rule never loads Flower.
 _HOMES = {
+    "Bridge": "flower.strategies",
     "BridgeB": "flower.strategies",
     "BridgeK": "flower.strategies",
     "BridgeM": "flower.strategies",
     "BridgeT": "flower.strategies",
-    "ConfigError": "common",
     "DGD": "flower.strategies",
+    "ScreenedFedAvg": "flower.screened_fedavg",
+    "attack_mod": "flower.attack_mod",
+    "bridge_mod": "flower.bridge_mod",
     "simulate": "runtime.simulate",
 }
 
-__all__ = ["DGD", "BridgeB", "BridgeK", "BridgeM", "BridgeT", "ConfigError", "simulate"]
+__all__ = [
+    "DGD",
+    "Bridge",
+    "BridgeB",
+    "BridgeK",
+    "BridgeM",
+    "BridgeT",
+    "ConfigError",
+    "ScreenedFedAvg",
+    "attack_mod",
+    "bridge_mod",
+    "rules",
+    "simulate",
+]
 
 
 def __getattr__(name: str) -> Any:

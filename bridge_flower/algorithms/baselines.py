@@ -12,8 +12,13 @@ class Dgd(Algorithm):
     w ← Σ a_i w_i − ρ g(w), over the node and its neighbours
     """
 
+    from_screened: bool = False
+    """As in `Bridge`: take the gradient at the average."""
+
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        return {"w": inbox.mix() - turn.rate * turn.objective.gradient(state["w"])}
+        y = inbox.mix()
+        gradient = turn.objective.gradient(y if self.from_screened else state["w"])
+        return {"w": y - turn.rate * gradient}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,13 @@ class Bridge(Algorithm):
 
     y = screen(w, the neighbours' w)
     w ← y − ρ g(w)
+
+    With `from_screened` the gradient is g(y), which is not BRIDGE's order, but stays stable when
+    g stands for many local steps.
     """
 
     rule: Rule
+    from_screened: bool = False
 
     @property
     def min_neighbours(self) -> int:
@@ -25,4 +29,5 @@ class Bridge(Algorithm):
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
         y = inbox.screen(self.rule)
-        return {"w": y - turn.rate * turn.objective.gradient(state["w"])}
+        gradient = turn.objective.gradient(y if self.from_screened else state["w"])
+        return {"w": y - turn.rate * gradient}

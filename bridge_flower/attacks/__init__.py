@@ -1,7 +1,9 @@
 """What a Byzantine node sends."""
 
 import pkgutil
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 from bridge_flower.attacks import broadcast, omniscient
 from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, View
@@ -36,6 +38,8 @@ def find_attack(name: str, scale: float | None = None) -> Attack | None:
 
 
 def _users_attack(name: str) -> Omniscient:
+    if (here := str(Path.cwd())) not in sys.path:  # as for `python`, though last
+        sys.path.append(here)
     try:
         craft = pkgutil.resolve_name(name)
     except Exception as error:  # importing runs the user's code, which may raise anything

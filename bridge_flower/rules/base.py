@@ -14,6 +14,7 @@ import numpy as np
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.ties import Ties, ties_in_memory
 
 Model = TypeVar("Model")
 
@@ -70,7 +71,8 @@ class Rule(ABC):
         rows = np.arange(len(stack))
         dropped = len(neighbours) - len(good)
         screened = screen(self, stack.take(rows[:1]), stack.take(rows[1:]), dropped)
-        return cast(Model, mine.rebuild(screened or stack.copy_of(0), mine.buffers))
+        ties = ties_in_memory([mine, *good])
+        return cast(Model, mine.rebuild(screened or stack.copy_of(0), mine.buffers, ties))
 
     def aggregate(self, vectors: Iterable[Model]) -> Model:
         """Aggregate as a server does: no vector is trusted.
@@ -82,7 +84,9 @@ class Rule(ABC):
         self._require(len(vectors), self.min_vectors, "vectors")
         like = commonest(vectors)
         good = _admitted(like, vectors) if like else []
-        result = like and aggregate(self, like, good, len(vectors) - len(good))
+        result = like and aggregate(
+            self, like, good, len(vectors) - len(good), ties_in_memory(good)
+        )
         if result is None:
             raise ValueError(
                 f"only {len(good)} of {len(vectors)} vectors are well formed and finite, "
@@ -103,7 +107,9 @@ def screen(rule: Rule, own: Stack, neighbours: Stack, dropped: int) -> Layers | 
     return None if b is None else rule._screen(own, neighbours, b)
 
 
-def aggregate(rule: Rule, like: Parts, models: Sequence[Parts], dropped: int) -> Any | None:
+def aggregate(
+    rule: Rule, like: Parts, models: Sequence[Parts], dropped: int, ties: Ties
+) -> Any | None:
     """Aggregate the models that `like` admitted. Return None if there are too few."""
     b = _usable_b(rule.b, rule._least_vectors, len(models), dropped)
     if b is None:
@@ -114,7 +120,7 @@ def aggregate(rule: Rule, like: Parts, models: Sequence[Parts], dropped: int) ->
         key: np.sort([parts.arrays[key] for parts in models], axis=0)[(len(models) - 1) // 2]
         for key in like.buffers
     }
-    return like.rebuild(layers, buffers)
+    return like.rebuild(layers, buffers, ties)
 
 
 def commonest(models: Iterable[Any]) -> Parts | None:

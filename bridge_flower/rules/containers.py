@@ -7,7 +7,7 @@ their objects has loaded them already.
 
 import copy
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -126,8 +126,20 @@ class Parts:
         """The integer and boolean arrays."""
         return {key: values for key, values in self.arrays.items() if values.dtype.kind != "f"}
 
+    def aliases(self) -> Iterator[tuple[Hashable, Hashable]]:
+        """Yield each key whose memory is that of an earlier key, with that key."""
+        firsts: dict[tuple[int, Spec], Hashable] = {}
+        for key, entry in _entries(self.source).items():
+            is_tensor = _is_a(entry, "torch", "Tensor")
+            address = entry.data_ptr() if is_tensor else self.arrays[key].ctypes.data
+            if (first := firsts.setdefault((address, self.specs[key]), key)) != key:
+                yield key, first
+
     def rebuild(
-        self, layers: Sequence[NDArray[Any]], buffers: Mapping[Hashable, NDArray[Any]]
+        self,
+        layers: Sequence[NDArray[Any]],
+        buffers: Mapping[Hashable, NDArray[Any]],
+        ties: Mapping[Hashable, Hashable],
     ) -> Any:
         """Return a model like the source with these values, sharing no memory with `buffers`."""
         remaining = iter(layers)
@@ -137,6 +149,7 @@ class Parts:
                 _entries(self.source).items(), self.specs.values(), strict=True
             )
         }
+        entries |= {key: entries[first] for key, first in ties.items()}
         if isinstance(self.source, dict):
             rebuilt = copy.copy(self.source)  # keeps the `_metadata` of a state_dict
             rebuilt.update(entries)

@@ -123,7 +123,7 @@ class Config(BaseModel):
         0.5, gt=0, le=1e9, description="The `dirichlet` concentration; lower is less even."
     )
     model: Annotated[str, _choice(MODELS)] = Field("linear", description=f"{_listed(MODELS)}.")
-    rounds: Count = Field(100, ge=1, description="How many steps each node takes.")
+    rounds: int = Field(100, ge=1, le=2**31 - 1, description="How many steps each node takes.")
     batch_size: Count = Field(32, description="Samples in a step; 0 is all of the node's own.")
     learning_rate: Annotated[
         Annotated[float, Field(gt=0)] | Literal["auto"], BeforeValidator(_auto)

@@ -16,16 +16,17 @@ def read_keys(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config.")
-        return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
         raise ConfigError(
             f"Cannot read {path} ({error.strerror}). Give a TOML file, or keys as KEY=VALUE."
         ) from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config.")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. Write lines such as b = 2 and attack = "alie".'
         ) from None

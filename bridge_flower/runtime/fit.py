@@ -29,8 +29,7 @@ def check_degrees(
 def check_connected(graph: nx.Graph, denser: str = DENSER) -> None:
     if not is_connected(graph):
         raise ConfigError(
-            "The graph is not connected: no node can reach all the others. "
-            f"{denser.capitalize()}."
+            f"The graph is not connected: no node can reach all the others. {denser.capitalize()}."
         )
 
 

@@ -16,7 +16,7 @@ from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.common import ConfigError, Purpose, stream
 from bridge_flower.runtime.config import AUTO, DEFAULTS, Config, spelled
-from bridge_flower.runtime.fit import DENSER, check_connected, check_degrees, cautions
+from bridge_flower.runtime.fit import DENSER, cautions, check_connected, check_degrees
 from bridge_flower.runtime.host import Host
 from bridge_flower.tasks.datasets import load_dataset
 from bridge_flower.tasks.models import MODELS
@@ -74,7 +74,7 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
     """Check a config against itself and its data. `graph` stands in for `config.topology`."""
     algorithm = ALGORITHMS[config.algorithm](config.b)
     attack = find_attack(
-        config.attack, None if config.attack_scale == AUTO else config.attack_scale
+        config.attack, None if config.attack_scale == "auto" else config.attack_scale
     )
     if graph is None and config.topology not in FAMILIES:
         graph = read_graph(Path(config.topology))

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import tomli_w
 from safetensors.numpy import save
@@ -21,6 +21,8 @@ from bridge_flower.topology.files import SUFFIX, write_graph
 
 FORMAT = 1
 """The version of the folder: of `summary.json`, `metrics.csv` and `models.safetensors`."""
+
+LOG = "flower.log"
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,15 @@ class RunFolder:
                 return cls(_new_folder(Path.cwd() / "runs", config.algorithm))
             path = Path(config.out)
             path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
+            if any(file.name != LOG for file in path.iterdir()):
                 raise _taken(path)
         except OSError as error:
             raise _unwritable(error) from None
         return cls(path)
+
+    def open_log(self) -> BinaryIO:
+        """Claim the folder for a run that another process will write."""
+        return self._claim(LOG)
 
     def begin(self, plan: Plan) -> None:
         """Claim the folder, and write what it takes to repeat the run."""
@@ -58,13 +64,8 @@ class RunFolder:
         graph = self.path / f"graph{SUFFIX}"
         if plan.own_graph:
             keys["topology"] = str(graph)
-        try:
-            with (self.path / "config.toml").open("xb") as file:
-                tomli_w.dump(keys, file)
-        except FileExistsError:
-            raise _taken(self.path) from None
-        except OSError as error:
-            raise _unwritable(error) from None
+        with self._claim("config.toml") as file:
+            tomli_w.dump(keys, file)
         if plan.own_graph:
             write_graph(plan.topology, graph)
         self._append([field.name for field in fields(Row)])
@@ -72,10 +73,10 @@ class RunFolder:
     def add_row(self, row: Row) -> None:
         self._append(astuple(row))
 
-    def rows(self) -> list[Row]:
+    def rows(self, skip: int = 0) -> list[Row]:
         """Return the rows so far. Another process may be adding to them."""
         path = self.path / "metrics.csv"
-        complete = path.read_text().split("\n")[1:-1] if path.exists() else []
+        complete = path.read_text().split("\n")[1 + skip : -1] if path.exists() else []
         kinds: list[Any] = [field.type for field in fields(Row)]
         return [
             Row(*(kind(text) for kind, text in zip(kinds, line, strict=True)))
@@ -95,6 +96,14 @@ class RunFolder:
         draft = self.path / "summary.json.part"
         draft.write_text(json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n")
         draft.replace(self.path / "summary.json")
+
+    def _claim(self, name: str) -> BinaryIO:
+        try:
+            return (self.path / name).open("xb")
+        except FileExistsError:
+            raise _taken(self.path) from None
+        except OSError as error:
+            raise _unwritable(error) from None
 
     def _append(self, values: tuple[object, ...] | list[str]) -> None:
         with (self.path / "metrics.csv").open("a", newline="") as file:

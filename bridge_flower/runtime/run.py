@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, Protocol
 
-from bridge_flower.common import Vector
+from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.host import TALLIES
 from bridge_flower.runtime.metrics import Report, Row, combine, measure
 from bridge_flower.runtime.plan import Plan
@@ -28,6 +28,11 @@ class InProcess:
     """One host that holds every node."""
 
     def __init__(self, plan: Plan) -> None:
+        if plan.config.hosts > 1:
+            raise ConfigError(
+                f"hosts={plan.config.hosts} needs Flower: a run in process has one host. "
+                "Set hosts=1, or use `bridge-flower run` without --in-process."
+            )
         self._plan = plan
         self._host = plan.host(plan.nodes)
 

@@ -1,15 +1,12 @@
 """A whole run in this process."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import networkx as nx
 
-from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config import make_config
-from bridge_flower.runtime.metrics import Row
-from bridge_flower.runtime.plan import Plan, make_plan
+from bridge_flower.runtime.plan import make_plan
 from bridge_flower.runtime.results import Result, RunFolder
 from bridge_flower.runtime.run import InProcess, run
 
@@ -25,18 +22,9 @@ def simulate(**keys: Any) -> Result:
     plan = make_plan(make_config(keys), graph)
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
-    result = run_in_process(plan)
+    result = run(plan, InProcess(plan), RunFolder.make(plan.config))
     for warning in result.summary["warnings"][len(plan.warnings) :]:
         warnings.warn(warning, stacklevel=2)
     if "message" in result.summary:
         warnings.warn(result.summary["message"], stacklevel=2)
     return result
-
-
-def run_in_process(plan: Plan, watch: Callable[[Row], None] = lambda row: None) -> Result:
-    if plan.config.hosts > 1:
-        raise ConfigError(
-            f"hosts={plan.config.hosts} needs Flower: a run in process has one host. "
-            "Set hosts=1, or use `bridge-flower run` without --in-process."
-        )
-    return run(plan, InProcess(plan), RunFolder.make(plan.config), watch)

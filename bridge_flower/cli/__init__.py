@@ -1,0 +1,38 @@
+"""The `bridge-flower` command."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from bridge_flower.cli.bench import bench
+from bridge_flower.cli.run import run
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command()(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("bridge-flower"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Byzantine-resilient decentralised learning for Flower."""
+
+
+def main() -> None:
+    app()

@@ -1,0 +1,71 @@
+"""What a run shows in the terminal."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from bridge_flower.runtime.config import FIELDS
+from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.plan import Plan
+
+
+@contextmanager
+def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
+    """Yield a watcher that moves a bar or, where there is no terminal, prints each row."""
+    print(plan.describe(), flush=True)
+    _warn(plan.warnings)
+    console = Console(stderr=True)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}"),
+    )
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(opening, total=plan.config.rounds)
+
+        def watch(row: Row) -> None:
+            state = f"accuracy {row.accuracy:.1%}, consensus distance {row.consensus_distance:.3g}"
+            bar.update(task, completed=row.round, description=state)
+            if bar.disable:
+                print(f"Round {row.round}/{plan.config.rounds}: {state}", file=sys.stderr)
+
+        yield watch
+
+
+def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
+    _warn(summary.get("warnings", [])[len(plan.warnings) :])
+    lines = {}
+    if summary["status"] == "completed":
+        accuracy = summary["accuracy"]
+        lines = {
+            "Completed": f"{summary['rounds']:,} rounds in {summary['seconds']:.1f} s",
+            "Accuracy": f"{accuracy['mean']:.1%} mean, {accuracy['min']:.1%} worst honest node",
+            "Consensus": f"distance {summary['consensus_distance']:.3g}",
+            "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
+            f"{summary['missing']:,} missing",
+        }
+    here = Path.cwd()
+    lines["Results"] = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
+    for label, text in lines.items():
+        print(f"{label:<10} {text}", flush=True)
+
+
+def list_keys() -> None:
+    table = Table("Key", "Default", "Meaning", box=None, pad_edge=False)
+    for key, field in FIELDS.items():
+        default = str(field.default).lower() or '""'
+        table.add_row(key, default, str(field.description).replace("`", ""))
+    Console().print(table)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

@@ -1,0 +1,31 @@
+"""How a command ends."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+
+from bridge_flower.common import ConfigError
+
+FAILED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 130
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End on a user's mistake, Ctrl-C or SIGTERM with one line and a true exit code."""
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        yield
+    except ConfigError as error:
+        stop(f"Error: {error}", BAD_INPUT)
+    except KeyboardInterrupt:
+        stop("Interrupted.", INTERRUPTED)
+
+
+def stop(message: str, code: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise typer.Exit(code)

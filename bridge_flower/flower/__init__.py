@@ -1,0 +1,1 @@
+"""All that touches Flower: strategies, client mods, the bundled app and its launcher."""

@@ -1,0 +1,87 @@
+"""Make chosen nodes of your own app Byzantine."""
+
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, MessageType
+from flwr.clientapp.typing import ClientAppCallable, Mod
+
+from bridge_flower.attacks import ATTACKS, find_attack
+from bridge_flower.attacks.base import Broadcast, Omniscient
+from bridge_flower.common import ConfigError, Purpose, Vector, stream
+from bridge_flower.flower.records import entry
+from bridge_flower.rules.npy import MalformedError, view_npy
+
+_COUNT = "bridge.attack"
+
+
+def attack_mod(
+    attack: str | Callable[[Vector], Any],
+    nodes: Iterable[int],
+    scale: float | None = None,
+    seed: int = 0,
+) -> Mod:
+    """Return a client mod that replaces the trained model of some nodes by a lie.
+
+    `attack` is the name of one that a node can really send, or a function from each trained
+    floating-point array to its lie. `nodes` are the `partition-id`s of the liars.
+    """
+    forger = _forger(attack, scale)
+    liars = set(nodes) if isinstance(nodes, Iterable) else None
+    if liars is None or not all(isinstance(liar, Integral) for liar in liars):
+        raise ConfigError(f"nodes={nodes!r:.60} is not valid. List partition-ids, as [0, 3].")
+
+    def mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        node = context.node_config.get("partition-id")
+        if not isinstance(node, int):
+            raise ConfigError("attack_mod needs a whole number as partition-id in the node config.")
+        training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+        reply = call_next(message, context)
+        if forger is None or node not in liars or not training or reply.has_error():
+            return reply
+        for name, record in list(reply.content.array_records.items()):
+            rng = stream(seed, Purpose.ATTACK, node, _count(context))
+            lies = {key: _lie(forger, array, rng) for key, array in record.items()}
+            if None in lies.values():  # Flower waits for a reply, so an error is the nearest
+                return Message(Error(0, "attack_mod: silent"), reply_to=message)
+            reply.content[name] = ArrayRecord({key: lie for key, lie in lies.items() if lie})
+        return reply
+
+    return mod
+
+
+def _forger(attack: str | Callable[[Vector], Any], scale: float | None) -> Broadcast | None:
+    found = (
+        Broadcast(lambda like, scale, rng: np.asarray(attack(like.copy())))
+        if callable(attack)
+        else find_attack(attack, scale)
+    )
+    if isinstance(found, Omniscient):
+        real = [name for name, known in ATTACKS.items() if isinstance(known, Broadcast)]
+        raise ConfigError(
+            f"{attack} must see its victim's inbox, which no real node can. "
+            f"Choose from {', '.join(real)}, or give a function."
+        )
+    if scale is not None and (found is None or found.scale is None):
+        raise ConfigError(f"The attack {attack!r} has no scale. Leave it out.")
+    return found
+
+
+def _count(context: Context) -> int:
+    """Number this node's lies, so that each is fresh and yet the run repeats."""
+    told: int = entry(context.state, _COUNT, "told") or 0
+    context.state[_COUNT] = ConfigRecord({"told": told + 1})
+    return told
+
+
+def _lie(forger: Broadcast, array: Array, rng: np.random.Generator) -> Array | None:
+    try:
+        values = view_npy(array.data)
+    except MalformedError:  # the older API pads an empty model with such an array
+        return array
+    packet = forger.packet(values, rng) if values.dtype.kind == "f" else values
+    if isinstance(packet, bytes):
+        return Array(array.dtype, array.shape, array.stype, packet)
+    return None if packet is None else Array(np.asarray(packet))

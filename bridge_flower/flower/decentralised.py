@@ -1,0 +1,225 @@
+"""The server's half of a decentralised run of a user's own app. The other is `bridge_mod`."""
+
+import random
+import secrets
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import networkx as nx
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
+
+from bridge_flower.common import ConfigError
+from bridge_flower.flower.briefing import NO_MOD, Briefing, describe_rule, has_mod, make_algorithm
+from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
+from bridge_flower.flower.models import local_keys, model_in, without
+from bridge_flower.flower.records import NOTE
+from bridge_flower.flower.reported import Aggregator, aggregate_metrics
+from bridge_flower.flower.routing import RelayStrategy
+from bridge_flower.flower.screening import admit, contents_of, decide, drop, form_of, tolerated
+from bridge_flower.flower.seating import greet, seat
+from bridge_flower.overlay.relay import Relay
+from bridge_flower.rules import Median, Rule
+from bridge_flower.runtime.fit import cautions, check_connected, check_degrees
+from bridge_flower.topology.graph import Topology
+
+Graph: TypeAlias = nx.Graph | Callable[[int], nx.Graph]
+
+
+@dataclass(repr=False)
+class DecentralisedResult(Result):
+    """Flower's `Result`. Its `arrays` are the coordinate-wise median of the nodes' models."""
+
+    models: dict[Hashable, ArrayRecord] = field(default_factory=dict)
+    """The last well-formed model of each node, by its name in the graph. Some may be lies."""
+    node_ids: dict[Hashable, int] = field(default_factory=dict)
+    """The SuperNode at each node of the graph."""
+
+
+class Decentralised(RelayStrategy):
+    """Runs a ClientApp that has `bridge_mod` on a graph, with one SuperNode at each node."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        rule: Rule | None,
+        *,
+        exact_order: bool = False,
+        keep_local: str | Iterable[str] = (),
+        fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_train_nodes: int = 1,
+        min_evaluate_nodes: int = 1,
+        min_available_nodes: int = 1,
+        weighted_by_key: str = "num-examples",
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
+        train_metrics_aggr_fn: Aggregator | None = None,
+        evaluate_metrics_aggr_fn: Aggregator | None = None,
+    ) -> None:
+        if fraction_train != 1:
+            raise ConfigError("Every node of a graph trains each round. Leave fraction_train out.")
+        if not 0 <= fraction_evaluate <= 1:
+            raise ConfigError(f"fraction_evaluate is {fraction_evaluate}. Give one from 0 to 1.")
+        self._graph, self._rule, self._exact_order = graph, rule, exact_order
+        self._rule_text = describe_rule(rule)
+        self._consensus_rule = Median(rule.b if rule else 0)
+        self._keep_local = keep_local if isinstance(keep_local, str) else list(keep_local)
+        self._fraction_evaluate, self._min_evaluate_nodes = fraction_evaluate, min_evaluate_nodes
+        self._required = max(min_train_nodes, min_evaluate_nodes, min_available_nodes)
+        self._weight_key = weighted_by_key
+        self._arrays_key, self._config_key = arrayrecord_key, configrecord_key
+        self._train_aggregator = train_metrics_aggr_fn
+        self._evaluate_aggregator = evaluate_metrics_aggr_fn
+        self._timeout = 3600.0
+        self._session = ""
+        self._models: dict[int, ArrayRecord] = {}
+        self._expected = 0 if callable(graph) else len(self._fitted(graph))
+
+    @property
+    def models(self) -> dict[Hashable, ArrayRecord]:
+        """Each node's last well-formed model, also while `evaluate_fn` runs."""
+        return {self._topology.names[n]: without(m) for n, m in sorted(self._models.items())}
+
+    def summary(self) -> None:
+        order = "its own model" if self._exact_order else "the screened model"
+        logger.info("\t├──> Each node screens by: %s", self._rule or "nothing (Metropolis mean)")
+        logger.info("\t└──> Each node trains from: %s", order)
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> DecentralisedResult:
+        self._timeout, configs = timeout, (train_config, evaluate_config)
+        self._begin(grid, initial_arrays, train_config or ConfigRecord())
+        result = super().start(
+            AskedGrid(grid), initial_arrays, num_rounds, timeout, *configs, evaluate_fn
+        )
+        result.arrays = result.arrays or initial_arrays
+        node_ids = dict(zip(self._topology.names, self._node_ids, strict=True))
+        return DecentralisedResult(**vars(result), models=self.models, node_ids=node_ids)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self._session:
+            self._begin(grid, arrays, config)
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        contents = self._signed(replies)
+        good = admit(self._form, {id: model_in(c, self._arrays_key) for id, c in contents.items()})
+        self._has_model = set(good)
+        for node, id in enumerate(self._node_ids):
+            if id in good:
+                self._models[node] = good[id].source
+                self._relay.post(node, {node: without(good[id].source, self._local_keys)})
+            elif id in contents:  # its neighbours may count it as a known fault
+                self._relay.post(node, {node: ArrayRecord()})
+        if starved := [id for id in good if not contents[id][NOTE].get("screened", True)]:
+            logger.warning("Nodes %s heard too few neighbours to screen, and kept theirs.", starved)
+        dropped = len(contents) - len(good)
+        consensus = decide(self._consensus_rule, self._form, list(good.values()), dropped)
+        if consensus is None:
+            return None, None
+        return consensus, self._metrics([contents[id] for id in good], self._train_aggregator)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        nodes = range(len(self._node_ids))
+        count = max(int(self._fraction_evaluate * len(nodes)), self._min_evaluate_nodes)
+        sample = random.sample(nodes, count if self._fraction_evaluate else 0)
+        records = {n: self._instruct(n, server_round, arrays, config) for n in sorted(sample)}
+        return self._ask(records, MessageType.EVALUATE)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return self._metrics(list(self._signed(replies).values()), self._evaluate_aggregator)
+
+    def _begin(self, grid: Grid, arrays: ArrayRecord, config: ConfigRecord) -> None:
+        """Fit the graph to the federation, and start every node from `arrays`."""
+        self._form = form_of(without(arrays))
+        if self._form is None:
+            raise ConfigError("initial_arrays is empty. Give the model that the nodes start from.")
+        self._local_keys = local_keys(self._keep_local, arrays)
+        ids = wait_for_nodes(grid, self._required, self._expected)
+        self._topology = self._fitted(
+            self._graph(len(ids)) if callable(self._graph) else self._graph
+        )
+        if len(self._topology) != len(ids):
+            raise ConfigError(
+                f"The graph has {len(self._topology)} nodes, but the federation has {len(ids)} "
+                "SuperNodes. Give a graph of that size, or a function from the size to a graph; "
+                "min_available_nodes waits for SuperNodes that connect late."
+            )
+        for caution in cautions(make_algorithm(self._rule, self._exact_order), self._topology):
+            logger.warning(caution)
+        nodes = range(len(ids))
+        faults = tolerated(self._rule, len(ids)) if self._rule else 0
+        claims = greet(AskedGrid(grid), ids, self._users(1, config, arrays), faults, self._timeout)
+        self._seat(Relay(self._topology, [[node] for node in nodes]), seat(claims))
+        self._session, self._models, self._has_model = secrets.token_hex(8), {}, set()
+        for node in nodes:
+            self._relay.post(node, {node: without(arrays, self._local_keys)})
+
+    def _fitted(self, graph: nx.Graph) -> Topology:
+        topology, rule = Topology.of(graph), self._rule
+        check_degrees(
+            type(self).__name__,
+            lambda b: make_algorithm(rule and replace(rule, b=b), self._exact_order),
+            rule.b if rule else 0,
+            topology,
+        )
+        check_connected(graph)
+        return topology
+
+    def _instruct(
+        self, host: int, server_round: int, arrays: ArrayRecord, config: ConfigRecord
+    ) -> dict[str, Any]:
+        neighbourhood = self._topology.neighbourhoods[host]
+        briefing = Briefing(
+            session=self._session,
+            node=host,
+            senders=neighbourhood.senders.tolist(),
+            weights=neighbourhood.weights.tolist(),
+            rule=self._rule_text,
+            exact_order=self._exact_order,
+            local_keys=self._local_keys,
+            arrays_key=self._arrays_key,
+        )
+        # A node that is new, or that may have restarted, gets a model to go on from.
+        spare = None if self._node_ids[host] in self._has_model else arrays
+        return {NOTE: briefing.record()} | self._users(server_round, config, spare)
+
+    def _users(
+        self, server_round: int, config: ConfigRecord, arrays: ArrayRecord | None
+    ) -> dict[str, Any]:
+        """Return the records that `FedAvg` would send."""
+        records = {self._config_key: ConfigRecord({**config, "server-round": server_round})}
+        return {**({self._arrays_key: without(arrays)} if arrays else {}), **records}
+
+    def _signed(self, replies: Iterable[Message]) -> dict[int, RecordDict]:
+        """Return, by node id, the replies that come from the mod."""
+        answers = {self._node_ids[host]: reply for host, reply in self._by_host(replies).items()}
+        contents = contents_of(answers)
+        for id in [id for id, content in contents.items() if not has_mod(content)]:
+            drop(id, NO_MOD)
+            del contents[id]
+        return contents
+
+    def _metrics(
+        self, contents: list[RecordDict], aggregator: Aggregator | None
+    ) -> MetricRecord | None:
+        return aggregate_metrics(contents, self._consensus_rule, self._weight_key, aggregator)

@@ -1,0 +1,135 @@
+"""Talking to SuperNodes that may lie about who they are."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Error, Message, Metadata
+from flwr.serverapp import Grid
+
+logger = logging.getLogger("flwr.bridge")
+"""A child of Flower's logger, so that `flwr run --stream` shows it."""
+
+PATIENCE = 10.0
+"""Seconds, from the first SuperNode, to wait for those that are expected but not required."""
+_SETTLE = 0.2
+
+
+def wait_for_nodes(grid: Grid, required: int = 1, expected: int = 0) -> list[int]:
+    """Return the SuperNodes' ids, once no more are arriving.
+
+    Even a simulation starts its ServerApp before it has registered its SuperNodes.
+    """
+    ids, deadline, notice = sorted(grid.get_node_ids()), math.inf, time.monotonic() + PATIENCE
+    while True:
+        time.sleep(_SETTLE)
+        before, ids, now = ids, sorted(grid.get_node_ids()), time.monotonic()
+        if len(ids) >= max(required, 1):
+            deadline = min(deadline, now + PATIENCE)
+            if now > deadline or (ids == before and len(ids) >= expected):
+                return ids
+        elif now > notice:
+            logger.info("Waiting for SuperNodes: %d of %d are connected.", len(ids), required)
+            notice = now + PATIENCE
+
+
+class AskedGrid(Grid):
+    """A grid whose replies bear the id of the node that was asked.
+
+    A reply's own metadata is whatever its sender wrote. But the SuperLink lets only the addressee
+    answer a message, so a reply that is pulled by that message's id alone is the addressee's.
+    """
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        started = time.monotonic()
+        deadline = math.inf if timeout is None else started + timeout
+        sent = [(id, m) for m in messages for id in self._grid.push_messages([m]) if id]
+        replies = []
+        for id, message in sent:
+            while (answer := self._pull(id)) is None and time.monotonic() < deadline:
+                time.sleep(min(1.0, 0.002 + (time.monotonic() - started) / 50))
+            if answer is not None:
+                replies.append(Message(answer, reply_to=message))
+        return replies
+
+    def _pull(self, id: str) -> Any:
+        """Return the content or the error of the first reply, if there is one yet."""
+        try:
+            for reply in self._grid.pull_messages([id]):
+                return reply.error if reply.has_error() else reply.content
+        except Exception as error:  # Flower decodes the sender's bytes here, and lets all through
+            return Error(0, f"its reply could not be fetched ({error!r})")
+        return None
+
+    def set_run(self, run: Any) -> None:
+        self._grid.set_run(run)
+
+    @property
+    def run(self) -> Any:
+        return self._grid.run
+
+    def create_message(self, *args: Any, **kwargs: Any) -> Message:
+        return self._grid.create_message(*args, **kwargs)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._grid.get_node_ids()
+
+    def get_nodes(self) -> Iterable[Any]:
+        return self._grid.get_nodes()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self._grid.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(message_ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Sender:
+    """The author of one reply."""
+
+    node_id: int
+
+    def __str__(self) -> str:
+        return str(self.node_id)
+
+
+class Questions:
+    """The messages that a strategy last made, so that each is answered once at most."""
+
+    def __init__(self) -> None:
+        self._asked: list[Metadata] = []
+
+    def ask(self, messages: Iterable[Message]) -> list[Message]:
+        messages = list(messages)
+        self._asked = [message.metadata for message in messages]  # a grid fills in their ids
+        return messages
+
+    def answers(self, replies: Iterable[Message]) -> dict[Sender, Message]:
+        """Return each first reply with the node that was asked, in order of node."""
+        nodes = {asked.message_id: asked.dst_node_id for asked in self._asked if asked.message_id}
+        self._asked = []
+        answered, answers = set(), []
+        for reply in replies:
+            id = reply.metadata.reply_to_message_id
+            if (id and id in answered) or (nodes and id not in nodes):
+                logger.warning("Dropped a reply: it is not the first to a message of this round.")
+                continue
+            answered.add(id)
+            # Messages that no grid sent have no ids, and their replies came from no peer.
+            answers.append((nodes.get(id, reply.metadata.src_node_id), reply))
+        return {Sender(node): reply for node, reply in sorted(answers, key=lambda pair: pair[0])}
+
+
+def failure(reply: Message) -> str:
+    """Return the gist of an error reply on one line. A traceback ends with its cause."""
+    reason = " ".join(str(reply.error.reason)[-400:].split())
+    return "".join(filter(str.isprintable, reason))

@@ -1,0 +1,104 @@
+"""A script that runs `flwr run` on a new SuperLink, then ends every process that they started.
+
+Usage: keeper.py HOME [ARGUMENT ...]. It stops early when its input closes, which happens however
+its parent dies. It removes HOME as it leaves.
+"""
+
+import ctypes
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+PR_SET_CHILD_SUBREAPER = 36
+
+
+class Family:
+    """Our descendants. Flower and Ray detach theirs, so each is noted while it has a parent."""
+
+    def __init__(self) -> None:
+        self._members: set[psutil.Process] = set()
+        if sys.platform == "linux":  # orphans come to us, since a container's init may never reap
+            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def note(self) -> None:
+        self._members = {member for member in self._members if _alive(member)}
+        ours = {os.getpid()} | {member.pid for member in self._members}
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if {process.ppid(), os.getsid(process.pid)} & ours and _alive(process):
+                    ours.add(process.pid)
+                    self._members.add(process)
+        self._members.discard(psutil.Process())
+
+    def end(self) -> None:
+        self.note()
+        while self._members:
+            for member in self._members:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+            self.note()
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex((LOOPBACK, port)) == 0
+
+
+def _dismissed(seconds: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
+def _run(home: Path, arguments: list[str], family: Family) -> None:
+    port = _free_port()
+    (home / "config.toml").write_text(
+        f'[superlink]\ndefault = "private"\n'
+        f'[superlink.private]\naddress = "{LOOPBACK}:{port}"\ninsecure = true\n'
+    )
+    flags = f"--insecure --simulation --host {LOOPBACK} --port {port}".split()
+    superlink = subprocess.Popen(
+        ["flower-superlink", *flags, "--disable-runtime-dependency-installation"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+    )
+    while not _listening(port):
+        if _dismissed(0.05) or superlink.poll() is not None:
+            return
+    flwr = subprocess.Popen(["flwr", "run", *arguments, "--stream"], stdin=subprocess.DEVNULL)
+    while flwr.poll() is None and superlink.poll() is None and not _dismissed(0.5):
+        family.note()
+
+
+def main() -> None:
+    home, family = Path(sys.argv[1]), Family()
+    try:
+        _run(home, sys.argv[2:], family)
+    finally:
+        family.end()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""`flwr run` on a SuperLink of its own, which is gone when the run is."""
+
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from bridge_flower.flower.app_file import app_file
+from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.results import LOG, RunFolder
+from bridge_flower.tasks.datasets import cache_home
+
+_POLL = 0.1
+_LAST_WORDS = 10.0
+"""Seconds that Flower gets to log the traceback of a run that failed."""
+
+
+def run_in_flower(plan: Plan, folder: RunFolder, watch: Callable[[Row], None]) -> dict[str, Any]:
+    """Run a plan in Flower's simulation engine, and return its summary.
+
+    The outcome is read from the results, because `flwr run` exits with 0 whatever happens.
+    """
+    config = plan.config.model_copy(update={"out": str(folder.path)})
+    with folder.open_log() as log, tempfile.TemporaryDirectory() as app:
+        Path(app, "pyproject.toml").write_text(app_file(config), encoding="utf-8")
+        try:
+            with flwr_run([app, *federation(max(1, config.hosts))], log) as flower:
+                _follow(flower, folder, watch)
+        except KeyboardInterrupt:
+            if _unfinished(folder):
+                folder.update_summary(status="interrupted")
+            raise
+    if _unfinished(folder):
+        message = f"Flower stopped before the run ended. See {folder.path / LOG}."
+        folder.update_summary(status="failed", message=message)
+    return folder.summary()
+
+
+def federation(supernodes: int) -> list[str]:
+    """Return the flags of `flwr run` for so many SuperNodes, as many at once as there are cores."""
+    return ["--federation-config", f"num-supernodes={supernodes} client-resources-num-cpus=1"]
+
+
+@contextmanager
+def flwr_run(arguments: Sequence[str], log: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start `flwr run --stream`. All its processes end with the block, or with this process."""
+    # Ray's sockets live here, and a socket's path may have only about 100 characters.
+    home = Path(tempfile.mkdtemp(prefix="bf", dir="/tmp"))
+    # Without this file, Ray asks cloud metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    keeper = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(home), *arguments],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env=_environment(home),
+        start_new_session=True,  # Ctrl-C comes to us alone
+    )
+    try:
+        yield keeper
+    finally:
+        keeper.communicate()  # closes its input, which is its sign to end everything
+
+
+def _environment(home: Path) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+
+    def first(name: str, entry: str, separator: str = os.pathsep) -> dict[str, str]:
+        return {name: separator.join(filter(None, [entry, inherited.get(name)]))}
+
+    return inherited | {
+        "HOME": str(home),
+        "FLWR_HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        # What would have been found through the real home.
+        "XDG_CACHE_HOME": str(cache_home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # Nothing leaves this machine.
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        **first("NO_PROXY", "127.0.0.1,localhost", ","),
+        **first("no_proxy", "127.0.0.1,localhost", ","),
+        **first("PATH", sysconfig.get_path("scripts")),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def _follow(
+    flower: "subprocess.Popen[bytes]", folder: RunFolder, watch: Callable[[Row], None]
+) -> None:
+    seen, ended = 0, False
+    while not ended:
+        time.sleep(_POLL)
+        ended = flower.poll() is not None or not _unfinished(folder)
+        for row in folder.rows(seen):
+            watch(row)
+            seen += 1
+    if folder.summary().get("status") == "failed":
+        with suppress(subprocess.TimeoutExpired):
+            flower.wait(_LAST_WORDS)
+
+
+def _unfinished(folder: RunFolder) -> bool:
+    return bool(folder.summary().get("status", "running") == "running")

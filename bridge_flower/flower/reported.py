@@ -1,0 +1,88 @@
+"""Metrics that nodes report about themselves, of which any may be a lie."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from flwr.app import MetricRecord, RecordDict
+
+from bridge_flower.flower.screening import tolerated
+from bridge_flower.rules import Rule
+
+Metrics = dict[str, Any]
+Aggregator = Callable[[list[RecordDict], str], MetricRecord]
+
+
+def medians(reports: Sequence[Mapping[str, Any]]) -> Metrics:
+    """Return the median of each number, or list of numbers, that most of the nodes report."""
+    return {
+        key: np.median(list(values.values()), axis=0).tolist()
+        for key, (kind, values) in _columns(reports).items()
+        if isinstance(kind, tuple)
+    }
+
+
+def tamed(reports: Sequence[Mapping[str, Any]], rule: Rule) -> list[Metrics]:
+    """Return the reports made safe for a user's own function, which will probably average them.
+
+    All have the same keys. The b greatest and least numbers are clipped to the range of the rest,
+    and a missing or unusable one is replaced by the median.
+    """
+    result: list[Metrics] = [{} for _ in reports]
+    for key, (kind, values) in _columns(reports).items():
+        if isinstance(kind, tuple):
+            ranked = np.sort(np.array(list(values.values()), float), axis=0)
+            b = tolerated(rule, len(values))
+            filler = np.median(ranked, axis=0).tolist()
+            for row, value in values.items():
+                clipped = np.clip(np.array(value, float), ranked[b], ranked[-1 - b]).tolist()
+                values[row] = value if clipped == value else clipped
+        else:
+            [(filler, _)] = Counter(values.values()).most_common(1)
+        for row, report in enumerate(result):
+            report[key] = values.get(row, filler)
+    return result
+
+
+def common_weight(claims: Iterable[Any]) -> int:
+    """Return the one weight that every node gets: the median of their claims, and at least 1."""
+    return max(1, round(medians([{"": claim} for claim in claims]).get("", 1)))
+
+
+def aggregate_metrics(
+    contents: Sequence[RecordDict], rule: Rule, weight_key: str, aggregator: Aggregator | None
+) -> MetricRecord | None:
+    """Aggregate the `MetricRecord` of each reply, by the user's function if there is one."""
+    named = [next(iter(c.metric_records.items())) for c in contents if len(c.metric_records) == 1]
+    if 2 * len(named) <= len(contents):  # or liars alone could decide them
+        return None
+    reports = [{k: v for k, v in record.items() if k != weight_key} for _, record in named]
+    if aggregator is None:
+        return MetricRecord(medians(reports))
+    [(name, _)] = Counter(name for name, _ in named).most_common(1)
+    weight = {weight_key: common_weight(record.get(weight_key) for _, record in named)}
+    records = [RecordDict({name: MetricRecord(report | weight)}) for report in tamed(reports, rule)]
+    return aggregator(records, weight_key)
+
+
+def _columns(reports: Sequence[Mapping[str, Any]]) -> dict[str, tuple[Hashable, dict[int, Any]]]:
+    """Return each key for which most reports have a usable value of one kind, and those values."""
+    columns: dict[tuple[str, Hashable], dict[int, Any]] = {}
+    for row, report in enumerate(reports):
+        for key, value in report.items():
+            if (kind := _kind(value)) is not None:
+                columns.setdefault((key, kind), {})[row] = value
+    return {
+        key: (kind, values)
+        for (key, kind), values in columns.items()
+        if 2 * len(values) > len(reports)
+    }
+
+
+def _kind(value: Any) -> Hashable:
+    """Return the shape of finite numbers, the type of text or a flag, and None for the rest."""
+    if isinstance(value, str | bytes | bool):
+        return type(value).__name__
+    numbers = np.asarray(value)
+    return numbers.shape if numbers.dtype.kind in "iuf" and np.isfinite(numbers).all() else None

@@ -1,0 +1,5 @@
+"""Screening for apps on `flwr.server.strategy` and `NumPyClient`."""
+
+from bridge_flower.flower.legacy import ScreenedFedAvg
+
+__all__ = ["ScreenedFedAvg"]

@@ -1,0 +1,1 @@
+"""What carries the edges that cross hosts."""

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Runs write under the working directory, so each test gets its own."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def mnist_dir():
+    if not os.environ.get("BRIDGE_FLOWER_DATA"):
+        pytest.skip("BRIDGE_FLOWER_DATA does not name a folder that holds MNIST")
+    return os.environ["BRIDGE_FLOWER_DATA"]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Lets a test make messages, as Flower lets a ServerApp, and skips its waits for nodes."""
+    from flwr.supercore.task_identity import TaskIdentity
+
+    from bridge_flower.flower import federation
+
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    monkeypatch.setattr(federation, "_SETTLE", 0)
+    monkeypatch.setattr(federation, "PATIENCE", 0.05)

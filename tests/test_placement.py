@@ -1,0 +1,104 @@
+"""The bundled Flower app gives the same run on any number of hosts."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pytest
+from federation import LocalGrid
+from flwr.app import Context, RecordDict
+from safetensors.numpy import load_file
+
+from bridge_flower import ConfigError, simulate
+from bridge_flower.algorithms import ALGORITHMS
+from bridge_flower.attacks import ATTACKS
+from bridge_flower.flower import client_app, server_app
+from bridge_flower.flower.launcher import federation, flwr_run
+from bridge_flower.overlay.relay import Relay, place
+from bridge_flower.runtime.results import RunFolder
+from bridge_flower.topology.graph import Topology
+
+ROOT = Path(__file__).parent.parent
+SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
+
+
+def run_on(supernodes, **keys):
+    grid = LocalGrid([client_app.app] * supernodes)
+    server_app.app(grid, Context(1, 1, {}, RecordDict(), keys | {"out": f"on{supernodes}"}))
+    return RunFolder(Path(f"on{supernodes}")), grid
+
+
+def assert_same(folder, expected):
+    models = load_file(folder.path / "models.safetensors")
+    assert set(models) == set(map(str, expected.models))
+    for node, w in expected.models.items():
+        np.testing.assert_array_equal(models[str(node)], w)
+    for row, other in zip(folder.rows(), RunFolder(expected.out).rows(), strict=True):
+        assert vars(row) == pytest.approx(vars(other), rel=1e-5, abs=1e-9)
+
+
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize(
+    "keys",
+    [{"algorithm": name} for name in ALGORITHMS] + [{"attack": name} for name in ATTACKS],
+    ids=str,
+)
+def test_every_algorithm_and_attack_is_the_same_on_any_hosts(keys):
+    expected = simulate(**SMALL | keys)
+    for supernodes in (1, 2, 9, 12):
+        assert_same(run_on(supernodes, **SMALL | keys)[0], expected)
+
+
+@pytest.mark.usefixtures("server")
+def test_one_host_does_many_rounds_in_a_message():
+    _, grid = run_on(3, **SMALL | {"hosts": 1, "rounds": 50, "eval-every": 25})
+    assert [message.metadata.message_type for message in grid.sent] == [*["train"] * 3, "query"]
+
+
+@pytest.mark.usefixtures("server")
+def test_more_hosts_than_supernodes_is_an_error():
+    with pytest.raises(ConfigError, match="hosts=3, but the federation has 2"):
+        run_on(2, **SMALL, hosts=3)
+
+
+@pytest.mark.usefixtures("server")
+def test_a_diverged_run_fails_in_flower_too():
+    with pytest.raises(RuntimeError, match="Lower learning-rate"):
+        run_on(2, **SMALL | {"learning-rate": 1e4})
+
+
+def test_the_relay_carries_each_needed_vector_once_and_only_from_its_host():
+    relay = Relay(Topology.of(nx.path_graph(6)), place(range(6), 3))
+    for host in range(3):
+        relay.post(host, {node: f"{node} from {host}" for node in range(6)})
+    assert relay.deliver() == [{2: "2 from 1"}, {1: "1 from 0", 4: "4 from 2"}, {3: "3 from 1"}]
+    assert relay.deliver() == [{}, {}, {}]
+
+
+def flwr(*arguments):
+    with (
+        Path("log").open("wb") as log,
+        flwr_run([str(ROOT / "simulations"), *arguments], log) as run,
+    ):
+        run.wait(600)
+    assert "Results are in" in Path("log").read_text(), Path("log").read_text()
+    [out] = Path("runs").iterdir()
+    return RunFolder(out)
+
+
+@pytest.mark.flower
+def test_flwr_run_with_no_flag_learns_on_flowers_two_supernodes():
+    folder = flwr()
+    assert "SuperNodes: 2" in Path("log").read_text()
+    assert json.loads((folder.path / "summary.json").read_text())["accuracy"]["mean"] >= 0.9
+    assert_same(folder, simulate())
+
+
+@pytest.mark.flower
+def test_flwr_run_takes_a_preset_on_one_supernode_for_each_node():
+    keys = (ROOT / "strategies/bridge-m.toml").read_text() + "rounds = 5\n"
+    Path("keys.toml").write_text(keys)
+    assert_same(flwr("-c", "keys.toml", *federation(50)), simulate(**tomllib.loads(keys)))
+    assert "SuperNodes: 50" in Path("log").read_text()
