@@ -50,12 +50,13 @@ def _load(addresses: Indices, start: int, width: int, block: Vector) -> None:
 
 @njit(inline="always")
 def _compare(network: Wires, block: Vector) -> None:
+    base, row, like = np.intp(block.ctypes.data), BLOCK * block.itemsize, lanes.splat(block[0, 0])
     for step in range(len(network)):
-        low, high = network[step, 0], network[step, 1]
-        for k in range(BLOCK):
-            x, y = block[low, k], block[high, k]
-            block[low, k] = x if x < y else y
-            block[high, k] = x if x > y else y
+        low, high = base + network[step, 0] * row, base + network[step, 1] * row
+        for offset in range(0, row, LINE):
+            x, y = lanes.load(low + offset, like), lanes.load(high + offset, like)
+            lanes.store(low + offset, lanes.lesser(x, y))
+            lanes.store(high + offset, lanes.greater(x, y))
 
 
 @njit(inline="always")
@@ -85,18 +86,20 @@ def _headroom(count: int) -> float:
 @njit(inline="always")
 def _average(kept: Wires, block: Vector, work: Vector, out: Vector) -> None:
     """Average some rows. The result lies within their range, whatever the rounding."""
-    scale = block.dtype.type(_headroom(len(kept)))
-    for k in range(BLOCK):
-        work[0, k], work[1, k], work[2, k] = 0, np.inf, -np.inf
-    for row in kept:
-        for k in range(BLOCK):
-            x = block[row, k]
-            work[0, k] += x * scale
-            work[1, k] = x if x < work[1, k] else work[1, k]
-            work[2, k] = x if x > work[2, k] else work[2, k]
-    divisor = block.dtype.type(len(kept) * scale)
+    base, number = np.intp(block.ctypes.data), block.dtype.type
+    scale = lanes.splat(number(_headroom(len(kept))))
+    divisor = lanes.multiply(scale, lanes.splat(number(len(kept))))
+    for offset in range(0, BLOCK * block.itemsize, LINE):
+        total = lanes.splat(number(0))
+        least, most = lanes.splat(number(np.inf)), lanes.splat(number(-np.inf))
+        for row in kept:
+            x = lanes.load(base + row * BLOCK * block.itemsize + offset, total)
+            total = lanes.add(total, lanes.multiply(x, scale))
+            least, most = lanes.lesser(least, x), lanes.greater(most, x)
+        mean = lanes.lesser(lanes.greater(lanes.divide(total, divisor), least), most)
+        lanes.store(np.intp(work.ctypes.data) + offset, mean)
     for k in range(len(out)):
-        out[k] = min(max(work[0, k] / divisor, work[1, k]), work[2, k])
+        out[k] = work[0, k]
 
 
 @_compiled
@@ -105,7 +108,7 @@ def ranked_mean(
 ) -> None:
     """Pass each coordinate through a comparator network, and average the `kept` wires."""
     block = _scratch(len(addresses), out)
-    work = _scratch(3, out)
+    work = _scratch(1, out)
     for start in range(0, len(out), BLOCK):
         width = min(BLOCK, len(out) - start)
         _load(addresses, start, width, block)
@@ -181,7 +184,7 @@ def all_finite(values: Vector) -> bool:
     return bool(total == 0)
 
 
-@_compiled_sum
+@_compiled
 def add_squared_distances(addresses: Indices, like: Vector, out: Vector) -> None:
     """Add the squared distance of each pair of rows to the lower triangle of `out`.
 
@@ -189,16 +192,22 @@ def add_squared_distances(addresses: Indices, like: Vector, out: Vector) -> None
     huge row spoils no distance but its own.
     """
     rows = len(addresses)
-    block = _scratch(rows, like)
+    block = _scratch(rows + 3, like)
+    base, size = np.intp(block.ctypes.data), BLOCK * like.itemsize
     for start in range(0, len(like), BLOCK):
         _load(addresses, start, min(BLOCK, len(like) - start), block)
         for i in range(rows):
-            for j in range(i):
-                total = like.dtype.type(0)
-                for k in range(BLOCK):
-                    difference = block[i, k] - block[j, k]
-                    total += difference * difference
-                out[i, j] += total
+            for j in range(0, i, 4):  # four sums at once keep the processor's pipeline full
+                a = b = c = d = lanes.splat(like.dtype.type(0))
+                for offset in range(0, size, LINE):
+                    x, at = lanes.load(base + i * size + offset, a), base + j * size + offset
+                    a = lanes.add_square(a, lanes.subtract(x, lanes.load(at, x)))
+                    b = lanes.add_square(b, lanes.subtract(x, lanes.load(at + size, x)))
+                    c = lanes.add_square(c, lanes.subtract(x, lanes.load(at + 2 * size, x)))
+                    d = lanes.add_square(d, lanes.subtract(x, lanes.load(at + 3 * size, x)))
+                sums = lanes.total(a), lanes.total(b), lanes.total(c), lanes.total(d)
+                for k in range(min(4, i - j)):
+                    out[i, j + k] += sums[k]
 
 
 @_compiled_sum

@@ -96,8 +96,38 @@ def _lanewise(operation: Any) -> Any:
     return intrinsic(typer)
 
 
+def _call(builder: Any, name: str, operands: list[Any], flags: tuple[str, ...] = ()) -> Any:
+    """Call one of LLVM's lanewise intrinsics."""
+    kind = operands[0].type
+    function = cgutils.get_or_insert_function(
+        builder.module,
+        ir.FunctionType(kind, [kind] * len(operands)),
+        f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}",
+    )
+    return builder.call(function, operands, fastmath=flags)
+
+
+@intrinsic
+def total(_typing: Any, lanes: Any) -> Any:
+    """Return the sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values, count = arguments[0], lanes.count
+        while count := count // 2:
+            halves = [
+                ir.VectorType(_INT, count)([*range(start, start + count)]) for start in (0, count)
+            ]
+            values = builder.fadd(*(builder.shuffle_vector(values, values, h) for h in halves))
+        return builder.extract_element(values, _INT(0))
+
+    return lanes.dtype(lanes), emit
+
+
 add = _lanewise(ir.IRBuilder.fadd)
+subtract = _lanewise(ir.IRBuilder.fsub)
 multiply = _lanewise(ir.IRBuilder.fmul)
 divide = _lanewise(ir.IRBuilder.fdiv)
-lesser = _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
-greater = _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
+add_square = _lanewise(lambda builder, x, y: _call(builder, "fmuladd", [y, y, x]))
+# A compare and select would do, but a store of one becomes a masked store, which crawls on AVX2.
+lesser = _lanewise(lambda builder, x, y: _call(builder, "minnum", [x, y], ("nnan", "nsz")))
+greater = _lanewise(lambda builder, x, y: _call(builder, "maxnum", [x, y], ("nnan", "nsz")))
