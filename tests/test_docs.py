@@ -1,0 +1,72 @@
+"""The docs' examples run, their links lead somewhere, and what is generated is up to date."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bridge_flower.algorithms import ALGORITHMS
+from bridge_flower.attacks import ATTACKS
+from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.config_text import read_keys
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.name}:{number}")
+        for page in PAGES
+        for number, code in enumerate(
+            re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_examples_run(code):
+    names = {}
+    exec(code, names)
+    if "my_attack" in names:
+        Path("my_module.py").write_text(code)
+        test_shell_examples_run(
+            "bridge-flower run attack=my_module:my_attack rounds=2 --in-process"
+        )
+
+
+@pytest.mark.parametrize("code", blocks("sh"))
+def test_shell_examples_run(code):
+    Path("strategies").symlink_to(ROOT / "strategies")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", code], check=True, env=os.environ | {"PATH": path})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_generated_files_are_up_to_date():
+    for path, text in runpy.run_path(ROOT / "scripts/generate.py")["generated"]().items():
+        assert path.read_text() == text, "Run `make generated`."
+
+
+def test_each_algorithm_has_a_preset():
+    presets = (ROOT / "strategies").glob("*.toml")
+    named = {path.stem: make_config(read_keys(path)).algorithm for path in presets}
+    assert named == {name: name for name in ALGORITHMS}
+
+
+def test_each_attack_is_described():
+    section = (ROOT / "docs/configuration.md").read_text().partition("## Attacks")[2]
+    assert [name for name in ATTACKS if f"`{name}`" not in section] == []
