@@ -3,24 +3,16 @@
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from processes import COMMAND, command, gone, wait_for
 from safetensors.numpy import load_file
 
 from bridge_flower import simulate
-
-COMMAND = str(Path(sys.executable).with_name("bridge-flower"))
-
-
-def command(*arguments):
-    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=600)
 
 
 def summary(out):
@@ -114,20 +106,6 @@ def test_a_failure_inside_flower_is_the_commands_failure():
     assert "a typo" in done.stderr.splitlines()[-1]
     assert summary("here")["status"] == "failed"
     assert "my_bug.py" in Path("here/flower.log").read_text()
-
-
-def wait_for(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.flower

@@ -293,4 +293,4 @@ def test_another_release_is_refused():
     grid = LocalGrid([client_app(drifting, [bridge_mod])])
     content = RecordDict({"bridge": ConfigRecord({"protocol": 2}), "arrays": ArrayRecord()})
     [reply] = grid.send_and_receive([Message(content, grid.ids[0], "train")])
-    assert "another release" in reply.error.reason
+    assert "another release" in reply.content["bridge"]["problem"]

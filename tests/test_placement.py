@@ -65,7 +65,7 @@ def test_more_hosts_than_supernodes_is_an_error():
 
 @pytest.mark.usefixtures("server")
 def test_a_diverged_run_fails_in_flower_too():
-    with pytest.raises(RuntimeError, match="Lower learning-rate"):
+    with pytest.raises(ConfigError, match="Lower learning-rate"):
         run_on(2, **SMALL | {"learning-rate": 1e4})
 
 

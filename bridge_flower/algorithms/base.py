@@ -29,7 +29,7 @@ class Objective(Protocol):
     def loss(self, w: Vector) -> float: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, order=True)
 class Clock:
     round: int = 0
     exchange: int = 0

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from bridge_flower.cli.bench import bench
+from bridge_flower.cli.certs import certs
+from bridge_flower.cli.peer import peer
 from bridge_flower.cli.run import run
 
 app = typer.Typer(
@@ -16,6 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(peer)
+app.command()(certs)
 app.command()(bench)
 
 

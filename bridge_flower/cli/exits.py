@@ -2,9 +2,9 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
@@ -22,8 +22,17 @@ def plain_errors() -> Iterator[None]:
         yield
     except ConfigError as error:
         stop(f"Error: {error}", BAD_INPUT)
+    except ConnectionError as error:
+        stop(f"Error: {error}", FAILED)
     except KeyboardInterrupt:
         stop("Interrupted.", INTERRUPTED)
+
+
+def end_as(summary: Mapping[str, Any]) -> None:
+    if summary["status"] != "completed":
+        stop(
+            f"Error: {summary['message']}", DIVERGED if summary["status"] == "diverged" else FAILED
+        )
 
 
 def stop(message: str, code: int) -> NoReturn:

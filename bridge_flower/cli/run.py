@@ -1,11 +1,12 @@
 """`bridge-flower run`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from bridge_flower.cli.exits import DIVERGED, FAILED, plain_errors, stop
+from bridge_flower.cli.exits import end_as, plain_errors
 
 
 def run(
@@ -15,6 +16,9 @@ def run(
     in_process: Annotated[
         bool, typer.Option("--in-process", help="Skip Flower: one host, in this process.")
     ] = False,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Continue a run from its checkpoint.")
+    ] = None,
     keys: Annotated[bool, typer.Option("--keys", help="List the keys, and stop.")] = False,
 ) -> None:
     """Run a simulation, and write its results to a new folder.
@@ -29,18 +33,15 @@ def run(
         display.list_keys()
         return
     with plain_errors():
-        summary = _simulate(arguments or [], in_process)
-    if summary["status"] != "completed":
-        stop(
-            f"Error: {summary['message']}", DIVERGED if summary["status"] == "diverged" else FAILED
-        )
+        summary = _simulate(arguments or [], in_process, resume)
+    end_as(summary)
 
 
-def _simulate(arguments: list[str], in_process: bool) -> dict[str, Any]:
+def _simulate(arguments: list[str], in_process: bool, resume: Path | None) -> dict[str, Any]:
     from bridge_flower.cli import display
     from bridge_flower.flower.launcher import run_in_flower
-    from bridge_flower.runtime.config import make_config
-    from bridge_flower.runtime.config_text import parse_assignments, read_keys
+    from bridge_flower.overlay.wiring import check_all_at_once
+    from bridge_flower.runtime.config_text import config_of, parse_assignments, read_keys
     from bridge_flower.runtime.plan import make_plan
     from bridge_flower.runtime.results import RunFolder
     from bridge_flower.runtime.run import InProcess
@@ -49,8 +50,11 @@ def _simulate(arguments: list[str], in_process: bool) -> dict[str, Any]:
     from_file = {}
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         from_file, arguments = read_keys(Path(arguments[0])), arguments[1:]
-    plan = make_plan(make_config(from_file, parse_assignments(arguments)))
+    resumed = {"resume": resume} if resume else {}
+    plan = make_plan(config_of(from_file, parse_assignments(arguments), resumed))
     engine = InProcess(plan) if in_process else None
+    if plan.config.overlay == "direct":
+        check_all_at_once(plan.config.hosts, os.cpu_count() or 1)
     folder = RunFolder.make(plan.config)
     with display.progress(plan, "Starting" if in_process else "Starting Flower") as watch:
         if engine:

@@ -11,7 +11,7 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from bridge_flower.attacks import ATTACKS, find_attack
 from bridge_flower.attacks.base import Broadcast, Omniscient
 from bridge_flower.common import ConfigError, Purpose, Vector, stream
-from bridge_flower.flower.records import entry
+from bridge_flower.flower.records import NOTE, entry
 from bridge_flower.rules.npy import MalformedError, view_npy
 
 _COUNT = "bridge.attack"
@@ -38,6 +38,8 @@ def attack_mod(
         if not isinstance(node, int):
             raise ConfigError("attack_mod needs a whole number as partition-id in the node config.")
         training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+        if entry(message.content, NOTE, "wiring"):  # it would see only the last of many rounds
+            raise ConfigError("With the direct overlay, write mods=[bridge_mod, attack_mod(...)].")
         reply = call_next(message, context)
         if forger is None or node not in liars or not training or reply.has_error():
             return reply

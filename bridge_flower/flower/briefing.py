@@ -6,24 +6,15 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.baselines import Dgd
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.records import NOTE, entry
+from bridge_flower.flower.records import PROTOCOL
 from bridge_flower.rules import Rule
 from bridge_flower.topology.graph import Neighbourhood
-
-PROTOCOL = 1
-"""The version of these messages. Both sides state it in every one."""
-
-NO_MOD = "it does not come from bridge_mod. Make the app as ClientApp(mods=[bridge_mod])"
-
-
-def has_mod(content: RecordDict) -> bool:
-    return bool(entry(content, NOTE, "protocol") == PROTOCOL)
 
 
 @dataclass(frozen=True)
@@ -38,9 +29,10 @@ class Briefing:
     exact_order: bool
     local_keys: list[str]
     arrays_key: str
+    config_key: str
 
-    def record(self) -> ConfigRecord:
-        return ConfigRecord({"protocol": PROTOCOL, **asdict(self)})
+    def record(self, **more: Any) -> ConfigRecord:
+        return ConfigRecord({"protocol": PROTOCOL, **asdict(self), **more})
 
     @classmethod
     def read(cls, record: Any) -> Self:

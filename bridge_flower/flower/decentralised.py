@@ -12,14 +12,17 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.briefing import NO_MOD, Briefing, describe_rule, has_mod, make_algorithm
+from bridge_flower.flower.attend import attend
+from bridge_flower.flower.briefing import Briefing, describe_rule, make_algorithm
+from bridge_flower.flower.crew import Crew, muster, overlay_options
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
 from bridge_flower.flower.models import local_keys, model_in, without
 from bridge_flower.flower.records import NOTE
 from bridge_flower.flower.reported import Aggregator, aggregate_metrics
 from bridge_flower.flower.routing import RelayStrategy
-from bridge_flower.flower.screening import admit, contents_of, decide, drop, form_of, tolerated
-from bridge_flower.flower.seating import greet, seat
+from bridge_flower.flower.screening import admit, decide, form_of, tolerated
+from bridge_flower.flower.seating import Hello
+from bridge_flower.flower.user_direct import histories
 from bridge_flower.overlay.relay import Relay
 from bridge_flower.rules import Median, Rule
 from bridge_flower.runtime.fit import cautions, check_connected, check_degrees
@@ -58,7 +61,9 @@ class Decentralised(RelayStrategy):
         configrecord_key: str = "config",
         train_metrics_aggr_fn: Aggregator | None = None,
         evaluate_metrics_aggr_fn: Aggregator | None = None,
+        **overlay: Any,
     ) -> None:
+        self._overlay = overlay_options(overlay)
         if fraction_train != 1:
             raise ConfigError("Every node of a graph trains each round. Leave fraction_train out.")
         if not 0 <= fraction_evaluate <= 1:
@@ -75,6 +80,7 @@ class Decentralised(RelayStrategy):
         self._evaluate_aggregator = evaluate_metrics_aggr_fn
         self._timeout = 3600.0
         self._session = ""
+        self._crew: Crew | None = None
         self._models: dict[int, ArrayRecord] = {}
         self._expected = 0 if callable(graph) else len(self._fitted(graph))
 
@@ -100,9 +106,8 @@ class Decentralised(RelayStrategy):
     ) -> DecentralisedResult:
         self._timeout, configs = timeout, (train_config, evaluate_config)
         self._begin(grid, initial_arrays, train_config or ConfigRecord())
-        result = super().start(
-            AskedGrid(grid), initial_arrays, num_rounds, timeout, *configs, evaluate_fn
-        )
+        arguments = AskedGrid(grid), initial_arrays, num_rounds, timeout, *configs, evaluate_fn
+        result = self._start_direct(*arguments) if self._crew else super().start(*arguments)
         result.arrays = result.arrays or initial_arrays
         node_ids = dict(zip(self._topology.names, self._node_ids, strict=True))
         return DecentralisedResult(**vars(result), models=self.models, node_ids=node_ids)
@@ -111,13 +116,15 @@ class Decentralised(RelayStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         if not self._session:
+            if self._overlay.overlay == "direct":
+                raise ConfigError("The direct overlay runs only through start().")
             self._begin(grid, arrays, config)
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        contents = self._signed(replies)
+        contents = {self._node_ids[node]: c for node, c in self._contents(replies).items()}
         good = admit(self._form, {id: model_in(c, self._arrays_key) for id, c in contents.items()})
         self._has_model = set(good)
         for node, id in enumerate(self._node_ids):
@@ -146,7 +153,7 @@ class Decentralised(RelayStrategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        return self._metrics(list(self._signed(replies).values()), self._evaluate_aggregator)
+        return self._metrics(list(self._contents(replies).values()), self._evaluate_aggregator)
 
     def _begin(self, grid: Grid, arrays: ArrayRecord, config: ConfigRecord) -> None:
         """Fit the graph to the federation, and start every node from `arrays`."""
@@ -168,11 +175,53 @@ class Decentralised(RelayStrategy):
             logger.warning(caution)
         nodes = range(len(ids))
         faults = tolerated(self._rule, len(ids)) if self._rule else 0
-        claims = greet(AskedGrid(grid), ids, self._users(1, config, arrays), faults, self._timeout)
-        self._seat(Relay(self._topology, [[node] for node in nodes]), seat(claims))
+        hello = Hello(AskedGrid(grid), ids, self._users(1, config, arrays), faults, self._timeout)
         self._session, self._models, self._has_model = secrets.token_hex(8), {}, set()
-        for node in nodes:
-            self._relay.post(node, {node: without(arrays, self._local_keys)})
+        relay = Relay[ArrayRecord](self._topology, [[node] for node in nodes])
+        if self._overlay.overlay == "direct":
+            self._crew = muster(
+                hello, self._session, self._topology, relay.placement, self._overlay
+            )
+            self._seat(relay, self._crew.node_ids)
+        else:
+            self._seat(relay, hello.seats())
+            for node in nodes:
+                relay.post(node, {node: without(arrays, self._local_keys)})
+
+    def _start_direct(
+        self,
+        grid: AskedGrid,
+        arrays: ArrayRecord,
+        rounds: int,
+        timeout: float,
+        train_config: ConfigRecord | None,
+        evaluate_config: ConfigRecord | None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None,
+    ) -> Result:
+        """Train for all the rounds in one message, and evaluate before and after."""
+        assert self._crew
+        result = Result()
+
+        def score(round: int, model: ArrayRecord) -> None:
+            if evaluate_fn and (scores := evaluate_fn(round, without(model))) is not None:
+                logger.info("Evaluation of the consensus after round %d: %s", round, scores)
+                result.evaluate_metrics_serverapp[round] = scores
+
+        self.summary()
+        score(0, arrays)
+        messages = self.configure_train(rounds, arrays, train_config or ConfigRecord(), grid)
+        replies = attend(grid, self._crew, list(messages), rounds)
+        result.arrays = self.aggregate_train(rounds, replies)[0] or arrays
+        for round, contents in histories(replies, rounds).items():
+            if (metrics := self._metrics(contents, self._train_aggregator)) is not None:
+                result.train_metrics_clientapp[round] = metrics
+        config = evaluate_config or ConfigRecord()
+        messages = self.configure_evaluate(rounds, result.arrays, config, grid)
+        metrics = self.aggregate_evaluate(rounds, grid.send_and_receive(messages, timeout=timeout))
+        if metrics is not None:
+            result.evaluate_metrics_clientapp[rounds] = metrics
+        score(rounds, result.arrays)
+        return result
 
     def _fitted(self, graph: nx.Graph) -> Topology:
         topology, rule = Topology.of(graph), self._rule
@@ -198,10 +247,12 @@ class Decentralised(RelayStrategy):
             exact_order=self._exact_order,
             local_keys=self._local_keys,
             arrays_key=self._arrays_key,
+            config_key=self._config_key,
         )
+        direct = self._crew.note(host, server_round) if self._crew else {}
         # A node that is new, or that may have restarted, gets a model to go on from.
         spare = None if self._node_ids[host] in self._has_model else arrays
-        return {NOTE: briefing.record()} | self._users(server_round, config, spare)
+        return {NOTE: briefing.record(**direct)} | self._users(server_round, config, spare)
 
     def _users(
         self, server_round: int, config: ConfigRecord, arrays: ArrayRecord | None
@@ -209,15 +260,6 @@ class Decentralised(RelayStrategy):
         """Return the records that `FedAvg` would send."""
         records = {self._config_key: ConfigRecord({**config, "server-round": server_round})}
         return {**({self._arrays_key: without(arrays)} if arrays else {}), **records}
-
-    def _signed(self, replies: Iterable[Message]) -> dict[int, RecordDict]:
-        """Return, by node id, the replies that come from the mod."""
-        answers = {self._node_ids[host]: reply for host, reply in self._by_host(replies).items()}
-        contents = contents_of(answers)
-        for id in [id for id, content in contents.items() if not has_mod(content)]:
-            drop(id, NO_MOD)
-            del contents[id]
-        return contents
 
     def _metrics(
         self, contents: list[RecordDict], aggregator: Aggregator | None

@@ -36,6 +36,11 @@ def wait_for_nodes(grid: Grid, required: int = 1, expected: int = 0) -> list[int
             notice = now + PATIENCE
 
 
+def is_deployment(grid: Grid) -> bool:
+    """Say whether the SuperNodes are real, and not a simulation's."""
+    return getattr(grid.run, "primary_task_type", "") == "flwr-serverapp"
+
+
 class AskedGrid(Grid):
     """A grid whose replies bear the id of the node that was asked.
 
@@ -51,22 +56,28 @@ class AskedGrid(Grid):
     ) -> list[Message]:
         started = time.monotonic()
         deadline = math.inf if timeout is None else started + timeout
-        sent = [(id, m) for m in messages for id in self._grid.push_messages([m]) if id]
+        sent = [(id, message) for message in messages for id in self.push(message)]
         replies = []
         for id, message in sent:
-            while (answer := self._pull(id)) is None and time.monotonic() < deadline:
+            while (reply := self.pull(id, message)) is None and time.monotonic() < deadline:
                 time.sleep(min(1.0, 0.002 + (time.monotonic() - started) / 50))
-            if answer is not None:
-                replies.append(Message(answer, reply_to=message))
+            if reply is not None:
+                replies.append(reply)
         return replies
 
-    def _pull(self, id: str) -> Any:
-        """Return the content or the error of the first reply, if there is one yet."""
+    def push(self, message: Message) -> list[str]:
+        """Send one message, and return its id, unless the SuperLink refused it."""
+        return [id for id in self._grid.push_messages([message]) if id]
+
+    def pull(self, id: str, asked: Message) -> Message | None:
+        """Return the first reply to a message, if there is one yet."""
         try:
             for reply in self._grid.pull_messages([id]):
-                return reply.error if reply.has_error() else reply.content
+                if reply.has_error():
+                    return Message(reply.error, reply_to=asked)
+                return Message(reply.content, reply_to=asked)
         except Exception as error:  # Flower decodes the sender's bytes here, and lets all through
-            return Error(0, f"its reply could not be fetched ({error!r})")
+            return Message(Error(0, f"its reply could not be fetched ({error!r})"), reply_to=asked)
         return None
 
     def set_run(self, run: Any) -> None:
@@ -131,5 +142,8 @@ class Questions:
 
 def failure(reply: Message) -> str:
     """Return the gist of an error reply on one line. A traceback ends with its cause."""
-    reason = " ".join(str(reply.error.reason)[-400:].split())
-    return "".join(filter(str.isprintable, reason))
+    return printable(reply.error.reason)
+
+
+def printable(text: object) -> str:
+    return "".join(filter(str.isprintable, " ".join(str(text)[-400:].split())))

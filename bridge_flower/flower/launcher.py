@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bridge_flower.flower.app_file import app_file
+from bridge_flower.runtime.course import check_unfinished, open_course
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import LOG, RunFolder
@@ -29,7 +30,11 @@ def run_in_flower(plan: Plan, folder: RunFolder, watch: Callable[[Row], None]) -
     The outcome is read from the results, because `flwr run` exits with 0 whatever happens.
     """
     config = plan.config.model_copy(update={"out": str(folder.path)})
-    with folder.open_log() as log, tempfile.TemporaryDirectory() as app:
+    if config.resume:
+        check_unfinished(folder)
+        with open_course(plan, folder):  # refuses a bad checkpoint before Ray starts
+            pass
+    with folder.open_log(again=bool(config.resume)) as log, tempfile.TemporaryDirectory() as app:
         Path(app, "pyproject.toml").write_text(app_file(config), encoding="utf-8")
         try:
             with flwr_run([app, *federation(max(1, config.hosts))], log) as flower:

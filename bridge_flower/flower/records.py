@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from numpy.typing import NDArray
 
 from bridge_flower.attacks.base import Packet
@@ -11,6 +11,9 @@ from bridge_flower.rules.npy import MalformedError, view_npy
 
 NOTE = "bridge"
 """The `ConfigRecord` in which a strategy instructs a host, and the host answers."""
+
+PROTOCOL = 1
+"""The version of these messages. Both sides state it in every one."""
 
 _FROM = f"{NOTE}.from."
 _VECTOR = "vector"
@@ -32,6 +35,26 @@ def entry(records: RecordDict, name: str, key: str) -> Any:
     return record.get(key) if record else None
 
 
+def signed(reply: Message, **note: Any) -> Message:
+    """Mark a reply as ours, and add to its note."""
+    if not reply.has_error():
+        reply.content[NOTE] = ConfigRecord({"protocol": PROTOCOL, **note})
+    return reply
+
+
+def is_signed(content: RecordDict) -> bool:
+    return bool(entry(content, NOTE, "protocol") == PROTOCOL)
+
+
+def record_of(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
+    return ArrayRecord({key: Array(values) for key, values in arrays.items()})
+
+
+def arrays_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
+    """Decode a record that can be trusted."""
+    return {key: array.numpy() for key, array in record.items()}
+
+
 def is_ours(key: str) -> bool:
     return key == NOTE or key.startswith(_FROM)
 
@@ -41,9 +64,9 @@ def seal(packet: NDArray[Any] | bytes) -> ArrayRecord:
     return ArrayRecord({_VECTOR: array})
 
 
-def unseal(record: ArrayRecord) -> Packet:
+def unseal(record: Any) -> Packet:
     """Return the array in a record, or empty bytes if it is anything else."""
     try:
         return view_npy(record[_VECTOR].data)
-    except (KeyError, MalformedError):
+    except (AttributeError, KeyError, TypeError, MalformedError):
         return b""

@@ -4,12 +4,14 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from bridge_flower.flower.federation import Questions
 from bridge_flower.flower.records import address
+from bridge_flower.flower.screening import drop
+from bridge_flower.flower.seating import problem_with
 from bridge_flower.overlay.relay import Relay
 
 
@@ -40,11 +42,31 @@ class RelayStrategy(Strategy):
         }
         return self._ask(records, MessageType.TRAIN)
 
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return []  # a message is dear, so the bundled app's hosts report with their last step
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return None
+
     def _ask(self, records: Mapping[int, dict[str, Any]], message_type: str) -> list[Message]:
         return self._questions.ask(
             Message(RecordDict(content), self._node_ids[host], message_type)
             for host, content in records.items()
         )
+
+    def _contents(self, replies: Iterable[Message]) -> dict[int, RecordDict]:
+        """Return the replies of the hosts that are in good order, and log why any other is not."""
+        contents = {}
+        for host, reply in self._by_host(replies).items():
+            if problem := problem_with(reply):
+                drop(self._node_ids[host], problem)
+            else:
+                contents[host] = reply.content
+        return contents
 
     def _by_host(self, replies: Iterable[Message]) -> dict[int, Message]:
         answers = {s.node_id: reply for s, reply in self._questions.answers(replies).items()}

@@ -1,64 +1,131 @@
-"""Which SuperNode is which node of the graph."""
+"""The first message of a run: who is there, and which node of the graph each one is."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.briefing import NO_MOD, PROTOCOL, has_mod
-from bridge_flower.flower.federation import Questions, failure, logger
-from bridge_flower.flower.records import NOTE, entry
+from bridge_flower.flower.federation import AskedGrid, Questions, failure, logger, printable
+from bridge_flower.flower.records import NOTE, PROTOCOL, entry, is_signed, signed
+from bridge_flower.overlay.direct import LostError, Stopped
+from bridge_flower.overlay.site import Site
+from bridge_flower.rules.npy import MalformedError
+
+NO_MOD = "it does not come from bridge_mod. Make the app as ClientApp(mods=[bridge_mod])"
+
+Claim = TypeVar("Claim")
 
 
-def greet(
-    grid: Grid, ids: list[int], usual: dict[str, Any], faults: int, timeout: float
-) -> dict[int, object]:
-    """Return each SuperNode's `partition-id`. Refuse to start if more than `faults` lack the mod.
+@dataclass(frozen=True)
+class Hello:
+    """The server's side.
 
     Only a train message is sure to reach a mod. It holds the `usual` records, so that an app
     without the mod answers, and does not fail for want of them.
     """
-    records = usual | {NOTE: ConfigRecord({"protocol": PROTOCOL})}
-    questions = Questions()
-    messages = questions.ask(Message(RecordDict(records), id, MessageType.TRAIN) for id in ids)
-    replies = questions.answers(grid.send_and_receive(messages, timeout=timeout))
-    claims: dict[int, object] = dict.fromkeys(ids)
-    problems = dict.fromkeys(ids, "none came in time")
-    for sender, reply in replies.items():
-        if reply.has_error():
-            problems[sender.node_id] = f"it is an error ({failure(reply)}), so {NO_MOD}"
-        elif has_mod(reply.content):
-            claims[sender.node_id] = entry(reply.content, NOTE, "partition-id")
-            del problems[sender.node_id]
-        else:
-            problems[sender.node_id] = NO_MOD
-    # A fault must not be able to stop the run by playing dumb.
-    if len(problems) > faults:
-        id, problem = next(iter(problems.items()))
-        raise ConfigError(
-            f"{len(problems)} of the {len(ids)} SuperNodes cannot take part. "
-            f"The reply of node {id}: {problem}."
-        )
-    for id, problem in problems.items():
-        logger.error("Node %d counts as faulty. Its reply: %s.", id, problem)
-    return claims
+
+    grid: AskedGrid
+    ids: list[int]
+    usual: dict[str, Any]
+    faults: int
+    timeout: float
+
+    def ask(self, read: Callable[[int, Any], Claim], **note: Any) -> dict[int, Claim]:
+        """Return what `read` makes of each answer. Refuse to start if too many are unusable."""
+        records = self.usual | {NOTE: ConfigRecord({"protocol": PROTOCOL, "hello": True, **note})}
+        questions = Questions()
+        messages = [Message(RecordDict(records), id, MessageType.TRAIN) for id in self.ids]
+        replies = self.grid.send_and_receive(questions.ask(messages), timeout=self.timeout)
+        claims, problems = {}, dict.fromkeys(self.ids, "none came in time")
+        for sender, reply in questions.answers(replies).items():
+            try:
+                if problem := problem_with(reply):  # a hello is nothing that our own code fails on
+                    raise MalformedError(
+                        f"{problem}, so {NO_MOD}" if reply.has_error() else problem
+                    )
+                claims[sender.node_id] = read(sender.node_id, reply.content[NOTE])
+                del problems[sender.node_id]
+            except (ConfigError, MalformedError) as error:
+                problems[sender.node_id] = printable(error).rstrip(".")
+        # A fault must not be able to stop the run by playing dumb.
+        if len(problems) > self.faults:
+            id, problem = next(iter(problems.items()))
+            raise ConfigError(
+                f"{len(problems)} of the {len(self.ids)} SuperNodes cannot take part. "
+                f"The reply of node {id}: {problem}."
+            )
+        for id, problem in problems.items():
+            logger.error("Node %d counts as faulty. Its reply: %s.", id, problem)
+        return claims
+
+    def seats(self) -> list[int]:
+        """Return the SuperNode at each node of the graph, by their `partition-id`s."""
+        return seat(self.ids, self.ask(lambda id, note: note.get("partition-id")))
 
 
-def seat(claims: Mapping[int, object]) -> list[int]:
-    """Return the SuperNode at each place in the graph, given each one's `partition-id`.
+def seat(ids: list[int], claims: Mapping[int, object]) -> list[int]:
+    """Return the SuperNode at each place in the graph, given the places that they claim.
 
     A claim that is in range and made once is granted. The other SuperNodes take the places that
     are left, in order of node id. Each gets exactly one, whatever it claims.
     """
-    claimants: dict[int, list[int]] = {place: [] for place in range(len(claims))}
-    for node_id, claim in sorted(claims.items()):
+    claimants: dict[int, list[int]] = {place: [] for place in range(len(ids))}
+    for id, claim in sorted(claims.items()):
         if isinstance(claim, int) and claim in claimants:
-            claimants[claim].append(node_id)
-    for place, node_ids in claimants.items():
-        if len(node_ids) > 1:
-            logger.warning("Nodes %s all claim partition-id %d.", node_ids, place)
-    granted = {place: node_ids[0] for place, node_ids in claimants.items() if len(node_ids) == 1}
-    others = iter(sorted(claims.keys() - granted.values()))
+            claimants[claim].append(id)
+    for place, rivals in claimants.items():
+        if len(rivals) > 1:
+            logger.warning("Nodes %s all claim place %d of the graph.", rivals, place)
+    granted = {place: rivals[0] for place, rivals in claimants.items() if len(rivals) == 1}
+    others = iter(sorted(set(ids) - set(granted.values())))
     return [granted[place] if place in granted else next(others) for place in claimants]
+
+
+def oath(challenge: str, node_id: int, address: str) -> bytes:
+    """Return what a device signs, which is of no use to another SuperNode or in another run."""
+    return f"{challenge} {node_id} {address}".encode()
+
+
+def introduce(message: Message, context: Context) -> Message:
+    """Answer a hello, on the client's side."""
+    answer: dict[str, Any] = {k: v for k, v in context.node_config.items() if k == "partition-id"}
+    if challenge := entry(message.content, NOTE, "challenge"):
+        site = Site.of(context.node_config)
+        answer["address"] = site.address
+        if credentials := site.endpoint().credentials:
+            answer["certificate"] = credentials.certificate
+            answer["signature"] = credentials.sign(oath(challenge, context.node_id, site.address))
+    elif (ray := sys.modules.get("ray")) and ray.is_initialized():
+        # How many ClientApps Flower's simulation can run at once: by its actors and its threads.
+        total, each = ray.cluster_resources(), ray.get_runtime_context().get_assigned_resources()
+        actors = [int(total[kind] / each[kind]) for kind in ("CPU", "GPU") if each.get(kind)]
+        answer["slots"] = min(32, (os.cpu_count() or 1) + 4, *actors)
+    return signed(Message(RecordDict(), reply_to=message), **answer)
+
+
+def plain_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """A mod that sends a user's mistake back as one line: Flower would bury it in a traceback."""
+    try:
+        if not is_signed(message.content):
+            raise ConfigError("The server has another release of bridge-flower than this node.")
+        return call_next(message, context)
+    except (ConfigError, LostError) as error:
+        problem = str(error)
+    except Stopped:
+        problem = "The run was stopped."
+    logger.error(problem)
+    return signed(Message(RecordDict(), reply_to=message), problem=problem)
+
+
+def problem_with(reply: Message) -> str:
+    """Say why a reply is not that of one of our hosts in good order, if it is not."""
+    if reply.has_error():
+        return f"it is an error ({failure(reply)})"
+    if not is_signed(reply.content):
+        return NO_MOD
+    return printable(entry(reply.content, NOTE, "problem") or "").rstrip(".")

@@ -17,6 +17,7 @@ class Bridge(Decentralised):
       as the paper does, instead of training from the screened one. It is unstable when a round
       holds many local steps.
     - `keep_local`: keys, with wildcards if you like, that no neighbour gets.
+    - `overlay="direct"`, with the keys that docs/deployment.md lists for it.
     """
 
     def __init__(self, graph: Graph, rule: Rule, **options: Any) -> None:

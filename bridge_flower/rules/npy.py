@@ -26,14 +26,14 @@ def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         raise MalformedError("its .npy header is unreadable") from error
 
 
-def view_npy(data: bytes) -> NDArray[Any]:
+def view_npy(data: bytes | memoryview) -> NDArray[Any]:
     """Return a read-only view of the numeric array in `data`. Nothing is allocated for it."""
-    if not isinstance(data, bytes) or not data.startswith(_PREFIX):
+    if not isinstance(data, bytes | memoryview) or data[: len(_PREFIX)] != _PREFIX:
         raise MalformedError("its bytes are not a .npy array")
     start = _HEADER_START + int.from_bytes(data[len(_PREFIX) : _HEADER_START], "little")
     if start > MAX_HEADER:
         raise MalformedError("its .npy header is too long")
-    shape, fortran_order, dtype = _parse(data[len(_PREFIX) : start])
+    shape, fortran_order, dtype = _parse(bytes(data[len(_PREFIX) : start]))
     if dtype.kind not in "biufc":
         raise MalformedError("its dtype is not numeric")
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - start:

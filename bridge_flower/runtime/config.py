@@ -72,6 +72,7 @@ def _auto(value: object) -> object:
 
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Location = Annotated[str, AfterValidator(_absolute)]
 
 
@@ -116,6 +117,9 @@ class Config(BaseModel):
         "", description="The folder that holds the data set; empty for the user's cache."
     )
     download: bool = Field(False, description="Fetch the data set if it is missing.")
+    classes: int = Field(
+        10, ge=2, le=100_000, description="How many classes the devices' own data files have."
+    )
     partition: Annotated[str, _choice(PARTITIONS)] = Field(
         "iid", description=f"{_listed(PARTITIONS)}."
     )
@@ -142,9 +146,29 @@ class Config(BaseModel):
     hosts: Count = Field(
         0, description="How many SuperNodes share the nodes; 0 uses all that there are."
     )
-    overlay: Annotated[str, _choice(["relay"])] = Field(
-        "relay", description="What carries vectors between hosts: `relay`."
+    overlay: Annotated[str, _choice(["relay", "direct"])] = Field(
+        "relay", description="What carries vectors between hosts: `relay` or `direct`."
     )
+    certs: Location = Field(
+        "", description="For `direct` on devices: the `watcher` folder, on the SuperLink's machine."
+    )
+    insecure: bool = Field(
+        False, description="For `direct` on devices: plaintext, without `certs`."
+    )
+    round_timeout: Seconds = Field(
+        60.0, description="The most seconds that a device waits for its neighbours in a round."
+    )
+    round_grace: Seconds = Field(
+        1.0, description="Seconds that it waits for the last b, once it has heard all the others."
+    )
+    join_timeout: Seconds = Field(
+        600.0, description="Seconds without enough neighbours after which a device gives up."
+    )
+    staleness: Count = Field(
+        0, description="How many rounds old a neighbour's vector may be; 0 keeps devices in step."
+    )
+    checkpoint_every: Count = Field(100, description="Rounds between checkpoints; 0 writes none.")
+    resume: Location = Field("", description="The folder of a run to continue, with its own keys.")
     out: Location = Field(
         "", description="The folder for results, new or empty; empty for a new one under `runs/`."
     )
@@ -156,6 +180,26 @@ class Config(BaseModel):
 
 
 DEFAULTS = Config.model_validate({})
+CIRCUMSTANCES = frozenset(
+    [
+        "data-dir",
+        "download",
+        "eval-every",
+        "eval-samples",
+        "hosts",
+        "overlay",
+        "certs",
+        "insecure",
+        "round-timeout",
+        "round-grace",
+        "join-timeout",
+        "checkpoint-every",
+        "resume",
+        "out",
+        "format",
+    ]
+)
+"""The keys that say where and how a run takes place, but not what it learns."""
 FIELDS = {spelled(name): field for name, field in Config.model_fields.items()}
 
 

@@ -1,13 +1,14 @@
 """Keys as people write them: in a TOML file, or as KEY=VALUE on a command line."""
 
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
-from bridge_flower.runtime.config import FIELDS, spelled
+from bridge_flower.runtime.config import FIELDS, Config, make_config, spelled
+from bridge_flower.runtime.results import GRAPH
 
 MAX_BYTES = 1_000_000
 
@@ -30,6 +31,21 @@ def read_keys(path: Path) -> dict[str, Any]:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. Write lines such as b = 2 and attack = "alie".'
         ) from None
+
+
+def config_of(*sources: Mapping[str, Any]) -> Config:
+    """As `make_config`, but under the stored keys of the run that `resume` names, if any."""
+    config = make_config(*sources)
+    if not config.resume:
+        return config
+    if not (stored := Path(config.resume, "config.toml")).is_file():
+        raise ConfigError(f"{config.resume} holds no run to resume: it has no config.toml.")
+    if config.out not in ("", config.resume):
+        raise ConfigError("A resumed run goes on in its own folder. Leave out `out`.")
+    keys = read_keys(stored)
+    if (graph := stored.with_name(GRAPH)).exists():  # the folder may have been moved
+        keys["topology"] = str(graph)
+    return make_config(keys, *sources, {"out": config.resume})
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

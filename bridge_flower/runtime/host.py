@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bridge_flower.algorithms.base import Algorithm, Clock, Inbox, Objective, State, Turn
 from bridge_flower.attacks.adversary import Adversary
@@ -15,6 +17,35 @@ from bridge_flower.topology.graph import Neighbourhood
 
 TALLIES = ("bytes_sent", "dropped", "missing", "unscreened")
 """What a host counts, over its honest nodes."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that some nodes need to go on from where they are."""
+
+    states: dict[int, State]
+    clock: Clock
+    tally: Counter[str]
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return it as named arrays, for a file or a message."""
+        states = list(self.states.values())
+        return {
+            "nodes": np.array(list(self.states)),
+            "clock": np.array([self.clock.round, self.clock.exchange]),
+            **{f"tally.{name}": np.array(self.tally[name]) for name in TALLIES},
+            **{f"state.{name}": np.stack([state[name] for state in states]) for name in states[0]},
+        }
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+        stacked = {k.removeprefix("state."): v for k, v in arrays.items() if k.startswith("state.")}
+        states = {
+            node: {name: matrix[row, ...] for name, matrix in stacked.items()}
+            for row, node in enumerate(arrays["nodes"].tolist())
+        }
+        tally = Counter({name: arrays[f"tally.{name}"].item() for name in TALLIES})
+        return cls(states, Clock(*arrays["clock"].tolist()), tally)
 
 
 @dataclass
@@ -50,6 +81,13 @@ class Host:
                 self.states[node] = self.algorithm.step(self.states[node], inbox, turn)
                 self._count(node, own, inbox)
         self.clock = self.algorithm.after(self.clock)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(dict(self.states), self.clock, self.tally.copy())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.states = {node: snapshot.states[node] for node in self.states}
+        self.clock, self.tally = snapshot.clock, snapshot.tally.copy()
 
     def honest_models(self) -> dict[int, Vector]:
         faulty = self.adversary.faulty

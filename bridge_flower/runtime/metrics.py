@@ -38,8 +38,7 @@ class Row:
     unscreened: int
 
 
-def measure(plan: Plan, host: Host) -> Report:
-    models = list(host.honest_models().values())
+def measure(plan: Plan, host: Host, models: Sequence[Vector]) -> Report:
     last = host.clock.round == plan.config.rounds
     with np.errstate(all="ignore"):
         losses, accuracies = plan.task.evaluate(models, 0 if last else plan.config.eval_samples)

@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -15,11 +17,12 @@ from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.common import ConfigError, Purpose, stream
-from bridge_flower.runtime.config import AUTO, DEFAULTS, Config, spelled
+from bridge_flower.runtime.config import AUTO, CIRCUMSTANCES, DEFAULTS, Config, spelled
 from bridge_flower.runtime.fit import DENSER, cautions, check_connected, check_degrees
 from bridge_flower.runtime.host import Host
 from bridge_flower.tasks.datasets import load_dataset
 from bridge_flower.tasks.models import MODELS
+from bridge_flower.tasks.own_data import read_own_data
 from bridge_flower.tasks.partitions import partition
 from bridge_flower.tasks.task import LEARNING_RATES, Task
 from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
@@ -38,10 +41,43 @@ class Plan:
     own_graph: bool
     """Whether the graph is the user's, so that the config alone cannot make it again."""
     adversary: Adversary
-    task: Task
     nodes: list[int]
     """The nodes that take part: all of them, or the one that holds the pooled data."""
     warnings: list[str]
+    own_data: str = ""
+    """A device's own file, which takes the place of its share of the data set."""
+
+    @cached_property
+    def task(self) -> Task:
+        """Loaded at first use, since the server of real devices has no data."""
+        config = self.config
+        if self.own_data:
+            data = read_own_data(Path(self.own_data), config.classes, config.model == "cnn")
+            shards = [np.arange(len(data.train))] * config.nodes
+        else:
+            if config.classes != DEFAULTS.classes:
+                raise ConfigError(f"{config.dataset} has 10 classes. Leave classes out.")
+            data = load_dataset(config.dataset, config.data_dir, config.download)
+            rng, labels = stream(config.seed, Purpose.PARTITION), data.train.labels
+            shards = partition(config.partition, labels, config.nodes, config.dirichlet_alpha, rng)
+        batch_size = config.batch_size
+        if self.algorithm.pools_data:
+            honest = [rows for node, rows in enumerate(shards) if node not in self.adversary.faulty]
+            shards = [np.concatenate(honest)] * config.nodes
+            batch_size *= len(honest)  # as many samples a round as they would see together
+        model = MODELS[config.model](data.train.images.shape[1:], data.classes)
+        return Task(data, model, shards, batch_size, config.weight_decay, config.seed)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the result. Defaults are left out, so that a new key changes nothing."""
+        usual, ignored = DEFAULTS.keys(), CIRCUMSTANCES | {"topology"}
+        keys = {k: v for k, v in self.config.keys().items() if k not in ignored and v != usual[k]}
+        return keys | {"topology": self.topology.digest()}
+
+    @property
+    def eval_every(self) -> int:
+        return self.config.eval_every or math.ceil(self.config.rounds / 20)
 
     def describe(self) -> str:
         config, faulty = self.config, len(self.adversary.faulty)
@@ -65,13 +101,25 @@ class Plan:
 
     def evaluations(self) -> Iterator[int]:
         """Yield the rounds after which the models are evaluated, from 0 to the last."""
-        rounds = self.config.rounds
-        yield from range(0, rounds, self.config.eval_every or math.ceil(rounds / 20))
-        yield rounds
+        yield from range(0, self.config.rounds, self.eval_every)
+        yield self.config.rounds
 
 
 def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
-    """Check a config against itself and its data. `graph` stands in for `config.topology`."""
+    """Check the config of a simulation, data and all. `graph` stands in for `config.topology`."""
+    if config.staleness:
+        raise ConfigError(
+            "staleness is for real devices: a simulation keeps in step. Leave it out."
+        )
+    plan = sketch_plan(config, graph)
+    _ = plan.task
+    return plan
+
+
+def sketch_plan(
+    config: Config, graph: nx.Graph | None = None, names: list[Hashable] | None = None
+) -> Plan:
+    """Check all of a config but its data. `names` replace the numbers of a named graph's nodes."""
     algorithm = ALGORITHMS[config.algorithm](config.b)
     attack = find_attack(
         config.attack, None if config.attack_scale == "auto" else config.attack_scale
@@ -81,6 +129,8 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
     scale = attack.scale if attack else None
     warnings = list(_unused_keys(config, graph is None, scale is not None))
     topology = _topology(config, algorithm, graph)
+    if names:
+        topology = replace(topology, names=names)
     faulty = _faulty(config, topology)
     warnings += cautions(algorithm, topology)
     if attack and len(faulty) > config.b:
@@ -96,21 +146,19 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
         settled["attack_scale"] = scale
     config = config.model_copy(update=settled)
 
-    task, nodes = _task(config), list(range(config.nodes))
+    nodes = list(range(config.nodes))
     if algorithm.pools_data:
-        honest = [node for node in nodes if node not in faulty]
-        pooled = np.concatenate([task.shards[node] for node in honest])
-        # As many samples a round as the honest nodes would see together.
-        batch_size = config.batch_size * len(honest)
-        task = replace(task, shards=[pooled] * config.nodes, batch_size=batch_size)
-        nodes = honest[:1]
+        nodes = [min(set(nodes) - faulty)]
+    if config.staleness and config.overlay != "direct":
+        raise ConfigError("staleness needs overlay=direct: the relay keeps the nodes in step.")
     if config.hosts > len(nodes):
         raise ConfigError(
             f"hosts={config.hosts} is more than the {len(nodes)} that {config.algorithm} has "
             f"nodes for. Use hosts={len(nodes)} or fewer."
         )
     adversary = Adversary(faulty, attack, config.seed)
-    return Plan(config, algorithm, topology, graph is not None, adversary, task, nodes, warnings)
+    own_graph = graph is not None or bool(names)
+    return Plan(config, algorithm, topology, own_graph, adversary, nodes, warnings)
 
 
 def _topology(config: Config, algorithm: Algorithm, graph: nx.Graph | None) -> Topology:
@@ -153,15 +201,6 @@ def _faulty(config: Config, topology: Topology) -> frozenset[int]:
     return faulty
 
 
-def _task(config: Config) -> Task:
-    data = load_dataset(config.dataset, config.data_dir, config.download)
-    rng = stream(config.seed, Purpose.PARTITION)
-    labels = data.train.labels
-    shards = partition(config.partition, labels, config.nodes, config.dirichlet_alpha, rng)
-    model = MODELS[config.model](data.train.images.shape[1:], data.classes)
-    return Task(data, model, shards, config.batch_size, config.weight_decay, config.seed)
-
-
 def _unused_keys(config: Config, named_graph: bool, has_scale: bool) -> Iterator[str]:
     """Warn of each key that was changed, but that another key leaves without effect."""
     used = FAMILIES[config.topology].keys if named_graph else ()
@@ -170,6 +209,9 @@ def _unused_keys(config: Config, named_graph: bool, has_scale: bool) -> Iterator
         unused["attack_scale"] = f"attack={config.attack}"
     if config.partition != "dirichlet":
         unused["dirichlet_alpha"] = f"partition={config.partition}"
+    if config.overlay != "direct":
+        for key in ("certs", "insecure", "round_grace", "join_timeout"):
+            unused[key] = f"overlay={config.overlay}"
     if config.dataset == "digits":
         unused["data_dir"] = unused["download"] = "dataset=digits"
     for key, cause in unused.items():

@@ -1,14 +1,16 @@
 """The folder that a run leaves behind."""
 
 import csv
+import fcntl
 import itertools
 import json
+import os
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Literal, Self
 
 import tomli_w
 from safetensors.numpy import save
@@ -22,7 +24,8 @@ from bridge_flower.topology.files import SUFFIX, write_graph
 FORMAT = 1
 """The version of the folder: of `summary.json`, `metrics.csv` and `models.safetensors`."""
 
-LOG = "flower.log"
+LOG, GRAPH, MODELS = "flower.log", f"graph{SUFFIX}", "models.safetensors"
+_LOCK_TRIES = 30
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class RunFolder:
     @classmethod
     def make(cls, config: Config) -> Self:
         """Make the folder that `out` names, or a new one. One that holds anything is refused."""
+        if config.resume:
+            return cls(Path(config.resume))
         try:
             if not config.out:
                 return cls(_new_folder(Path.cwd() / "runs", config.algorithm))
@@ -53,22 +58,39 @@ class RunFolder:
             raise _unwritable(error) from None
         return cls(path)
 
-    def open_log(self) -> BinaryIO:
+    def open_log(self, again: bool) -> BinaryIO:
         """Claim the folder for a run that another process will write."""
-        return self._claim(LOG)
+        return self._open(LOG, "ab" if again else "xb")
 
     def begin(self, plan: Plan) -> None:
         """Claim the folder, and write what it takes to repeat the run."""
         # With `out` left empty, running this config again makes a folder of its own.
-        keys = plan.config.keys() | {"out": ""}
-        graph = self.path / f"graph{SUFFIX}"
+        keys = plan.config.keys() | {"out": "", "resume": ""}
         if plan.own_graph:
-            keys["topology"] = str(graph)
-        with self._claim("config.toml") as file:
+            keys["topology"] = str(self.path / GRAPH)
+            write_graph(plan.topology, self.path / GRAPH)
+        with self._open("config.toml", "xb") as file:
             tomli_w.dump(keys, file)
-        if plan.own_graph:
-            write_graph(plan.topology, graph)
-        self._append([field.name for field in fields(Row)])
+
+    def lock(self) -> BinaryIO:
+        """Keep other processes from writing here, for as long as the returned file is open."""
+        file = self._open("metrics.csv", "ab")
+        for _ in range(_LOCK_TRIES):  # a run that was just killed needs a moment to go
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return file
+            time.sleep(0.1)
+        file.close()
+        raise ConfigError(f"Another process is running in {self.path}. Stop it first.")
+
+    def rewind(self, round: int) -> list[Row]:
+        """Keep the rows up to a round, and return them."""
+        kept = [row for row in self.rows() if row.round <= round]
+        lines = (self.path / "metrics.csv").read_bytes().splitlines(keepends=True)
+        os.truncate(self.path / "metrics.csv", sum(map(len, lines[: 1 + len(kept)])) * bool(kept))
+        if not kept:
+            self._append([field.name for field in fields(Row)])
+        return kept
 
     def add_row(self, row: Row) -> None:
         self._append(astuple(row))
@@ -78,28 +100,39 @@ class RunFolder:
         path = self.path / "metrics.csv"
         complete = path.read_text().split("\n")[1 + skip : -1] if path.exists() else []
         kinds: list[Any] = [field.type for field in fields(Row)]
-        return [
-            Row(*(kind(text) for kind, text in zip(kinds, line, strict=True)))
-            for line in csv.reader(complete)
-        ]
+        try:
+            return [
+                Row(*(kind(text) for kind, text in zip(kinds, line, strict=True)))
+                for line in csv.reader(complete)
+            ]
+        except ValueError:
+            raise ConfigError(f"{path} is not as the run wrote it. Restore it.") from None
 
     def write_models(self, models: Mapping[Hashable, Vector]) -> None:
         tensors = {str(name): w for name, w in models.items()}
-        (self.path / "models.safetensors").write_bytes(save(tensors, {"format": str(FORMAT)}))
+        write_whole(self.path / MODELS, save(tensors, {"format": str(FORMAT)}))
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"
-        return json.loads(path.read_text()) if path.exists() else {}
+        try:
+            return dict(json.loads(path.read_text())) if path.exists() else {}
+        except (TypeError, ValueError):
+            raise ConfigError(f"{path} is not as the run wrote it. Restore it.") from None
+
+    @property
+    def finished(self) -> bool:
+        return self.summary().get("status") in ("completed", "diverged")
 
     def update_summary(self, **entries: Any) -> None:
         summary = {"format": FORMAT} | self.summary() | entries
-        draft = self.path / "summary.json.part"
-        draft.write_text(json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n")
-        draft.replace(self.path / "summary.json")
+        if summary.get("message", "") is None:
+            del summary["message"]
+        text = json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n"
+        write_whole(self.path / "summary.json", text.encode())
 
-    def _claim(self, name: str) -> BinaryIO:
+    def _open(self, name: str, mode: Literal["ab", "xb"]) -> BinaryIO:
         try:
-            return (self.path / name).open("xb")
+            return (self.path / name).open(mode)
         except FileExistsError:
             raise _taken(self.path) from None
         except OSError as error:
@@ -108,6 +141,16 @@ class RunFolder:
     def _append(self, values: tuple[object, ...] | list[str]) -> None:
         with (self.path / "metrics.csv").open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerow(values)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace a file so that even a power cut leaves either the old one or the new."""
+    draft = path.with_name(f"{path.name}.part")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def _new_folder(parent: Path, label: str) -> Path:

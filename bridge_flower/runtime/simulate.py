@@ -5,7 +5,7 @@ from typing import Any
 
 import networkx as nx
 
-from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.config_text import config_of
 from bridge_flower.runtime.plan import make_plan
 from bridge_flower.runtime.results import Result, RunFolder
 from bridge_flower.runtime.run import InProcess, run
@@ -19,7 +19,7 @@ def simulate(**keys: Any) -> Result:
     and with `summary["status"] == "diverged"`.
     """
     graph = keys.pop("topology") if isinstance(keys.get("topology"), nx.Graph) else None
-    plan = make_plan(make_config(keys), graph)
+    plan = make_plan(config_of(keys), graph)
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=2)
     result = run(plan, InProcess(plan), RunFolder.make(plan.config))

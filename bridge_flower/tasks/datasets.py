@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import os
-import shutil
 import tarfile
 import tempfile
 import zlib
@@ -35,7 +34,7 @@ Arrays = list[NDArray[Any]]
 class Samples:
     """Images stay as bytes, a quarter the size of floats, until a batch of them is taken."""
 
-    images: NDArray[np.uint8]
+    images: NDArray[np.uint8 | np.float32]
     """Of shape (samples, channels, height, width)."""
     labels: NDArray[np.int64]
     white: int
@@ -87,14 +86,17 @@ def _find_idx(root: Path, name: str) -> list[Path] | None:
 
 
 def _decode_idx(files: list[Path], scratch: Path, name: str) -> Arrays:
-    raw = scratch / name / "raw"
-    raw.mkdir(parents=True)
-    for file, plain in zip(files, _IDX_FILES, strict=True):
-        opened = gzip.open(file) if file.suffix == ".gz" else file.open("rb")  # noqa: SIM115
-        with opened as source, (raw / plain).open("wb") as target:
-            shutil.copyfileobj(source, target)
-    splits = [_torchvision(name)(scratch, train=train) for train in (True, False)]
-    return [a for s in splits for a in (s.data.numpy()[:, None], s.targets.numpy())]
+    """Read the four files without torchvision, which would cost a small device torch's memory."""
+    train_x, train_y, test_x, test_y = map(_read_idx, files, (3, 1, 3, 1))
+    return [train_x[:, None], train_y.astype(np.int64), test_x[:, None], test_y.astype(np.int64)]
+
+
+def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    magic, *shape = np.frombuffer(data, ">u4", 1 + dimensions).tolist()
+    if magic != 0x800 + dimensions:
+        raise ValueError(f"{path.name} is not an IDX file of bytes")
+    return np.frombuffer(data, np.uint8, offset=4 * (1 + dimensions)).reshape(shape)
 
 
 def _find_cifar(root: Path, name: str) -> list[Path] | None:

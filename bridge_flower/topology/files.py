@@ -25,9 +25,7 @@ def read_graph(path: Path) -> nx.Graph:
 
 
 def write_graph(topology: Topology, path: Path) -> None:
+    graph = topology.graph()
     # Read back as integers, names such as "7" would be sorted, and so numbered differently.
-    graph = nx.DiGraph(text_names=not all(isinstance(name, int) for name in topology.names))
-    graph.add_nodes_from(topology.names)
-    for name, neighbourhood in zip(topology.names, topology.neighbourhoods, strict=True):
-        graph.add_edges_from((topology.names[sender], name) for sender in neighbourhood.senders)
+    graph.graph["text_names"] = not all(isinstance(name, int) for name in topology.names)
     nx.write_graphml(graph, path)

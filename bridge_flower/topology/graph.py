@@ -1,5 +1,7 @@
 """Who hears whom."""
 
+import hashlib
+import json
 from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Integral
@@ -57,6 +59,18 @@ class Topology:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def graph(self) -> nx.DiGraph:
+        """Return a graph that `of` numbers in the same way."""
+        graph = nx.DiGraph()
+        graph.add_nodes_from(self.names)
+        for name, neighbourhood in zip(self.names, self.neighbourhoods, strict=True):
+            graph.add_edges_from((self.names[sender], name) for sender in neighbourhood.senders)
+        return graph
+
+    def digest(self) -> str:
+        edges = [neighbourhood.senders.tolist() for neighbourhood in self.neighbourhoods]
+        return hashlib.sha256(json.dumps(edges).encode()).hexdigest()[:16]
 
     @property
     def degrees(self) -> list[int]:

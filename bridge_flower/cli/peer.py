@@ -1,0 +1,57 @@
+"""`bridge-flower peer`."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bridge_flower.cli.exits import end_as, plain_errors
+from bridge_flower.common import ConfigError
+
+
+def _text(metavar: str, help: str) -> object:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def peer(
+    federation: Annotated[Path, typer.Argument(metavar="FEDERATION.toml")],
+    certs: Annotated[str, _text("DIR", "This node's folder from `bridge-flower certs`.")] = "",
+    insecure: Annotated[bool, typer.Option("--insecure", help="Plaintext, with no certs.")] = False,
+    node: Annotated[str, _text("NAME", "Which node this is, if no certificate says.")] = "",
+    listen: Annotated[str, _text("HOST:PORT", "Where to listen, if not at its address.")] = "",
+    data: Annotated[str, _text("FILE.npz", "This node's own samples.")] = "",
+    data_dir: Annotated[str, _text("DIR", "Where the named data set is on this machine.")] = "",
+    out: Annotated[str, _text("DIR", "Where to make the run's folder; runs by default.")] = "",
+) -> None:
+    """Join a federation as one node, with no SuperLink.
+
+    Started again after a crash, it goes on from its checkpoint. The exit codes are run's.
+    """
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each handshake that it refuses
+    from bridge_flower.cli import display
+    from bridge_flower.overlay.device import run_device
+    from bridge_flower.overlay.federation_file import read_federation
+    from bridge_flower.overlay.site import Site, credentials_from
+    from bridge_flower.overlay.transport import logger
+
+    with plain_errors():
+        shared = read_federation(federation)
+        credentials = credentials_from(certs, insecure, node=True)
+        if not (name := node or (credentials and credentials.node)):
+            raise ConfigError("With --insecure, say which node this is: --node NAME.")
+        number, wiring = shared.wiring(name)
+        site = Site(shared.addresses[name], listen, certs, insecure, data, data_dir, out)
+        plan, endpoint = site.own_plan(shared.plan, number), site.endpoint()
+        folder = site.folder(shared.run, name)
+        if folder.finished:
+            raise ConfigError(f"{folder.path} is finished. For a new run, change run in the file.")
+        with display.progress(plan, "Waiting for neighbours") as watch:
+            logger.addHandler(logging.StreamHandler(sys.stderr))  # the bar's, which prints above it
+            logger.setLevel(logging.INFO)
+            logger.info("Node %s is starting on %s.", name, endpoint.listen)
+            summary = run_device(plan, wiring, endpoint, folder, watch).summary
+        display.summarise(plan, summary, folder.path)
+    end_as(summary)

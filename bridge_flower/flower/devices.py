@@ -1,0 +1,154 @@
+"""The bundled app's server for real SuperNodes, of which it believes none."""
+
+import secrets
+import statistics
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message
+
+from bridge_flower.algorithms.base import Clock
+from bridge_flower.common import ConfigError, Vector
+from bridge_flower.flower.attend import attend
+from bridge_flower.flower.crew import Crew, muster
+from bridge_flower.flower.device_client import MODEL, ROWS
+from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
+from bridge_flower.flower.plans import plan_records
+from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, unseal
+from bridge_flower.flower.routing import RelayStrategy
+from bridge_flower.flower.screening import admit
+from bridge_flower.flower.seating import Hello
+from bridge_flower.overlay.relay import Relay
+from bridge_flower.runtime.course import check_unfinished, open_course
+from bridge_flower.runtime.outcome import diverged
+from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.results import Result, RunFolder
+from bridge_flower.runtime.run import Watch
+from bridge_flower.runtime.testimony import COLUMNS, checked_table, merged_row
+
+
+class Devices(RelayStrategy):
+    def __init__(self, plan: Plan, grid: AskedGrid) -> None:
+        self._plan, self._grid, self._plan_records = plan, grid, plan_records(plan)
+        config = plan.config
+        if plan.algorithm.pools_data:
+            raise ConfigError(f"{config.algorithm} pools the data, so devices cannot run it.")
+        self._ids = wait_for_nodes(grid, expected=config.nodes)
+        if len(self._ids) != config.nodes or config.hosts not in (0, config.nodes):
+            raise ConfigError(
+                f"A real SuperNode is one node. There are {len(self._ids)}, but nodes="
+                f"{config.nodes} and hosts={config.hosts}. Set nodes={len(self._ids)} and hosts=0."
+            )
+        self._faults = min(config.b, (config.nodes - 1) // 2)
+        self._crew: Crew | None = None
+        self._clock: Clock | None = None
+        self._rounds: list[int] = []
+        self._tables: dict[int, Vector] = {}
+        self._models: dict[int, Any] = {}
+
+    def summary(self) -> None:
+        logger.info(
+            "%s; real SuperNodes, overlay %s", self._plan.describe(), self._plan.config.overlay
+        )
+
+    def run(self, folder: RunFolder, watch: Watch) -> Result:
+        plan, config = self._plan, self._plan.config
+        check_unfinished(folder)
+        with open_course(plan, folder) as course:
+            # The devices name their folders by it, and so find their checkpoints on a resume.
+            self._run = folder.summary().get("run") or secrets.token_hex(8)
+            folder.update_summary(run=self._run)
+            hello = Hello(self._grid, self._ids, {}, self._faults, config.join_timeout)
+            relay = Relay[ArrayRecord](plan.topology, [[node] for node in plan.nodes])
+            if config.overlay == "direct":
+                self._crew = muster(hello, self._run, plan.topology, relay.placement, config)
+            self._seat(relay, self._crew.node_ids if self._crew else hello.seats())
+            started = time.perf_counter()
+            if self._crew:
+                self.aggregate_train(
+                    0, attend(self._grid, self._crew, self._messages(), config.rounds)
+                )
+            else:
+                self._relay_rounds(watch)
+            seconds = time.perf_counter() - started
+
+            for round in plan.evaluations():
+                if not course.over:
+                    course.add(merged_row(round, self._believable(), self._faults))
+            if len(self._models) < config.nodes - self._faults and not diverged(course.rows):
+                raise ConfigError(f"Only {len(self._models)} of the {config.nodes} nodes finished.")
+            honest = {n: w for n, w in self._models.items() if n not in plan.adversary.faulty}
+            models = {node: parts.source[0] for node, parts in admit(None, honest).items()}
+            return course.finish(models, seconds=seconds, reported=self._reported())
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, None]:
+        contents = self._contents(replies)
+        if len(contents) <= self._faults:
+            raise ConfigError(f"Only {len(contents)} of the nodes could go on. The log says why.")
+        for node, content in contents.items():
+            table = checked_table(unseal(content.get(ROWS)), self._plan.config.rounds)
+            if table is not None:
+                self._tables[node] = table
+            if isinstance(w := unseal(content.get(MODEL)), np.ndarray):
+                self._models[node] = [w]
+        claimed = [entry(content, NOTE, "round") for content in contents.values()]
+        self._rounds = sorted((r for r in claimed if isinstance(r, int)), reverse=True)
+        packets = {n: p for node, c in contents.items() for n, p in packets_from([node], c).items()}
+        sizes = {
+            node: sum(len(a.data) for a in record.values()) for node, record in packets.items()
+        }
+        usual = statistics.median(sizes.values()) if sizes else 0
+        for node, record in packets.items():  # a liar's bulk is not passed on
+            self._relay.post(node, {node: record if sizes[node] <= 2 * usual else ArrayRecord()})
+        return None, None
+
+    def _relay_rounds(self, watch: Watch) -> None:
+        config = self._plan.config
+        self._clock, shown = None, -1
+        while True:
+            online = set(self._grid.get_node_ids())
+            messages = [m for m in self._messages() if m.metadata.dst_node_id in online]
+            replies = self._grid.send_and_receive(messages, timeout=config.round_timeout)
+            self.aggregate_train(0, replies)
+            if self._clock:
+                self._clock = self._plan.algorithm.after(self._clock)
+            else:  # the devices of a resumed run are ahead, and b + 1 of them cannot all be lying
+                reached = self._rounds[self._faults : self._faults + 1] or [0]
+                self._clock = Clock(min(max(reached[0], 0), config.rounds - 1))
+            if self._clock.round > shown:
+                watch(merged_row(shown := self._clock.round, self._believable(), self._faults))
+            if (
+                self._clock.round == config.rounds
+                or len(self._models) >= config.nodes - self._faults
+            ):
+                return
+
+    def _messages(self) -> list[Message]:
+        return list(self.configure_train(0, ArrayRecord(), ConfigRecord(), self._grid))
+
+    def _instruct(
+        self, host: int, server_round: int, arrays: ArrayRecord, config: ConfigRecord
+    ) -> dict[str, Any]:
+        note: dict[str, Any] = {"protocol": PROTOCOL, "run": self._run, "node": host}
+        if self._crew:
+            note |= self._crew.note(host, self._plan.config.rounds)
+        elif self._clock:
+            note["clock"] = [self._clock.round, self._clock.exchange]
+        return self._plan_records | {NOTE: ConfigRecord(note)}
+
+    def _believable(self) -> list[Vector]:
+        """Return the tables of the nodes that the config does not itself make lie."""
+        tables = [t for node, t in self._tables.items() if node not in self._plan.adversary.faulty]
+        if not tables:
+            raise ConfigError("No honest node has reported anything. The log says why.")
+        return tables
+
+    def _reported(self) -> dict[str, Any]:
+        """Return what each node claims of its last round, unscreened."""
+        names, accuracy = self._plan.topology.names, COLUMNS.index("accuracy")
+        return {
+            str(names[node]): {"round": int(table[-1, 0]), "accuracy": float(table[-1, accuracy])}
+            for node, table in sorted(self._tables.items())
+        }

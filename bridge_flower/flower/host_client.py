@@ -1,0 +1,66 @@
+"""A simulated SuperNode: a host of many nodes, kept in `context.state` between messages."""
+
+from dataclasses import asdict
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+
+from bridge_flower.flower.crew import endpoint_of
+from bridge_flower.flower.plans import plan_in
+from bridge_flower.flower.records import (
+    NOTE,
+    address,
+    arrays_of,
+    packets_from,
+    record_of,
+    seal,
+    signed,
+    unseal,
+)
+from bridge_flower.overlay.direct import Direct
+from bridge_flower.overlay.wiring import Wiring
+from bridge_flower.runtime.host import Host, Snapshot
+from bridge_flower.runtime.metrics import measure
+
+SNAPSHOT, REPORT = "snapshot", "report"
+
+
+def train(message: Message, context: Context) -> Message:
+    """Step towards the round `until`: by one exchange through the relay, or else all the way."""
+    plan = plan_in(message.content)
+    note: Any = message.content[NOTE]
+    host = plan.host(note["nodes"])
+    if saved := message.content.array_records.get(SNAPSHOT) or context.state.array_records.get(
+        SNAPSHOT
+    ):
+        host.restore(Snapshot.of(arrays_of(saved)))
+    if "wiring" in note and host.clock.round < note["until"]:
+        _train_directly(host, note, context)
+    while host.clock.round < note["until"]:
+        arrived = packets_from(plan.nodes, message.content)
+        host.step({sender: unseal(record) for sender, record in arrived.items()})
+        if note["relayed"]:
+            break
+    context.state[SNAPSHOT] = record_of(host.snapshot().arrays())
+
+    packets = host.send() if note["exports"] else {}
+    sent = {node: seal(p) for node in note["exports"] if (p := packets.get(node)) is not None}
+    content = RecordDict({**address(sent)})
+    done = host.clock.round == note["until"]
+    if done and note["measure"]:
+        report = measure(plan, host, list(host.honest_models().values()))
+        content[REPORT] = record_of(asdict(report))
+    return signed(Message(content, reply_to=message), done=done)
+
+
+def snapshot(message: Message, context: Context) -> Message:
+    return signed(Message(RecordDict({SNAPSHOT: context.state[SNAPSHOT]}), reply_to=message))
+
+
+def _train_directly(host: Host, note: Any, context: Context) -> None:
+    size = host.algorithm.send(next(iter(host.states.values())), host.clock).nbytes
+    wiring, endpoint = Wiring.read(note["wiring"]), endpoint_of(note, context)
+    with Direct(wiring, endpoint, size, note["until"]) as direct:
+        while host.clock.round < note["until"]:
+            direct.step(host)
+        direct.leave(host)

@@ -1,0 +1,37 @@
+"""How a plan travels: as its config and, if it is the user's own, its graph."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+import networkx as nx
+from flwr.app import ConfigRecord, RecordDict
+
+from bridge_flower.flower.records import entry
+from bridge_flower.runtime.config import Config, make_config
+from bridge_flower.runtime.plan import Plan, sketch_plan
+
+_KEYS, _GRAPH = "keys", "graph"
+
+
+def plan_records(plan: Plan) -> dict[str, Any]:
+    records = {_KEYS: ConfigRecord(plan.config.keys())}
+    if plan.own_graph:
+        graph = plan.topology.graph()
+        records[_GRAPH] = ConfigRecord({"json": json.dumps([list(graph), list(graph.edges)])})
+    return records
+
+
+def plan_in(content: RecordDict) -> Plan:
+    return _plan(make_config(content.config_records[_KEYS]), entry(content, _GRAPH, "json"))
+
+
+@lru_cache(maxsize=1)
+def _plan(config: Config, graph_text: str | None) -> Plan:
+    """Cached, with its data, in the process: `context.state` is pickled with every message."""
+    graph = None
+    if graph_text:
+        nodes, edges = json.loads(graph_text)
+        graph = nx.empty_graph(nodes, nx.DiGraph)
+        graph.add_edges_from(edges)
+    return sketch_plan(config, graph)

@@ -1,0 +1,93 @@
+"""A host of one node, whose local step is the user's `train`."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from flwr.app import ArrayRecord, Message
+
+from bridge_flower.algorithms.base import Clock
+from bridge_flower.attacks.base import Packet
+from bridge_flower.common import ConfigError, Vector
+from bridge_flower.flower.briefing import Briefing, make_algorithm, read_rule
+from bridge_flower.flower.flat import agreed_ties, flatten, unflatten
+from bridge_flower.flower.models import model_in, without
+from bridge_flower.flower.screening import admit
+from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.npy import MalformedError
+from bridge_flower.rules.ties import Ties, common_ties
+from bridge_flower.runtime.host import Host
+
+
+class UserNode:
+    """It is also the host's objective: the change that `train` makes is a step of size 1."""
+
+    reply: Message
+    """The last reply of the user's function."""
+
+    def __init__(
+        self, briefing: Briefing, model: ArrayRecord, train: Callable[[ArrayRecord, int], Message]
+    ) -> None:
+        self._briefing, self._train = briefing, train
+        self._ties: Ties = {}
+        self.clock = Clock()
+        self.problem = ""
+        """Why the last reply was unusable, if it was. The node then stayed as it was."""
+        self.host = Host(
+            make_algorithm(read_rule(briefing.rule), briefing.exact_order),
+            {briefing.node: briefing.neighbourhood()},
+            objective=lambda node, round: self,
+            rate=lambda round: 1.0,
+            states={},
+        )
+        self.adopt(model)
+
+    def adopt(self, model: ArrayRecord) -> None:
+        self._take(model)
+        self.vector = flatten(self._shared)
+        self.host.states = {self._briefing.node: {"w": self.vector}}
+
+    def packets(self, models: Mapping[int, ArrayRecord]) -> dict[int, Packet]:
+        """Flatten the neighbours' models. An empty one is one that the strategy has dropped."""
+        good = admit(self._shared, {sender: model for sender, model in models.items() if model})
+        return {sender: flatten(good[sender]) if sender in good else b"" for sender in models}
+
+    def send(self) -> dict[int, Packet]:
+        if self.problem:
+            return {self._briefing.node: None if self.reply.has_error() else b"unusable"}
+        return self.host.send()
+
+    def step(self, remote: Mapping[int, Packet]) -> None:
+        alike = [
+            p for p in remote.values() if isinstance(p, np.ndarray) and p.shape == self.vector.shape
+        ]
+        self._ties = agreed_ties(self._shared, alike)
+        self.host.clock, self.problem = self.clock, ""
+        try:
+            self.host.step(remote)
+            self.adopt(self._record(self.host.states[self._briefing.node]["w"]))
+        except MalformedError as error:
+            self.problem = str(error)
+        self.clock = self.host.algorithm.after(self.clock)
+
+    def gradient(self, w: Vector) -> Vector:
+        self.reply = self._train(self._record(w), self.clock.round)
+        if self.reply.has_error():
+            raise MalformedError("it is an error")
+        trained = model_in(self.reply.content, self._briefing.arrays_key)
+        if isinstance(trained, MalformedError):
+            raise trained
+        Parts.of(self.model).admit(trained)
+        self._take(ArrayRecord({key: trained[key] for key in self.model}))
+        # Layers that only began equal, as zero biases do, have now parted.
+        self._ties = dict(self._ties.items() & common_ties([self._shared]).items())
+        return w - flatten(self._shared)
+
+    def loss(self, w: Vector) -> float:
+        raise ConfigError("An algorithm that needs a node's loss cannot run under bridge_mod.")
+
+    def _take(self, model: ArrayRecord) -> None:
+        self.model = model  # what the vector leaves out is taken from here
+        self._shared = Parts.of(without(model, self._briefing.local_keys))
+
+    def _record(self, w: Vector) -> ArrayRecord:
+        return ArrayRecord({**self.model, **unflatten(w, self._shared, self._ties)})

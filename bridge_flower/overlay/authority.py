@@ -1,0 +1,168 @@
+"""Making a federation's keys and certificates."""
+
+import ipaddress
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+    load_pem_private_key,
+)
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from bridge_flower.common import ConfigError
+from bridge_flower.overlay.identity import FILES, WATCHER, Credentials, tls_name
+from bridge_flower.overlay.wire import checked_address
+
+DAYS = 825
+MAX_NAME = 60
+_AUTHORITY_DAYS = 20 * 365
+_CLIENT, _SERVER = ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH
+
+
+@dataclass(frozen=True)
+class Authority:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def new(cls) -> Self:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = _name(f"bridge-flower federation {os.urandom(4).hex()}")
+        only_signs = x509.KeyUsage(
+            digital_signature=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=True,
+            encipher_only=False,
+            decipher_only=False,
+        )
+        builder = (
+            _builder(name, name, key, _AUTHORITY_DAYS)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(only_signs, critical=True)
+        )
+        return cls(builder.sign(key, hashes.SHA256()), key)
+
+    def node(self, name: str, days: int = DAYS) -> Credentials:
+        subject = x509.Name([*_name("node"), x509.NameAttribute(NameOID.USER_ID, name)])
+        return self._issue(subject, [tls_name(name)], [_CLIENT, _SERVER], days)
+
+    def watcher(self, days: int = DAYS) -> Credentials:
+        return self._issue(_name("watcher"), [WATCHER], [_CLIENT], days)
+
+    def superlink(self, hosts: Sequence[str], days: int = DAYS) -> Credentials:
+        return self._issue(_name("superlink"), hosts, [_SERVER], days)
+
+    def _issue(
+        self, subject: x509.Name, hosts: Sequence[str], uses: list[x509.ObjectIdentifier], days: int
+    ) -> Credentials:
+        key = ec.generate_private_key(ec.SECP256R1())
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+        certificate = (
+            _builder(subject, self.certificate.subject, key, days)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.SubjectAlternativeName(map(_host, hosts)), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .add_extension(issuer, critical=False)
+            .sign(self.key, hashes.SHA256())
+        )
+        public = (each.public_bytes(Encoding.PEM) for each in (self.certificate, certificate))
+        return Credentials(next(public), next(public), _private(key))
+
+
+def write_federation(
+    folder: Path, nodes: Sequence[str], superlink: Sequence[str], days: int
+) -> Iterator[Path]:
+    """Give a folder to each holder that has none yet, and yield it. Nothing is overwritten."""
+    for name in nodes:
+        if not 0 < len(name.encode()) <= MAX_NAME:
+            raise ConfigError(f"{name!r:.80} is not a name. Use 1 to {MAX_NAME} bytes.")
+    for host in superlink:
+        checked_address(f"[{host}]:1" if host.count(":") > 1 else f"{host}:1")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not (home := folder / "authority").exists():
+            if any(folder.glob("*/cert.pem")):
+                raise ConfigError(f"{home} is missing. Bring it back, or use a new folder.")
+            new = Authority.new()
+            public = new.certificate.public_bytes(Encoding.PEM)
+            yield _write(home, {"ca.pem": public, "key.pem": _private(new.key)})
+        authority = _load(home)
+        holders = {"watcher": authority.watcher(days)}
+        if superlink:
+            holders["superlink"] = authority.superlink(superlink, days)
+        holders |= {f"node-{quote(name, safe='')}": authority.node(name, days) for name in nodes}
+        for holder, credentials in holders.items():
+            if not (folder / holder).exists():
+                files = dict(zip(FILES, vars(credentials).values(), strict=True))
+                yield _write(folder / holder, files | (_supernode() if credentials.node else {}))
+    except OSError as error:
+        raise ConfigError(f"Cannot use {error.filename} ({error.strerror}).") from None
+
+
+def _load(home: Path) -> Authority:
+    try:
+        key = load_pem_private_key((home / "key.pem").read_bytes(), None)
+        certificate = x509.load_pem_x509_certificate((home / "ca.pem").read_bytes())
+    except (TypeError, ValueError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ConfigError(f"The authority in {home} is damaged. Restore it, or use a new folder.")
+    return Authority(certificate, key)
+
+
+def _supernode() -> dict[str, bytes]:
+    """Return a key pair as Flower's SuperNode authentication wants it."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    return {
+        "supernode": key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()),
+        "supernode.pub": key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH),
+    }
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> Path:
+    folder.mkdir(0o700)
+    for name, data in files.items():
+        (folder / name).touch(0o600, exist_ok=False)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    start = now - timedelta(days=1)  # a device's clock may be behind
+    return x509.CertificateBuilder(
+        issuer, subject, key.public_key(), x509.random_serial_number(), start, now + timedelta(days)
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _host(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _private(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())

@@ -1,0 +1,86 @@
+"""One node on a machine of its own, which keeps its own results."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from bridge_flower.attacks.base import Packet
+from bridge_flower.common import ConfigError, Vector
+from bridge_flower.overlay.direct import Direct, Endpoint
+from bridge_flower.overlay.wiring import Wiring
+from bridge_flower.runtime.course import check_unfinished, open_course
+from bridge_flower.runtime.mail import Mail
+from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.results import Result, RunFolder
+from bridge_flower.runtime.run import InProcess, Watch, follow
+
+
+class Device(InProcess):
+    """A host of one node. It measures itself, even if the config makes it lie."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        [self.node] = plan.nodes
+        self.sent = self.vector()
+        self.heard: Mapping[int, Packet] = {}
+
+    def vector(self) -> Vector:
+        return self.plan.algorithm.send(self.host.states[self.node], self.host.clock)
+
+    def models(self) -> dict[int, Vector]:
+        return {self.node: self.host.states[self.node]["w"]}
+
+    def row(self) -> Row:
+        """Estimate the consensus distance as the median distance to a neighbour, over √2."""
+        with np.errstate(all="ignore"):
+            others = Mail(self.heard, like=self.sent).valid.values()
+            distances = [float(np.linalg.norm(other - self.sent)) for other in others]
+        # An infinite distance to a liar must not pass for our own divergence.
+        finite = sorted(filter(math.isfinite, distances)) or [0.0]
+        estimate = finite[(len(finite) - 1) // 2] / math.sqrt(2)
+        return replace(super().row(), consensus_distance=estimate)
+
+
+class _DirectDevice(Device):
+    direct: Direct
+    accuracy: float | None = None
+
+    def advance(self, round: int) -> int:
+        if self.host.clock.round < self.plan.config.rounds:
+            self.direct.join(self.host)
+        while self.host.clock.round < round:
+            progress = {"round": self.host.clock.round, "accuracy": self.accuracy}
+            self.direct.outbox.progress = json.dumps(progress).encode()
+            self.sent, self.heard = self.vector(), {}
+            self.heard = self.direct.step(self.host)
+        return self.host.clock.round
+
+    def row(self) -> Row:
+        row = super().row()
+        self.accuracy = row.accuracy
+        return row
+
+
+def run_device(
+    plan: Plan, wiring: Wiring, endpoint: Endpoint, folder: RunFolder, watch: Watch
+) -> Result:
+    """Train one node with its neighbours, from the folder's checkpoint if it has one."""
+    if endpoint.credentials and endpoint.credentials.node != wiring.name:
+        raise ConfigError(f"This is node {wiring.name}, but its certificate is another node's.")
+    check_unfinished(folder)
+    device = _DirectDevice(plan)
+    # Compile the kernels now, by a step that is thrown away: in a round it would make us late.
+    senders = plan.topology.neighbourhoods[device.node].senders.tolist()
+    plan.host(plan.nodes).step(dict.fromkeys(senders, device.sent))
+    with (
+        open_course(plan, folder, node=wiring.name) as course,
+        Direct(wiring, endpoint, device.sent.nbytes, plan.config.rounds) as device.direct,
+    ):
+        result = follow(course, device, watch)
+        if result.summary["status"] == "completed":
+            device.direct.leave(device.host)
+    return result

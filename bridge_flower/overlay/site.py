@@ -1,0 +1,96 @@
+"""What a device decides for itself: where it listens, who it is, and where its files are."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+from bridge_flower.common import ConfigError
+from bridge_flower.overlay.direct import Endpoint
+from bridge_flower.overlay.identity import Credentials
+from bridge_flower.overlay.wire import checked_address
+from bridge_flower.runtime.config import spelled
+from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.results import RunFolder
+
+
+@dataclass(frozen=True)
+class Site:
+    """The keys of a SuperNode's node config, and the options of `bridge-flower peer`."""
+
+    address: str = ""
+    listen: str = ""
+    certs: str = ""
+    insecure: bool = False
+    data: str = ""
+    data_dir: str = ""
+    out: str = ""
+
+    @classmethod
+    def of(cls, node_config: Mapping[str, Any]) -> Self:
+        """Read our keys. Any others are the user's own app's."""
+        given = {spelled(key).replace("-", "_"): value for key, value in node_config.items()}
+        ours = {field.name: given[field.name] for field in fields(cls) if field.name in given}
+        for key, value in ours.items():
+            if not isinstance(value, bool if key == "insecure" else str):
+                kind = "true or false" if key == "insecure" else "text, in quotes"
+                raise ConfigError(f"In the node config, {spelled(key)} must be {kind}.")
+        return cls(**ours)
+
+    def endpoint(self) -> Endpoint:
+        if not self.address:
+            raise ConfigError("overlay=direct needs address='host:port' in the node config.")
+        listen = checked_address(self.listen or self.address)
+        return Endpoint(listen, credentials_from(self.certs, self.insecure, node=True))
+
+    def own_plan(self, plan: Plan, node: int) -> Plan:
+        """Return a run's plan as one device sees it, with its data loaded."""
+        if plan.algorithm.pools_data:
+            raise ConfigError(f"{plan.config.algorithm} pools the data, so devices cannot run it.")
+        if self.data and self.data_dir:
+            raise ConfigError("Both data and data-dir are given. Leave one out.")
+        data_dir = str(Path(self.data_dir).expanduser().absolute()) if self.data_dir else ""
+        keys = {"hosts": 0, "data_dir": data_dir or plan.config.data_dir}
+        warnings = list(plan.warnings)
+        if plan.adversary.lies(node):
+            warnings.append("The config makes this node lie. For real work, set byzantine=0.")
+        own = replace(
+            plan,
+            config=plan.config.model_copy(update=keys),
+            nodes=[node],
+            warnings=warnings,
+            own_data=self.data and str(Path(self.data).expanduser()),
+        )
+        if own.task.data.test is own.task.data.train:
+            warnings.append(f"{self.data} has no x_test, so accuracy is on the training samples.")
+        return own
+
+    def folder(self, run: str, node: str) -> RunFolder:
+        """Return this device's folder for a run: the same one when it comes back to the run."""
+        label = re.sub(r"[^\w-]", "-", run)[:80]
+        path = Path(self.out or "runs").expanduser() / f"{label}-node-{quote(node, safe='')}"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot make {path} ({error.strerror}). Choose another out."
+            ) from None
+        return RunFolder(path.absolute())
+
+
+def credentials_from(certs: str, insecure: bool, node: bool) -> Credentials | None:
+    """Load a node's or the watcher's credentials. Only an explicit `insecure` goes without."""
+    folder = "node-NAME" if node else "watcher"
+    if bool(certs) == insecure:
+        raise ConfigError(
+            f"Give either certs, the {folder} folder that `bridge-flower certs` makes, or "
+            "insecure, for plaintext in which anyone can pose as any node."
+        )
+    if insecure:
+        return None
+    credentials = Credentials.load(Path(certs).expanduser())
+    if (credentials.node is not None) != node:
+        raise ConfigError(f"{certs} is another holder's folder. Set certs to {folder}.")
+    return credentials

@@ -1,0 +1,116 @@
+"""The bytes between peers. docs/deployment.md describes them; all that arrives is hostile."""
+
+import re
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from io import BytesIO
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge_flower.algorithms.base import Clock
+from bridge_flower.attacks.base import Packet
+from bridge_flower.common import ConfigError
+from bridge_flower.rules.npy import MAX_HEADER, MalformedError, view_npy
+
+VERSION = 1
+FRAME = 2**20
+"""The size of each frame of an answer but the last: well under gRPC's limit for a message."""
+
+Buffer = bytes | memoryview
+
+_REQUEST = struct.Struct("!B16sII")  # version, run, round, exchange
+_SIZE = struct.Struct("!Q")
+REQUEST_SIZE = _REQUEST.size
+_HEADER_SIZE = _REQUEST.size + _SIZE.size
+
+
+class Answer(NamedTuple):
+    clock: Clock
+    payload: memoryview
+
+
+def checked_address(address: object) -> str:
+    pattern = r"(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):([0-9]{1,5})"
+    match = isinstance(address, str) and re.fullmatch(pattern, address.strip(), re.ASCII)
+    if not match or not 0 < int(match[1]) < 2**16:
+        raise ConfigError(f"{address!r:.60} is not an address. Write it as host:port.")
+    return match[0]
+
+
+def request(run: bytes, clock: Clock) -> bytes:
+    return _REQUEST.pack(VERSION, run, clock.round, clock.exchange)
+
+
+def read_request(run: bytes, data: bytes) -> Clock:
+    if data[:1] != bytes([VERSION]) or len(data) != _REQUEST.size:
+        raise MalformedError(f"it does not speak version {VERSION} of the wire format")
+    _, their_run, round, exchange = _REQUEST.unpack(data)
+    if their_run != run:
+        raise MalformedError("it is in another run, or has another config")
+    return Clock(round, exchange)
+
+
+def frames(run: bytes, clock: Clock, payload: Sequence[Buffer]) -> Iterator[bytes]:
+    """Yield an answer, copying one frame of it at a time."""
+    pieces: list[Buffer] = [request(run, clock), _SIZE.pack(sum(map(len, payload)))]
+    room = FRAME - _HEADER_SIZE
+    for buffer in payload:
+        rest = memoryview(buffer)
+        while len(rest) > room:
+            yield b"".join([*pieces, rest[:room]])
+            pieces, rest, room = [], rest[room:], FRAME
+        pieces.append(rest)
+        room -= len(rest)
+    yield b"".join(pieces)
+
+
+def read_answer(run: bytes, stream: Iterator[bytes], oldest: Clock, limit: int) -> Answer:
+    """Read one answer. Its header is checked before any memory is set aside for it."""
+    frame = next(stream, b"")
+    if len(frame) < _HEADER_SIZE:
+        raise MalformedError("its answer has no header")
+    clock = read_request(run, frame[: _REQUEST.size])
+    [size] = _SIZE.unpack_from(frame, _REQUEST.size)
+    if clock < oldest:
+        raise MalformedError("it replayed an earlier round")
+    if size > limit:
+        raise MalformedError("its message is larger than our model")
+    payload, filled, skip = np.empty(size, np.uint8).data, 0, _HEADER_SIZE
+    while True:
+        if len(frame) != min(FRAME, skip + size - filled):  # nor can it drip a byte at a time
+            raise MalformedError("its frames do not add up to the size that it announced")
+        payload[filled : filled + len(frame) - skip] = memoryview(frame)[skip:]
+        filled, skip = filled + len(frame) - skip, 0
+        if filled == size:
+            return Answer(clock, payload.toreadonly())
+        frame = next(stream, b"")
+
+
+def encode(packet: Packet) -> list[Buffer]:
+    """Return a packet as the pieces of an `.npy` file, without copying its values."""
+    if not isinstance(packet, np.ndarray):
+        return [packet or b""]
+    header, values = BytesIO(), np.ascontiguousarray(packet)
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(values))
+    return [header.getvalue(), values.ravel().view(np.uint8).data]
+
+
+def bundle(packets: Iterable[list[Buffer]]) -> list[Buffer]:
+    """Join encoded packets, each behind its size."""
+    return [piece for p in packets for piece in (_SIZE.pack(sum(map(len, p))), *p)]
+
+
+def bundle_limit(packets: int, vector_bytes: int) -> int:
+    return packets * (_SIZE.size + MAX_HEADER + vector_bytes)
+
+
+def unbundle(payload: memoryview, count: int) -> Iterator[Packet]:
+    """Yield `count` packets: an array, None for an empty one, or empty bytes for junk."""
+    for _ in range(count):
+        size = int.from_bytes(payload[: _SIZE.size]) if len(payload) >= _SIZE.size else 1
+        data, payload = payload[_SIZE.size :][:size], payload[_SIZE.size :][size:]
+        try:
+            yield view_npy(data) if size else None
+        except MalformedError:
+            yield b""
