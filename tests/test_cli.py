@@ -40,6 +40,9 @@ def test_a_run_in_process_reports_and_writes_its_results():
         (["dataset=mnist", "data-dir=nowhere"], "There is no mnist in"),
         (["missing.toml"], "Cannot read missing.toml"),
         (["hosts=2", "--in-process"], "needs Flower"),
+        (["overlay=direct", "nodes=999", "hosts=999", "topology=ring-lattice"], "to run at once"),
+        (["staleness=3", "overlay=direct"], "for real devices"),
+        (["--resume", "nowhere"], "holds no run"),
         (["out=."], "never overwritten"),
     ],
 )
@@ -103,7 +106,11 @@ def test_a_failure_inside_flower_is_the_commands_failure():
     Path("my_bug.py").write_text("def lie(view):\n    raise KeyError('a typo')\n")
     done = command("run", "attack=my_bug:lie", "out=here")
     assert done.returncode == 1
-    assert "a typo" in done.stderr.splitlines()[-1]
+    log = Path("here/flower.log").absolute()
+    assert (
+        done.stderr.splitlines()[-1]
+        == f"Error: Host 0 failed: it is an error ('a typo'). See {log}."
+    )
     assert summary("here")["status"] == "failed"
     assert "my_bug.py" in Path("here/flower.log").read_text()
 

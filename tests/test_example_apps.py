@@ -67,7 +67,7 @@ def test_two_attackers_of_ten_defeat_fedavg_but_neither_change(name, run_here, m
     clean, _ = run_here(name)
     attacked, _ = run_here(name, ATTACK)
     screened, _ = run_here(name, ATTACK, KEEP_SERVER)
-    consensus, server = run_here(name, ATTACK, DROP_SERVER)
+    consensus, server = run_here(name, DROP_SERVER, ATTACK)
     honest = [100 * server.score(0, results[0].models[node])["accuracy"] for node in range(2, 10)]
     print(name, clean, attacked, screened, consensus, f"{np.mean(honest):.1f}")
 
@@ -81,7 +81,7 @@ def test_two_attackers_of_ten_defeat_fedavg_but_neither_change(name, run_here, m
     ("name", "diff"), [("pytorch", KEEP_SERVER), ("sklearn", DROP_SERVER)], ids=["server", "peers"]
 )
 def test_the_changed_apps_run_under_flwr_run(name, diff):
-    app = changed_app(name, ATTACK, diff)
+    app = changed_app(name, diff, ATTACK)
     with Path("log").open("wb") as log, flwr_run([str(app), *federation(10)], log) as flower:
         flower.wait(300)
     assert printed_accuracy(Path("log").read_text()) > 90

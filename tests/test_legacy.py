@@ -75,6 +75,11 @@ def test_the_loss_is_the_median_and_text_reaches_the_users_function():
     assert strategy.aggregate_evaluate(1, results, []) == (2.0, {"sites": "ababab"})
 
 
+def test_a_lone_evaluation_is_not_believed():
+    lone = [(GridClientProxy(0, None, 1), EvaluateRes(OK, 1e30, 1, {}))]
+    assert ScreenedFedAvg(rule=Median()).aggregate_evaluate(1, lone, [OSError()] * 4) == (None, {})
+
+
 def test_a_client_has_one_vote():
     results = [result(1), result(2), *[result(3, BAD_REPLIES["huge"])] * 5]
     parameters, _ = ScreenedFedAvg(rule=Median()).aggregate_fit(1, results, [])

@@ -8,6 +8,7 @@ import networkx as nx
 import numpy as np
 import pytest
 from federation import LocalGrid, arrays, client_app, record
+from flwr.clientapp.mod import message_size_mod
 
 from bridge_flower import BridgeT, ConfigError, ScreenedFedAvg, attack_mod, bridge_mod
 from bridge_flower.rules import TrimmedMean
@@ -28,6 +29,7 @@ AWKWARD = {
     "transposed": np.arange(6, dtype=np.float32).reshape(2, 3).T,
     "counter": np.array(2**60 + 1),
     "mask": np.array([True, False]),
+    "attention": np.array([0, -np.inf], np.float32),
     "head": np.zeros((4, 8), np.float32),
     "untied": np.zeros((4, 8), np.float32),
 }
@@ -55,6 +57,13 @@ def test_an_awkward_model_comes_back_as_it_went_in(kind):
         for key in AWKWARD.keys() - {"embedding", "head", "untied"}:
             np.testing.assert_array_equal(found[key], AWKWARD[key], strict=True)
     assert found["untied"].max() < 0 < found["head"].min()
+
+
+def test_a_node_keeps_exactly_what_it_trained():
+    trained = {"w": np.float32([1e-9, 1e-5, 0.1])}
+    grid = LocalGrid([client_app(lambda *_: trained, [message_size_mod, bridge_mod])] * 4)
+    result = STRATEGIES["peers"]().start(grid, record({"w": np.float32([1, 1e3, 1e4])}), 1)
+    np.testing.assert_array_equal(result.models[0]["w"].numpy(), trained["w"])
 
 
 def test_numpy_models_never_load_torch():

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pytest
 from federation import (
@@ -165,8 +163,62 @@ def test_each_node_gets_back_its_own_local_keys():
     assert [seen[2, node]["weight"][0, 0] for node in range(3)] == [1, 1, 1]
 
 
-def test_mistakes_are_named(caplog):
-    caplog.set_level(logging.ERROR)
+def test_a_node_sampled_late_starts_from_the_first_local_values():
+    first_seen = {}
+
+    def train(own, node, round):
+        first_seen.setdefault(node, (round, own["bias"][0]))
+        return model(100 + node)
+
+    strategy = ScreenedFedAvg(rule=Median(), keep_local="bias", fraction_train=0.3)
+    strategy.start(LocalGrid([client_app(train)] * 10), record(model()), 20)
+    assert max(round for round, _ in first_seen.values()) > 1
+    assert {bias for _, bias in first_seen.values()} == {0}
+
+
+@pytest.mark.parametrize("rule", [Median(), TrimmedMean(2)], ids=repr)
+def test_a_small_sample_is_raised_to_what_the_rule_needs(rule):
+    def boast(reply):
+        reply.content["metrics"]["loss"] = 1e30
+        return spoiling(BAD_REPLIES["huge"])(reply)
+
+    strategy = ScreenedFedAvg(rule=rule, fraction_train=0.2, fraction_evaluate=0.2)
+    consensus = []
+    result = strategy.start(
+        LocalGrid([HONEST] * 6, {0: boast}),
+        record(model()),
+        25,
+        evaluate_fn=lambda round, found: consensus.append(arrays(found)["weight"].max()),
+    )
+    assert all(5 < largest <= 10 for largest in consensus[1:])
+    assert len(result.evaluate_metrics_clientapp) == 25
+    assert max(metrics["loss"] for metrics in result.evaluate_metrics_clientapp.values()) < 1
+
+
+@pytest.mark.parametrize("rule", [Median(), TrimmedMean(2)], ids=repr)
+def test_a_liar_that_alone_answers_decides_nothing(rule, caplog):
+    tamper = dict.fromkeys(range(1, 11), fail) | {0: spoiling(BAD_REPLIES["huge weight"])}
+    result = one_round(ScreenedFedAvg(rule=rule), tamper)
+
+    assert_between(arrays(result.arrays), model(-1), model(-1))
+    assert result.evaluate_metrics_clientapp == result.train_metrics_clientapp == {}
+    assert "No round had enough good replies" in caplog.text
+
+
+def test_a_users_function_gets_the_config_records_too():
+    def name_site(reply):
+        reply.content["about"] = ConfigRecord({"site": "north"})
+        return [reply]
+
+    def count(contents, key):
+        return MetricRecord({"north": sum(c["about"]["site"] == "north" for c in contents)})
+
+    strategy = ScreenedFedAvg(rule=Median(), train_metrics_aggr_fn=count)
+    result = one_round(strategy, dict.fromkeys(range(1, 5), name_site), nodes=5)
+    assert result.train_metrics_clientapp[1]["north"] == 5
+
+
+def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="such as TrimmedMean"):
         ScreenedFedAvg(rule=TrimmedMean)
     with pytest.raises(ConfigError, match="'running', which matches no key"):

@@ -35,7 +35,7 @@ def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
             state = f"accuracy {row.accuracy:.1%}, consensus distance {row.consensus_distance:.3g}"
             bar.update(task, completed=row.round, description=state)
             if bar.disable:
-                print(f"Round {row.round}/{plan.config.rounds}: {state}", file=sys.stderr)
+                sys.stderr.write(f"Round {row.round}/{plan.config.rounds}: {state}\n")
 
         yield watch
 
@@ -45,9 +45,10 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
     lines = {}
     if summary["status"] == "completed":
         accuracy = summary["accuracy"]
+        spread = f" mean, {accuracy['min']:.1%} worst honest node" * (len(plan.nodes) > 1)
         lines = {
             "Completed": f"{summary['rounds']:,} rounds in {summary['seconds']:.1f} s",
-            "Accuracy": f"{accuracy['mean']:.1%} mean, {accuracy['min']:.1%} worst honest node",
+            "Accuracy": f"{accuracy['mean']:.1%}{spread}",
             "Consensus": f"distance {summary['consensus_distance']:.3g}",
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",

@@ -37,6 +37,9 @@ def attack_mod(
         node = context.node_config.get("partition-id")
         if not isinstance(node, int):
             raise ConfigError("attack_mod needs a whole number as partition-id in the node config.")
+        size = context.node_config.get("num-partitions")
+        if isinstance(size, int) and not liars <= set(range(size)):
+            raise ConfigError(f"attack_mod names nodes {sorted(liars)}; they go up to {size - 1}.")
         training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
         if entry(message.content, NOTE, "wiring"):  # it would see only the last of many rounds
             raise ConfigError("With the direct overlay, write mods=[bridge_mod, attack_mod(...)].")
@@ -56,7 +59,7 @@ def attack_mod(
 
 def _forger(attack: str | Callable[[Vector], Any], scale: float | None) -> Broadcast | None:
     found = (
-        Broadcast(lambda like, scale, rng: np.asarray(attack(like.copy())))
+        Broadcast(lambda like, scale, rng: np.asarray(attack(like.copy()), like.dtype))
         if callable(attack)
         else find_attack(attack, scale)
     )

@@ -2,7 +2,7 @@
 
 import json
 import pkgutil
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -32,11 +32,12 @@ class Briefing:
     config_key: str
 
     def record(self, **more: Any) -> ConfigRecord:
-        return ConfigRecord({"protocol": PROTOCOL, **asdict(self), **more})
+        """Return it as JSON in a record, where Flower's own mods would choke on an empty list."""
+        return ConfigRecord({"protocol": PROTOCOL, "briefing": json.dumps(asdict(self)), **more})
 
     @classmethod
     def read(cls, record: Any) -> Self:
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
+        return cls(**json.loads(record["briefing"]))
 
     def neighbourhood(self) -> Neighbourhood:
         return Neighbourhood(np.array(self.senders, np.intp), np.array(self.weights), listeners=0)

@@ -20,7 +20,15 @@ from bridge_flower.flower.models import local_keys, model_in, without
 from bridge_flower.flower.records import NOTE
 from bridge_flower.flower.reported import Aggregator, aggregate_metrics
 from bridge_flower.flower.routing import RelayStrategy
-from bridge_flower.flower.screening import admit, decide, form_of, tolerated
+from bridge_flower.flower.screening import (
+    admit,
+    decide,
+    form_of,
+    last_model,
+    least_sample,
+    quorum,
+    tolerated,
+)
 from bridge_flower.flower.seating import Hello
 from bridge_flower.flower.user_direct import histories
 from bridge_flower.overlay.relay import Relay
@@ -71,13 +79,13 @@ class Decentralised(RelayStrategy):
         self._graph, self._rule, self._exact_order = graph, rule, exact_order
         self._rule_text = describe_rule(rule)
         self._consensus_rule = Median(rule.b if rule else 0)
-        self._keep_local = keep_local if isinstance(keep_local, str) else list(keep_local)
-        self._fraction_evaluate, self._min_evaluate_nodes = fraction_evaluate, min_evaluate_nodes
+        self._keep_local = [keep_local] if isinstance(keep_local, str) else list(keep_local)
+        self.fraction_evaluate, self.min_evaluate_nodes = fraction_evaluate, min_evaluate_nodes
         self._required = max(min_train_nodes, min_evaluate_nodes, min_available_nodes)
-        self._weight_key = weighted_by_key
-        self._arrays_key, self._config_key = arrayrecord_key, configrecord_key
-        self._train_aggregator = train_metrics_aggr_fn
-        self._evaluate_aggregator = evaluate_metrics_aggr_fn
+        self.weighted_by_key = weighted_by_key
+        self.arrayrecord_key, self.configrecord_key = arrayrecord_key, configrecord_key
+        self.train_metrics_aggr_fn = train_metrics_aggr_fn
+        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn
         self._timeout = 3600.0
         self._session = ""
         self._crew: Crew | None = None
@@ -108,7 +116,7 @@ class Decentralised(RelayStrategy):
         self._begin(grid, initial_arrays, train_config or ConfigRecord())
         arguments = AskedGrid(grid), initial_arrays, num_rounds, timeout, *configs, evaluate_fn
         result = self._start_direct(*arguments) if self._crew else super().start(*arguments)
-        result.arrays = result.arrays or initial_arrays
+        result.arrays = last_model(result, initial_arrays)
         node_ids = dict(zip(self._topology.names, self._node_ids, strict=True))
         return DecentralisedResult(**vars(result), models=self.models, node_ids=node_ids)
 
@@ -125,7 +133,9 @@ class Decentralised(RelayStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         contents = {self._node_ids[node]: c for node, c in self._contents(replies).items()}
-        good = admit(self._form, {id: model_in(c, self._arrays_key) for id, c in contents.items()})
+        good = admit(
+            self._form, {id: model_in(c, self.arrayrecord_key) for id, c in contents.items()}
+        )
         self._has_model = set(good)
         for node, id in enumerate(self._node_ids):
             if id in good:
@@ -136,31 +146,36 @@ class Decentralised(RelayStrategy):
         if starved := [id for id in good if not contents[id][NOTE].get("screened", True)]:
             logger.warning("Nodes %s heard too few neighbours to screen, and kept theirs.", starved)
         dropped = len(contents) - len(good)
-        consensus = decide(self._consensus_rule, self._form, list(good.values()), dropped)
+        consensus = decide(
+            self._consensus_rule, self._form, list(good.values()), dropped, len(self._node_ids)
+        )
         if consensus is None:
             return None, None
-        return consensus, self._metrics([contents[id] for id in good], self._train_aggregator)
+        return consensus, self._metrics(
+            [contents[id] for id in good], self.train_metrics_aggr_fn, dropped
+        )
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         nodes = range(len(self._node_ids))
-        count = max(int(self._fraction_evaluate * len(nodes)), self._min_evaluate_nodes)
-        sample = random.sample(nodes, count if self._fraction_evaluate else 0)
+        least = max(self.min_evaluate_nodes, min(least_sample(self._consensus_rule), len(nodes)))
+        count = max(int(self.fraction_evaluate * len(nodes)), least)
+        sample = random.sample(nodes, count if self.fraction_evaluate else 0)
         records = {n: self._instruct(n, server_round, arrays, config) for n in sorted(sample)}
         return self._ask(records, MessageType.EVALUATE)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        return self._metrics(list(self._contents(replies).values()), self._evaluate_aggregator)
+        return self._metrics(list(self._contents(replies).values()), self.evaluate_metrics_aggr_fn)
 
     def _begin(self, grid: Grid, arrays: ArrayRecord, config: ConfigRecord) -> None:
         """Fit the graph to the federation, and start every node from `arrays`."""
         self._form = form_of(without(arrays))
         if self._form is None:
             raise ConfigError("initial_arrays is empty. Give the model that the nodes start from.")
-        self._local_keys = local_keys(self._keep_local, arrays)
+        self._local_keys = local_keys([*self._keep_local, *map(str, self._form.exempt)], arrays)
         ids = wait_for_nodes(grid, self._required, self._expected)
         self._topology = self._fitted(
             self._graph(len(ids)) if callable(self._graph) else self._graph
@@ -211,16 +226,17 @@ class Decentralised(RelayStrategy):
         score(0, arrays)
         messages = self.configure_train(rounds, arrays, train_config or ConfigRecord(), grid)
         replies = attend(grid, self._crew, list(messages), rounds)
-        result.arrays = self.aggregate_train(rounds, replies)[0] or arrays
+        result.arrays = self.aggregate_train(rounds, replies)[0] or ArrayRecord()
+        consensus = result.arrays or arrays
         for round, contents in histories(replies, rounds).items():
-            if (metrics := self._metrics(contents, self._train_aggregator)) is not None:
+            if (metrics := self._metrics(contents, self.train_metrics_aggr_fn)) is not None:
                 result.train_metrics_clientapp[round] = metrics
         config = evaluate_config or ConfigRecord()
-        messages = self.configure_evaluate(rounds, result.arrays, config, grid)
+        messages = self.configure_evaluate(rounds, consensus, config, grid)
         metrics = self.aggregate_evaluate(rounds, grid.send_and_receive(messages, timeout=timeout))
         if metrics is not None:
             result.evaluate_metrics_clientapp[rounds] = metrics
-        score(rounds, result.arrays)
+        score(rounds, consensus)
         return result
 
     def _fitted(self, graph: nx.Graph) -> Topology:
@@ -246,8 +262,8 @@ class Decentralised(RelayStrategy):
             rule=self._rule_text,
             exact_order=self._exact_order,
             local_keys=self._local_keys,
-            arrays_key=self._arrays_key,
-            config_key=self._config_key,
+            arrays_key=self.arrayrecord_key,
+            config_key=self.configrecord_key,
         )
         direct = self._crew.note(host, server_round) if self._crew else {}
         # A node that is new, or that may have restarted, gets a model to go on from.
@@ -258,10 +274,13 @@ class Decentralised(RelayStrategy):
         self, server_round: int, config: ConfigRecord, arrays: ArrayRecord | None
     ) -> dict[str, Any]:
         """Return the records that `FedAvg` would send."""
-        records = {self._config_key: ConfigRecord({**config, "server-round": server_round})}
-        return {**({self._arrays_key: without(arrays)} if arrays else {}), **records}
+        records = {self.configrecord_key: ConfigRecord({**config, "server-round": server_round})}
+        return {**({self.arrayrecord_key: without(arrays)} if arrays else {}), **records}
 
     def _metrics(
-        self, contents: list[RecordDict], aggregator: Aggregator | None
+        self, contents: list[RecordDict], aggregator: Aggregator | None, dropped: int = 0
     ) -> MetricRecord | None:
-        return aggregate_metrics(contents, self._consensus_rule, self._weight_key, aggregator)
+        least = quorum(self._consensus_rule, self._questions.count, dropped)
+        return aggregate_metrics(
+            contents, self._consensus_rule, least, self.weighted_by_key, aggregator
+        )

@@ -118,6 +118,8 @@ class Questions:
 
     def __init__(self) -> None:
         self._asked: list[Metadata] = []
+        self.count = 0
+        """How many nodes could have given the last answers."""
 
     def ask(self, messages: Iterable[Message]) -> list[Message]:
         messages = list(messages)
@@ -127,7 +129,6 @@ class Questions:
     def answers(self, replies: Iterable[Message]) -> dict[Sender, Message]:
         """Return each first reply with the node that was asked, in order of node."""
         nodes = {asked.message_id: asked.dst_node_id for asked in self._asked if asked.message_id}
-        self._asked = []
         answered, answers = set(), []
         for reply in replies:
             id = reply.metadata.reply_to_message_id
@@ -137,12 +138,15 @@ class Questions:
             answered.add(id)
             # Messages that no grid sent have no ids, and their replies came from no peer.
             answers.append((nodes.get(id, reply.metadata.src_node_id), reply))
+        self.count, self._asked = max(len(self._asked), len(answers)), []
         return {Sender(node): reply for node, reply in sorted(answers, key=lambda pair: pair[0])}
 
 
 def failure(reply: Message) -> str:
-    """Return the gist of an error reply on one line. A traceback ends with its cause."""
-    return printable(reply.error.reason)
+    """Return the gist of an error reply on one line. Flower puts it after Ray's traceback."""
+    return printable(
+        str(reply.error.reason).rpartition("occurred. Message: ")[2].removesuffix("'>")
+    )
 
 
 def printable(text: object) -> str:

@@ -44,9 +44,11 @@ def run_in_flower(plan: Plan, folder: RunFolder, watch: Callable[[Row], None]) -
                 folder.update_summary(status="interrupted")
             raise
     if _unfinished(folder):
-        message = f"Flower stopped before the run ended. See {folder.path / LOG}."
-        folder.update_summary(status="failed", message=message)
-    return folder.summary()
+        folder.update_summary(status="failed", message="Flower stopped before the run ended")
+    summary = folder.summary()
+    if summary["status"] == "failed":
+        summary["message"] = f"{summary['message'].rstrip('.')}. See {folder.path / LOG}."
+    return summary
 
 
 def federation(supernodes: int) -> list[str]:

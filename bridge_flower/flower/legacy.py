@@ -20,8 +20,17 @@ from flwr.server.strategy import FedAvg
 from numpy.typing import NDArray
 
 from bridge_flower.flower.federation import logger
-from bridge_flower.flower.reported import common_weight, medians, tamed
-from bridge_flower.flower.screening import admit, checked_rule, decide, drop, form_of, tolerated
+from bridge_flower.flower.reported import common_weight, enough, medians, tamed
+from bridge_flower.flower.screening import (
+    admit,
+    checked_rule,
+    decide,
+    drop,
+    form_of,
+    least_sample,
+    quorum,
+    tolerated,
+)
 from bridge_flower.rules import Rule
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError, view_npy
@@ -44,6 +53,17 @@ class ScreenedFedAvg(FedAvg):
 
     def __repr__(self) -> str:
         return f"ScreenedFedAvg(rule={self.rule!r}, accept_failures={self.accept_failures})"
+
+    def num_fit_clients(self, num_available_clients: int) -> tuple[int, int]:
+        return self._floor(super().num_fit_clients(num_available_clients), num_available_clients)
+
+    def num_evaluation_clients(self, num_available_clients: int) -> tuple[int, int]:
+        usual = super().num_evaluation_clients(num_available_clients)
+        return self._floor(usual, num_available_clients)
+
+    def _floor(self, usual: tuple[int, int], available: int) -> tuple[int, int]:
+        """Sample as many clients as the rule needs, where there are so many."""
+        return max(usual[0], min(least_sample(self.rule), available)), usual[1]
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Without `initial_parameters` Flower would trust one client. Ask several instead."""
@@ -80,7 +100,8 @@ class ScreenedFedAvg(FedAvg):
             return None, {}
         replies = _one_each(results)
         good = admit(self._form, {name: _decoded(res.parameters) for name, res in replies.items()})
-        arrays = decide(self.rule, self._form, list(good.values()), len(replies) - len(good))
+        dropped, asked = len(replies) - len(good), len(replies) + len(failures)
+        arrays = decide(self.rule, self._form, list(good.values()), dropped, asked)
         if arrays is None:
             return None, {}
         metrics = self._metrics([replies[name] for name in good], self.fit_metrics_aggregation_fn)
@@ -92,9 +113,10 @@ class ScreenedFedAvg(FedAvg):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        if not results or (failures and not self.accept_failures):
-            return None, {}
         replies = list(_one_each(results).values())
+        least = quorum(self.rule, len(replies) + len(failures))
+        if (failures and not self.accept_failures) or not enough(len(replies), least):
+            return None, {}
         loss = medians([{"loss": res.loss} for res in replies]).get("loss")
         return loss, self._metrics(replies, self.evaluate_metrics_aggregation_fn)
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from flwr.app import MetricRecord, RecordDict
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
+from bridge_flower.flower.federation import logger
+from bridge_flower.flower.records import is_ours
 from bridge_flower.flower.screening import tolerated
 from bridge_flower.rules import Rule
 
@@ -50,20 +52,36 @@ def common_weight(claims: Iterable[Any]) -> int:
     return max(1, round(medians([{"": claim} for claim in claims]).get("", 1)))
 
 
+def enough(reports: int, least: int) -> bool:
+    if 0 < reports < least:
+        logger.warning("Left out the metrics: the %d who gave some might be liars.", reports)
+    return reports >= least
+
+
 def aggregate_metrics(
-    contents: Sequence[RecordDict], rule: Rule, weight_key: str, aggregator: Aggregator | None
+    contents: Sequence[RecordDict],
+    rule: Rule,
+    least: int,
+    weight_key: str,
+    aggregator: Aggregator | None,
 ) -> MetricRecord | None:
-    """Aggregate the `MetricRecord` of each reply, by the user's function if there is one."""
-    named = [next(iter(c.metric_records.items())) for c in contents if len(c.metric_records) == 1]
-    if 2 * len(named) <= len(contents):  # or liars alone could decide them
+    """Aggregate the replies' `MetricRecord`s if there are at least `least`."""
+    contents = [content for content in contents if len(content.metric_records) == 1]
+    if not enough(len(contents), least):
         return None
-    reports = [{k: v for k, v in record.items() if k != weight_key} for _, record in named]
+    records = [record for content in contents for record in content.metric_records.values()]
+    reports = [{k: v for k, v in record.items() if k != weight_key} for record in records]
     if aggregator is None:
         return MetricRecord(medians(reports))
-    [(name, _)] = Counter(name for name, _ in named).most_common(1)
-    weight = {weight_key: common_weight(record.get(weight_key) for _, record in named)}
-    records = [RecordDict({name: MetricRecord(report | weight)}) for report in tamed(reports, rule)]
-    return aggregator(records, weight_key)
+    [(name, _)] = Counter(name for c in contents for name in c.metric_records).most_common(1)
+    weight = {weight_key: common_weight(record.get(weight_key) for record in records)}
+    safe = [RecordDict({name: MetricRecord(report | weight)}) for report in tamed(reports, rule)]
+    for other, count in Counter(key for c in contents for key in c.config_records).items():
+        if 2 * count > len(contents) and other != name and not is_ours(other):
+            configs = tamed([c.config_records.get(other) or {} for c in contents], rule)
+            for content, config in zip(safe, configs, strict=True):
+                content[other] = ConfigRecord(config)
+    return aggregator(safe, weight_key)
 
 
 def _columns(reports: Sequence[Mapping[str, Any]]) -> dict[str, tuple[Hashable, dict[int, Any]]]:

@@ -10,7 +10,16 @@ from flwr.serverapp.strategy import FedAvg, Result
 from bridge_flower.flower.federation import AskedGrid, Questions, logger, wait_for_nodes
 from bridge_flower.flower.models import local_keys, model_in
 from bridge_flower.flower.reported import aggregate_metrics
-from bridge_flower.flower.screening import admit, checked_rule, contents_of, decide, form_of
+from bridge_flower.flower.screening import (
+    admit,
+    checked_rule,
+    contents_of,
+    decide,
+    form_of,
+    last_model,
+    least_sample,
+    quorum,
+)
 from bridge_flower.rules import Rule
 from bridge_flower.rules.containers import Parts
 
@@ -35,7 +44,7 @@ class ScreenedFedAvg(FedAvg):
         self._keep_local = keep_local if isinstance(keep_local, str) else list(keep_local)
         self._questions = Questions()
         self._form: Parts | None = None
-        self._local_keys: list[str] = []
+        self._first_local: dict[str, Array] = {}
         self._local: dict[int, dict[str, Array]] = {}
 
     def summary(self) -> None:
@@ -52,21 +61,23 @@ class ScreenedFedAvg(FedAvg):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        self._local = {}
+        self._local, self._first_local = {}, {}
         # FedAvg would size its first sample by the nodes that happen to have registered.
         wait_for_nodes(grid, self.min_available_nodes)
         configs = train_config, evaluate_config
         result = super().start(
             AskedGrid(grid), initial_arrays, num_rounds, timeout, *configs, evaluate_fn
         )
-        result.arrays = result.arrays or initial_arrays
+        result.arrays = last_model(result, initial_arrays)
         return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._form = form_of(ArrayRecord(dict(arrays)))
-        self._local_keys = local_keys(self._keep_local, arrays)
+        if not self._first_local:
+            self._first_local = {key: arrays[key] for key in local_keys(self._keep_local, arrays)}
+        self.min_train_nodes = self._floor(self.min_train_nodes, grid)
         return self._ask(super().configure_train(server_round, arrays, config, grid), arrays)
 
     def aggregate_train(
@@ -79,15 +90,19 @@ class ScreenedFedAvg(FedAvg):
             self._form, {s: model_in(c, self.arrayrecord_key) for s, c in contents.items()}
         )
         for sender, parts in good.items():
-            self._local[sender.node_id] = {key: parts.source[key] for key in self._local_keys}
-        arrays = decide(self.rule, self._form, list(good.values()), len(contents) - len(good))
+            self._local[sender.node_id] = {key: parts.source[key] for key in self._first_local}
+        dropped = len(contents) - len(good)
+        arrays = decide(self.rule, self._form, list(good.values()), dropped, self._questions.count)
         if arrays is None:
             return None, None
-        return arrays, self._metrics([contents[s] for s in good], self.train_metrics_aggr_fn)
+        return arrays, self._metrics(
+            [contents[s] for s in good], self.train_metrics_aggr_fn, dropped
+        )
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        self.min_evaluate_nodes = self._floor(self.min_evaluate_nodes, grid)
         return self._ask(super().configure_evaluate(server_round, arrays, config, grid), arrays)
 
     def aggregate_evaluate(
@@ -96,14 +111,21 @@ class ScreenedFedAvg(FedAvg):
         contents = contents_of(self._questions.answers(replies))
         return self._metrics(list(contents.values()), self.evaluate_metrics_aggr_fn)
 
+    def _floor(self, minimum: int, grid: Grid) -> int:
+        """Sample as many nodes as the rule needs, where there are so many."""
+        return max(minimum, min(least_sample(self.rule), len(list(grid.get_node_ids()))))
+
     def _ask(self, messages: Iterable[Message], arrays: ArrayRecord) -> list[Message]:
         messages = self._questions.ask(messages)
         for message in messages:
-            if own := self._local.get(message.metadata.dst_node_id):
+            if own := self._local.get(message.metadata.dst_node_id, self._first_local):
                 model = ArrayRecord({**arrays, **own})
                 message.content = RecordDict({**message.content, self.arrayrecord_key: model})
         return messages
 
-    def _metrics(self, contents: list[RecordDict], aggregator: Any) -> MetricRecord | None:
+    def _metrics(
+        self, contents: list[RecordDict], aggregator: Any, dropped: int = 0
+    ) -> MetricRecord | None:
         users = None if aggregator is _FLOWERS_MEAN else aggregator
-        return aggregate_metrics(contents, self.rule, self.weighted_by_key, users)
+        least = quorum(self.rule, self._questions.count, dropped)
+        return aggregate_metrics(contents, self.rule, least, self.weighted_by_key, users)

@@ -1,9 +1,11 @@
 """Making one model of replies that cannot be trusted."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from flwr.app import Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.serverapp.strategy import Result
 
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.federation import failure, logger
@@ -25,15 +27,38 @@ def checked_rule(rule: object) -> Rule:
 def tolerated(rule: Rule, count: int) -> int:
     """Return how many of `count` senders may lie. A median with no `b` resists any minority."""
     minority = max(0, (count - 1) // 2)
-    return minority if isinstance(rule, Median) and not rule.b else min(rule.b, minority)
+    return minority if _any_minority(rule) else min(rule.b, minority)
+
+
+def least_sample(rule: Rule) -> int:
+    """Return the fewest nodes worth asking."""
+    return max(rule.min_vectors, 2 * rule.b + 1, 3 * _any_minority(rule))
+
+
+def quorum(rule: Rule, asked: int, dropped: int = 0) -> int:
+    """Return how many usable replies it takes for the liars to be a minority of them."""
+    if _any_minority(rule):
+        return asked // 2 + 1
+    return 2 * (rule.b - _known_faults(rule, dropped)) + 1
+
+
+def _any_minority(rule: Rule) -> bool:
+    return isinstance(rule, Median) and not rule.b
+
+
+def _known_faults(rule: Rule, dropped: int) -> int:
+    """Up to b bad replies are surely the faults. More cannot all be, so liars may remain."""
+    return dropped if dropped <= rule.b else 0
 
 
 def form_of(sent: Any) -> Parts | None:
     """Return the form that replies must have: that of the model sent, unless it is empty."""
     try:
-        return Parts.of(sent) if sent else None
+        form = Parts.of(sent) if sent else None
     except MalformedError as error:
         raise ConfigError(f"The model cannot be screened: {error}. Send real numbers.") from None
+    # Infinities that the model starts with, as an attention mask has, are no fault of a reply.
+    return form and replace(form, exempt=frozenset(form.not_finite()))
 
 
 def drop(sender: object, reason: object) -> None:
@@ -68,18 +93,23 @@ def admit(form: Parts | None, models: Mapping[Who, Any]) -> dict[Who, Parts]:
     return good
 
 
-def decide(rule: Rule, form: Parts | None, good: list[Parts], dropped: int) -> Any | None:
+def decide(
+    rule: Rule, form: Parts | None, good: list[Parts], dropped: int, asked: int
+) -> Any | None:
     """Aggregate admitted models. If they are too few, say so and return None."""
-    # Up to b bad replies are surely the faults. More cannot all be, so liars may remain.
-    known_faults = dropped if dropped <= rule.b else 0
-    model = None
+    model, needed = None, quorum(rule, asked, dropped)
     form = form or commonest(parts.source for parts in good)
-    if form and len(good) > 2 * (rule.b - known_faults):
-        model = aggregate(rule, form, good, known_faults, common_ties(good))
+    if form and len(good) >= needed:
+        model = aggregate(rule, form, good, _known_faults(rule, dropped), common_ties(good))
     if model is None:
         logger.warning(
-            "Kept the last model: %d good replies of %d are too few for %r, which needs %d. "
-            "Sample more nodes, lower b, or mend the cause of any that were dropped.",
-            *(len(good), len(good) + dropped, rule, max(rule.min_vectors, 2 * rule.b + 1)),
+            "Kept the last model: %d good replies of %d are too few, and %d would do.",
+            *(len(good), asked, max(rule.min_vectors, needed)),
         )
     return model
+
+
+def last_model(result: Result, initial: ArrayRecord) -> ArrayRecord:
+    if not result.arrays:
+        logger.error("No round had enough good replies, so the model is the initial one.")
+    return result.arrays or initial

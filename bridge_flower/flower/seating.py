@@ -17,6 +17,7 @@ from bridge_flower.overlay.site import Site
 from bridge_flower.rules.npy import MalformedError
 
 NO_MOD = "it does not come from bridge_mod. Make the app as ClientApp(mods=[bridge_mod])"
+_MOD_FIRST = ". The app needs an @app.train(), and ClientApp(mods=[bridge_mod]) with it first"
 
 Claim = TypeVar("Claim")
 
@@ -44,10 +45,8 @@ class Hello:
         claims, problems = {}, dict.fromkeys(self.ids, "none came in time")
         for sender, reply in questions.answers(replies).items():
             try:
-                if problem := problem_with(reply):  # a hello is nothing that our own code fails on
-                    raise MalformedError(
-                        f"{problem}, so {NO_MOD}" if reply.has_error() else problem
-                    )
+                if problem := problem_with(reply):
+                    raise MalformedError(problem + _MOD_FIRST * reply.has_error())
                 claims[sender.node_id] = read(sender.node_id, reply.content[NOTE])
                 del problems[sender.node_id]
             except (ConfigError, MalformedError) as error:

@@ -1,6 +1,7 @@
 """A host of one node, whose local step is the user's `train`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 from flwr.app import ArrayRecord, Message
@@ -64,7 +65,9 @@ class UserNode:
         self.host.clock, self.problem = self.clock, ""
         try:
             self.host.step(remote)
-            self.adopt(self._record(self.host.states[self._briefing.node]["w"]))
+            # Training from the screened model gives the trained one, which rounding would blur.
+            stepped = self.host.states[self._briefing.node]["w"]
+            self.adopt(self._record(stepped) if self._briefing.exact_order else self.model)
         except MalformedError as error:
             self.problem = str(error)
         self.clock = self.host.algorithm.after(self.clock)
@@ -76,7 +79,7 @@ class UserNode:
         trained = model_in(self.reply.content, self._briefing.arrays_key)
         if isinstance(trained, MalformedError):
             raise trained
-        Parts.of(self.model).admit(trained)
+        replace(Parts.of(self.model), exempt=frozenset(self._briefing.local_keys)).admit(trained)
         self._take(ArrayRecord({key: trained[key] for key in self.model}))
         # Layers that only began equal, as zero biases do, have now parted.
         self._ties = dict(self._ties.items() & common_ties([self._shared]).items())

@@ -81,6 +81,8 @@ class Parts:
     source: Any
     specs: dict[Hashable, Spec]
     arrays: dict[Hashable, NDArray[Any]]
+    exempt: frozenset[Hashable] = frozenset()
+    """Floating-point arrays that count as buffers, and so need not be finite."""
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -105,10 +107,17 @@ class Parts:
             for field, found, wanted in zip(Spec._fields, other.specs[key], expected, strict=True):
                 if found != wanted:
                     raise MalformedError(f"{_named(key)} has {field} {found}, not {wanted}")
-        admitted = Parts(model, self.specs, {key: other.arrays[key] for key in self.specs})
-        if not all(map(is_finite, admitted.layers)):
-            raise MalformedError("it holds NaN or infinity")
+        arrays = {key: other.arrays[key] for key in self.specs}
+        admitted = Parts(model, self.specs, arrays, self.exempt)
+        for key in admitted.not_finite():
+            raise MalformedError(f"{_named(key)} holds NaN or infinity")
         return admitted
+
+    def not_finite(self) -> Iterator[Hashable]:
+        return (key for key, v in self.arrays.items() if self._screened(key) and not is_finite(v))
+
+    def _screened(self, key: Hashable) -> bool:
+        return self.arrays[key].dtype.kind == "f" and key not in self.exempt
 
     @property
     def packing(self) -> Hashable:
@@ -119,12 +128,12 @@ class Parts:
     @property
     def layers(self) -> Layers:
         """The floating-point arrays: together, the one vector that a rule screens."""
-        return [values for values in self.arrays.values() if values.dtype.kind == "f"]
+        return [values for key, values in self.arrays.items() if self._screened(key)]
 
     @property
     def buffers(self) -> dict[Hashable, NDArray[Any]]:
-        """The integer and boolean arrays."""
-        return {key: values for key, values in self.arrays.items() if values.dtype.kind != "f"}
+        """The arrays that are not averaged, such as integer and boolean ones."""
+        return {key: values for key, values in self.arrays.items() if not self._screened(key)}
 
     def aliases(self) -> Iterator[tuple[Hashable, Hashable]]:
         """Yield each key whose memory is that of an earlier key, with that key."""

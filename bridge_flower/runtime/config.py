@@ -102,7 +102,8 @@ class Config(BaseModel):
         0.5, gt=0, le=2, description="How far a `geometric` node reaches in the unit square."
     )
     byzantine: Annotated[Count | str, BeforeValidator(_node_list)] = Field(
-        2, description='How many nodes are faulty, drawn by the seed; or which ones, as `"3,17"`.'
+        2,
+        description='How many nodes are faulty, drawn by the seed; or which, as `"3,17"` or `"[3]"`.',
     )
     attack: Annotated[str, AfterValidator(_attack)] = Field(
         "gaussian", description=f"{_listed(ATTACKS)}, or your own `module:callable`."

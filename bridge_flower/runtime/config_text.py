@@ -14,6 +14,14 @@ MAX_BYTES = 1_000_000
 
 
 def read_keys(path: Path) -> dict[str, Any]:
+    keys = _read_toml(path)
+    # A run's folder holds its own graph, and may have been moved since.
+    if Path(str(keys.get("topology"))).name == GRAPH and path.with_name("summary.json").exists():
+        keys["topology"] = str(path.with_name(GRAPH))
+    return keys
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -42,10 +50,7 @@ def config_of(*sources: Mapping[str, Any]) -> Config:
         raise ConfigError(f"{config.resume} holds no run to resume: it has no config.toml.")
     if config.out not in ("", config.resume):
         raise ConfigError("A resumed run goes on in its own folder. Leave out `out`.")
-    keys = read_keys(stored)
-    if (graph := stored.with_name(GRAPH)).exists():  # the folder may have been moved
-        keys["topology"] = str(graph)
-    return make_config(keys, *sources, {"out": config.resume})
+    return make_config(read_keys(stored), *sources, {"out": config.resume})
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

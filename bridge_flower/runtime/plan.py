@@ -133,7 +133,7 @@ def sketch_plan(
         topology = replace(topology, names=names)
     faulty = _faulty(config, topology)
     warnings += cautions(algorithm, topology)
-    if attack and len(faulty) > config.b:
+    if attack and isinstance(algorithm, Bridge) and len(faulty) > config.b:
         warnings.append(
             f"{len(faulty)} nodes are faulty, but b={config.b}: a node with more than "
             f"{config.b} faulty neighbours has no guarantee."
@@ -169,7 +169,7 @@ def _topology(config: Config, algorithm: Algorithm, graph: nx.Graph | None) -> T
         if keys := FAMILIES[config.topology].keys:
             denser += f" (raise {spelled(keys[0])} or nodes)"
     topology = Topology.of(graph)
-    if config.nodes not in (len(topology), DEFAULTS.nodes):
+    if config.nodes != len(topology) and "nodes" in config.model_fields_set:
         raise ConfigError(
             f"nodes={config.nodes}, but the graph has {len(topology)}. Leave nodes out."
         )

@@ -1,0 +1,203 @@
+"""`bridge-flower peer` and `bridge-flower certs`, and what a device reads."""
+
+import json
+import re
+import stat
+import tomllib
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pytest
+from guide import Guide
+from processes import command, wait_for
+from safetensors.numpy import load_file
+from sklearn.datasets import load_iris
+
+from bridge_flower import ConfigError, simulate
+from bridge_flower.overlay.authority import Authority, write_federation
+from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.overlay.identity import Credentials
+from bridge_flower.overlay.site import Site
+from bridge_flower.runtime.results import RunFolder
+from bridge_flower.tasks.own_data import read_own_data
+
+
+@pytest.fixture
+def guide(tmp_path):
+    guide = Guide(tmp_path)
+    yield guide
+    guide.close()
+
+
+def federation(guide, **changes):
+    text = guide.step("federation")
+    for key, value in changes.items():
+        text = f"{key} = {value}\n" + text.replace(f"\n{key} =", "\n#")
+    Path("federation.toml").write_text(text)
+    return {k: v for k, v in tomllib.loads(text).items() if k not in ("run", "addresses")}
+
+
+def folder(node):
+    return RunFolder(next(Path("runs").glob(f"first-*-node-{node}"), Path("none")))
+
+
+def test_the_guides_peers_match_the_run_in_process(guide):
+    keys = federation(guide, round_grace=30)
+    guide.run(guide.step("peers"))
+
+    for node, w in simulate(**keys, nodes=5, overlay="direct", out="here").models.items():
+        np.testing.assert_array_equal(
+            load_file(folder(node).path / "models.safetensors")[str(node)], w
+        )
+    again = command("peer", "federation.toml", "--certs", "certs/node-0")
+    assert (again.returncode, "is finished" in again.stderr) == (2, True)
+
+
+def test_a_killed_peer_rejoins_from_its_checkpoint_and_the_others_never_stop(guide):
+    federation(guide, rounds=10**7, byzantine=0, eval_every=20, checkpoint_every=20)
+    guide.start(guide.step("peers").replace("wait\n", ""))
+
+    def reached(node):
+        return max((row.round for row in folder(node).rows()), default=0)
+
+    wait_for(lambda: reached(4) > 100)
+    [victim] = guide.processes("peer", "certs/node-4")
+    assert not [m for m in victim.memory_maps() if "/torch/" in m.path or "/ray/" in m.path]
+    victim.kill()
+    victim.wait()
+    early, left = folder(4).rows()[:4], reached(4)
+    wait_for(lambda: min(map(reached, range(4))) > left + 200)
+
+    logged = len(guide.log.read_text())
+    guide.start("bridge-flower peer federation.toml --certs certs/node-4")
+    wait_for(
+        lambda: len({row.missing for row in folder(0).rows()[-3:]}) == 1 and reached(4) > left + 200
+    )
+    assert folder(4).rows()[:4] == early
+    resumed = re.findall(r"Catching up from round (\d+)", guide.log.read_text()[logged:])
+    assert left - 20 < int(resumed[0]) <= left + 1
+    assert folder(4).rows()[-1].accuracy > 0.9
+    assert [row.round for row in folder(0).rows()][:15] == list(range(0, 300, 20))
+    assert folder(0).rows()[-1].unscreened == 0
+
+
+def test_named_peers_learn_from_their_own_data_in_plaintext(guide):
+    x, y = load_iris(return_X_y=True)
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    lines = [line.split(" = ")[1] for line in guide.step("federation").splitlines()[-2:]]
+    Path("f.toml").write_text(
+        'algorithm = "dgd"\nbyzantine = 0\nclasses = 3\nmodel = "softmax"\nrounds = 300\n'
+        f'edges = [["Zoë", "a/b"]]\n[addresses]\n"Zoë" = {lines[0]}\n"a/b" = {lines[1]}\n'
+    )
+    # Alone, each would never see one of the three classes.
+    np.savez("0.npz", x=x[:100], y=y[:100], x_test=x, y_test=y)
+    np.savez("1.npz", x=x[100:], y=y[100:], x_test=x, y_test=y)
+    peer = "bridge-flower peer f.toml --insecure --node"
+    guide.run(f"{peer} Zoë --data 0.npz &\n{peer} a/b --data 1.npz\nwait")
+
+    summaries = [json.loads(path.read_text()) for path in Path("runs").glob("*/summary.json")]
+    assert [summary["accuracy"]["mean"] > 0.85 for summary in summaries] == [True, True]
+
+
+def test_certificates_are_private_and_never_overwritten():
+    assert command("certs", "c", "--nodes", "2").returncode == 0
+    first = Credentials.load(Path("c/node-1"))
+    assert command("certs", "c", "--nodes", "2", "../x").stdout == "Made c/node-..%2Fx\n"
+
+    assert Credentials.load(Path("c/node-1")) == first
+    added = Credentials.load(Path("c/node-..%2Fx"))
+    assert first.holder_of(added.certificate, added.sign(b"it"), b"it") == "../x"
+    for path in [Path("c"), *Path("c").rglob("*")]:
+        assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
+
+
+@pytest.mark.parametrize(
+    ("swap", "words"),
+    [
+        ({"key.pem": "node-1/key.pem"}, "key does not belong"),
+        ({"ca.pem": "watcher/cert.pem"}, "not a certificate from this federation"),
+        ({"key.pem": "watcher/key.pem", "cert.pem": "watcher/cert.pem"}, "another holder's"),
+    ],
+)
+def test_mixed_up_credentials_are_named(swap, words):
+    list(write_federation(Path("c"), ["0", "1"], [], 1))
+    for name, other in swap.items():
+        Path("c/node-0", name).write_bytes(Path("c", other).read_bytes())
+    with pytest.raises(ConfigError, match=words):
+        Site("127.0.0.1:1", certs="c/node-0").endpoint()
+
+
+def test_an_expired_certificate_is_named():
+    old = Authority.new().node("0", days=-0.5)
+    with pytest.raises(ValueError, match="valid only from"):
+        old.holder_of(old.certificate, old.sign(b""), b"")
+
+
+@pytest.mark.parametrize("config", [{}, {"certs": "c", "insecure": True}, {"insecure": "true"}])
+def test_plaintext_needs_the_explicit_flag_alone(config):
+    with pytest.raises(ConfigError, match="insecure"):
+        Site.of({"address": "127.0.0.1:1"} | config).endpoint()
+
+
+ADDRESSES = '[addresses]\na = "h:1"\nb = "h:2"\nc = "h:3"\n'
+BASE = 'algorithm = "bridge-m"\nbyzantine = 0\n'
+
+
+def read(text):
+    Path("f").mkdir(exist_ok=True)
+    Path("f/f.toml").write_text(text)
+    return read_federation(Path("f/f.toml"))
+
+
+def test_a_graph_can_be_named_listed_or_beside_the_file():
+    listed = read(f'{BASE}edges = [["a", "b"], ["b", "c"]]\n{ADDRESSES}')
+    nx.write_graphml(nx.path_graph("abc"), "f/g.graphml")
+    beside = read(f'{BASE}topology = "g.graphml"\n{ADDRESSES}')
+    named = read(f'{BASE}topology = "complete"\n{ADDRESSES}')
+
+    assert listed.run == beside.run != named.run
+    assert [(n.name, n.address) for n in beside.wiring("c")[1].neighbours] == [("b", "h:2")]
+    assert [n.name for n in named.wiring("c")[1].neighbours] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (BASE, r"must end with \[addresses\]"),
+        (BASE + ADDRESSES + "rounds = 5\n", "Move it above"),
+        (BASE + ADDRESSES + 'd = "h:1"\n', "same address"),
+        (BASE + ADDRESSES + 'd = "h"\n', "host:port"),
+        (BASE + 'edges = [["a", "z"]]\n' + ADDRESSES, "is not two nodes"),
+        (BASE + "insecure = true\n" + ADDRESSES, "each device's own"),
+        (BASE + 'overlay = "relay"\n' + ADDRESSES, "talk directly"),
+        ('topology = "complete"\n' + ADDRESSES, "needs 5 neighbours"),
+    ],
+)
+def test_a_bad_federation_file_is_explained(text, words):
+    with pytest.raises(ConfigError, match=words):
+        read(text)
+
+
+def test_own_data_may_be_rows_or_images_of_bytes():
+    np.savez("d.npz", X_train=np.full((3, 4, 4), 255, np.uint8), y_train=[[0.0], [1.0], [1.0]])
+    data = read_own_data(Path("d.npz"), 2, images=True)
+    [(x, y)] = data.test.batches(np.arange(3))
+    assert (x.shape, x.max(), y.tolist()) == ((3, 1, 4, 4), 1, [0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"a": [1]}, "must be arrays x and y"),
+        ({"x": [[1], [2]], "y": [0]}, "for each label"),
+        ({"x": [[1]], "y": [2]}, "from 0 to 1"),
+        ({"x": [[np.nan]], "y": [0]}, "NaN"),
+        ({"x": np.array([[None]]), "y": [0]}, "Cannot read"),
+        ({"x": [[1]], "y": [0], "x_test": [[1, 2]], "y_test": [0]}, "another shape"),
+    ],
+)
+def test_bad_own_data_is_explained(arrays, words):
+    np.savez("d.npz", **arrays)
+    with pytest.raises(ConfigError, match=words):
+        read_own_data(Path("d.npz"), 2, images=False)
