@@ -32,8 +32,9 @@ def server(monkeypatch):
     """Lets a test make messages, as Flower lets a ServerApp, and skips its waits for nodes."""
     from flwr.supercore.task_identity import TaskIdentity
 
-    from bridge_flower.flower import federation
+    from bridge_flower.flower import attend, federation
 
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    monkeypatch.setattr(attend, "_POLL", 0.02)
     monkeypatch.setattr(federation, "_SETTLE", 0)
     monkeypatch.setattr(federation, "PATIENCE", 0.05)

@@ -3,8 +3,10 @@
 import copy
 import io
 import pickle
+import threading
 import uuid
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
@@ -60,6 +62,25 @@ class LocalGrid(Grid):
         return self.tamper.get(self.ids.index(id), lambda reply: [reply])(reply)
 
     set_run = run = create_message = None
+
+
+class ThreadedGrid(LocalGrid):
+    """Runs all its nodes at once, as hosts that talk directly need."""
+
+    def __init__(self, apps, real=False, **options):
+        super().__init__(apps, **options)
+        self.run = SimpleNamespace(
+            primary_task_type="flwr-serverapp" if real else "flwr-simulation"
+        )
+
+    def _answer(self, message):
+        answers = []
+        answer = super()._answer
+        threading.Thread(target=lambda: answers.extend(answer(message)), daemon=True).start()
+        return answers
+
+    def pull_messages(self, message_ids):
+        return super().pull_messages([id for id in message_ids if self._replies.get(id)])
 
 
 def client_app(train, mods=(), metrics=lambda node: {"loss": node / 10, "num-examples": 5}):

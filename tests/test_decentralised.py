@@ -8,6 +8,7 @@ from federation import (
     BAD_REPLIES,
     UNUSABLE,
     LocalGrid,
+    ThreadedGrid,
     arrays,
     assert_between,
     client_app,
@@ -287,6 +288,43 @@ def test_a_node_whose_training_fails_stays_as_it_was(caplog):
     result = start(BridgeM(nx.path_graph(2)), [client_app(unlucky, [bridge_mod])] * 2, 3)
     assert firsts(result) == {0: 3, 1: (1 + 2) / 2 + 1}
     assert "NaN" in caplog.text
+
+
+@pytest.mark.parametrize("exact_order", [False, True])
+@pytest.mark.parametrize("attack", ["gaussian", "nan", "silent"])
+def test_the_direct_overlay_gives_the_relays_models_in_one_message(attack, exact_order):
+    def train(own, node, round):
+        return {key: values + values.dtype.type(node * round) for key, values in own.items()}
+
+    apps = [client_app(train, [bridge_mod, attack_mod(attack, [0])])] * 5
+    grid, options = ThreadedGrid(apps), {"b": 1, "exact_order": exact_order, "keep_local": "bias"}
+    relayed = start(BridgeT(nx.complete_graph, **options), apps, 6, model())
+    direct = BridgeT(nx.complete_graph, overlay="direct", **options).start(
+        grid, record(model()), 6, evaluate_fn=lambda round, _: MetricRecord({"round": round})
+    )
+
+    for node in range(1, 5):
+        assert direct.models[node] == relayed.models[node]
+    assert direct.train_metrics_clientapp == relayed.train_metrics_clientapp
+    assert list(direct.evaluate_metrics_serverapp) == [0, 6]
+    assert list(direct.evaluate_metrics_clientapp) == [6]
+    assert len(grid.sent) == 3 * 5  # a hello, all the training, and one evaluation
+
+
+def test_the_direct_overlay_reports_a_bug_in_the_users_function():
+    def train(own, node, round):
+        return {"w": own["w"] + 1 // (node != 1 or round < 3)}
+
+    grid = ThreadedGrid([client_app(train, [bridge_mod])] * 3)
+    with pytest.raises(ConfigError, match=r"Node 1: .*ZeroDivisionError"):
+        DGD(nx.path_graph, overlay="direct").start(grid, record({"w": np.zeros(2)}), 9)
+
+
+def test_options_that_cannot_be_honoured_are_refused():
+    with pytest.raises(ConfigError, match='round_grace is an option of overlay="direct"'):
+        DGD(nx.path_graph, round_grace=3)
+    with pytest.raises(TypeError, match=r"no option stalenes\. Did you mean staleness"):
+        DGD(nx.path_graph, stalenes=3)
 
 
 def test_another_release_is_refused():

@@ -7,7 +7,7 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 import pytest
-from federation import LocalGrid
+from federation import LocalGrid, ThreadedGrid
 from flwr.app import Context, RecordDict
 from safetensors.numpy import load_file
 
@@ -25,7 +25,8 @@ SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6
 
 
 def run_on(supernodes, **keys):
-    grid = LocalGrid([client_app.app] * supernodes)
+    kind = ThreadedGrid if keys.get("overlay") == "direct" else LocalGrid
+    grid = kind([client_app.app] * supernodes)
     server_app.app(grid, Context(1, 1, {}, RecordDict(), keys | {"out": f"on{supernodes}"}))
     return RunFolder(Path(f"on{supernodes}")), grid
 
@@ -49,6 +50,19 @@ def test_every_algorithm_and_attack_is_the_same_on_any_hosts(keys):
     expected = simulate(**SMALL | keys)
     for supernodes in (1, 2, 9, 12):
         assert_same(run_on(supernodes, **SMALL | keys)[0], expected)
+
+
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize(
+    "keys",
+    [{"algorithm": name} for name in ALGORITHMS] + [{"attack": name} for name in ATTACKS],
+    ids=str,
+)
+def test_the_direct_overlay_gives_the_same_run_and_no_vector_reaches_the_server(keys):
+    keys = SMALL | keys | {"eval-every": 3}
+    folder, grid = run_on(3, **keys, overlay="direct")
+    assert_same(folder, simulate(**keys))
+    assert not [message for message in grid.sent if message.content.array_records]
 
 
 @pytest.mark.usefixtures("server")
@@ -94,6 +108,18 @@ def test_flwr_run_with_no_flag_learns_on_flowers_two_supernodes():
     assert "SuperNodes: 2" in Path("log").read_text()
     assert json.loads((folder.path / "summary.json").read_text())["accuracy"]["mean"] >= 0.9
     assert_same(folder, simulate())
+
+
+@pytest.mark.flower
+def test_hosts_talk_directly_in_rays_simulation():
+    keys = "overlay='direct' rounds=20 eval-every=10"
+    assert_same(flwr("-c", keys, *federation(2)), simulate(rounds=20, eval_every=10))
+
+
+@pytest.mark.flower
+def test_direct_hosts_that_cannot_run_at_once_are_refused():
+    with pytest.raises(AssertionError, match="needs all 40 hosts to run at once"):
+        flwr("-c", "overlay='direct'", *federation(40))
 
 
 @pytest.mark.flower

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
 class Suite(StrEnum):
     RULES = "rules"
     REPLIES = "replies"
+    OVERLAYS = "overlays"
 
 
 def bench(
     suites: Annotated[
-        list[Suite] | None, typer.Argument(metavar="[rules] [replies]", help="Default: both.")
+        list[Suite] | None,
+        typer.Argument(metavar="[rules] [replies] [overlays]", help="Default: the first two."),
     ] = None,
     neighbours: Annotated[int, typer.Option(min=3, max=2000, help="Vectors to screen.")] = 25,
     parameters: Annotated[
@@ -38,7 +40,10 @@ def bench(
     rules: one node's screening, beside Flower's aggregators and plain NumPy.
 
     replies: ScreenedFedAvg on ResNet-18 replies, beside FedTrimmedAvg and FedMedian.
+
+    overlays: a direct round beside a relayed one, on real SuperNodes. It takes some minutes.
     """
+    from bridge_flower.lab.bench_overlays import NODES, bench_overlays
     from bridge_flower.lab.bench_replies import bench_replies
     from bridge_flower.lab.bench_rules import bench_rules
 
@@ -51,9 +56,13 @@ def bench(
             f"Aggregating {neighbours} ResNet-18 replies, decoding included, b={b}",
             bench_replies(neighbours, b, repeats),
         ),
+        Suite.OVERLAYS: (
+            f"{NODES} real SuperNodes on this machine, with the digits task",
+            bench_overlays(),
+        ),
     }
     results = {}
-    for suite in suites or Suite:
+    for suite in suites or (Suite.RULES, Suite.REPLIES):
         title, contests = benches[suite]
         with plain_errors(), Console(stderr=True).status(title):
             results[suite] = dict(contests)
@@ -71,6 +80,7 @@ def _show(title: str, contests: dict[str, dict[str, "Cost"]]) -> None:
         ours, *others = (cost.seconds for cost in costs.values())
         compared = [f"{1e3 * other:,.1f} ms ({other / ours:.1f}×)" for other in others]
         table.add_row(label, f"{1e3 * ours:,.1f} ms", *compared)
-        table.add_row("  extra memory", *(decimal(c.extra_bytes) for c in costs.values()))
+        if sizes := [decimal(cost.extra_bytes) for cost in costs.values() if cost.extra_bytes]:
+            table.add_row("  extra memory", *sizes)
     print(title)
     Console().print(table)

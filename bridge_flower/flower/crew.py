@@ -82,7 +82,11 @@ def muster(
     if simulated:
         if config.staleness:
             raise ConfigError("staleness is for real devices: a simulation keeps in step.")
-        node_ids, addresses, authority = _all_at_once(hello), _free(len(names)), Authority.new()
+        node_ids, addresses, authority = (
+            _all_at_once(hello),
+            free_addresses(len(names)),
+            Authority.new(),
+        )
         watcher: Credentials | None = authority.watcher()
         lent = [authority.node(name) for name in names]
     else:
@@ -100,7 +104,7 @@ def _all_at_once(hello: Hello) -> list[int]:
     return seat(hello.ids, {id: note.get("partition-id") for id, note in notes.items()})
 
 
-def _free(count: int) -> list[str]:
+def free_addresses(count: int) -> list[str]:
     with ExitStack() as stack:
         ends = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{end.getsockname()[1]}" for end in ends]

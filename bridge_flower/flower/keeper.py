@@ -1,7 +1,8 @@
 """A script that runs `flwr run` on a new SuperLink, then ends every process that they started.
 
-Usage: keeper.py HOME [ARGUMENT ...]. It stops early when its input closes, which happens however
-its parent dies. It removes HOME as it leaves.
+Usage: keeper.py HOME [ARGUMENT ...]. Each line of HOME/supernodes is the node config of a real
+SuperNode to start; with none, the run is a simulation. It stops early when its input closes, which
+happens however its parent dies. It removes HOME as it leaves.
 """
 
 import ctypes
@@ -77,7 +78,9 @@ def _run(home: Path, arguments: list[str], family: Family) -> None:
         f'[superlink]\ndefault = "private"\n'
         f'[superlink.private]\naddress = "{LOOPBACK}:{port}"\ninsecure = true\n'
     )
-    flags = f"--insecure --simulation --host {LOOPBACK} --port {port}".split()
+    node_configs = (home / "supernodes").read_text().splitlines()
+    flags = f"--insecure --host {LOOPBACK} --port {port}".split()
+    flags += [] if node_configs else ["--simulation"]
     superlink = subprocess.Popen(
         ["flower-superlink", *flags, "--disable-runtime-dependency-installation"],
         stdin=subprocess.DEVNULL,
@@ -86,6 +89,11 @@ def _run(home: Path, arguments: list[str], family: Family) -> None:
     while not _listening(port):
         if _dismissed(0.05) or superlink.poll() is not None:
             return
+    for node_config in node_configs:
+        flags = f"--insecure --superlink {LOOPBACK}:{port} --port {_free_port()}".split()
+        subprocess.Popen(
+            ["flower-supernode", *flags, "--node-config", node_config], stdin=subprocess.DEVNULL
+        )
     flwr = subprocess.Popen(["flwr", "run", *arguments, "--stream"], stdin=subprocess.DEVNULL)
     while flwr.poll() is None and superlink.poll() is None and not _dismissed(0.5):
         family.note()

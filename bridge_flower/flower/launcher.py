@@ -57,12 +57,18 @@ def federation(supernodes: int) -> list[str]:
 
 
 @contextmanager
-def flwr_run(arguments: Sequence[str], log: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
-    """Start `flwr run --stream`. All its processes end with the block, or with this process."""
+def flwr_run(
+    arguments: Sequence[str], log: IO[bytes], node_configs: Sequence[str] = ()
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Start `flwr run --stream`. All its processes end with the block, or with this process.
+
+    With `node_configs` it runs on real SuperNodes, one for each, and not in a simulation.
+    """
     # Ray's sockets live here, and a socket's path may have only about 100 characters.
     home = Path(tempfile.mkdtemp(prefix="bf", dir="/tmp"))
     # Without this file, Ray asks cloud metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / "supernodes").write_text("\n".join(node_configs))
     keeper = subprocess.Popen(
         [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(home), *arguments],
         stdin=subprocess.PIPE,

@@ -17,7 +17,7 @@ OURS = "bridge-flower"
 @dataclass(frozen=True)
 class Cost:
     seconds: float
-    extra_bytes: int
+    extra_bytes: int | None = None
     """The peak of what one call allocates through Python and NumPy, its result included."""
 
 

@@ -143,7 +143,7 @@ class Direct:
                 if len(links) - len(missing) >= quorum:
                     self._waited_in_vain, deadline = 0, min(deadline, now + grace)
                     # One that missed the last exchange gets no grace: it cannot set our pace.
-                    awaited = any(not self._joined or link.idle_for <= 1 for link in missing)
+                    awaited = any(link.idle_for <= 1 for link in missing)
                     if not awaited or self._frontier() > clock.round + pace.staleness:
                         return
                 if now >= deadline:

@@ -31,14 +31,14 @@ class Link:
         self._oldest = self._now = self._asked_in = Clock(-1)
         self._logged = ""
         self.held: Answer | None = None
-        self.idle_for = 0
+        self.idle_for = 2  # until it is dialled, it is not worth waiting for
         """How many exchanges have begun since the neighbour last answered."""
         self.problem = "it has no address"
         """Why the neighbour cannot be heard; empty while it can."""
 
     def connect(self, address: str, credentials: Credentials | None) -> None:
         self._channel = dial(address, tls_name(self._name), credentials)
-        self.problem = "it has not answered"
+        self.idle_for, self.problem = 0, "it has not answered"
         threading.Thread(target=self._keep_fetching, args=[self._channel], daemon=True).start()
 
     def want(self, oldest: Clock, now: Clock) -> None:

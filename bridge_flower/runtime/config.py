@@ -103,7 +103,7 @@ class Config(BaseModel):
     )
     byzantine: Annotated[Count | str, BeforeValidator(_node_list)] = Field(
         2,
-        description='How many nodes are faulty, drawn by the seed; or which, as `"3,17"` or `"[3]"`.',
+        description='How many nodes are faulty, by the seed; or which, as `"3,17"` or `"[3]"`.',
     )
     attack: Annotated[str, AfterValidator(_attack)] = Field(
         "gaussian", description=f"{_listed(ATTACKS)}, or your own `module:callable`."

@@ -1,0 +1,187 @@
+"""Peers in network namespaces: a bad network, a large model, and a long run.
+
+Needs Linux, root and iproute2. The namespaces have no route out, and are removed afterwards.
+Usage: network_trials.py [rough] [large] [long]
+"""
+
+import fcntl
+import heapq
+import itertools
+import os
+import random
+import select
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import tomli_w
+
+from bridge_flower.runtime.results import RunFolder
+
+COMMAND = str(Path(sys.executable).with_name("bridge-flower"))
+TUNSETIFF, IFF_TUN_WITHOUT_INFO = 0x400454CA, 0x1001
+LIMIT = 900
+"""Seconds after which a trial is given up."""
+
+
+class Network(threading.Thread):
+    """A namespace for each node, joined by this thread, which can delay and lose their packets.
+
+    The kernel's netem would do that, but not every kernel has it.
+    """
+
+    def __init__(self, nodes, stack, mtu=1500):
+        super().__init__(daemon=True)
+        self.delay = self.jitter = self.loss = 0
+        self.island = set()
+        self.spaces = [f"bf{os.getpid()}n{node}" for node in range(nodes)]
+        self._over = threading.Event()
+        self._devices = []
+        for node, space in enumerate(self.spaces):
+            ip("netns", "add", space)
+            stack.callback(ip, "netns", "delete", space)
+            self._devices.append(device := os.open("/dev/net/tun", os.O_RDWR))
+            stack.callback(os.close, device)
+            fcntl.ioctl(
+                device, TUNSETIFF, struct.pack("16sH22x", space.encode(), IFF_TUN_WITHOUT_INFO)
+            )
+            ip("link", "set", "dev", space, "netns", space)
+            ip("-n", space, "address", "add", f"10.77.0.{node + 1}/24", "dev", space)
+            ip("-n", space, "link", "set", "dev", space, "mtu", str(mtu), "up")
+        self.start()
+        stack.callback(self.join)
+        stack.callback(self._over.set)
+
+    def run(self):
+        rng, waiting, order = random.Random(0), [], itertools.count()
+        while not self._over.is_set():
+            pause = max(0, waiting[0][0] - time.monotonic()) if waiting else 0.1
+            for device in select.select(self._devices, [], [], pause)[0]:
+                packet = os.read(device, 65536)
+                source, target = self._devices.index(device), packet[19] - 1
+                ours = packet[0] >> 4 == 4 and 0 <= target < len(self._devices)
+                parted = (source in self.island) != (target in self.island)
+                if ours and not parted and rng.random() >= self.loss:
+                    due = time.monotonic() + self.delay + rng.uniform(-self.jitter, self.jitter)
+                    heapq.heappush(waiting, (due, next(order), target, packet))
+            while waiting and waiting[0][0] <= time.monotonic():
+                _, _, target, packet = heapq.heappop(waiting)
+                os.write(self._devices[target], packet)
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@contextmanager
+def federation(nodes, keys, flags=(), mtu=1500):
+    """Start peers with mutual TLS, and yield their network, processes and result folders."""
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        network = Network(nodes, stack, mtu)
+        addresses = {str(node): f"10.77.0.{node + 1}:7000" for node in range(nodes)}
+        shared = {"topology": "complete", **keys, "addresses": addresses}
+        (home / "f.toml").write_text(tomli_w.dumps(shared))
+        quietly = {"cwd": home, "stdout": subprocess.DEVNULL}
+        subprocess.run([COMMAND, "certs", "c", "--nodes", str(nodes)], check=True, **quietly)
+        peers = []
+        for node, space in enumerate(network.spaces):
+            peer = [COMMAND, "peer", "f.toml", "--certs", f"c/node-{node}", *flags]
+            log = stack.enter_context((home / f"{node}.log").open("w"))
+            peers.append(psutil.Popen(["ip", "netns", "exec", space, *peer], stderr=log, **quietly))
+            stack.callback(lambda peer=peers[-1]: peer.poll() is None and peer.kill())
+        yield network, peers, lambda node: RunFolder(next(home.glob(f"runs/*-{node}"), home))
+        for node, peer in enumerate(peers):
+            assert peer.wait(LIMIT) == 0, (home / f"{node}.log").read_text()
+
+
+def watch(peers, done):
+    deadline = time.monotonic() + LIMIT
+    while not done():
+        assert time.monotonic() < deadline
+        assert not any(peer.poll() for peer in peers), "a peer failed"
+        yield
+        time.sleep(0.1)
+
+
+def wait(peers, done):
+    for _ in watch(peers, done):
+        pass
+
+
+def reached(folder):
+    return max((row.round for row in folder.rows()), default=0)
+
+
+def seven_peers(island):
+    """Return the honest nodes' summaries. With an island, the network is bad, and parts once."""
+    keys = {"b": 2, "byzantine": "[0]", "rounds": 200, "eval-every": 5}
+    with federation(7, keys) as (network, peers, folder):
+        if island:
+            network.delay, network.jitter, network.loss = 0.050, 0.020, 0.05
+            wait(peers, lambda: reached(folder(1)) >= 50)
+            network.island = island
+            time.sleep(10)
+            network.island = set()
+        wait(peers, lambda: all(folder(node).finished for node in range(7)))
+        return [folder(node).summary() for node in range(1, 7)]
+
+
+def rough():
+    clean = None
+    for label, island in [("clean", None), ("one node cut off", {6}), ("three cut off", {4, 5, 6})]:
+        summaries = seven_peers(island)
+        accuracies = [100 * summary["accuracy"]["mean"] for summary in summaries]
+        clean = clean or np.mean(accuracies)
+        print(
+            f"{label}: mean accuracy {np.mean(accuracies):.1f}, worst {min(accuracies):.1f}, "
+            f"{summaries[0]['seconds']:.0f} s, {sum(s['missing'] for s in summaries)} missing"
+        )
+        assert abs(np.mean(accuracies) - clean) <= 1
+
+
+def large():
+    features = 15_000_000  # with ten classes, 600 MB of float32
+    keys = {"algorithm": "bridge-m", "b": 0, "byzantine": 0, "rounds": 3, "learning-rate": 1e-8}
+    with tempfile.NamedTemporaryFile(suffix=".npz") as data:
+        np.savez(
+            data.name,
+            x=np.random.default_rng(0).integers(0, 256, (2, features), np.uint8),
+            y=[0, 1],
+        )
+        keys |= {"round-timeout": 300, "eval-every": 3}
+        with federation(2, keys, ["--data", data.name], mtu=65000) as (_, peers, folder):
+            peak = 0
+            for _ in watch(peers, lambda: folder(0).finished and folder(1).finished):
+                with suppress(psutil.Error):
+                    peak = max(peak, peers[0].memory_info().rss)
+            summary = folder(0).summary()
+    print(
+        f"large: {summary['bytes_sent'] / 3e6:.0f} MB each way in each round, "
+        f"{summary['seconds'] / 3:.1f} s a round, peak memory {peak / 1e6:.0f} MB"
+    )
+    assert summary["missing"] == summary["dropped"] == 0
+
+
+def long():
+    keys = {"b": 1, "byzantine": "[0]", "rounds": 3100, "eval-every": 100}
+    with federation(5, keys) as (_, peers, folder):
+        memory = {}
+        for round in (200, 1000, 2000, 3000):
+            wait(peers, lambda round=round: reached(folder(1)) >= round)
+            memory[round] = max(peer.memory_info().rss for peer in peers) / 1e6
+    print("long: " + ", ".join(f"{size:.1f} MB at round {round}" for round, size in memory.items()))
+    assert memory[3000] < memory[200] + 3
+
+
+if __name__ == "__main__":
+    trials = {trial.__name__: trial for trial in (rough, large, long)}
+    for name in sys.argv[1:] or trials:
+        trials[name]()

@@ -1,0 +1,173 @@
+"""The bundled app as it treats real SuperNodes, some of which lie about themselves."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from federation import ThreadedGrid
+from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
+from processes import free_ports
+from safetensors.numpy import load_file
+
+from bridge_flower import ConfigError, simulate
+from bridge_flower.flower import attend, client_app, server_app
+from bridge_flower.overlay.authority import write_federation
+from bridge_flower.overlay.device import Device
+from bridge_flower.runtime.results import RunFolder
+
+pytestmark = pytest.mark.usefixtures("server")
+
+KEYS = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 8, "eval-every": 4}
+DIRECT = {"overlay": "direct", "certs": "certs/watcher", "round-grace": 30}
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    """Matplotlib cannot draw in several threads at once, and a real device has a process."""
+    monkeypatch.setattr("bridge_flower.runtime.course.draw_curves", lambda *_: None)
+
+
+def devices(tamper=None):
+    grid = ThreadedGrid([client_app.app] * 5, real=True, tamper=tamper)
+    list(write_federation(Path("certs"), list("01234"), [], 1))
+    for node, (id, port) in enumerate(zip(grid.ids, free_ports(5), strict=True)):
+        grid.contexts[id].node_config |= {
+            "address": f"127.0.0.1:{port}",
+            "certs": f"certs/node-{node}",
+        }
+    return grid
+
+
+def run(grid, **keys):
+    server_app.app(grid, Context(1, 1, {}, RecordDict(), KEYS | {"out": "server"} | keys))
+    return RunFolder(Path("server")).summary()
+
+
+def assert_as_simulated(nodes=range(5), **keys):
+    models, expected = load_file("server/models.safetensors"), simulate(**KEYS | keys).models
+    for node in nodes:
+        np.testing.assert_array_equal(models[str(node)], expected[node])
+
+
+@pytest.mark.parametrize("overlay", [{}, DIRECT], ids=["relay", "direct"])
+def test_devices_give_the_simulations_models(overlay):
+    keys = {"byzantine": "[0]", "attack": "sign-flip"}
+    assert run(devices(), **overlay, **keys)["status"] == "completed"
+    assert_as_simulated(range(1, 5), **keys)
+
+
+def claiming(column, value):
+    def lie(table):
+        table[1:, column] = value
+        return table
+
+    return lie
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        claiming(1, np.nan),
+        claiming(1, 1e300),
+        claiming(2, 1.0),
+        claiming(2, 0.0),
+        claiming(2, 7.0),
+        claiming(4, np.inf),
+        claiming(5, 1e18),
+        claiming(5, 1e300),
+        claiming(0, 10**9),
+        lambda table: table[:0],
+        lambda table: table.T,
+        lambda table: table.astype(str),
+    ],
+)
+def test_a_devices_own_report_cannot_break_or_skew_the_summary(lie):
+    def tamper(reply):
+        if "rows" in reply.content:
+            reply.content["rows"]["vector"] = Array(lie(reply.content["rows"]["vector"].numpy()))
+            reply.content["model"] = ArrayRecord({"vector": Array(np.zeros(3))})
+        return [reply]
+
+    summary = run(devices({2: tamper}), **DIRECT)
+    honest = [RunFolder(path).summary() for path in Path("runs").glob("*-node-[0134]")]
+    assert summary["status"] == "completed"
+    assert set(load_file("server/models.safetensors")) == set("0134")
+    assert summary["bytes_sent"] <= 5 * honest[0]["bytes_sent"]
+    for figure in (
+        lambda s: s["accuracy"]["mean"],
+        lambda s: s["accuracy"]["min"],
+        lambda s: s["loss"],
+        lambda s: s["consensus_distance"],
+    ):
+        assert min(map(figure, honest)) - 1e-9 <= figure(summary) <= max(map(figure, honest)) + 1e-9
+
+
+def test_a_device_that_never_reports_does_not_hold_up_the_summary():
+    def mute(reply):
+        return [] if "rows" in reply.content else [reply]
+
+    assert set(run(devices({2: mute}), **DIRECT | {"round-timeout": 5})["reported"]) == set("0134")
+
+
+def test_a_supernode_cannot_take_anothers_place_by_its_word(caplog):
+    def pose(reply):
+        reply.content["bridge"].update(certificate=Path("certs/node-3/cert.pem").read_bytes())
+        reply.content["bridge"].update({"partition-id": 3})
+        return [reply]
+
+    summary = run(devices({2: pose}), **DIRECT | {"round-timeout": 5})
+    assert set(summary["reported"]) == set("0134")
+    assert "the key does not belong to the certificate" in caplog.text
+
+
+def test_a_restarted_device_is_asked_again_and_goes_on_from_its_checkpoint(monkeypatch):
+    restored, row, restore = [], Device.row, Device.restore
+
+    def crash_once(device):
+        if device.node == 2 and device.host.clock.round == 4 and not restored:
+            raise MemoryError
+        return row(device)
+
+    monkeypatch.setattr(Device, "row", crash_once)
+    monkeypatch.setattr(Device, "restore", lambda *a: restored.append(a[1].clock) or restore(*a))
+    monkeypatch.setattr(attend, "_SILENCE", 1)
+    summary = run(devices(), **DIRECT, **{"checkpoint-every": 3})
+    assert [clock.round for clock in restored] == [3]
+    assert summary["reported"]["2"]["round"] == 8
+
+
+def test_a_relayed_run_outlives_a_failing_device_and_resumes_after_an_outage():
+    def failing_after(count):
+        replies = iter(range(count))
+
+        def tamper(reply):
+            failed = Message(error=Error(3, "unplugged"), metadata=reply.metadata)
+            return [failed if next(replies, None) is None else reply]
+
+        return tamper
+
+    with pytest.raises(ConfigError, match="Only 0 of the nodes could go on"):
+        run(devices({node: failing_after(5) for node in range(5)}))
+    grid = devices()
+    assert run(grid, resume="server")["status"] == "completed"
+    assert_as_simulated()
+    assert len(grid.sent) == 5 * (1 + 1 + 4)  # a hello, the first vectors, and rounds 5 to 8
+
+    shutil.rmtree("server")
+    assert run(devices({0: failing_after(3)}))["reported"]["1"]["round"] == 8
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"nodes": 6}, "There are 5, but nodes=6"),
+        ({"overlay": "direct"}, "Give either certs"),
+        ({"overlay": "direct", "insecure": True}, "one has certs and the other is insecure"),
+        ({"algorithm": "centralized"}, "devices cannot run it"),
+        (DIRECT | {"dataset": "mnist", "data-dir": "nowhere"}, "There is no mnist"),
+    ],
+)
+def test_what_devices_cannot_do_is_explained(keys, words):
+    with pytest.raises(ConfigError, match=words):
+        run(devices(), **keys)
