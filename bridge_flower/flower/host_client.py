@@ -48,8 +48,7 @@ def train(message: Message, context: Context) -> Message:
     content = RecordDict({**address(sent)})
     done = host.clock.round == note["until"]
     if done and note["measure"]:
-        report = measure(plan, host, list(host.honest_models().values()))
-        content[REPORT] = record_of(asdict(report))
+        content[REPORT] = record_of(asdict(measure(plan, host)))
     return signed(Message(content, reply_to=message), done=done)
 
 

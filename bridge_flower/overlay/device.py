@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from bridge_flower.common import ConfigError, Vector
 from bridge_flower.overlay.direct import Direct, Endpoint
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.course import check_unfinished, open_course
+from bridge_flower.runtime.host import TALLIES
 from bridge_flower.runtime.mail import Mail
-from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.metrics import Row, evaluate
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import Result, RunFolder
 from bridge_flower.runtime.run import InProcess, Watch, follow
@@ -42,7 +42,10 @@ class Device(InProcess):
         # An infinite distance to a liar must not pass for our own divergence.
         finite = sorted(filter(math.isfinite, distances)) or [0.0]
         estimate = finite[(len(finite) - 1) // 2] / math.sqrt(2)
-        return replace(super().row(), consensus_distance=estimate)
+        [loss], [accuracy] = evaluate(self.plan, self.host, list(self.models().values()))
+        tallies = (self.host.tally[name] for name in TALLIES)
+        round = self.host.clock.round
+        return Row(round, float(loss), float(accuracy), float(accuracy), estimate, *tallies)
 
 
 class _DirectDevice(Device):

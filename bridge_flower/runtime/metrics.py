@@ -38,10 +38,17 @@ class Row:
     unscreened: int
 
 
-def measure(plan: Plan, host: Host, models: Sequence[Vector]) -> Report:
+def evaluate(plan: Plan, host: Host, models: Sequence[Vector]) -> tuple[Vector, Vector]:
+    """Return each model's loss and accuracy: on a sample, until the last round."""
     last = host.clock.round == plan.config.rounds
     with np.errstate(all="ignore"):
-        losses, accuracies = plan.task.evaluate(models, 0 if last else plan.config.eval_samples)
+        return plan.task.evaluate(models, 0 if last else plan.config.eval_samples)
+
+
+def measure(plan: Plan, host: Host) -> Report:
+    models = list(host.honest_models().values())
+    losses, accuracies = evaluate(plan, host, models)
+    with np.errstate(all="ignore"):
         centre = sum(models, np.zeros(plan.task.initial().shape)) / max(1, len(models))
         scatter = np.array(sum(_squared_norm(w - centre) for w in models), np.float64)
     return Report(losses, accuracies, centre, scatter, np.array([host.tally[t] for t in TALLIES]))

@@ -44,8 +44,7 @@ class InProcess:
         return round
 
     def row(self) -> Row:
-        report = measure(self.plan, self.host, list(self.models().values()))
-        return combine(self.host.clock.round, [report])
+        return combine(self.host.clock.round, [measure(self.plan, self.host)])
 
     def models(self) -> dict[int, Vector]:
         return self.host.honest_models()
