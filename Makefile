@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/bridge-flower run
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
