@@ -7,23 +7,30 @@ from bridge_flower import rules
 from bridge_flower.common import ConfigError
 
 if TYPE_CHECKING:
-    from bridge_flower.flower.attack_mod import attack_mod
-    from bridge_flower.flower.bridge_mod import bridge_mod
-    from bridge_flower.flower.screened_fedavg import ScreenedFedAvg
-    from bridge_flower.flower.strategies import DGD, Bridge, BridgeB, BridgeK, BridgeM, BridgeT
+    from bridge_flower.flower.dropin.attack_mod import attack_mod
+    from bridge_flower.flower.dropin.bridge_mod import bridge_mod
+    from bridge_flower.flower.dropin.screened_fedavg import ScreenedFedAvg
+    from bridge_flower.flower.dropin.strategies import (
+        DGD,
+        Bridge,
+        BridgeB,
+        BridgeK,
+        BridgeM,
+        BridgeT,
+    )
     from bridge_flower.runtime.simulate import simulate
 
 # Each of these is imported at first use, so that using a rule never loads Flower.
 _HOMES = {
-    "Bridge": "flower.strategies",
-    "BridgeB": "flower.strategies",
-    "BridgeK": "flower.strategies",
-    "BridgeM": "flower.strategies",
-    "BridgeT": "flower.strategies",
-    "DGD": "flower.strategies",
-    "ScreenedFedAvg": "flower.screened_fedavg",
-    "attack_mod": "flower.attack_mod",
-    "bridge_mod": "flower.bridge_mod",
+    "Bridge": "flower.dropin.strategies",
+    "BridgeB": "flower.dropin.strategies",
+    "BridgeK": "flower.dropin.strategies",
+    "BridgeM": "flower.dropin.strategies",
+    "BridgeT": "flower.dropin.strategies",
+    "DGD": "flower.dropin.strategies",
+    "ScreenedFedAvg": "flower.dropin.screened_fedavg",
+    "attack_mod": "flower.dropin.attack_mod",
+    "bridge_mod": "flower.dropin.bridge_mod",
     "simulate": "runtime.simulate",
 }
 

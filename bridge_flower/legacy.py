@@ -1,5 +1,5 @@
 """Screening for apps on `flwr.server.strategy` and `NumPyClient`."""
 
-from bridge_flower.flower.legacy import ScreenedFedAvg
+from bridge_flower.flower.dropin.legacy import ScreenedFedAvg
 
 __all__ = ["ScreenedFedAvg"]

@@ -11,7 +11,8 @@ from processes import free_ports
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.flower import attend, client_app, server_app
+from bridge_flower.flower import attend
+from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.overlay.authority import write_federation
 from bridge_flower.overlay.device import Device
 from bridge_flower.runtime.results import RunFolder

@@ -11,8 +11,8 @@ import pytest
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
 
-from bridge_flower.flower.decentralised import Decentralised
-from bridge_flower.flower.launcher import federation, flwr_run
+from bridge_flower.flower.app.launcher import federation, flwr_run
+from bridge_flower.flower.dropin.decentralised import Decentralised
 
 ROOT = Path(__file__).parent.parent
 ATTACK, KEEP_SERVER, DROP_SERVER = re.findall(

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 from bridge_flower import ConfigError, simulate
 from bridge_flower.algorithms import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
-from bridge_flower.flower import client_app, server_app
-from bridge_flower.flower.launcher import federation, flwr_run
+from bridge_flower.flower.app import client_app, server_app
+from bridge_flower.flower.app.launcher import federation, flwr_run
 from bridge_flower.overlay.relay import Relay, place
 from bridge_flower.runtime.results import RunFolder
 from bridge_flower.topology.graph import Topology

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 from bridge_flower import ConfigError, simulate
 from bridge_flower.algorithms import ALGORITHMS
 from bridge_flower.algorithms.base import Clock
-from bridge_flower.flower import client_app, server_app
+from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.checkpoint import read_checkpoint, write_checkpoint
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.host import Snapshot
@@ -85,6 +85,17 @@ def test_a_run_resumes_under_flower_on_other_hosts():
     )
     assert RunFolder(Path("cut")).summary()["bytes_sent"] == whole.summary["bytes_sent"]
     assert read_checkpoint(Path("cut"), whole.summary["identity"]).clock == Clock(20)
+
+
+@pytest.mark.parametrize(
+    "stored", sorted((Path(__file__).parent / "released").iterdir()), ids=lambda path: path.name
+)
+def test_a_run_stored_in_a_released_format_resumes(stored):
+    """These folders are never remade: users have their like."""
+    resumed, whole = simulate(resume=shutil.copytree(stored, "old")), simulate(**KEYS)
+    assert RunFolder(resumed.out).rows()[:4] == RunFolder(stored).rows()[:4]
+    for node, w in whole.models.items():
+        np.testing.assert_allclose(resumed.models[node], w, rtol=0, atol=1e-5)
 
 
 def test_all_of_an_algorithms_state_is_kept():

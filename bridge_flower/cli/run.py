@@ -39,7 +39,7 @@ def run(
 
 def _simulate(arguments: list[str], in_process: bool, resume: Path | None) -> dict[str, Any]:
     from bridge_flower.cli import display
-    from bridge_flower.flower.launcher import run_in_flower
+    from bridge_flower.flower.app.launcher import run_in_flower
     from bridge_flower.overlay.wiring import check_all_at_once
     from bridge_flower.runtime.config_text import config_of, parse_assignments, read_keys
     from bridge_flower.runtime.plan import make_plan

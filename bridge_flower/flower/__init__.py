@@ -1,1 +1,1 @@
-"""All that touches Flower: strategies, client mods, the bundled app and its launcher."""
+"""All that touches Flower. The modules here serve both the bundled app and the drop-ins."""

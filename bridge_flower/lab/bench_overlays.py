@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.flower.app_file import app_file
+from bridge_flower.flower.app.app_file import app_file
+from bridge_flower.flower.app.launcher import flwr_run
 from bridge_flower.flower.crew import free_addresses
-from bridge_flower.flower.launcher import flwr_run
 from bridge_flower.lab.timing import Cost
 from bridge_flower.overlay.authority import write_federation
 from bridge_flower.runtime.config import make_config

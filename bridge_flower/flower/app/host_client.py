@@ -5,8 +5,8 @@ from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 
+from bridge_flower.flower.app.plans import plan_in
 from bridge_flower.flower.crew import endpoint_of
-from bridge_flower.flower.plans import plan_in
 from bridge_flower.flower.records import (
     NOTE,
     address,

@@ -3,12 +3,12 @@
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from bridge_flower.flower.briefing import Briefing
-from bridge_flower.flower.models import model_key, without
+from bridge_flower.flower.dropin.briefing import Briefing
+from bridge_flower.flower.dropin.models import model_key, without
+from bridge_flower.flower.dropin.user_direct import train_directly
+from bridge_flower.flower.dropin.user_node import UserNode
 from bridge_flower.flower.records import NOTE, entry, is_ours, packets_from, signed
 from bridge_flower.flower.seating import introduce, plain_errors
-from bridge_flower.flower.user_direct import train_directly
-from bridge_flower.flower.user_node import UserNode
 
 _MODEL, _SESSION = f"{NOTE}.model", f"{NOTE}.session"
 

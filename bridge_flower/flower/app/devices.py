@@ -11,11 +11,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.flower.app.device_client import MODEL, ROWS
+from bridge_flower.flower.app.plans import plan_records
 from bridge_flower.flower.attend import attend
 from bridge_flower.flower.crew import Crew, muster
-from bridge_flower.flower.device_client import MODEL, ROWS
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
-from bridge_flower.flower.plans import plan_records
 from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, unseal
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.screening import admit

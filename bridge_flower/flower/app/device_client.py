@@ -6,8 +6,8 @@ from flwr.app import Context, Message, RecordDict
 from safetensors.numpy import load_file
 
 from bridge_flower.algorithms.base import Clock
+from bridge_flower.flower.app.plans import plan_in
 from bridge_flower.flower.federation import logger
-from bridge_flower.flower.plans import plan_in
 from bridge_flower.flower.records import NOTE, address, packets_from, seal, signed, unseal
 from bridge_flower.overlay.device import Device, run_device
 from bridge_flower.overlay.site import Site

@@ -13,10 +13,11 @@ from flwr.serverapp.strategy import Result
 
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.attend import attend
-from bridge_flower.flower.briefing import Briefing, describe_rule, make_algorithm
 from bridge_flower.flower.crew import Crew, muster, overlay_options
+from bridge_flower.flower.dropin.briefing import Briefing, describe_rule, make_algorithm
+from bridge_flower.flower.dropin.models import local_keys, model_in, without
+from bridge_flower.flower.dropin.user_direct import histories
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
-from bridge_flower.flower.models import local_keys, model_in, without
 from bridge_flower.flower.records import NOTE
 from bridge_flower.flower.reported import Aggregator, aggregate_metrics
 from bridge_flower.flower.routing import RelayStrategy
@@ -30,7 +31,6 @@ from bridge_flower.flower.screening import (
     tolerated,
 )
 from bridge_flower.flower.seating import Hello
-from bridge_flower.flower.user_direct import histories
 from bridge_flower.overlay.relay import Relay
 from bridge_flower.rules import Median, Rule
 from bridge_flower.runtime.fit import cautions, check_connected, check_degrees

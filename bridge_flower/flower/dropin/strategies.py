@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bridge_flower.flower.decentralised import Decentralised, Graph
+from bridge_flower.flower.dropin.decentralised import Decentralised, Graph
 from bridge_flower.flower.screening import checked_rule
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from bridge_flower.flower.app_file import app_file
+from bridge_flower.flower.app.app_file import app_file
 from bridge_flower.runtime.course import check_unfinished, open_course
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.plan import Plan

@@ -23,8 +23,8 @@ publisher = "bridge-flower"
 fab-include = ["pyproject.toml"]
 
 [tool.flwr.app.components]
-serverapp = "bridge_flower.flower.server_app:app"
-clientapp = "bridge_flower.flower.client_app:app"
+serverapp = "bridge_flower.flower.app.server_app:app"
+clientapp = "bridge_flower.flower.app.client_app:app"
 
 [tool.flwr.app.config]
 """

@@ -3,7 +3,7 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from bridge_flower.flower import device_client, host_client
+from bridge_flower.flower.app import device_client, host_client
 from bridge_flower.flower.records import NOTE
 from bridge_flower.flower.seating import introduce, plain_errors
 

@@ -9,9 +9,9 @@ from flwr.app import ArrayRecord, Message
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.flower.briefing import Briefing, make_algorithm, read_rule
-from bridge_flower.flower.flat import agreed_ties, flatten, unflatten
-from bridge_flower.flower.models import model_in, without
+from bridge_flower.flower.dropin.briefing import Briefing, make_algorithm, read_rule
+from bridge_flower.flower.dropin.flat import agreed_ties, flatten, unflatten
+from bridge_flower.flower.dropin.models import model_in, without
 from bridge_flower.flower.screening import admit
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError

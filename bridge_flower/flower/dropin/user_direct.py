@@ -10,9 +10,9 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from safetensors.numpy import save
 
 from bridge_flower.flower.crew import endpoint_of
+from bridge_flower.flower.dropin.user_node import UserNode
 from bridge_flower.flower.federation import logger
 from bridge_flower.flower.records import NOTE, arrays_of, entry, record_of
-from bridge_flower.flower.user_node import UserNode
 from bridge_flower.overlay.direct import Direct
 from bridge_flower.overlay.site import Site
 from bridge_flower.overlay.wiring import Wiring

@@ -7,8 +7,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
+from bridge_flower.flower.dropin.models import local_keys, model_in
 from bridge_flower.flower.federation import AskedGrid, Questions, logger, wait_for_nodes
-from bridge_flower.flower.models import local_keys, model_in
 from bridge_flower.flower.reported import aggregate_metrics
 from bridge_flower.flower.screening import (
     admit,

@@ -8,10 +8,10 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.flower.app.host_client import REPORT, SNAPSHOT
+from bridge_flower.flower.app.plans import plan_records
 from bridge_flower.flower.crew import Crew, muster
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
-from bridge_flower.flower.host_client import REPORT, SNAPSHOT
-from bridge_flower.flower.plans import plan_records
 from bridge_flower.flower.records import NOTE, PROTOCOL, arrays_of, entry, packets_from, record_of
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.seating import Hello, problem_with

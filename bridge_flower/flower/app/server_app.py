@@ -4,9 +4,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.devices import Devices
+from bridge_flower.flower.app.devices import Devices
+from bridge_flower.flower.app.hosts import Hosts
 from bridge_flower.flower.federation import AskedGrid, is_deployment, logger
-from bridge_flower.flower.hosts import Hosts
 from bridge_flower.runtime.config import DEFAULTS
 from bridge_flower.runtime.config_text import config_of
 from bridge_flower.runtime.metrics import Row

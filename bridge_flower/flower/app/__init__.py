@@ -1,0 +1,1 @@
+"""The bundled Flower app, for simulated and real SuperNodes, and its launcher."""

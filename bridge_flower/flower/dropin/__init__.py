@@ -1,0 +1,1 @@
+"""Strategies and client mods for a Flower app of the user's own."""
