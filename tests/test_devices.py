@@ -20,7 +20,7 @@ from bridge_flower.runtime.results import RunFolder
 pytestmark = pytest.mark.usefixtures("server")
 
 KEYS = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 8, "eval-every": 4}
-DIRECT = {"overlay": "direct", "certs": "certs/watcher", "round-grace": 30}
+DIRECT = {"overlay": "direct", "certs": "certs/watcher"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,9 @@ def devices(tamper=None):
 
 
 def run(grid, **keys):
-    server_app.app(grid, Context(1, 1, {}, RecordDict(), KEYS | {"out": "server"} | keys))
+    server_app.app(
+        grid, Context(1, 1, {}, RecordDict(), KEYS | {"out": "server", "round-grace": 30} | keys)
+    )
     return RunFolder(Path("server")).summary()
 
 
@@ -108,7 +110,49 @@ def test_a_device_that_never_reports_does_not_hold_up_the_summary():
     def mute(reply):
         return [] if "rows" in reply.content else [reply]
 
-    assert set(run(devices({2: mute}), **DIRECT | {"round-timeout": 5})["reported"]) == set("0134")
+    assert set(run(devices({2: mute}), **DIRECT | {"round-timeout": 2})["reported"]) == set("0134")
+
+
+@pytest.mark.parametrize("overlay", [{}, DIRECT], ids=["relay", "direct"])
+def test_a_run_starts_without_b_of_its_supernodes(overlay):
+    grid = devices()
+    grid.get_node_ids = lambda: grid.ids[:2] + grid.ids[3:]
+    assert set(run(grid, **overlay)["reported"]) == set("0134")
+
+
+def test_a_silent_supernode_does_not_hold_the_relay_to_its_timeout():
+    def mute(reply):
+        return [] if "rows" in reply.content else [reply]
+
+    keys = {"round-grace": 0.5, "round-timeout": 10**5, "rounds": 2}
+    assert set(run(devices({2: mute}), **keys)["reported"]) == set("0134")
+
+
+def test_the_relay_does_not_pass_on_a_liars_bulk():
+    def bloat(reply):
+        if record := reply.content.get("bridge.from.2"):
+            record["vector"] = Array("x" * 10**6, (), "", record["vector"].data)
+        return [reply]
+
+    grid = devices({2: bloat})
+    run(grid, rounds=2)
+    relayed = [m.content["bridge.from.2"] for m in grid.sent if "bridge.from.2" in m.content]
+    assert {record["vector"].dtype for record in relayed} == {"float32"}
+
+
+def test_a_device_refuses_to_go_on_with_other_data_and_says_when_it_learns_alone(caplog):
+    grid = devices()
+    for node, id in enumerate(grid.ids):
+        np.savez(f"{node}.npz", x=np.eye(3 + (node == 2)), y=np.arange(3 + (node == 2)))
+        grid.contexts[id].node_config["data"] = f"{node}.npz"
+    run(grid, rounds=1)
+    assert "No neighbour sent 50 finite parameters" in caplog.text
+
+    for path in [Path("server"), *Path("runs").iterdir()]:
+        RunFolder(path).update_summary(status="interrupted")
+    np.savez("0.npz", x=np.ones((3, 3)), y=np.arange(3))
+    run(grid, rounds=1, resume="server")
+    assert "is from another config: its data is '3 samples" in caplog.text
 
 
 def test_a_supernode_cannot_take_anothers_place_by_its_word(caplog):
@@ -162,7 +206,7 @@ def test_a_relayed_run_outlives_a_failing_device_and_resumes_after_an_outage():
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"nodes": 6}, "There are 5, but nodes=6"),
+        ({"nodes": 7}, "There are 5, but nodes=7"),
         ({"overlay": "direct"}, "Give either certs"),
         ({"overlay": "direct", "insecure": True}, "one has certs and the other is insecure"),
         ({"algorithm": "centralized"}, "devices cannot run it"),

@@ -20,6 +20,7 @@ from bridge_flower.overlay import wire
 from bridge_flower.overlay.authority import Authority
 from bridge_flower.overlay.direct import Direct, Endpoint, LostError, Stopped
 from bridge_flower.overlay.identity import tls_name
+from bridge_flower.overlay.link import Link
 from bridge_flower.overlay.transport import call, dial, serve
 from bridge_flower.overlay.watcher import Watcher
 from bridge_flower.overlay.wiring import Pace, run_id, wire_up
@@ -42,7 +43,9 @@ class Recorder:
         return {self.node: np.resize(np.float32([self.node, self.clock.round]), self.size)}
 
     def step(self, remote):
-        self.heard[self.clock.round] = {sender: int(w[1]) for sender, w in remote.items()}
+        self.heard[self.clock.round] = {
+            sender: int(w[1]) for sender, w in remote.items() if w is not None
+        }
         self.work(self.clock.round)
         self.clock = Clock(self.clock.round + 1)
 
@@ -338,6 +341,43 @@ def test_only_the_watcher_of_this_run_can_follow_and_stop_it(network):
         assert not direct.outbox.stop_asked
         watcher.stop()
         assert isinstance(waiting.exception(30), Stopped)
+
+
+def test_a_stop_reaches_a_node_that_was_still_starting(network):
+    net = network(nx.path_graph(2))
+    with Watcher("test", {"0": net.addresses[0]}, net.authority.watcher()) as watcher:
+        assert watcher.stop(expected=["0"]) == set()
+    assert isinstance(net.start(0, Recorder(0)).exception(60), Stopped)
+
+
+def test_a_neighbour_that_is_always_late_loses_its_grace(network, monkeypatch):
+    def late(requests, context):
+        for request in requests:
+            time.sleep(0.25)
+            yield from answer(wire.read_request(RUN, request).round)
+
+    wasted, end_exchange = [], Link.end_exchange
+    monkeypatch.setattr(
+        Link,
+        "end_exchange",
+        lambda link: wasted.append(link.worth_waiting_for) or end_exchange(link),
+    )
+    net = network(nx.complete_graph(3), rounds=30, round_grace=0.2, round_timeout=2)
+    net.impersonate(2, late)
+    futures = [net.start(node, Recorder(node, lambda round: time.sleep(0.1))) for node in (0, 1)]
+    assert_in_step([future.result(60) for future in futures], others=[2], rounds=30)
+    assert 1 <= sum(wasted) <= 2 * 6
+
+
+def test_an_empty_answer_does_not_make_a_quorum(network):
+    def empty(requests, context):
+        for request in requests:
+            yield from answer(wire.read_request(RUN, request).round, wire.bundle([[]]))
+
+    net = network(nx.complete_graph(3), rounds=5, round_grace=0, round_timeout=3)
+    net.impersonate(2, empty)
+    futures = [net.start(0, Recorder(0)), net.start(1, Recorder(1, lambda round: time.sleep(0.1)))]
+    assert_in_step([future.result(60) for future in futures], rounds=5)
 
 
 def test_a_second_copy_of_a_node_cannot_share_its_port(network):

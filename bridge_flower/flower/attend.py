@@ -60,7 +60,8 @@ def attend(grid: AskedGrid, crew: Crew, messages: list[Message], rounds: int) ->
             _wait(grid, crew, errands, watcher, rounds)
         except BaseException as error:
             if isinstance(error, Exception) or _stopped_on_purpose(parent):
-                watcher.stop()
+                running = [e.name for e in errands if not e.reply and not e.problem]
+                watcher.stop([] if crew.lent else running)  # a simulation's hosts end with it
             raise
     return [errand.reply for errand in errands if errand.reply]
 
@@ -79,19 +80,23 @@ def _wait(
 ) -> None:
     pace, hosts = crew.wirings[0].pace, len(crew.wirings)
     quorum, deadline, shown = max(1, hosts - pace.faults), math.inf, ""
+    max_sends = 1 if pace.lockstep else _MAX_SENDS
     unseen_until = time.monotonic() + 2 * _SILENCE
     while time.monotonic() < deadline and (waiting := [e for e in errands if not e.reply]):
         online = set(grid.get_node_ids())
         for errand in waiting:
-            errand.tend(grid, online, 1 if pace.lockstep else _MAX_SENDS)
+            errand.tend(grid, online, max_sends)
         failed = [errand for errand in waiting if errand.problem and not errand.reply]
+        if len(failed) < len(errands):  # while some node runs, the others get all their tries
+            failed = [errand for errand in failed if errand.sends >= max_sends]
         if len(errands) - len(failed) < quorum:
             # One that merely lost its neighbours does not know why.
             cause = min(failed, key=lambda e: "cannot hear" in e.problem, default=None)
             why = f"Node {cause.name}: {cause.problem}." if cause else "Each needs its own place."
             raise ConfigError(f"Too few of the {hosts} nodes can run. {why}")
         if sum(bool(errand.reply) for errand in errands) >= quorum:
-            deadline = min(deadline, time.monotonic() + pace.round_timeout)
+            # An honest node may wait out its last round, and then stay as long for its neighbours.
+            deadline = min(deadline, time.monotonic() + 3 * pace.round_timeout)
 
         progress = watcher.progress()
         for errand in errands:

@@ -54,16 +54,33 @@ class AskedGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        return self.gather(messages, math.inf if timeout is None else timeout)
+
+    def gather(
+        self, messages: Iterable[Message], timeout: float, spare: int = 0, grace: float = 0
+    ) -> list[Message]:
+        """Return the replies that come in time.
+
+        Once all but `spare` are in, the rest get as long again as those took, and `grace`.
+        """
         started = time.monotonic()
-        deadline = math.inf if timeout is None else started + timeout
-        sent = [(id, message) for message in messages for id in self.push(message)]
+        deadline = started + timeout
+        waiting = {id: message for message in messages for id in self.push(message)}
         replies = []
-        for id, message in sent:
-            while (reply := self.pull(id, message)) is None and time.monotonic() < deadline:
-                time.sleep(min(1.0, 0.002 + (time.monotonic() - started) / 50))
-            if reply is not None:
-                replies.append(reply)
-        return replies
+        while True:
+            late, unanswered = time.monotonic() >= deadline, 0
+            for id, message in list(waiting.items()):
+                if reply := self.pull(id, message):
+                    replies.append(reply)
+                    del waiting[id]
+                elif (unanswered := unanswered + 1) > spare and not late:
+                    break  # we must wait in any case, and each pull is a call
+            if late or not waiting:
+                return replies
+            now = time.monotonic()
+            if len(waiting) <= spare:
+                deadline = min(deadline, now + (now - started) + grace)
+            time.sleep(min(1.0, 0.002 + (now - started) / 50))
 
     def push(self, message: Message) -> list[str]:
         """Send one message, and return its id, unless the SuperLink refused it."""

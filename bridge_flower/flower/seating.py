@@ -18,6 +18,7 @@ from bridge_flower.rules.npy import MalformedError
 
 NO_MOD = "it does not come from bridge_mod. Make the app as ClientApp(mods=[bridge_mod])"
 _MOD_FIRST = ". The app needs an @app.train(), and ClientApp(mods=[bridge_mod]) with it first"
+_GRACE = 30.0
 
 Claim = TypeVar("Claim")
 
@@ -32,6 +33,7 @@ class Hello:
 
     grid: AskedGrid
     ids: list[int]
+    """A negative one holds the place of a SuperNode that is not connected."""
     usual: dict[str, Any]
     faults: int
     timeout: float
@@ -40,9 +42,13 @@ class Hello:
         """Return what `read` makes of each answer. Refuse to start if too many are unusable."""
         records = self.usual | {NOTE: ConfigRecord({"protocol": PROTOCOL, "hello": True, **note})}
         questions = Questions()
-        messages = [Message(RecordDict(records), id, MessageType.TRAIN) for id in self.ids]
-        replies = self.grid.send_and_receive(questions.ask(messages), timeout=self.timeout)
-        claims, problems = {}, dict.fromkeys(self.ids, "none came in time")
+        messages = [
+            Message(RecordDict(records), id, MessageType.TRAIN) for id in self.ids if id > 0
+        ]
+        spare = self.faults - (len(self.ids) - len(messages))
+        replies = self.grid.gather(questions.ask(messages), self.timeout, spare, _GRACE)
+        problems = {id: "none came in time" if id > 0 else "it is not connected" for id in self.ids}
+        claims = {}
         for sender, reply in questions.answers(replies).items():
             try:
                 if problem := problem_with(reply):

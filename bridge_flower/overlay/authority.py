@@ -108,11 +108,21 @@ def write_federation(
             holders["superlink"] = authority.superlink(superlink, days)
         holders |= {f"node-{quote(name, safe='')}": authority.node(name, days) for name in nodes}
         for holder, credentials in holders.items():
+            if holder == "superlink" and (folder / holder).exists():
+                _check_hosts(folder / holder, superlink)
             if not (folder / holder).exists():
                 files = dict(zip(FILES, vars(credentials).values(), strict=True))
                 yield _write(folder / holder, files | (_supernode() if credentials.node else {}))
     except OSError as error:
         raise ConfigError(f"Cannot use {error.filename} ({error.strerror}).") from None
+
+
+def _check_hosts(folder: Path, hosts: Sequence[str]) -> None:
+    certificate = x509.load_pem_x509_certificate(Credentials.load(folder).certificate)
+    covered = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    for host in hosts:
+        if _host(host) not in list(covered):
+            raise ConfigError(f"{folder} does not cover {host}. Remove it, and name every host.")
 
 
 def _load(home: Path) -> Authority:

@@ -8,7 +8,8 @@ import numpy as np
 
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.overlay.direct import Direct, Endpoint
+from bridge_flower.overlay.direct import Direct, Endpoint, LostError
+from bridge_flower.overlay.transport import logger
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.course import check_unfinished, open_course
 from bridge_flower.runtime.host import TALLIES
@@ -39,6 +40,9 @@ class Device(InProcess):
         with np.errstate(all="ignore"):
             others = Mail(self.heard, like=self.sent).valid.values()
             distances = [float(np.linalg.norm(other - self.sent)) for other in others]
+        if self.heard and not others and (warning := self._unlike()) not in self.plan.warnings:
+            logger.warning(warning)
+            self.plan.warnings.append(warning)
         # An infinite distance to a liar must not pass for our own divergence.
         finite = sorted(filter(math.isfinite, distances)) or [0.0]
         estimate = finite[(len(finite) - 1) // 2] / math.sqrt(2)
@@ -46,6 +50,12 @@ class Device(InProcess):
         tallies = (self.host.tally[name] for name in TALLIES)
         round = self.host.clock.round
         return Row(round, float(loss), float(accuracy), float(accuracy), estimate, *tallies)
+
+    def _unlike(self) -> str:
+        return (
+            f"No neighbour sent {self.sent.size} finite parameters, so this node learnt alone, and "
+            "its consensus distance means nothing. All devices need samples of the same shape."
+        )
 
 
 class _DirectDevice(Device):
@@ -83,7 +93,12 @@ def run_device(
         open_course(plan, folder, node=wiring.name) as course,
         Direct(wiring, endpoint, device.sent.nbytes, plan.config.rounds) as device.direct,
     ):
-        result = follow(course, device, watch)
+        try:
+            result = follow(course, device, watch)
+        except (KeyboardInterrupt, LostError):
+            if course.rows and plan.config.checkpoint_every:
+                course.save(device.snapshot())
+            raise
         if result.summary["status"] == "completed":
             device.direct.leave(device.host)
     return result

@@ -13,7 +13,7 @@ from bridge_flower.overlay.identity import Credentials
 from bridge_flower.overlay.link import Link
 from bridge_flower.overlay.outbox import Outbox
 from bridge_flower.overlay.transport import logger
-from bridge_flower.overlay.wire import bundle, bundle_limit, encode, unbundle
+from bridge_flower.overlay.wire import bundle, encode
 from bridge_flower.overlay.wiring import Wiring, run_id
 
 _CLOSING_ROUNDS = 10
@@ -59,8 +59,7 @@ class Direct:
         )
         self._links: dict[str, Link] = {}
         for neighbour in wiring.neighbours:
-            limit = bundle_limit(len(neighbour.speaks), vector_bytes)
-            link = Link(run, wiring.name, neighbour.name, limit, self._end, self._changed)
+            link = Link(run, wiring.name, neighbour, vector_bytes, self._end, self._changed)
             self._links[neighbour.name] = link
             if neighbour.address:
                 link.connect(neighbour.address, endpoint.credentials)
@@ -88,10 +87,9 @@ class Direct:
         self._wait(clock, pace.round_timeout, 0 if pace.staleness else pace.round_grace)
         heard: dict[int, Packet] = {}
         with self._changed:
-            for neighbour in self._wiring.neighbours:
-                link, nodes = self._links[neighbour.name], neighbour.speaks
-                if link.held and link.fresh and link.held.clock.exchange == clock.exchange:
-                    heard |= zip(nodes, unbundle(link.held.payload, len(nodes)), strict=True)
+            for link in self._links.values():
+                heard |= link.packets
+                link.end_exchange()
         host.step(heard)
         target = min(self._frontier(), self._end.round - _CLOSING_ROUNDS)
         if target > host.clock.round + pace.staleness:
@@ -140,16 +138,15 @@ class Direct:
                 now, missing = time.monotonic(), [link for link in links if not link.fresh]
                 if pace.lockstep and any(link.held and link.problem for link in missing):
                     raise self._lost()
-                if len(links) - len(missing) >= quorum:
+                if quorate := not missing or sum(link.counts for link in links) >= quorum:
                     self._waited_in_vain, deadline = 0, min(deadline, now + grace)
-                    # One that missed the last exchange gets no grace: it cannot set our pace.
-                    awaited = any(link.idle_for <= 1 for link in missing)
+                    awaited = any(link.worth_waiting_for for link in missing)
                     if not awaited or self._frontier() > clock.round + pace.staleness:
                         return
                 if now >= deadline:
                     break
                 self._changed.wait(min(deadline - now, threading.TIMEOUT_MAX))
-            if len(links) - len(missing) < quorum:
+            if not quorate:
                 self._waited_in_vain += timeout
                 if self._waited_in_vain >= pace.join_timeout:
                     raise self._lost()

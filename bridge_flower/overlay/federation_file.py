@@ -45,13 +45,13 @@ class Federation:
 def read_federation(path: Path) -> Federation:
     keys = {spelled(key): value for key, value in read_keys(path).items()}
     addresses = _addresses(path, keys.pop("addresses", None))
-    name, edges = keys.pop("run", "run"), keys.pop("edges", None)
+    name, edges = keys.pop("run", "") or "run", keys.pop("edges", None)
     for key in keys.keys() & _DEVICES_OWN:
         if keys[key] != DEFAULTS.keys()[key]:
             raise ConfigError(f"{key} is each device's own affair. Remove it from {path}.")
     if str(keys.get("topology")).lower().endswith(SUFFIX):  # the two files travel together
         keys["topology"] = path.parent / Path(keys["topology"]).expanduser()
-    config = make_config({"overlay": "direct", "nodes": len(addresses)}, keys)
+    config = make_config({"overlay": "direct", "nodes": len(addresses), "byzantine": 0}, keys)
     if config.overlay != "direct" or config.nodes != len(addresses):
         raise ConfigError(
             f"Peers talk directly, one at each address. Remove overlay and nodes from {path}."

@@ -6,12 +6,16 @@ import threading
 import grpc
 
 from bridge_flower.algorithms.base import Clock
+from bridge_flower.attacks.base import Packet
 from bridge_flower.overlay.identity import Credentials, tls_name
 from bridge_flower.overlay.transport import call, dial, logger
-from bridge_flower.overlay.wire import Answer, read_answer, request
+from bridge_flower.overlay.wire import Answer, bundle_limit, read_answer, request, unbundle
+from bridge_flower.overlay.wiring import Neighbour
 from bridge_flower.rules.npy import MalformedError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_LONGEST_BAN = 64
+_MOST_LOGGED = 10
 
 
 class Link:
@@ -22,32 +26,67 @@ class Link:
     """
 
     def __init__(
-        self, run: bytes, own: str, name: str, limit: int, end: Clock, changed: threading.Condition
+        self,
+        run: bytes,
+        own: str,
+        neighbour: Neighbour,
+        vector_bytes: int,
+        end: Clock,
+        changed: threading.Condition,
     ) -> None:
-        self._run, self._own, self._name, self._limit, self._end = run, own, name, limit, end
+        self._run, self._own, self._name, self._end = run, own, neighbour.name, end
+        self._nodes = neighbour.speaks
+        self._limit = bundle_limit(len(neighbour.speaks), vector_bytes)
         self._changed = changed
         self._closed = threading.Event()
         self._channel: grpc.Channel | None = None
         self._oldest = self._now = self._asked_in = Clock(-1)
-        self._logged = ""
+        self._logged: set[str] = set()
+        self._packets: dict[int, Packet] = {}
+        self._idle_for = 2  # exchanges since it answered; until it is dialled, too many
+        self._misses = self._ignored_for = 0
         self.held: Answer | None = None
-        self.idle_for = 2  # until it is dialled, it is not worth waiting for
-        """How many exchanges have begun since the neighbour last answered."""
         self.problem = "it has no address"
         """Why the neighbour cannot be heard; empty while it can."""
 
     def connect(self, address: str, credentials: Credentials | None) -> None:
         self._channel = dial(address, tls_name(self._name), credentials)
-        self.idle_for, self.problem = 0, "it has not answered"
+        self._idle_for, self.problem = 0, "it has not answered"
         threading.Thread(target=self._keep_fetching, args=[self._channel], daemon=True).start()
 
     def want(self, oldest: Clock, now: Clock) -> None:
-        self.idle_for += now != self._now
+        self._idle_for += now != self._now
         self._oldest, self._now = oldest, now
 
     @property
     def fresh(self) -> bool:
         return self.held is not None and self.held.clock >= self._oldest
+
+    @property
+    def packets(self) -> dict[int, Packet]:
+        """What the neighbour's nodes have sent that is of use in this exchange."""
+        alike = self.held and self.fresh and self.held.clock.exchange == self._now.exchange
+        return self._packets if alike else {}
+
+    @property
+    def counts(self) -> bool:
+        """Whether it counts towards a quorum. An empty answer would leave us short of vectors."""
+        said = any(packet is not None for packet in self.packets.values())
+        return said if self._nodes else self.fresh
+
+    @property
+    def worth_waiting_for(self) -> bool:
+        return not self.fresh and self._idle_for <= 1 and not self._ignored_for
+
+    def end_exchange(self) -> None:
+        """Each time that a neighbour misses its grace, it goes without for twice as long."""
+        if self.fresh:
+            self._misses = self._ignored_for = 0
+        elif self.worth_waiting_for:
+            self._misses += 1
+            self._ignored_for = min(2**self._misses, _LONGEST_BAN)
+        elif self._ignored_for:
+            self._ignored_for -= 1
 
     def close(self) -> None:
         with self._changed:
@@ -97,16 +136,18 @@ class Link:
         return None
 
     def _hold(self, answer: Answer) -> None:
+        packets = dict(zip(self._nodes, unbundle(answer.payload, len(self._nodes)), strict=True))
         with self._changed:
-            self.held, self.idle_for, self.problem = answer, 0, ""
+            self.held, self._packets, self._idle_for, self.problem = answer, packets, 0, ""
             self._changed.notify_all()
 
     def _note(self, problem: str) -> None:
         with self._changed:
-            news = problem != self._logged and not self._closed.is_set()
+            news = problem not in self._logged and len(self._logged) < _MOST_LOGGED
+            news = news and not self._closed.is_set()
             if news and (self.held or problem != "it is not reachable"):  # it may start later
                 logger.warning("Node %s is not heard: %s.", self._name, problem)
-                self._logged = problem
+                self._logged.add(problem)
             self.problem = problem
             self._changed.notify_all()
 

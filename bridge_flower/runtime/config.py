@@ -72,7 +72,7 @@ def _auto(value: object) -> object:
 
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
-Seconds = Annotated[float, Field(ge=0, le=1e6)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Location = Annotated[str, AfterValidator(_absolute)]
 
 
@@ -159,8 +159,11 @@ class Config(BaseModel):
     round_timeout: Seconds = Field(
         60.0, description="The most seconds that a device waits for its neighbours in a round."
     )
-    round_grace: Seconds = Field(
-        1.0, description="Seconds that it waits for the last b, once it has heard all the others."
+    round_grace: float = Field(
+        1.0,
+        ge=0,
+        le=1e6,
+        description="Seconds that it waits for the last b, once it has heard all the others.",
     )
     join_timeout: Seconds = Field(
         600.0, description="Seconds without enough neighbours after which a device gives up."

@@ -73,7 +73,8 @@ class Plan:
         """What decides the result. Defaults are left out, so that a new key changes nothing."""
         usual, ignored = DEFAULTS.keys(), CIRCUMSTANCES | {"topology"}
         keys = {k: v for k, v in self.config.keys().items() if k not in ignored and v != usual[k]}
-        return keys | {"topology": self.topology.digest()}
+        own = {"data": self.task.data.train.digest()} if self.own_data else {}
+        return keys | {"topology": self.topology.digest()} | own
 
     @property
     def eval_every(self) -> int:
@@ -210,7 +211,7 @@ def _unused_keys(config: Config, named_graph: bool, has_scale: bool) -> Iterator
     if config.partition != "dirichlet":
         unused["dirichlet_alpha"] = f"partition={config.partition}"
     if config.overlay != "direct":
-        for key in ("certs", "insecure", "round_grace", "join_timeout"):
+        for key in ("certs", "insecure", "join_timeout"):
             unused[key] = f"overlay={config.overlay}"
     if config.dataset == "digits":
         unused["data_dir"] = unused["download"] = "dataset=digits"

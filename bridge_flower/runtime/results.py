@@ -141,6 +141,8 @@ class RunFolder:
     def _append(self, values: tuple[object, ...] | list[str]) -> None:
         with (self.path / "metrics.csv").open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerow(values)
+            file.flush()
+            os.fsync(file.fileno())  # no checkpoint may outlive the rows before it
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -42,6 +42,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.images.data)
+        digest.update(self.labels.data)
+        return f"{len(self)} samples, {digest.hexdigest()[:16]}"
+
     def batches(self, rows: Indices) -> Iterator[tuple[Vector, NDArray[np.int64]]]:
         """Yield some rows' pixels from 0 to 1, and labels, in pieces of bounded memory."""
         for start in range(0, len(rows), _SAMPLES_AT_ONCE):

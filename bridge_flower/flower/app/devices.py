@@ -16,7 +16,7 @@ from bridge_flower.flower.app.plans import plan_records
 from bridge_flower.flower.attend import attend
 from bridge_flower.flower.crew import Crew, muster
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
-from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, unseal
+from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, seal, unseal
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.screening import admit
 from bridge_flower.flower.seating import Hello
@@ -35,13 +35,15 @@ class Devices(RelayStrategy):
         config = plan.config
         if plan.algorithm.pools_data:
             raise ConfigError(f"{config.algorithm} pools the data, so devices cannot run it.")
-        self._ids = wait_for_nodes(grid, expected=config.nodes)
-        if len(self._ids) != config.nodes or config.hosts not in (0, config.nodes):
-            raise ConfigError(
-                f"A real SuperNode is one node. There are {len(self._ids)}, but nodes="
-                f"{config.nodes} and hosts={config.hosts}. Set nodes={len(self._ids)} and hosts=0."
-            )
         self._faults = min(config.b, (config.nodes - 1) // 2)
+        ids = wait_for_nodes(grid, expected=config.nodes)
+        absent = config.nodes - len(ids)
+        if not 0 <= absent <= self._faults or config.hosts not in (0, config.nodes):
+            raise ConfigError(
+                f"A real SuperNode is one node. There are {len(ids)}, but nodes={config.nodes} and "
+                f"hosts={config.hosts}. Start all but at most b of them, or correct the keys."
+            )
+        self._ids = [*ids, *range(-absent, 0)]
         self._crew: Crew | None = None
         self._clock: Clock | None = None
         self._rounds: list[int] = []
@@ -63,7 +65,8 @@ class Devices(RelayStrategy):
             hello = Hello(self._grid, self._ids, {}, self._faults, config.join_timeout)
             relay = Relay[ArrayRecord](plan.topology, [[node] for node in plan.nodes])
             if config.overlay == "direct":
-                self._crew = muster(hello, self._run, plan.topology, relay.placement, config)
+                attempt = secrets.token_hex(8)  # so that an old stop cannot end a resumed run
+                self._crew = muster(hello, attempt, plan.topology, relay.placement, config)
             self._seat(relay, self._crew.node_ids if self._crew else hello.seats())
             started = time.perf_counter()
             if self._crew:
@@ -77,7 +80,9 @@ class Devices(RelayStrategy):
             for round in plan.evaluations():
                 if not course.over:
                     course.add(merged_row(round, self._believable(), self._faults))
-            if len(self._models) < config.nodes - self._faults and not diverged(course.rows):
+            # A liar may have kept its model back while an honest node was left behind.
+            least = max(1, config.nodes - 2 * self._faults)
+            if len(self._models) < least and not diverged(course.rows):
                 raise ConfigError(f"Only {len(self._models)} of the {config.nodes} nodes finished.")
             honest = {n: w for n, w in self._models.items() if n not in plan.adversary.faulty}
             models = {node: parts.source[0] for node, parts in admit(None, honest).items()}
@@ -95,13 +100,14 @@ class Devices(RelayStrategy):
                 self._models[node] = [w]
         claimed = [entry(content, NOTE, "round") for content in contents.values()]
         self._rounds = sorted((r for r in claimed if isinstance(r, int)), reverse=True)
-        packets = {n: p for node, c in contents.items() for n, p in packets_from([node], c).items()}
-        sizes = {
-            node: sum(len(a.data) for a in record.values()) for node, record in packets.items()
+        packets = {
+            n: unseal(p) for node, c in contents.items() for n, p in packets_from([node], c).items()
         }
-        usual = statistics.median(sizes.values()) if sizes else 0
-        for node, record in packets.items():  # a liar's bulk is not passed on
-            self._relay.post(node, {node: record if sizes[node] <= 2 * usual else ArrayRecord()})
+        arrays = {node: w for node, w in packets.items() if isinstance(w, np.ndarray)}
+        usual = statistics.median(w.nbytes for w in arrays.values()) if arrays else 0
+        for node in packets:  # sealed anew, so that a liar's bulk is not passed on
+            fits = node in arrays and arrays[node].nbytes <= 2 * usual
+            self._relay.post(node, {node: seal(arrays[node] if fits else b"")})
         return None, None
 
     def _relay_rounds(self, watch: Watch) -> None:
@@ -110,7 +116,8 @@ class Devices(RelayStrategy):
         while True:
             online = set(self._grid.get_node_ids())
             messages = [m for m in self._messages() if m.metadata.dst_node_id in online]
-            replies = self._grid.send_and_receive(messages, timeout=config.round_timeout)
+            spare = max(0, self._faults - (config.nodes - len(messages)))
+            replies = self._grid.gather(messages, config.round_timeout, spare, config.round_grace)
             self.aggregate_train(0, replies)
             if self._clock:
                 self._clock = self._plan.algorithm.after(self._clock)

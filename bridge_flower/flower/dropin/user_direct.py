@@ -1,8 +1,9 @@
 """A user's own app on the direct overlay: all its rounds in one message."""
 
 import json
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -13,12 +14,15 @@ from bridge_flower.flower.crew import endpoint_of
 from bridge_flower.flower.dropin.user_node import UserNode
 from bridge_flower.flower.federation import logger
 from bridge_flower.flower.records import NOTE, arrays_of, entry, record_of
-from bridge_flower.overlay.direct import Direct
+from bridge_flower.overlay.direct import Direct, LostError
 from bridge_flower.overlay.site import Site
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.checkpoint import read_checkpoint, write_checkpoint
 from bridge_flower.runtime.host import Snapshot
 from bridge_flower.runtime.results import FORMAT, RunFolder, write_whole
+
+_LONGEST_UNSAVED = 60.0
+"""Seconds. A user's rounds may be few and long."""
 
 History = dict[int, dict[str, Any]]
 """The `MetricRecord`s of each round's training, by name."""
@@ -35,18 +39,41 @@ def train_directly(node: UserNode, note: Any, context: Context) -> str:
             arrays = checkpoint.states[0]
             node.adopt(record_of({key: arrays[key] for key in node.model}))
             node.clock, history = checkpoint.clock, _stored(folder, checkpoint.clock.round)
+
+        def save() -> None:
+            if folder:
+                _save(folder, node, history, identity, finished=node.clock.round == rounds)
+
         if node.clock.round < rounds:
             with Direct(wiring, endpoint_of(note, context), node.vector.nbytes, rounds) as direct:
-                while (before := node.clock.round) < rounds:
-                    direct.step(node)
-                    history[before + 1] = _metrics(node)
-                    numbers = {k: v for r in history[before + 1].values() for k, v in r.items()}
-                    direct.outbox.progress = json.dumps(numbers | {"round": before + 1}).encode()
-                    now = node.clock.round
-                    if folder and (now == rounds or (every and now // every > before // every)):
-                        _save(folder, node, history, identity, finished=now == rounds)
+                try:
+                    _train(node, direct, history, rounds, every or 0, save)
+                except (KeyboardInterrupt, LostError):
+                    save()
+                    raise
+                save()
                 direct.leave(node)
     return json.dumps(history)
+
+
+def _train(
+    node: UserNode,
+    direct: Direct,
+    history: History,
+    rounds: int,
+    every: int,
+    save: Callable[[], None],
+) -> None:
+    saved_at = time.monotonic()
+    while (before := node.clock.round) < rounds:
+        direct.step(node)
+        history[before + 1] = _metrics(node)
+        numbers = {k: v for record in history[before + 1].values() for k, v in record.items()}
+        direct.outbox.progress = json.dumps(numbers | {"round": before + 1}).encode()
+        overdue = time.monotonic() > saved_at + _LONGEST_UNSAVED
+        if every and (overdue or node.clock.round // every > before // every):
+            save()
+            saved_at = time.monotonic()
 
 
 def histories(replies: Iterable[Message], rounds: int) -> dict[int, list[RecordDict]]:
@@ -81,8 +108,7 @@ def _save(
     folder: RunFolder, node: UserNode, history: History, identity: dict[str, str], finished: bool
 ) -> None:
     arrays = {key: values.copy() for key, values in arrays_of(node.model).items()}
-    if finished:
-        write_whole(folder.path / "model.safetensors", save(arrays, {"format": str(FORMAT)}))
+    write_whole(folder.path / "model.safetensors", save(arrays, {"format": str(FORMAT)}))
     # JSON has no NaN.
     metrics = json.loads(json.dumps(history), parse_constant=lambda _: None)
     status = "completed" if finished else "running"
