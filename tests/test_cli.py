@@ -116,8 +116,7 @@ def test_a_failure_inside_flower_is_the_commands_failure():
 
 
 @pytest.mark.flower
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_run_stays_on_loopback_and_leaves_no_process_however_it_ends(ending):
+def test_a_run_stays_on_loopback_and_ctrl_c_leaves_no_process():
     run = psutil.Popen([COMMAND, "run", "rounds=10000000", "out=here"], start_new_session=True)
     try:
         metrics = Path("here/metrics.csv")
@@ -129,12 +128,9 @@ def test_a_run_stays_on_loopback_and_leaves_no_process_however_it_ends(ending):
         assert (home / "ray_bootstrap_config.yaml").exists()
         assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     finally:
-        os.killpg(run.pid, ending)
+        os.killpg(run.pid, signal.SIGINT)
 
-    if ending == signal.SIGINT:
-        assert run.wait(60) == 130
-        assert summary("here")["status"] == "interrupted"
-    else:
-        run.wait(60)
-        wait_for(lambda: not home.exists(), 60)
+    assert run.wait(60) == 130
+    assert summary("here")["status"] == "interrupted"
     assert all(map(gone, family))
+    assert not home.exists()

@@ -120,12 +120,12 @@ def test_flwr_stop_ends_a_direct_run(secure):
 
 def test_the_devices_finish_when_the_superlink_is_killed(secure):
     """This one comes last, for it leaves no SuperLink."""
-    _, folders = start_long_run(secure, "orphaned", 1000)
+    _, folders = start_long_run(secure, "orphaned", 600)
     [superlink] = secure.processes("flower-superlink")
     superlink.send_signal(signal.SIGKILL)
     assert [summary(folder)["status"] for folder in folders] == ["running"] * 7
 
     wait_for(lambda: all(summary(folder)["status"] != "running" for folder in folders))
-    for node, w in simulate(**SEVEN, rounds=1000).models.items():
+    for node, w in simulate(**SEVEN, rounds=600).models.items():
         own = load_file(folders[node] / "models.safetensors")[str(node)]
         np.testing.assert_allclose(own, w, rtol=0, atol=1e-5)

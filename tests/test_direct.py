@@ -353,7 +353,7 @@ def test_a_stop_reaches_a_node_that_was_still_starting(network):
 def test_a_neighbour_that_is_always_late_loses_its_grace(network, monkeypatch):
     def late(requests, context):
         for request in requests:
-            time.sleep(0.25)
+            time.sleep(0.5)
             yield from answer(wire.read_request(RUN, request).round)
 
     wasted, end_exchange = [], Link.end_exchange

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import psutil
 import pytest
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
-from processes import COMMAND, command, wait_for
+from processes import COMMAND, command, gone, wait_for
 from safetensors.numpy import load_file, save_file
 
 from bridge_flower import ConfigError, simulate
@@ -167,12 +168,14 @@ def test_what_cannot_be_resumed_is_refused():
 
 
 @pytest.mark.parametrize("flags", [["--in-process"], pytest.param([], marks=pytest.mark.flower)])
-def test_a_killed_command_resumes_bit_identical(flags):
+def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
     keys = {"rounds": 800, "checkpoint-every": 50}
     arguments = [f"{key}={value}" for key, value in keys.items()]
     with subprocess.Popen([COMMAND, "run", *arguments, "out=cut", *flags]) as process:
         wait_for(CHECKPOINT.exists)
+        family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGKILL)
+    wait_for(lambda: all(map(gone, family)), 60)
     assert json.loads(Path("cut/summary.json").read_text())["status"] == "running"
 
     done = command("run", "--resume", "cut", *flags)

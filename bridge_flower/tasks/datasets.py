@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -160,10 +161,10 @@ def load_dataset(name: str, data_dir: str = "", download: bool = False) -> Datas
 
 def _digits() -> Dataset:
     """scikit-learn's 1,797 digits: 1,400 to train and 397 to test, the same for every seed."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images, labels = digits.images.astype(np.uint8)[:, None], digits.target.astype(np.int64)
+    # Importing scikit-learn to read its file would cost each device a second, and much memory.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), np.uint8, delimiter=",")
+    images, labels = table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1].astype(np.int64)
     train, test = np.split(np.random.default_rng(0).permutation(len(labels)), [1400])
     return Dataset(
         Samples(images[train], labels[train], 16), Samples(images[test], labels[test], 16)
