@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# Many processes share few cores here, and idle threads of theirs would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

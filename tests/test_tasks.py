@@ -15,6 +15,7 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.datasets import load_digits
 from torch import nn
 
 from bridge_flower import ConfigError
@@ -206,6 +207,18 @@ def test_a_lower_dirichlet_alpha_lets_one_class_dominate_a_node(alpha, low, high
 def test_an_impossible_partition_is_refused_with_the_mend(name, nodes, message):
     with pytest.raises(ConfigError, match=message):
         deal(name, nodes)
+
+
+def test_digits_are_scikit_learns():
+    data, theirs = load_dataset("digits"), load_digits()
+    ours = [
+        (x.tobytes(), y)
+        for s in (data.train, data.test)
+        for x, y in zip(s.images, s.labels, strict=True)
+    ]
+    assert sorted(ours) == sorted(
+        zip(map(bytes, theirs.images.astype(np.uint8)), theirs.target, strict=True)
+    )
 
 
 def test_digits_has_1400_to_train_and_397_others_to_test():

@@ -19,6 +19,7 @@ _POLL = 1.0
 _SILENCE = 30.0
 """Seconds without a sign of a device, after which its SuperNode is asked to start it again."""
 _MAX_SENDS = 5
+_LAST_WORDS = 10.0
 
 
 @dataclass
@@ -90,10 +91,7 @@ def _wait(
         if len(failed) < len(errands):  # while some node runs, the others get all their tries
             failed = [errand for errand in failed if errand.sends >= max_sends]
         if len(errands) - len(failed) < quorum:
-            # One that merely lost its neighbours does not know why.
-            cause = min(failed, key=lambda e: "cannot hear" in e.problem, default=None)
-            why = f"Node {cause.name}: {cause.problem}." if cause else "Each needs its own place."
-            raise ConfigError(f"Too few of the {hosts} nodes can run. {why}")
+            raise _doomed(grid, errands, hosts)
         if sum(bool(errand.reply) for errand in errands) >= quorum:
             # An honest node may wait out its last round, and then stay as long for its neighbours.
             deadline = min(deadline, time.monotonic() + 3 * pace.round_timeout)
@@ -110,6 +108,21 @@ def _wait(
             )
             unseen_until = math.inf
         time.sleep(_POLL)
+
+
+def _doomed(grid: AskedGrid, errands: list[_Errand], hosts: int) -> ConfigError:
+    """Name the cause. Nodes that merely lost a neighbour may have reported before it has."""
+    deadline = time.monotonic() + _LAST_WORDS
+    while True:
+        failed = [errand for errand in errands if errand.problem]
+        causes = [errand for errand in failed if "cannot hear" not in errand.problem]
+        if causes or not failed or time.monotonic() > deadline:
+            break
+        time.sleep(_POLL)
+        for errand in errands:
+            errand.tend(grid, online=set(), max_sends=0)
+    why = [f"Node {errand.name}: {errand.problem}." for errand in causes or failed]
+    return ConfigError(f"Too few of the {hosts} nodes can run. {why[0] if why else 'See the log.'}")
 
 
 def _describe(progress: list[dict[str, Any]], rounds: int, hosts: int) -> str:
