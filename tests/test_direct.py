@@ -21,6 +21,7 @@ from bridge_flower.overlay.authority import Authority
 from bridge_flower.overlay.direct import Direct, Endpoint, LostError, Stopped
 from bridge_flower.overlay.identity import tls_name
 from bridge_flower.overlay.link import Link
+from bridge_flower.overlay.stopper import Stopper
 from bridge_flower.overlay.transport import call, dial, serve
 from bridge_flower.overlay.watcher import Watcher
 from bridge_flower.overlay.wiring import Pace, run_id, wire_up
@@ -345,8 +346,8 @@ def test_only_the_watcher_of_this_run_can_follow_and_stop_it(network):
 
 def test_a_stop_reaches_a_node_that_was_still_starting(network):
     net = network(nx.path_graph(2))
-    with Watcher("test", {"0": net.addresses[0]}, net.authority.watcher()) as watcher:
-        assert watcher.stop(expected=["0"]) == set()
+    Stopper("test", {"0": net.addresses[0]}, net.authority.watcher()).release()
+    time.sleep(4)
     assert isinstance(net.start(0, Recorder(0)).exception(60), Stopped)
 
 

@@ -1,7 +1,6 @@
 """The server's part in a direct run: one long message to each host, watched from the side."""
 
 import math
-import os
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from bridge_flower.flower.crew import Crew
 from bridge_flower.flower.federation import AskedGrid, logger, printable
 from bridge_flower.flower.reported import medians
 from bridge_flower.flower.seating import problem_with
+from bridge_flower.overlay.stopper import Stopper
 from bridge_flower.overlay.watcher import Watcher
 
 _POLL = 1.0
@@ -55,25 +55,23 @@ def attend(grid: AskedGrid, crew: Crew, messages: list[Message], rounds: int) ->
     hosts = list(zip(crew.wirings, crew.addresses, messages, strict=True))
     errands = [_Errand(wiring.name, message) for wiring, address, message in hosts if address]
     addresses = {wiring.name: address for wiring, address, _ in hosts if address}
-    parent = os.getppid()
-    with Watcher(crew.wirings[0].run, addresses, crew.watcher) as watcher:
+    run = crew.wirings[0].run
+    stopper = None if crew.lent else Stopper(run, addresses, crew.watcher)
+    with Watcher(run, addresses, crew.watcher) as watcher:
         try:
             _wait(grid, crew, errands, watcher, rounds)
-        except BaseException as error:
-            if isinstance(error, Exception) or _stopped_on_purpose(parent):
-                running = [e.name for e in errands if not e.reply and not e.problem]
-                watcher.stop([] if crew.lent else running)  # a simulation's hosts end with it
+        except Exception:
+            heard = watcher.stop()
+            if stopper and all(e.reply or e.problem or e.name in heard for e in errands):
+                stopper.cancel()
             raise
+        else:
+            if stopper:
+                stopper.cancel()
+        finally:
+            if stopper:
+                stopper.release()
     return [errand.reply for errand in errands if errand.reply]
-
-
-def _stopped_on_purpose(parent: int) -> bool:
-    """Tell `flwr stop` from the SuperLink's death, which the devices are to outlive.
-
-    Flower ends the ServerApp in the same way for both, but only a death takes its parent too.
-    """
-    time.sleep(1)
-    return os.getppid() == parent
 
 
 def _wait(
