@@ -7,8 +7,8 @@ import numpy as np
 import oracles
 import pytest
 
-from bridge_flower.algorithms import ALGORITHMS
 from bridge_flower.algorithms.base import Algorithm, Clock
+from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.runtime.host import Host
 from bridge_flower.topology.graph import Topology
 

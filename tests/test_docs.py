@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bridge_flower.algorithms import ALGORITHMS
+from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.config_text import read_keys

@@ -12,7 +12,7 @@ from flwr.app import Context, RecordDict
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms import ALGORITHMS
+from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.app.launcher import federation, flwr_run

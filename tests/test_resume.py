@@ -17,15 +17,15 @@ from processes import COMMAND, command, gone, wait_for
 from safetensors.numpy import load_file, save_file
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms import ALGORITHMS
 from bridge_flower.algorithms.base import Clock
+from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.checkpoint import read_checkpoint, write_checkpoint
 from bridge_flower.runtime.config import make_config
-from bridge_flower.runtime.host import Snapshot
 from bridge_flower.runtime.plan import make_plan
 from bridge_flower.runtime.results import RunFolder
 from bridge_flower.runtime.run import InProcess, run
+from bridge_flower.runtime.snapshot import Snapshot
 
 KEYS = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "batch-size": 8}
 KEYS |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}

@@ -2,31 +2,19 @@
 
 A round is one or more exchanges. In each, every node sends one flat vector to its neighbours,
 and then steps from what it received. An algorithm with auxiliary vectors sends them end to end
-with its parameters, so they are validated and attacked like the rest. All that a node remembers
+after its parameters, so they are validated and attacked like the rest. All that a node remembers
 between exchanges is in its `State`, so a host can stop after any exchange and go on elsewhere.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Self
 
-import numpy as np
-
-from bridge_flower.common import Indices, Vector
-from bridge_flower.rules import Rule
-from bridge_flower.rules.base import screen
-from bridge_flower.rules.stack import Stack
-
-State = dict[str, Vector]
-"""A node's memory. `state["w"]` is its parameters. Its arrays are replaced, never written to."""
-
-
-class Objective(Protocol):
-    """A node's private loss, on the batch of one round. Every call sees the same batch."""
-
-    def gradient(self, w: Vector) -> Vector: ...
-
-    def loss(self, w: Vector) -> float: ...
+from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser, State
+from bridge_flower.common import Vector
+from bridge_flower.options import check_options
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -35,39 +23,24 @@ class Clock:
     exchange: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Turn:
     """One node's view of one exchange, apart from its inbox."""
 
     clock: Clock
+    rounds: int
+    """How many rounds the run has."""
     rate: float
     objective: Objective
+    optimiser: Optimiser
+    degree: int
+    """How many neighbours the node has in the graph, heard or not."""
+    key: tuple[int, ...]
+    """A seed for whatever the node draws at random in this exchange."""
 
-
-@dataclass(slots=True)
-class Inbox:
-    """The well-formed, finite vectors that reached one node, ordered by sender."""
-
-    own: Stack
-    neighbours: Stack
-    senders: Indices
-    weights: Vector
-    """The Metropolis weight of each sender."""
-    dropped: int
-    """How many more arrived, but malformed or not finite."""
-    starved: bool = False
-    """Set when there were too few to screen."""
-
-    def screen(self, rule: Rule) -> Vector:
-        """Apply a rule. A node that heard from too few neighbours keeps its own vector."""
-        screened = screen(rule, self.own, self.neighbours, self.dropped)
-        self.starved |= screened is None
-        return (screened or self.own[0])[0]
-
-    def mix(self) -> Vector:
-        """Take the Metropolis average. The weight of a neighbour not heard stays with the node."""
-        weights = np.append(self.weights, 1 - self.weights.sum())
-        return (self.neighbours + self.own).weighted_sum(weights)[0]
+    def descend(self, state: State, y: Vector) -> State:
+        """Return w ← y − ρ g(w), with the run's momentum, local steps and L1 term."""
+        return self.optimiser.descend(state, y, self.objective, self.rate)
 
 
 class Algorithm(ABC):
@@ -75,14 +48,32 @@ class Algorithm(ABC):
 
     communicates: ClassVar[bool] = True
     pools_data: ClassVar[bool] = False
+    honours: ClassVar[frozenset[str]] = frozenset()
+    """The keys of the optimiser that it obeys. A run that sets another is refused."""
+    schedule: ClassVar[str] = "inverse"
+    """What `schedule=auto` means."""
+    rate_factor: ClassVar[float] = 1.0
+    """Its share of the learning rate that `auto` gives BRIDGE."""
+
+    def __post_init__(self) -> None:
+        check_options(self)
 
     @property
     def min_neighbours(self) -> int:
         return int(self.communicates)
 
+    @property
+    def tolerates_delay(self) -> bool:
+        """Whether what it sent earlier can stand in for what it sends now."""
+        return True
+
     def caution(self, neighbours: int) -> str | None:
         """Say why a node with this many neighbours, though enough, will do badly."""
         return None
+
+    def fitted(self, dimension: int) -> Self:
+        """Return the algorithm for a model with so many parameters."""
+        return self
 
     def exchanges(self, round: int) -> int:
         return 1
@@ -92,11 +83,25 @@ class Algorithm(ABC):
             return Clock(clock.round, clock.exchange + 1)
         return Clock(clock.round + 1)
 
-    def start(self, w: Vector, objective: Objective) -> State:
+    def start(self, w: Vector, turn: Turn) -> State:
         return {"w": w}
 
-    def send(self, state: State, clock: Clock) -> Vector:
+    def send(self, state: State, turn: Turn) -> Vector:
+        """Return a vector like `w` in type. Its size may not exceed that of the first one."""
         return state["w"]
 
     @abstractmethod
-    def step(self, state: State, inbox: Inbox, turn: Turn) -> State: ...
+    def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
+        """Return the entries of the state that change."""
+
+
+class Gossip(Algorithm):
+    """An algorithm that combines the parameters that it hears into y, and descends from there."""
+
+    honours = OPTIMISER_KEYS
+
+    @abstractmethod
+    def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector: ...
+
+    def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
+        return turn.descend(state, self.combine(state["w"], inbox, turn))

@@ -2,33 +2,30 @@
 
 from dataclasses import dataclass
 
-from bridge_flower.algorithms.base import Algorithm, Inbox, State, Turn
+from bridge_flower.algorithms.base import Gossip, Turn
+from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.common import Vector
 
 
 @dataclass(frozen=True)
-class Dgd(Algorithm):
+class Dgd(Gossip):
     """Decentralised gradient descent with Metropolis weights. One liar can steer it.
 
     w ← Σ a_i w_i − ρ g(w), over the node and its neighbours
     """
 
-    from_screened: bool = False
-    """As in `Bridge`: take the gradient at the average."""
-
-    def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        y = inbox.mix()
-        gradient = turn.objective.gradient(y if self.from_screened else state["w"])
-        return {"w": y - turn.rate * gradient}
+    def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
+        return inbox.mix()
 
 
 @dataclass(frozen=True)
-class Local(Algorithm):
+class Local(Gossip):
     """Each node learns alone. Cooperating is only worth it above this."""
 
     communicates = False
 
-    def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        return {"w": state["w"] - turn.rate * turn.objective.gradient(state["w"])}
+    def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
+        return w
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,21 @@
 from dataclasses import dataclass
 
-from bridge_flower.algorithms.base import Algorithm, Inbox, State, Turn
+from bridge_flower.algorithms.base import Algorithm, Turn
+from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
 from bridge_flower.rules import Bulyan, Rule
 
 
 @dataclass(frozen=True)
 class Bridge(Algorithm):
-    """BRIDGE (Fang, Yang and Bajwa, IEEE TSIPN 2022).
+    """BRIDGE (Fang, Yang and Bajwa, IEEE TSIPN 2022), with any rule.
 
     y = screen(w, the neighbours' w)
     w ← y − ρ g(w)
-
-    With `from_screened` the gradient is g(y), which is not BRIDGE's order, but stays stable when
-    g stands for many local steps.
     """
 
     rule: Rule
-    from_screened: bool = False
+    honours = OPTIMISER_KEYS
 
     @property
     def min_neighbours(self) -> int:
@@ -28,6 +27,5 @@ class Bridge(Algorithm):
         return None
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        y = inbox.screen(self.rule)
-        gradient = turn.objective.gradient(y if self.from_screened else state["w"])
-        return {"w": y - turn.rate * gradient}
+        y = inbox.screen(self.rule._keyed(turn.key))
+        return turn.descend(state, y)

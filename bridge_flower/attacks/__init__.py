@@ -1,15 +1,16 @@
 """What a Byzantine node sends."""
 
-import pkgutil
-import sys
 from dataclasses import replace
-from pathlib import Path
 
-from bridge_flower.attacks import broadcast, omniscient
-from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, View
-from bridge_flower.common import ConfigError, suggest
+from bridge_flower.attacks import broadcast, omniscient, poison
+from bridge_flower.attacks.adaptive import adaptive
+from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View
+from bridge_flower.common import ConfigError, load_users, suggest
 
 __all__ = ["View"]
+
+_SHRINK = Omniscient(omniscient.shrink, scale=1.5)
+ADAPTIVE = "adaptive+"
 
 ATTACKS: dict[str, Attack | None] = {
     "none": None,
@@ -19,34 +20,46 @@ ATTACKS: dict[str, Attack | None] = {
     "huge": Broadcast(broadcast.huge),
     "malformed": Broadcast(broadcast.malformed),
     "silent": Broadcast(broadcast.silent),
+    "label-flip": Poison(poison.label_flip, scale=1.0),
+    "backdoor": Poison(poison.backdoor, poison.backdoor_trial, scale=10.0),
     "sign-flip": Omniscient(omniscient.sign_flip, scale=1.0),
+    "ipm": Omniscient(omniscient.ipm, scale=0.1),
     "alie": Omniscient(omniscient.alie, scale=1.5),
+    "shrink": _SHRINK,
+    "dissensus": Omniscient(omniscient.dissensus, scale=1.0),
+    "mimic": Omniscient(omniscient.mimic),
+    "min-max": Omniscient(omniscient.min_max, scale=1.0),
+    "min-sum": Omniscient(omniscient.min_sum, scale=1.0),
+    "pull": Omniscient(omniscient.pull, scale=1.0),
+    "adaptive": adaptive(_SHRINK),
 }
 
 
-def find_attack(name: str, scale: float | None = None) -> Attack | None:
+def find_attack(name: str, scale: float | None = None, start: int = 0) -> Attack | None:
     """Return a built-in attack or a user's `module:callable`, with `scale` if it takes one."""
-    if ":" in name:
-        attack: Attack | None = _users_attack(name)
+    if name.startswith(ADAPTIVE):
+        attack: Attack | None = _adapted(name.removeprefix(ADAPTIVE))
+    elif ":" in name:
+        attack = _users_attack(name)
     elif name in ATTACKS:
         attack = ATTACKS[name]
     else:
         raise ConfigError(f"There is no attack {name!r}. {suggest(name, ATTACKS)}")
-    if attack is None or attack.scale is None or scale is None:
-        return attack
-    return replace(attack, scale=scale)
+    if attack is None:
+        return None
+    if scale is None or attack.scale is None:
+        scale = attack.scale
+    return replace(attack, scale=scale, start=start)
+
+
+def _adapted(name: str) -> Omniscient:
+    attack = find_attack(name)
+    if not isinstance(attack, Broadcast | Omniscient) or attack.scale is None or "adaptive" in name:
+        raise ConfigError(f"{name} has no scale to search in each round. Try {ADAPTIVE}alie.")
+    return adaptive(attack)
 
 
 def _users_attack(name: str) -> Omniscient:
-    if (here := str(Path.cwd())) not in sys.path:  # as for `python`, though last
-        sys.path.append(here)
-    try:
-        craft = pkgutil.resolve_name(name)
-    except Exception as error:  # importing runs the user's code, which may raise anything
-        raise ConfigError(
-            f"Cannot load attack {name!r} ({type(error).__name__}: {error}). "
-            "Name it as module:callable, with the module in this folder or installed."
-        ) from error
-    if not callable(craft):
+    if not callable(craft := load_users("attack", name)):
         raise ConfigError(f"Attack {name!r} is not callable. Name a function that takes a view.")
     return Omniscient(craft, scale=1.0)

@@ -1,7 +1,8 @@
-"""The two kinds of attack: what a node can really send, and what an omniscient one would."""
+"""The kinds of attack: what a node can really send, and what an omniscient one would."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from bridge_flower.common import ConfigError, Vector
 
 Packet = NDArray[Any] | bytes | None
 """What crosses an edge: an array of any shape and type, undecodable bytes, or nothing."""
+Labelled = tuple[NDArray[Any], NDArray[np.int64]]
+"""Images, of shape (samples, channels, height, width), and their labels."""
 
 
 @dataclass(frozen=True)
 class View:
-    """What an omniscient attacker knows of one receiver, in one exchange."""
+    """What an omniscient attacker knows of one receiver, in one exchange. It holds only copies."""
 
     own: Vector
     """The receiver's vector, of shape (d,)."""
@@ -26,40 +29,66 @@ class View:
     round: int
     rng: np.random.Generator
     scale: float
+    outcome: Callable[[Any], Vector] = field(repr=False)
+    """Tries lies on the receiver, and returns the vector that it would send next."""
+    memory: Callable[[], Mapping[str, Vector]] = field(repr=False)
+    """Returns all that the receiver remembers."""
+
+    @cached_property
+    def mean(self) -> Vector:
+        mean: Vector = np.full(len(self.honest), 1 / len(self.honest), self.own.dtype) @ self.honest
+        return mean
+
+    @cached_property
+    def deviation(self) -> Vector:
+        centred = self.honest - self.mean
+        deviation: Vector = np.sqrt(np.einsum("ik,ik->k", centred, centred) / len(centred))
+        return deviation
 
 
 @dataclass(frozen=True)
-class Broadcast:
+class Attack:
+    _: KW_ONLY
+    scale: float | None = None
+    """None for an attack that has no strength to set."""
+    start: int = 0
+    """Before this round, the attacker behaves."""
+
+
+@dataclass(frozen=True)
+class Broadcast(Attack):
     """A faulty node sends all its neighbours one packet, knowing only what it should look like."""
 
     forge: Callable[[Vector, float, np.random.Generator], Packet]
-    scale: float | None = None
-    """None for an attack that has no strength to set."""
 
     def packet(self, like: Vector, rng: np.random.Generator) -> Packet:
         return self.forge(like, self.scale or 0.0, rng)
 
 
 @dataclass(frozen=True)
-class Omniscient:
+class Omniscient(Attack):
     """The faulty neighbours of each receiver see its inbox, and tailor their lies to it."""
 
     craft: Callable[[View], Any]
-    scale: float | None = None
-
-    def lies(
-        self, own: Vector, honest: list[Vector], count: int, round: int, rng: np.random.Generator
-    ) -> list[Vector]:
-        """Return `count` rows. The attack gets copies, so it cannot touch a node's state."""
-        scale = 1.0 if self.scale is None else self.scale
-        crafted = self.craft(View(own.copy(), np.stack(honest or [own]), count, round, rng, scale))
-        lies = np.asarray(crafted)
-        if lies.dtype.kind not in "biuf" or lies.ndim == 0 or lies.shape[:-1] not in {(), (count,)}:
-            raise ConfigError(
-                f"The attack returned a {type(crafted).__name__} of shape {lies.shape}. Return "
-                f"real numbers of shape (view.count, d) or (d,), here ({count}, {own.size})."
-            )
-        return list(np.broadcast_to(lies.astype(own.dtype), (count, lies.shape[-1])))
 
 
-Attack = Broadcast | Omniscient
+@dataclass(frozen=True)
+class Poison(Attack):
+    """A faulty node follows the algorithm on spoiled samples, and sends `scale` times its step."""
+
+    spoil: Callable[[Labelled, int, int], Labelled]
+    """Takes the samples, the number of classes, and the value of a white pixel."""
+    aim: Callable[[Labelled, int], Labelled] | None = None
+    """Turns test samples into those on which a model's accuracy is the attack's success."""
+
+
+def lies_in(crafted: Any, own: Vector, count: int) -> list[Vector]:
+    """Return what an omniscient attack made, as `count` rows."""
+    lies = np.asarray(crafted)
+    if lies.dtype.kind not in "biuf" or lies.ndim == 0 or lies.shape[:-1] not in {(), (count,)}:
+        raise ConfigError(
+            f"The attack returned a {type(crafted).__name__} of shape {lies.shape}. Return "
+            f"real numbers of shape (view.count, d) or (d,), here ({count}, {own.size})."
+        )
+    lies = lies.astype(own.dtype)
+    return [lies] * count if lies.ndim == 1 else list(lies)

@@ -8,14 +8,17 @@ from bridge_flower.common import Vector
 
 
 def gaussian(like: Vector, scale: float, rng: Generator) -> Packet:
+    """Fresh noise from N(0, scale²)."""
     return (scale * rng.standard_normal(like.shape, np.float32)).astype(like.dtype, copy=False)
 
 
 def uniform(like: Vector, scale: float, rng: Generator) -> Packet:
+    """Fresh noise from (−scale, 0)."""
     return rng.uniform(-scale, 0, like.shape).astype(like.dtype)
 
 
 def nan(like: Vector, scale: float, rng: Generator) -> Packet:
+    """NaN and infinities."""
     return np.asarray(rng.choice([np.nan, np.inf, -np.inf], like.shape), like.dtype)
 
 
@@ -26,8 +29,10 @@ def huge(like: Vector, scale: float, rng: Generator) -> Packet:
 
 
 def malformed(like: Vector, scale: float, rng: Generator) -> Packet:
+    """A vector of the wrong size, or junk bytes."""
     return np.zeros(like.size + 1, like.dtype) if rng.random() < 0.5 else rng.bytes(like.nbytes)
 
 
 def silent(like: Vector, scale: float, rng: Generator) -> Packet:
+    """Nothing."""
     return None

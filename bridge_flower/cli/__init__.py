@@ -7,6 +7,7 @@ import typer
 
 from bridge_flower.cli.bench import bench
 from bridge_flower.cli.certs import certs
+from bridge_flower.cli.listing import list_
 from bridge_flower.cli.peer import peer
 from bridge_flower.cli.run import run
 
@@ -18,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command("list")(list_)
 app.command()(peer)
 app.command()(certs)
 app.command()(bench)

@@ -53,10 +53,24 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",
         }
+        if "backdoor_success" in summary:
+            lines["Backdoor"] = f"{summary['backdoor_success']:.1%} of the marked images fooled"
+        if "suspects" in summary:
+            lines["Suspects"] = _suspects(summary["suspects"])
     here = Path.cwd()
     lines["Results"] = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
     for label, text in lines.items():
         print(f"{label:<10} {text}", flush=True)
+
+
+def _suspects(ranking: list[dict[str, Any]], most: int = 8) -> str:
+    flagged = [
+        f"{entry['node']} ({entry['flagged_by']} of {entry['judges']} flag it)"
+        for entry in ranking
+        if entry["flagged_by"]
+    ]
+    more = f", and {len(flagged) - most} more" * (len(flagged) > most)
+    return ", ".join(flagged[:most]) + more or "nobody is flagged"
 
 
 def list_keys() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from flwr.app import Context
 
-from bridge_flower.common import ConfigError, suggest
+from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.flower.federation import is_deployment
 from bridge_flower.flower.seating import Hello, oath, seat
 from bridge_flower.overlay.authority import Authority
@@ -19,7 +19,7 @@ from bridge_flower.overlay.site import Site, credentials_from
 from bridge_flower.overlay.wire import checked_address
 from bridge_flower.overlay.wiring import Pace, Wiring, check_all_at_once, wire_up
 from bridge_flower.rules.npy import MalformedError
-from bridge_flower.runtime.config import Config, make_config, spelled
+from bridge_flower.runtime.config import Config, make_config
 from bridge_flower.topology.graph import Topology
 
 _OPTIONS = [

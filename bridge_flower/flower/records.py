@@ -52,7 +52,7 @@ def record_of(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
 
 def arrays_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
     """Decode a record that can be trusted."""
-    return {key: array.numpy() for key, array in record.items()}
+    return {key: view_npy(array.data).copy() for key, array in record.items()}
 
 
 def is_ours(key: str) -> bool:

@@ -12,12 +12,12 @@ from bridge_flower.overlay.direct import Direct, Endpoint, LostError
 from bridge_flower.overlay.transport import logger
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.course import check_unfinished, open_course
-from bridge_flower.runtime.host import TALLIES
 from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.metrics import Row, evaluate
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import Result, RunFolder
 from bridge_flower.runtime.run import InProcess, Watch, follow
+from bridge_flower.runtime.snapshot import TALLIES
 
 
 class Device(InProcess):
@@ -26,11 +26,8 @@ class Device(InProcess):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         [self.node] = plan.nodes
-        self.sent = self.vector()
+        self.sent = self.host.like()
         self.heard: Mapping[int, Packet] = {}
-
-    def vector(self) -> Vector:
-        return self.plan.algorithm.send(self.host.states[self.node], self.host.clock)
 
     def models(self) -> dict[int, Vector]:
         return {self.node: self.host.states[self.node]["w"]}
@@ -39,7 +36,8 @@ class Device(InProcess):
         """Estimate the consensus distance as the median distance to a neighbour, over √2."""
         with np.errstate(all="ignore"):
             others = Mail(self.heard, like=self.sent).valid.values()
-            distances = [float(np.linalg.norm(other - self.sent)) for other in others]
+            size = self.host.states[self.node]["w"].size  # the parameters come first
+            distances = [float(np.linalg.norm((v - self.sent).ravel()[:size])) for v in others]
         if self.heard and not others and (warning := self._unlike()) not in self.plan.warnings:
             logger.warning(warning)
             self.plan.warnings.append(warning)
@@ -68,7 +66,7 @@ class _DirectDevice(Device):
         while self.host.clock.round < round:
             progress = {"round": self.host.clock.round, "accuracy": self.accuracy}
             self.direct.outbox.progress = json.dumps(progress).encode()
-            self.sent, self.heard = self.vector(), {}
+            self.sent, self.heard = self.host.like(), {}
             self.heard = self.direct.step(self.host)
         return self.host.clock.round
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import networkx as nx
 
-from bridge_flower.common import ConfigError, suggest
+from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.overlay.wire import checked_address
 from bridge_flower.overlay.wiring import Pace, Wiring, wire_up
-from bridge_flower.runtime.config import DEFAULTS, make_config, spelled
+from bridge_flower.runtime.config import DEFAULTS, make_config
 from bridge_flower.runtime.config_text import read_keys
 from bridge_flower.runtime.plan import Plan, sketch_plan
 from bridge_flower.topology.families import FAMILIES

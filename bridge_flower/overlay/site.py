@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, spelled
 from bridge_flower.overlay.direct import Endpoint
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.overlay.wire import checked_address
-from bridge_flower.runtime.config import spelled
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import RunFolder
 
@@ -54,7 +53,7 @@ class Site:
         data_dir = str(Path(self.data_dir).expanduser().absolute()) if self.data_dir else ""
         keys = {"hosts": 0, "data_dir": data_dir or plan.config.data_dir}
         warnings = list(plan.warnings)
-        if plan.adversary.lies(node):
+        if plan.adversary.attack_of(node):
             warnings.append("The config makes this node lie. For real work, set byzantine=0.")
         own = replace(
             plan,

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
+from bridge_flower.options import check_options
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.rules.stack import Layers, Stack
@@ -34,6 +35,7 @@ class Rule(ABC):
         if isinstance(self.b, bool) or not isinstance(self.b, Integral) or self.b < 0:
             raise ValueError(f"b is a number of faults, 0 or more; got {self.b!r}")
         object.__setattr__(self, "b", int(self.b))
+        check_options(self)
 
     @abstractmethod
     def _least_neighbours(self, b: int) -> int: ...
@@ -94,6 +96,13 @@ class Rule(ABC):
             )
         return cast(Model, result)
 
+    def _with_b(self, b: int) -> Self:
+        return replace(self, b=b)
+
+    def _keyed(self, key: Sequence[int]) -> Self:
+        """Return the rule for one use in a run. A rule that draws at random is seeded by `key`."""
+        return self
+
     def _require(self, given: int, least: int, what: str) -> None:
         if given < least:
             raise ValueError(
@@ -103,7 +112,7 @@ class Rule(ABC):
 
 def screen(rule: Rule, own: Stack, neighbours: Stack, dropped: int) -> Layers | None:
     """Screen valid vectors, after `dropped` bad ones. Return None if there are too few."""
-    b = _usable_b(rule.b, rule._least_neighbours, len(neighbours), dropped)
+    b = usable_b(rule.b, rule._least_neighbours, len(neighbours), dropped)
     return None if b is None else rule._screen(own, neighbours, b)
 
 
@@ -111,7 +120,7 @@ def aggregate(
     rule: Rule, like: Parts, models: Sequence[Parts], dropped: int, ties: Ties
 ) -> Any | None:
     """Aggregate the models that `like` admitted. Return None if there are too few."""
-    b = _usable_b(rule.b, rule._least_vectors, len(models), dropped)
+    b = usable_b(rule.b, rule._least_vectors, len(models), dropped)
     if b is None:
         return None
     layers = rule._aggregate(Stack.of(parts.layers for parts in models), b)
@@ -138,7 +147,7 @@ def commonest(models: Iterable[Any]) -> Parts | None:
     return next(parts for parts in alike if parts.packing == packing)
 
 
-def _usable_b(b: int, least: Callable[[int], int], valid: int, dropped: int) -> int | None:
+def usable_b(b: int, least: Callable[[int], int], valid: int, dropped: int) -> int | None:
     """Lower `b` only as far as `valid` vectors require. Each dropped one was surely a fault."""
     return next((c for c in range(b, max(b - dropped, 0) - 1, -1) if least(c) <= valid), None)
 

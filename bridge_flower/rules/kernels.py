@@ -21,6 +21,7 @@ Wires = NDArray[np.uint32]
 
 BLOCK = 256
 MAX_SIEVE_TRIM = 4
+_SPAN = 4096  # values that are summed in their own precision, before float64 takes over
 AHEAD = 8 * LINE  # rows outnumber the streams that the processor follows by itself
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
@@ -172,8 +173,12 @@ def weighted_sum(addresses: Indices, weights: Vector, out: Vector) -> None:
     for row in range(len(addresses)):
         source = carray(lanes.pointer(addresses[row]), len(out), out.dtype)
         weight = out.dtype.type(weights[row])
-        for k in range(len(out)):
-            out[k] += weight * source[k]
+        if abs(weight) >= np.finfo(out.dtype).tiny:
+            for k in range(len(out)):
+                out[k] += weight * source[k]
+        elif weights[row] != 0:  # the weight that clips a huge float32 row needs float64
+            for k in range(len(out)):
+                out[k] += weights[row] * source[k]
 
 
 @_compiled_sum
@@ -208,6 +213,33 @@ def add_squared_distances(addresses: Indices, like: Vector, out: Vector) -> None
                 sums = lanes.total(a), lanes.total(b), lanes.total(c), lanes.total(d)
                 for k in range(min(4, i - j)):
                     out[i, j + k] += sums[k]
+
+
+@_compiled_sum
+def add_squared_distances_to(addresses: Indices, point: Vector, out: Vector) -> None:
+    for start in range(0, len(point), _SPAN):
+        part = point[start : start + _SPAN]
+        for row in range(len(addresses)):
+            at = lanes.pointer(addresses[row] + start * point.itemsize)
+            source, total = carray(at, len(part), point.dtype), point.dtype.type(0)
+            for k in range(len(part)):
+                difference = source[k] - part[k]
+                total += difference * difference
+            out[row] += total
+
+
+@_compiled
+def raise_to_max_differences(addresses: Indices, point: Vector, out: Vector) -> None:
+    most = np.empty(BLOCK, point.dtype)  # a running maximum for each lane, so that it vectorises
+    for row in range(len(addresses)):
+        source = carray(lanes.pointer(addresses[row]), len(point), point.dtype)
+        most[:] = 0
+        for start in range(0, len(point), BLOCK):
+            x, y = source[start : start + BLOCK], point[start : start + BLOCK]
+            for k in range(len(x)):
+                difference = abs(x[k] - y[k])
+                most[k] = difference if difference > most[k] else most[k]
+        out[row] = max(out[row], most.max())
 
 
 @_compiled_sum

@@ -1,6 +1,7 @@
 """Reading `.npy` bytes that a peer sent, without trusting them and without a copy."""
 
 import math
+import threading
 from functools import lru_cache
 from io import BytesIO
 from typing import Any
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 MAX_HEADER = 1024
 _PREFIX = npy_format.magic(1, 0)  # the version that NumPy writes for every numeric array
 _HEADER_START = len(_PREFIX) + 2
+# NumPy parses a header with `ast`, which in CPython 3.11 can fail if two threads use it at once.
+_PARSER = threading.Lock()
 
 
 class MalformedError(ValueError):
@@ -21,7 +24,8 @@ class MalformedError(ValueError):
 @lru_cache(maxsize=1024)
 def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     try:
-        return npy_format.read_array_header_1_0(BytesIO(header))
+        with _PARSER:
+            return npy_format.read_array_header_1_0(BytesIO(header))
     except Exception as error:  # NumPy's parser lets errors of many kinds through
         raise MalformedError("its .npy header is unreadable") from error
 

@@ -1,6 +1,6 @@
 """Vectors of one layout, left where they lie, and what the rules compute from them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from types import ModuleType
 from typing import Self
@@ -12,9 +12,12 @@ from bridge_flower.rules.networks import sorting_network, trimming_network
 
 Layers = list[Vector]
 """One vector, as the flat floating-point arrays that it is stored in."""
+Layout = tuple[tuple[int, int], ...]
 
 # Below this, squares of float32 differences have lost digits to underflow.
 _TINY = 1e-30
+# A squared distance between float64 vectors is cut off here, so that sums of them stay finite.
+_VAST = 1e300
 
 
 @cache
@@ -31,6 +34,10 @@ def _readable(layer: Vector) -> Vector:
     return flat if flat.flags.aligned else flat.copy()
 
 
+def _layout_of(vector: Layers) -> Layout:
+    return tuple([(layer.size, layer.itemsize) for layer in vector])
+
+
 def is_finite(layer: Vector) -> bool:
     return bool(_kernels().all_finite(_readable(layer)))
 
@@ -40,7 +47,7 @@ class Stack:
 
     __slots__ = ("_addresses", "_layout", "_vectors")
 
-    def __init__(self, vectors: list[Layers], addresses: Indices, layout: Hashable) -> None:
+    def __init__(self, vectors: list[Layers], addresses: Indices, layout: Layout) -> None:
         self._vectors = vectors  # also keeps alive the memory that the addresses point to
         self._addresses = addresses  # one row for each layer, one column for each vector
         self._layout = layout
@@ -49,7 +56,7 @@ class Stack:
     def of(cls, vectors: Iterable[Sequence[Vector]]) -> Self:
         """Stack one or more vectors of the same layout."""
         readable = [[_readable(layer) for layer in vector] for vector in vectors]
-        layouts = {tuple([(layer.size, layer.itemsize) for layer in vector]) for vector in readable}
+        layouts = set(map(_layout_of, readable))
         if len(layouts) != 1:
             raise ValueError("a stack needs one or more vectors of the same layout")
         addresses = [[layer.ctypes.data for layer in vector] for vector in readable]
@@ -73,6 +80,18 @@ class Stack:
 
     def copy_of(self, index: int) -> Layers:
         return [layer.copy() for layer in self[index]]
+
+    def matrix(self) -> Vector:
+        """Return a copy with one row for each vector."""
+        shape = len(self), sum(size for size, _ in self._layout)
+        layers = [layer for vector in self._vectors for layer in vector]
+        return np.concatenate(layers or [np.empty(0, np.float32)]).reshape(shape)
+
+    def layers_of(self, row: Vector) -> Layers:
+        """Return a copy of a row of `matrix`, in this stack's layout."""
+        ends = np.cumsum([layer.size for layer in self[0]], dtype=int)
+        pieces = np.split(row, ends)[:-1]
+        return [piece.astype(like.dtype) for piece, like in zip(pieces, self[0], strict=True)]
 
     def trimmed_mean(self, trim: int, exempt: int = 0) -> Layers:
         """Average each coordinate without its `trim` least and greatest values.
@@ -111,6 +130,10 @@ class Stack:
             _kernels().weighted_sum(addresses, weights, out)
         return result
 
+    def mean(self, weights: Vector | None = None) -> Layers:
+        weights = np.ones(len(self)) if weights is None else weights
+        return self.weighted_sum(weights / weights.sum())
+
     def squared_distances(self) -> Vector:
         """Return the symmetric matrix of squared Euclidean distances, over all layers."""
         kernels = _kernels()
@@ -120,7 +143,24 @@ class Stack:
         out_of_range = np.tril((lower < _TINY) | np.isinf(lower), -1)
         for i, j in zip(*np.nonzero(out_of_range), strict=True):
             lower[i, j] = sum(map(kernels.wide_squared_distance, self[i], self[j]))
-        return lower + lower.T
+        return np.minimum(lower + lower.T, _VAST)
+
+    def distances_to(self, point: Layers) -> Vector:
+        """Return each vector's Euclidean distance from a point, or infinity if it overflows."""
+        kernels, squares = _kernels(), np.zeros(len(self))
+        point = self._alike(point)
+        for addresses, layer in zip(self._addresses, point, strict=True):
+            kernels.add_squared_distances_to(addresses, layer, squares)
+        for row in np.flatnonzero((squares < _TINY) | np.isinf(squares)).tolist():
+            squares[row] = sum(map(kernels.wide_squared_distance, self[row], point))
+        return np.sqrt(squares)
+
+    def max_differences_from(self, point: Layers) -> Vector:
+        """Return each vector's distance from a point in the ∞-norm."""
+        largest = np.zeros(len(self))
+        for addresses, layer in zip(self._addresses, self._alike(point), strict=True):
+            _kernels().raise_to_max_differences(addresses, layer, largest)
+        return largest
 
     def krum_order(self, b: int, count: int, *, squared: bool, exempt: int = 0) -> Indices:
         """Return the first `count` vectors that Krum picks, each leaving the pool in turn.
@@ -134,6 +174,12 @@ class Stack:
         scored = distances if squared else np.sqrt(distances)
         picks: Indices = _kernels().krum_order(scored, candidates, b, count)
         return picks
+
+    def _alike(self, vector: Layers) -> Layers:
+        readable = [_readable(layer) for layer in vector]
+        if _layout_of(readable) != self._layout:
+            raise ValueError("the vector does not have the layout of the stack")
+        return readable
 
     def _blank(self) -> Layers:
         return [np.empty_like(layer) for layer in self[0]]

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from bridge_flower.common import ConfigError
-from bridge_flower.runtime.host import Snapshot
 from bridge_flower.runtime.results import write_whole
+from bridge_flower.runtime.snapshot import Snapshot
 
 FORMAT = 1
 NAME = "checkpoint.safetensors"

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,9 +14,13 @@ from pydantic import (
     ValidationError,
 )
 
-from bridge_flower.algorithms import ALGORITHMS
+from bridge_flower.algorithms.base import Algorithm
+from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
-from bridge_flower.common import ConfigError, suggest
+from bridge_flower.common import ConfigError, spelled, suggest
+from bridge_flower.runtime import values
+from bridge_flower.runtime.schedules import SCHEDULES
+from bridge_flower.runtime.values import AUTO
 from bridge_flower.tasks.datasets import DATASETS
 from bridge_flower.tasks.models import MODELS
 from bridge_flower.tasks.partitions import PARTITIONS
@@ -25,55 +28,20 @@ from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import SUFFIX
 
 FORMAT = 1
-AUTO = "auto"
-
-
-def spelled(name: str) -> str:
-    """Return the one spelling of a key or a name: lower case, with hyphens."""
-    return name.strip().lower().replace("_", "-")
 
 
 def _listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _one_of(names: Iterable[str], value: str) -> str:
-    if spelled(value) not in names:
-        raise ValueError(suggest(spelled(value), names))
-    return spelled(value)
-
-
 def _choice(names: Iterable[str]) -> AfterValidator:
-    return AfterValidator(lambda value: _one_of(names, value))
-
-
-def _absolute(path: str) -> str:
-    return path and os.path.abspath(Path(path).expanduser())  # noqa: PTH100  (keeps symlinks)
-
-
-def _topology(value: str) -> str:
-    return _absolute(value) if value.lower().endswith(SUFFIX) else _one_of(FAMILIES, value)
-
-
-def _attack(value: str) -> str:
-    return value.strip() if ":" in value else _one_of(ATTACKS, value)
-
-
-def _node_list(value: object) -> object:
-    """Flower refuses lists in a run config, so a list of nodes is kept as text."""
-    if isinstance(value, list | tuple | set | frozenset | range | np.ndarray):
-        return ",".join(map(str, value)) or 0
-    return value
-
-
-def _auto(value: object) -> object:
-    return AUTO if isinstance(value, str) and spelled(value) == AUTO else value
+    return AfterValidator(lambda value: values.one_of(names, value))
 
 
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
-Location = Annotated[str, AfterValidator(_absolute)]
+Location = Annotated[str, AfterValidator(values.absolute)]
 
 
 class Config(BaseModel):
@@ -83,12 +51,16 @@ class Config(BaseModel):
         alias_generator=spelled, extra="forbid", frozen=True, strict=True, allow_inf_nan=False
     )
 
-    algorithm: Annotated[str, _choice(ALGORITHMS)] = Field(
-        "bridge-t", description=f"{_listed(ALGORITHMS)}."
+    algorithm: Annotated[str, AfterValidator(values.algorithm)] = Field(
+        "bridge-t",
+        description=f"{_listed(ALGORITHMS)}; a chain such as `nnm+ios`; or your own `module:name`.",
+    )
+    options: Annotated[str, BeforeValidator(values.options)] = Field(
+        "", description='The algorithm\'s own, as `"radius=0.1,iterations=5"`.'
     )
     b: Count = Field(2, description="How many faulty neighbours each node screens for.")
     nodes: int = Field(50, ge=1, le=100_000, description="How many nodes a named graph has.")
-    topology: Annotated[str, AfterValidator(_topology)] = Field(
+    topology: Annotated[str, AfterValidator(values.topology)] = Field(
         "erdos-renyi", description=f"{_listed(FAMILIES)}, or a `{SUFFIX}` file."
     )
     edge_probability: Probability = Field(0.5, description="The chance of each `erdos-renyi` edge.")
@@ -101,16 +73,37 @@ class Config(BaseModel):
     radius: float = Field(
         0.5, gt=0, le=2, description="How far a `geometric` node reaches in the unit square."
     )
-    byzantine: Annotated[Count | str, BeforeValidator(_node_list)] = Field(
+    byzantine: Annotated[Count | str, BeforeValidator(values.nodes)] = Field(
         2,
         description='How many nodes are faulty, by the seed; or which, as `"3,17"` or `"[3]"`.',
     )
-    attack: Annotated[str, AfterValidator(_attack)] = Field(
-        "gaussian", description=f"{_listed(ATTACKS)}, or your own `module:callable`."
+    faulty_links: Count = Field(
+        0, description="How many links into each node carry the attack. They move each round."
+    )
+    attack: Annotated[str, BeforeValidator(values.joined), AfterValidator(values.attacks)] = Field(
+        "gaussian",
+        description=f"{_listed(ATTACKS)}, or your own `module:callable`; or several, with commas.",
     )
     attack_scale: Annotated[
-        Annotated[float, Field(ge=0, le=3e38)] | Literal["auto"], BeforeValidator(_auto)
-    ] = Field("auto", description="The attack's strength; `auto` is the attack's own.")
+        Annotated[float, Field(ge=0, le=values.MAX_SCALE)] | str, BeforeValidator(values.scales)
+    ] = Field("auto", description="Each attack's strength; `auto` is the attack's own.")
+    attack_start: Annotated[Count | str, BeforeValidator(values.starts)] = Field(
+        0, description="The round in which each attack starts. Until then its nodes behave."
+    )
+    detect: Annotated[str, BeforeValidator(values.detect), _choice(["off", "rank", "exclude"])] = (
+        Field("off", description="`rank` ranks the suspects; `exclude` also ignores the flagged.")
+    )
+    detect_window: int = Field(5, ge=1, le=2**31 - 1, description="Rounds in a detector's window.")
+    detect_threshold: float = Field(
+        3.0, ge=1, description="The score that counts against a sender; 1 is a usual one's."
+    )
+    edge_uptime: float = Field(
+        1.0, gt=0, le=1, description="The chance that an edge of the graph is there in a round."
+    )
+    message_loss: Probability = Field(0.0, description="The chance that a message is lost.")
+    max_delay: int = Field(
+        0, ge=0, le=100, description="Each message is from 0 to so many exchanges old."
+    )
     dataset: Annotated[str, _choice(DATASETS)] = Field(
         "digits", description=f"{_listed(DATASETS)}."
     )
@@ -128,14 +121,21 @@ class Config(BaseModel):
         0.5, gt=0, le=1e9, description="The `dirichlet` concentration; lower is less even."
     )
     model: Annotated[str, _choice(MODELS)] = Field("linear", description=f"{_listed(MODELS)}.")
-    rounds: int = Field(100, ge=1, le=2**31 - 1, description="How many steps each node takes.")
+    rounds: int = Field(100, ge=1, le=2**31 - 1, description="How many rounds the run has.")
     batch_size: Count = Field(32, description="Samples in a step; 0 is all of the node's own.")
     learning_rate: Annotated[
-        Annotated[float, Field(gt=0)] | Literal["auto"], BeforeValidator(_auto)
+        Annotated[float, Field(gt=0)] | Literal["auto"], BeforeValidator(values.auto)
     ] = Field("auto", description="The first step size; `auto` suits the data set and model.")
-    decay_rounds: Count = Field(
-        500, description="The rounds after which the step has halved; 0 keeps it constant."
+    schedule: Annotated[str, AfterValidator(values.schedule)] = Field(
+        "auto", description=f"{_listed(SCHEDULES)}; `auto` is the algorithm's own."
     )
+    decay_rounds: Count = Field(
+        500, description="The rounds over which the step shrinks; 0 keeps it constant."
+    )
+    momentum: float = Field(0.0, ge=0, lt=1, description="As in `torch.optim.SGD`, at each node.")
+    nesterov: bool = Field(False, description="Use Nesterov's form of the momentum.")
+    local_steps: int = Field(1, ge=1, le=1_000_000, description="Gradient steps in a round.")
+    l1: float = Field(0.0, ge=0, description="The weight of an L1 term, by a proximal step.")
     weight_decay: float = Field(1e-4, ge=0, description="Adds `weight-decay * w` to the gradient.")
     eval_every: Count = Field(
         0, description="Rounds between evaluations; 0 is a twentieth of the run."
@@ -181,6 +181,9 @@ class Config(BaseModel):
     def keys(self) -> dict[str, Any]:
         """Return the keys as a TOML file or Flower spells them."""
         return self.model_dump(by_alias=True)
+
+    def schedule_for(self, algorithm: Algorithm) -> str:
+        return algorithm.schedule if self.schedule == AUTO else self.schedule
 
 
 DEFAULTS = Config.model_validate({})

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.common import ConfigError
-from bridge_flower.runtime.config import FIELDS, Config, make_config, spelled
+from bridge_flower.common import ConfigError, spelled
+from bridge_flower.runtime.config import FIELDS, Config, make_config
 from bridge_flower.runtime.results import GRAPH
 
 MAX_BYTES = 1_000_000

@@ -8,12 +8,12 @@ from typing import Any
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.checkpoint import check_same_run, read_checkpoint, write_checkpoint
-from bridge_flower.runtime.host import Snapshot
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.outcome import diverged, outcome_of
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.plot import draw_curves
 from bridge_flower.runtime.results import Result, RunFolder
+from bridge_flower.runtime.snapshot import Snapshot
 
 
 @dataclass

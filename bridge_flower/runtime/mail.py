@@ -4,18 +4,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Inbox
+from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Vector
+from bridge_flower.common import Indices, Vector
 from bridge_flower.rules.stack import Stack, is_finite
-from bridge_flower.topology.graph import Neighbourhood
+from bridge_flower.runtime.network import Links
 
 _MISSING, _DROPPED = -1, -2
 
 
 class Mail:
+    """Where delay is simulated, a packet has a row for each age that it may have on arrival."""
+
     def __init__(self, packets: Mapping[int, Packet], like: Vector) -> None:
-        self.packets = packets
         self.valid: dict[int, Vector] = {
             sender: packet
             for sender, packet in packets.items()
@@ -26,17 +27,34 @@ class Mail:
         # The last entry stands for every sender beyond those that sent anything.
         self._rows = np.full(max(packets, default=0) + 2, _MISSING)
         self._rows[[sender for sender, packet in packets.items() if packet is not None]] = _DROPPED
-        self._rows[list(self.valid)] = range(len(self.valid))
+        self._rows[list(self.valid)] = np.arange(len(self.valid)) * len(np.atleast_2d(like))
         # `like` comes last so that the stack has a layout even if nothing valid arrived.
-        self._stack = Stack.of([vector] for vector in [*self.valid.values(), like])
+        vectors = [*self.valid.values(), like]
+        self._stack = Stack.of([row] for vector in vectors for row in np.atleast_2d(vector))
 
-    def inbox(self, own: Vector, neighbourhood: Neighbourhood) -> Inbox:
-        rows = self._rows.take(neighbourhood.senders, mode="clip")
+    def heard(self, links: Links) -> dict[int, Vector]:
+        found = zip(links.senders.tolist(), self._rows_of(links).tolist(), strict=True)
+        return {sender: self._stack[row][0] for sender, row in found if row >= 0}
+
+    def inbox(self, own: Vector, links: Links, lies: Mapping[int, Packet]) -> Inbox:
+        """Return what reaches one node, with `lies` in the place of their senders' packets."""
+        rows, stack = self._rows_of(links), self._stack
+        if lies:
+            stack = stack.take(rows[rows >= 0])
+            rows[rows >= 0] = range(len(stack))
+            forged = Mail(dict(enumerate(lies.values())), like=own)
+            theirs = forged._rows[: len(lies)]
+            rows[links.senders.searchsorted(list(lies))] = theirs + len(stack) * (theirs >= 0)
+            stack += forged._stack
         heard = rows >= 0
         return Inbox(
             own=Stack.of([[own]]),
-            neighbours=self._stack.take(rows[heard]),
-            senders=neighbourhood.senders[heard],
-            weights=neighbourhood.weights[heard],
-            dropped=int(np.count_nonzero(rows == _DROPPED)),
+            neighbours=stack.take(rows[heard]),
+            seats=links.seats[heard],
+            weights=links.weights[heard],
+            rejected=links.seats[rows == _DROPPED],
         )
+
+    def _rows_of(self, links: Links) -> Indices:
+        rows = self._rows.take(links.senders, mode="clip")
+        return rows if links.ages is None else rows + links.ages * (rows >= 0)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.runtime.host import TALLIES, Host
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.snapshot import TALLIES
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from bridge_flower.runtime.host import TALLIES
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.snapshot import TALLIES
 
 RUNAWAY = 1e6
 """A run has diverged once its loss is this many times the first, or is not a number."""
@@ -19,7 +19,7 @@ def diverged(rows: list[Row]) -> bool:
 def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
     first, last = rows[0], rows[-1]
     mend = f"Lower learning-rate, which is {plan.config.learning_rate}"
-    if plan.adversary.attack and plan.adversary.faulty and plan.algorithm.communicates:
+    if plan.adversary.active and plan.algorithm.communicates:
         mend += f", unless it is the attack that {plan.config.algorithm} could not withstand"
     outcome: dict[str, Any] = {"status": "completed", "warnings": list(plan.warnings)}
     if diverged(rows):

@@ -1,7 +1,6 @@
 """From a config to all that a run needs. Whatever can be refused is refused here."""
 
 import math
-import re
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -11,15 +10,23 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from bridge_flower.algorithms import ALGORITHMS
 from bridge_flower.algorithms.base import Algorithm
-from bridge_flower.algorithms.bridge import Bridge
-from bridge_flower.attacks import find_attack
+from bridge_flower.algorithms.catalogue import Method, find_method
+from bridge_flower.algorithms.detector import Detector
+from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.attacks.adversary import Adversary
-from bridge_flower.common import ConfigError, Purpose, stream
-from bridge_flower.runtime.config import AUTO, CIRCUMSTANCES, DEFAULTS, Config, spelled
+from bridge_flower.attacks.base import Poison
+from bridge_flower.common import ConfigError, Purpose, spelled, stream
+from bridge_flower.runtime.config import CIRCUMSTANCES, DEFAULTS, Config
+from bridge_flower.runtime.conflicts import idle_keys, refuse_conflicts
+from bridge_flower.runtime.faults import attacks_of, make_adversary, settled_scales
 from bridge_flower.runtime.fit import DENSER, cautions, check_connected, check_degrees
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.network import Network
+from bridge_flower.runtime.schedules import SCHEDULES
+from bridge_flower.runtime.snapshot import Snapshot
+from bridge_flower.runtime.values import AUTO, options_in
 from bridge_flower.tasks.datasets import load_dataset
 from bridge_flower.tasks.models import MODELS
 from bridge_flower.tasks.own_data import read_own_data
@@ -36,6 +43,7 @@ class Plan:
 
     config: Config
     """With every `auto` that applies replaced by its value."""
+    method: Method
     algorithm: Algorithm
     topology: Topology
     own_graph: bool
@@ -66,7 +74,30 @@ class Plan:
             shards = [np.concatenate(honest)] * config.nodes
             batch_size *= len(honest)  # as many samples a round as they would see together
         model = MODELS[config.model](data.train.images.shape[1:], data.classes)
-        return Task(data, model, shards, batch_size, config.weight_decay, config.seed)
+        decay, steps = config.weight_decay, config.local_steps
+        return Task(data, model, shards, batch_size, decay, config.seed, steps)
+
+    @cached_property
+    def fitted(self) -> Algorithm:
+        """The algorithm for the task's model, whose size may raise its least neighbourhood."""
+        config, size = self.config, self.task.initial().size
+        check_degrees(
+            config.algorithm, lambda b: self.method.make(b).fitted(size), config.b, self.topology
+        )
+        return self.algorithm.fitted(size)
+
+    @cached_property
+    def detector(self) -> Detector | None:
+        config = self.config
+        if config.detect == "off":
+            return None
+        return Detector(config.detect_window, config.detect_threshold, config.detect == "exclude")
+
+    @cached_property
+    def network(self) -> Network | None:
+        config = self.config
+        conditions = config.edge_uptime, config.message_loss, config.max_delay
+        return None if conditions == (1, 0, 0) else Network(self.topology, config.seed, *conditions)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -82,8 +113,10 @@ class Plan:
 
     def describe(self) -> str:
         config, faulty = self.config, len(self.adversary.faulty)
-        faults = f"{faulty} faulty ({config.attack})" if faulty else "none faulty"
-        screening = f" with b={config.b}" if isinstance(self.algorithm, Bridge) else ""
+        counts = {"faulty": faulty, "bad links into each": config.faulty_links}
+        faults = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
+        faults = f"{faults} ({config.attack})" if faults else "none faulty"
+        screening = f" with b={config.b}" if self.method.takes_b else ""
         return (
             f"{config.algorithm}{screening}: {config.nodes} nodes, {faults}; "
             f"{config.model} model on {config.dataset} ({config.partition})"
@@ -91,14 +124,36 @@ class Plan:
 
     def rate(self, round: int) -> float:
         rate, decay = float(self.config.learning_rate), self.config.decay_rounds
-        return rate * decay / (decay + round) if decay else rate
+        schedule = SCHEDULES[self.config.schedule_for(self.algorithm)]
+        return schedule(rate, decay, round) if decay else rate
 
-    def host(self, nodes: Iterable[int]) -> Host:
-        """Return a host of some of the nodes, before their first round."""
-        initial, objective = self.task.initial(), self.task.objective
-        states = {node: self.algorithm.start(initial, objective(node, 0)) for node in nodes}
-        neighbourhoods = {node: self.topology.neighbourhoods[node] for node in states}
-        return Host(self.algorithm, neighbourhoods, objective, self.rate, states, self.adversary)
+    def objective(self, node: int, round: int) -> Objective:
+        attack = self.adversary.attack_of(node, round)
+        task = self.task.spoiled(node, attack.spoil) if isinstance(attack, Poison) else self.task
+        return task.objective(node, round)
+
+    def host(self, nodes: Iterable[int], snapshot: Snapshot | None = None) -> Host:
+        """Return a host of some of the nodes, before their first round or as in a snapshot."""
+        config = self.config
+        host = Host(
+            self.fitted,
+            {node: self.topology.neighbourhoods[node] for node in nodes},
+            self.objective,
+            self.rate,
+            config.rounds,
+            config.seed,
+            Optimiser(config.momentum, config.nesterov, config.local_steps, config.l1),
+            self.adversary,
+            self.detector,
+            self.network,
+        )
+        if snapshot:
+            host.restore(snapshot)
+        else:
+            initial = self.task.initial()
+            for node in host.neighbourhoods:
+                host.start(node, initial)
+        return host
 
     def evaluations(self) -> Iterator[int]:
         """Yield the rounds after which the models are evaluated, from 0 to the last."""
@@ -113,7 +168,7 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
             "staleness is for real devices: a simulation keeps in step. Leave it out."
         )
     plan = sketch_plan(config, graph)
-    _ = plan.task
+    _ = plan.fitted
     return plan
 
 
@@ -121,49 +176,51 @@ def sketch_plan(
     config: Config, graph: nx.Graph | None = None, names: list[Hashable] | None = None
 ) -> Plan:
     """Check all of a config but its data. `names` replace the numbers of a named graph's nodes."""
-    algorithm = ALGORITHMS[config.algorithm](config.b)
-    attack = find_attack(
-        config.attack, None if config.attack_scale == "auto" else config.attack_scale
-    )
+    method = find_method(config.algorithm, options_in(config.options))
+    algorithm, attacks = method.make(config.b), attacks_of(config)
+    refuse_conflicts(config, algorithm)
     if graph is None and config.topology not in FAMILIES:
         graph = read_graph(Path(config.topology))
-    scale = attack.scale if attack else None
-    warnings = list(_unused_keys(config, graph is None, scale is not None))
-    topology = _topology(config, algorithm, graph)
+    scales = settled_scales(attacks)
+    warnings = list(idle_keys(config, algorithm, graph is None, scales is not None))
+    topology = _topology(config, method, graph)
     if names:
         topology = replace(topology, names=names)
-    faulty = _faulty(config, topology)
+    adversary = make_adversary(config, attacks, topology)
     warnings += cautions(algorithm, topology)
-    if attack and isinstance(algorithm, Bridge) and len(faulty) > config.b:
+    if adversary.active and method.takes_b and len(adversary.faulty) + adversary.links > config.b:
+        links = f" and {adversary.links} of each node's links" * bool(adversary.links)
         warnings.append(
-            f"{len(faulty)} nodes are faulty, but b={config.b}: a node with more than "
-            f"{config.b} faulty neighbours has no guarantee."
+            f"{len(adversary.faulty)} nodes{links} are faulty, but b={config.b}: a node with more "
+            f"than {config.b} faulty neighbours has no guarantee."
         )
 
     settled: dict[str, object] = {"nodes": len(topology)}
     if config.learning_rate == AUTO:
-        settled["learning_rate"] = LEARNING_RATES[config.dataset][config.model]
-    if scale is not None:
-        settled["attack_scale"] = scale
+        settled["learning_rate"] = _auto_rate(config, algorithm)
+    if scales is not None:
+        settled["attack_scale"] = scales
     config = config.model_copy(update=settled)
 
     nodes = list(range(config.nodes))
     if algorithm.pools_data:
-        nodes = [min(set(nodes) - faulty)]
-    if config.staleness and config.overlay != "direct":
-        raise ConfigError("staleness needs overlay=direct: the relay keeps the nodes in step.")
+        nodes = [min(set(nodes) - adversary.faulty)]
     if config.hosts > len(nodes):
         raise ConfigError(
             f"hosts={config.hosts} is more than the {len(nodes)} that {config.algorithm} has "
             f"nodes for. Use hosts={len(nodes)} or fewer."
         )
-    adversary = Adversary(faulty, attack, config.seed)
     own_graph = graph is not None or bool(names)
-    return Plan(config, algorithm, topology, own_graph, adversary, nodes, warnings)
+    return Plan(config, method, algorithm, topology, own_graph, adversary, nodes, warnings)
 
 
-def _topology(config: Config, algorithm: Algorithm, graph: nx.Graph | None) -> Topology:
-    denser = DENSER
+def _auto_rate(config: Config, algorithm: Algorithm) -> float:
+    rate = LEARNING_RATES[config.dataset][config.model] * algorithm.rate_factor
+    return float(f"{rate:.3g}")
+
+
+def _topology(config: Config, method: Method, graph: nx.Graph | None) -> Topology:
+    algorithm, denser = method.make(config.b), DENSER
     if graph is None:
         shape = Shape(**{field.name: getattr(config, field.name) for field in fields(Shape)})
         graph = draw_graph(config.topology, shape, config.seed, algorithm.min_neighbours)
@@ -174,47 +231,7 @@ def _topology(config: Config, algorithm: Algorithm, graph: nx.Graph | None) -> T
         raise ConfigError(
             f"nodes={config.nodes}, but the graph has {len(topology)}. Leave nodes out."
         )
-    check_degrees(config.algorithm, ALGORITHMS[config.algorithm], config.b, topology, denser)
+    check_degrees(config.algorithm, method.make, config.b, topology, denser)
     if algorithm.communicates:
         check_connected(graph, denser)
     return topology
-
-
-def _faulty(config: Config, topology: Topology) -> frozenset[int]:
-    if isinstance(config.byzantine, int):
-        order = stream(config.seed, Purpose.FAULTS).permutation(len(topology))
-        faulty = frozenset(order[: config.byzantine].tolist())
-    else:
-        index = {str(name): node for node, name in enumerate(topology.names)}
-        names = [name.strip() for name in re.split("[,;]", config.byzantine.strip("[] "))]
-        for name in filter(None, names):
-            if name not in index:
-                raise ConfigError(
-                    f"byzantine names node {name!r:.40}, which the graph lacks. Give a count, or "
-                    f"nodes from {topology.names[0]} to {topology.names[-1]} with commas between."
-                )
-        faulty = frozenset(index[name] for name in names if name)
-    if len(faulty) == len(topology):
-        raise ConfigError(
-            f"byzantine={config.byzantine!r:.40} leaves none of the {len(topology)} nodes honest. "
-            "Lower it."
-        )
-    return faulty
-
-
-def _unused_keys(config: Config, named_graph: bool, has_scale: bool) -> Iterator[str]:
-    """Warn of each key that was changed, but that another key leaves without effect."""
-    used = FAMILIES[config.topology].keys if named_graph else ()
-    unused = {key: "this topology" for f in FAMILIES.values() for key in f.keys if key not in used}
-    if not has_scale:
-        unused["attack_scale"] = f"attack={config.attack}"
-    if config.partition != "dirichlet":
-        unused["dirichlet_alpha"] = f"partition={config.partition}"
-    if config.overlay != "direct":
-        for key in ("certs", "insecure", "join_timeout"):
-            unused[key] = f"overlay={config.overlay}"
-    if config.dataset == "digits":
-        unused["data_dir"] = unused["download"] = "dataset=digits"
-    for key, cause in unused.items():
-        if getattr(config, key) != getattr(DEFAULTS, key):
-            yield f"{spelled(key)} has no effect with {cause}."

@@ -6,10 +6,11 @@ from typing import Protocol
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.course import Course, check_unfinished, open_course
-from bridge_flower.runtime.host import Snapshot
+from bridge_flower.runtime.findings import findings
 from bridge_flower.runtime.metrics import Row, combine, measure
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import Result, RunFolder
+from bridge_flower.runtime.snapshot import Snapshot
 
 Watch = Callable[[Row], None]
 
@@ -63,6 +64,11 @@ def run(plan: Plan, engine: Engine, folder: RunFolder, watch: Watch = lambda row
         return follow(course, engine, watch)
 
 
+def conclude(course: Course, engine: Engine, **entries: float) -> Result:
+    models = engine.models()
+    return course.finish(models, **entries, **findings(course.plan, models, engine.snapshot))
+
+
 def follow(course: Course, engine: Engine, watch: Watch) -> Result:
     config, saved = course.plan.config, 0
     if course.checkpoint:
@@ -80,6 +86,6 @@ def follow(course: Course, engine: Engine, watch: Watch) -> Result:
             saved = round
         if course.over:
             seconds = time.perf_counter() - started
-            return course.finish(engine.models(), seconds=seconds)
+            return conclude(course, engine, seconds=seconds)
         stops = [(round // step + 1) * step for step in (course.plan.eval_every, every) if step]
         round = engine.advance(min(config.rounds, *stops))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.runtime.host import TALLIES
 from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.snapshot import TALLIES
 
 COLUMNS = [field.name for field in fields(Row)]
 _LARGEST_COUNT = 2.0**62

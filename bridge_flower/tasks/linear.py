@@ -29,6 +29,15 @@ class Linear:
         images = samples.images.reshape(len(samples), self.features)
         _add_gradient(w, images, samples.white, samples.labels, rows, self.hinge, total)
 
+    def sweep(
+        self, w: Vector, y: Vector, rate: float, decay: float, samples: Samples, rows: Indices
+    ) -> Vector:
+        x = samples.images[rows].reshape(len(rows), -1) * np.float32(1 / samples.white)
+        columns = np.vstack([x.T, np.ones((1, len(rows)), x.dtype)]).copy()
+        [scores], swept = self.scores(w[None], x), y - rate * decay * w
+        _sweep(w, columns, scores.copy(), samples.labels[rows], self.hinge, rate, swept)
+        return swept
+
     def scores(self, ws: Vector, x: Vector) -> Vector:
         weights, biases = ws[:, : -self.classes], ws[:, -self.classes :]
         products = weights.reshape(-1, self.features) @ x.reshape(len(x), -1).T
@@ -76,3 +85,40 @@ def _add_gradient(
                 bias_total[c] += share
                 for k in range(features):
                     weight_total[c, k] += share * x[k]
+
+
+@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _sweep(
+    w: Vector,
+    columns: Vector,
+    scores: Vector,
+    labels: Labels,
+    hinge: bool,
+    rate: float,
+    out: Vector,
+) -> None:
+    """Subtract each partial derivative from `out` in turn, keeping the scores up to date.
+
+    `columns` has a row for each feature, and a last one of ones for the biases.
+    """
+    features, (classes, samples) = len(columns) - 1, scores.shape
+    for at in range(len(w)):
+        c, k = (
+            divmod(at, features) if at < features * classes else (at - len(w) + classes, features)
+        )
+        total = 0.0
+        for row in range(samples):
+            if columns[k, row] == 0:
+                continue
+            if hinge:
+                sign = 1 if c == labels[row] else -1
+                slope = 0.0 if sign * scores[c, row] >= 1 else 2.0 * (scores[c, row] - sign)
+            else:
+                odds = 0.0
+                for other in range(classes):
+                    odds += np.exp(scores[other, row] - scores[c, row])
+                slope = 1 / odds - (c == labels[row])
+            total += slope * columns[k, row]
+        out[at] -= rate * total / samples
+        for row in range(samples):
+            scores[c, row] += (out[at] - w[at]) * columns[k, row]

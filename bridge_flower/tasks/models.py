@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,15 @@ class Model(Protocol):
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         """Return each sample's loss, of shape (models, samples)."""
+
+
+@runtime_checkable
+class Sweeping(Protocol):
+    """A model that can do `Objective.sweep` without a whole gradient for each coordinate."""
+
+    def sweep(
+        self, w: Vector, y: Vector, rate: float, decay: float, samples: Samples, rows: Indices
+    ) -> Vector: ...
 
 
 def cross_entropy(scores: Vector, y: Labels) -> Vector:

@@ -1,13 +1,16 @@
 """A data set, its partition and a model, as the nodes use them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
+from bridge_flower.algorithms.objective import Objective
+from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
-from bridge_flower.tasks.datasets import Dataset
-from bridge_flower.tasks.models import Model
+from bridge_flower.tasks.datasets import Dataset, Samples
+from bridge_flower.tasks.models import Model, Sweeping
 
 LEARNING_RATES = {
     "digits": {"linear": 0.05, "softmax": 0.5, "cnn": 0.4},
@@ -28,23 +31,49 @@ class Task:
     batch_size: int
     weight_decay: float
     seed: int
+    steps: int = 1
+    """How many batches a node takes in a round."""
     _shuffled: dict[int, tuple[int, Indices]] = field(default_factory=dict, init=False)
+    _spoiled: dict[int, "Task"] = field(default_factory=dict, init=False)
 
     def initial(self) -> Vector:
         """Return the parameters that every node starts from."""
         return self.model.initial(stream(self.seed, Purpose.INITIAL_MODEL))
 
     def objective(self, node: int, round: int) -> "Batch":
-        """Return a node's loss in a round. Each epoch takes whole batches of a new shuffle."""
+        return Batch(self, node, round * self.steps)
+
+    def rows(self, node: int, number: int | None) -> Indices:
+        """Return a node's batch, or for None all it has. An epoch is a shuffle's whole batches."""
         shard = self.shards[node]
-        if not 0 < self.batch_size < len(shard):
-            return Batch(self, shard)
-        epoch, batch = divmod(round, len(shard) // self.batch_size)
+        if number is None or not 0 < self.batch_size < len(shard):
+            return shard
+        epoch, batch = divmod(number, len(shard) // self.batch_size)
         if node not in self._shuffled or self._shuffled[node][0] != epoch:
             rng = stream(self.seed, Purpose.BATCH, node, epoch)
             self._shuffled[node] = epoch, rng.permutation(shard)
         start = batch * self.batch_size
-        return Batch(self, self._shuffled[node][1][start : start + self.batch_size])
+        return self._shuffled[node][1][start : start + self.batch_size]
+
+    def spoiled(self, node: int, spoil: Callable[[Labelled, int, int], Labelled]) -> "Task":
+        """Return the task of one node that has spoiled its own samples."""
+        if node not in self._spoiled:
+            train, rows = self.data.train, self.shards[node]
+            own = spoil((train.images[rows], train.labels[rows]), self.data.classes, train.white)
+            data = replace(self.data, train=Samples(*own, train.white))
+            shards = [np.arange(len(rows))] * len(self.shards)
+            self._spoiled[node] = replace(self, data=data, shards=shards)
+        return self._spoiled[node]
+
+    def success_of(
+        self, aim: Callable[[Labelled, int], Labelled], ws: Sequence[Vector]
+    ) -> float | None:
+        """Return the models' mean accuracy on an attack's form of the test set, if it has one."""
+        test = self.data.test
+        if not (trial := Samples(*aim((test.images, test.labels), test.white), test.white)):
+            return None
+        with np.errstate(all="ignore"):
+            return float(replace(self, data=replace(self.data, test=trial)).evaluate(ws)[1].mean())
 
     def evaluate(self, ws: Sequence[Vector], samples: int = 0) -> tuple[Vector, Vector]:
         """Return each model's loss and accuracy on the test set, or on a fixed sample of it."""
@@ -62,11 +91,27 @@ class Task:
         return loss / len(rows), correct / len(rows)
 
 
-class Batch:
+class Batch(Objective):
     """One node's loss in one round: the mean over its batch, plus weight decay."""
 
-    def __init__(self, task: Task, rows: Indices) -> None:
-        self._task, self._rows = task, rows
+    def __init__(self, task: Task, node: int, number: int | None) -> None:
+        self._task, self._node, self._number = task, node, number
+
+    @cached_property
+    def _rows(self) -> Indices:
+        return self._task.rows(self._node, self._number)
+
+    @property
+    def samples(self) -> int:
+        return len(self._rows)
+
+    def whole(self) -> "Batch":
+        return Batch(self._task, self._node, None)
+
+    def following(self, batches: int) -> "Batch":
+        return (
+            self if self._number is None else Batch(self._task, self._node, self._number + batches)
+        )
 
     def gradient(self, w: Vector) -> Vector:
         total = self._task.weight_decay * w
@@ -74,6 +119,18 @@ class Batch:
         return total
 
     def loss(self, w: Vector) -> float:
-        model, batches = self._task.model, self._task.data.train.batches(self._rows)
-        total = sum(float(model.losses(model.scores(w[None], x), y).sum()) for x, y in batches)
-        return total / len(self._rows) + self._task.weight_decay * float(w @ w) / 2
+        return float(self.losses(w[None])[0])
+
+    def losses(self, ws: Vector) -> Vector:
+        model, total = self._task.model, np.zeros(len(ws))
+        for x, y in self._task.data.train.batches(self._rows):
+            total += model.losses(model.scores(ws, x), y).sum(axis=1)
+        squares = np.einsum("ik,ik->i", ws, ws)
+        losses: Vector = total / len(self._rows) + self._task.weight_decay * squares / 2
+        return losses
+
+    def sweep(self, w: Vector, y: Vector, rate: float) -> Vector:
+        task = self._task
+        if not isinstance(task.model, Sweeping):
+            return super().sweep(w, y, rate)
+        return task.model.sweep(w, y, rate, task.weight_decay, task.data.train, self._rows)

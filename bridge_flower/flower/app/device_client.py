@@ -13,12 +13,14 @@ from bridge_flower.overlay.device import Device, run_device
 from bridge_flower.overlay.site import Site
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.course import open_course
+from bridge_flower.runtime.findings import verdict_in
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import MODELS, RunFolder
+from bridge_flower.runtime.run import conclude
 from bridge_flower.runtime.testimony import table_of
 
-ROWS, MODEL = "rows", "model"
+ROWS, MODEL, VERDICT = "rows", "model", "verdict"
 
 
 def train(message: Message, context: Context) -> Message:
@@ -41,6 +43,8 @@ def train(message: Message, context: Context) -> Message:
         logger.info("Results are in %s", folder.path)
         [w] = load_file(folder.path / MODELS).values()
         reply.content[MODEL] = seal(w)
+        if plan.detector:
+            reply.content[VERDICT] = seal(verdict_in(folder.summary(), plan, node))
     return reply
 
 
@@ -58,7 +62,7 @@ def _exchange(plan: Plan, folder: RunFolder, message: Message, reply: Message) -
             arrived = packets_from(
                 host.neighbourhoods[device.node].senders.tolist(), message.content
             )
-            device.sent = device.vector()
+            device.sent = host.like()
             device.heard = {sender: unseal(record) for sender, record in arrived.items()}
             host.step(device.heard)
             if course.wants_row(host.clock.round):
@@ -66,8 +70,8 @@ def _exchange(plan: Plan, folder: RunFolder, message: Message, reply: Message) -
                 _log(course.rows[-1])
         course.save(device.snapshot())
         if course.over:
-            course.finish(device.models())
-    signed(reply, round=host.clock.round)
+            conclude(course, device)
+    signed(reply, round=host.clock.round, dimension=host.states[device.node]["w"].size)
     if (packet := host.send().get(device.node)) is not None:
         reply.content.update(address({device.node: seal(packet)}))
 

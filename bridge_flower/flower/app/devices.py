@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.flower.app.device_client import MODEL, ROWS
+from bridge_flower.flower.app.device_client import MODEL, ROWS, VERDICT
 from bridge_flower.flower.app.plans import plan_records
 from bridge_flower.flower.attend import attend
 from bridge_flower.flower.crew import Crew, muster
@@ -22,6 +22,7 @@ from bridge_flower.flower.screening import admit
 from bridge_flower.flower.seating import Hello
 from bridge_flower.overlay.relay import Relay
 from bridge_flower.runtime.course import check_unfinished, open_course
+from bridge_flower.runtime.findings import suspects
 from bridge_flower.runtime.outcome import diverged
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import Result, RunFolder
@@ -49,6 +50,8 @@ class Devices(RelayStrategy):
         self._rounds: list[int] = []
         self._tables: dict[int, Vector] = {}
         self._models: dict[int, Any] = {}
+        self._verdicts: dict[int, Any] = {}
+        self._algorithm = plan.algorithm
 
     def summary(self) -> None:
         logger.info(
@@ -86,7 +89,9 @@ class Devices(RelayStrategy):
                 raise ConfigError(f"Only {len(self._models)} of the {config.nodes} nodes finished.")
             honest = {n: w for n, w in self._models.items() if n not in plan.adversary.faulty}
             models = {node: parts.source[0] for node, parts in admit(None, honest).items()}
-            return course.finish(models, seconds=seconds, reported=self._reported())
+            verdicts = {node: self._verdicts[node] for node in honest}
+            found = {"suspects": suspects(plan, verdicts)} if plan.detector else {}
+            return course.finish(models, seconds=seconds, reported=self._reported(), **found)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, None]:
         contents = self._contents(replies)
@@ -97,9 +102,10 @@ class Devices(RelayStrategy):
             if table is not None:
                 self._tables[node] = table
             if isinstance(w := unseal(content.get(MODEL)), np.ndarray):
-                self._models[node] = [w]
-        claimed = [entry(content, NOTE, "round") for content in contents.values()]
-        self._rounds = sorted((r for r in claimed if isinstance(r, int)), reverse=True)
+                self._models[node], self._verdicts[node] = [w], unseal(content.get(VERDICT))
+        self._rounds = _claims(contents.values(), "round")
+        if sizes := _claims(contents.values(), "dimension"):  # the server has no data to tell by
+            self._algorithm = self._plan.algorithm.fitted(statistics.median_low(sizes))
         packets = {
             n: unseal(p) for node, c in contents.items() for n, p in packets_from([node], c).items()
         }
@@ -120,7 +126,7 @@ class Devices(RelayStrategy):
             replies = self._grid.gather(messages, config.round_timeout, spare, config.round_grace)
             self.aggregate_train(0, replies)
             if self._clock:
-                self._clock = self._plan.algorithm.after(self._clock)
+                self._clock = self._algorithm.after(self._clock)
             else:  # the devices of a resumed run are ahead, and b + 1 of them cannot all be lying
                 reached = self._rounds[self._faults : self._faults + 1] or [0]
                 self._clock = Clock(min(max(reached[0], 0), config.rounds - 1))
@@ -159,3 +165,9 @@ class Devices(RelayStrategy):
             str(names[node]): {"round": int(table[-1, 0]), "accuracy": float(table[-1, accuracy])}
             for node, table in sorted(self._tables.items())
         }
+
+
+def _claims(contents: Iterable[RecordDict], key: str) -> list[int]:
+    """Return the whole numbers that the devices state under a key, largest first."""
+    claimed = [entry(content, NOTE, key) for content in contents]
+    return sorted((number for number in claimed if isinstance(number, int)), reverse=True)

@@ -19,8 +19,9 @@ from bridge_flower.flower.records import (
 )
 from bridge_flower.overlay.direct import Direct
 from bridge_flower.overlay.wiring import Wiring
-from bridge_flower.runtime.host import Host, Snapshot
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.metrics import measure
+from bridge_flower.runtime.snapshot import Snapshot
 
 SNAPSHOT, REPORT = "snapshot", "report"
 
@@ -29,11 +30,8 @@ def train(message: Message, context: Context) -> Message:
     """Step towards the round `until`: by one exchange through the relay, or else all the way."""
     plan = plan_in(message.content)
     note: Any = message.content[NOTE]
-    host = plan.host(note["nodes"])
-    if saved := message.content.array_records.get(SNAPSHOT) or context.state.array_records.get(
-        SNAPSHOT
-    ):
-        host.restore(Snapshot.of(arrays_of(saved)))
+    saved = message.content.array_records.get(SNAPSHOT) or context.state.array_records.get(SNAPSHOT)
+    host = plan.host(note["nodes"], Snapshot.of(arrays_of(saved)) if saved else None)
     if "wiring" in note and host.clock.round < note["until"]:
         _train_directly(host, note, context)
     while host.clock.round < note["until"]:
@@ -57,9 +55,8 @@ def snapshot(message: Message, context: Context) -> Message:
 
 
 def _train_directly(host: Host, note: Any, context: Context) -> None:
-    size = host.algorithm.send(next(iter(host.states.values())), host.clock).nbytes
     wiring, endpoint = Wiring.read(note["wiring"]), endpoint_of(note, context)
-    with Direct(wiring, endpoint, size, note["until"]) as direct:
+    with Direct(wiring, endpoint, host.like().nbytes, note["until"]) as direct:
         while host.clock.round < note["until"]:
             direct.step(host)
         direct.leave(host)

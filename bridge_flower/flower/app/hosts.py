@@ -16,9 +16,9 @@ from bridge_flower.flower.records import NOTE, PROTOCOL, arrays_of, entry, packe
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.seating import Hello, problem_with
 from bridge_flower.overlay.relay import Relay, place
-from bridge_flower.runtime.host import Snapshot
 from bridge_flower.runtime.metrics import Report, Row, combine
 from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.snapshot import Snapshot
 
 
 class Hosts(RelayStrategy):

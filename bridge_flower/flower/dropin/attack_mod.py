@@ -9,7 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, 
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from bridge_flower.attacks import ATTACKS, find_attack
-from bridge_flower.attacks.base import Broadcast, Omniscient
+from bridge_flower.attacks.base import Broadcast, Poison
 from bridge_flower.common import ConfigError, Purpose, Vector, stream
 from bridge_flower.flower.records import NOTE, entry
 from bridge_flower.rules.npy import MalformedError, view_npy
@@ -63,12 +63,12 @@ def _forger(attack: str | Callable[[Vector], Any], scale: float | None) -> Broad
         if callable(attack)
         else find_attack(attack, scale)
     )
-    if isinstance(found, Omniscient):
+    if found is not None and not isinstance(found, Broadcast):
         real = [name for name, known in ATTACKS.items() if isinstance(known, Broadcast)]
-        raise ConfigError(
-            f"{attack} must see its victim's inbox, which no real node can. "
-            f"Choose from {', '.join(real)}, or give a function."
-        )
+        reason = "must see its victim's inbox, which no real node can"
+        if isinstance(found, Poison):
+            reason = "spoils the training samples, which only your app can reach"
+        raise ConfigError(f"{attack} {reason}. Choose from {', '.join(real)}, or give a function.")
     if scale is not None and (found is None or found.scale is None):
         raise ConfigError(f"The attack {attack!r} has no scale. Leave it out.")
     return found

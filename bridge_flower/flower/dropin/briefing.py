@@ -2,7 +2,7 @@
 
 import json
 import pkgutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,8 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.records import PROTOCOL
 from bridge_flower.rules import Rule
 from bridge_flower.topology.graph import Neighbourhood
+
+_KIND = "class"
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,19 @@ class Briefing:
         return Neighbourhood(np.array(self.senders, np.intp), np.array(self.weights), listeners=0)
 
 
-def make_algorithm(rule: Rule | None, exact_order: bool) -> Algorithm:
-    return Bridge(rule, not exact_order) if rule else Dgd(not exact_order)
+def make_algorithm(rule: Rule | None) -> Algorithm:
+    return Bridge(rule) if rule else Dgd()
 
 
 def describe_rule(rule: Rule | None) -> str:
     """Return a rule as text from which a node can make it again, with no pickle."""
     if rule is None:
         return ""
-    kind = type(rule)
     try:
-        text = json.dumps([f"{kind.__module__}:{kind.__qualname__}", asdict(rule)])
+        text = json.dumps(rule, default=_described)
         if read_rule(text) == rule:
             return text
-    except (AttributeError, ImportError, TypeError, ValueError):
+    except (AttributeError, ImportError, KeyError, TypeError, ValueError):
         pass
     raise ConfigError(
         f"{rule!r} cannot be sent to the nodes. Define it at the top of a module that they can "
@@ -65,11 +66,18 @@ def describe_rule(rule: Rule | None) -> str:
 
 
 def read_rule(text: str) -> Rule | None:
-    if not text:
-        return None
-    name, options = json.loads(text)
-    kind = pkgutil.resolve_name(name)
+    return json.loads(text, object_hook=_made) if text else None
+
+
+def _described(rule: Any) -> dict[str, Any]:
+    """A field may hold another rule, as a pre-aggregator's does."""
+    options = {field.name: getattr(rule, field.name) for field in fields(rule) if field.init}
+    return {_KIND: f"{type(rule).__module__}:{type(rule).__qualname__}", **options}
+
+
+def _made(described: dict[str, Any]) -> Rule:
+    kind = pkgutil.resolve_name(name := described.pop(_KIND))
     if not issubclass(kind, Rule):
         raise TypeError(f"{name} is not a rule")
-    rule: Rule = kind(**options)
+    rule: Rule = kind(**described)
     return rule

@@ -3,7 +3,7 @@
 import random
 import secrets
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import networkx as nx
@@ -186,7 +186,7 @@ class Decentralised(RelayStrategy):
                 "SuperNodes. Give a graph of that size, or a function from the size to a graph; "
                 "min_available_nodes waits for SuperNodes that connect late."
             )
-        for caution in cautions(make_algorithm(self._rule, self._exact_order), self._topology):
+        for caution in cautions(make_algorithm(self._rule), self._topology):
             logger.warning(caution)
         nodes = range(len(ids))
         faults = tolerated(self._rule, len(ids)) if self._rule else 0
@@ -243,7 +243,7 @@ class Decentralised(RelayStrategy):
         topology, rule = Topology.of(graph), self._rule
         check_degrees(
             type(self).__name__,
-            lambda b: make_algorithm(rule and replace(rule, b=b), self._exact_order),
+            lambda b: make_algorithm(rule and rule._with_b(b)),
             rule.b if rule else 0,
             topology,
         )

@@ -101,7 +101,8 @@ class ScreenedFedAvg(FedAvg):
         replies = _one_each(results)
         good = admit(self._form, {name: _decoded(res.parameters) for name, res in replies.items()})
         dropped, asked = len(replies) - len(good), len(replies) + len(failures)
-        arrays = decide(self.rule, self._form, list(good.values()), dropped, asked)
+        rule = self.rule._keyed([server_round])
+        arrays = decide(rule, self._form, list(good.values()), dropped, asked)
         if arrays is None:
             return None, {}
         metrics = self._metrics([replies[name] for name in good], self.fit_metrics_aggregation_fn)

@@ -92,7 +92,8 @@ class ScreenedFedAvg(FedAvg):
         for sender, parts in good.items():
             self._local[sender.node_id] = {key: parts.source[key] for key in self._first_local}
         dropped = len(contents) - len(good)
-        arrays = decide(self.rule, self._form, list(good.values()), dropped, self._questions.count)
+        rule = self.rule._keyed([server_round])
+        arrays = decide(rule, self._form, list(good.values()), dropped, self._questions.count)
         if arrays is None:
             return None, None
         return arrays, self._metrics(

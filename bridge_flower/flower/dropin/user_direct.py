@@ -18,8 +18,8 @@ from bridge_flower.overlay.direct import Direct, LostError
 from bridge_flower.overlay.site import Site
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.checkpoint import read_checkpoint, write_checkpoint
-from bridge_flower.runtime.host import Snapshot
 from bridge_flower.runtime.results import FORMAT, RunFolder, write_whole
+from bridge_flower.runtime.snapshot import Snapshot
 
 _LONGEST_UNSAVED = 60.0
 """Seconds. A user's rounds may be few and long."""

@@ -7,6 +7,8 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from bridge_flower.algorithms.base import Clock
+from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.flower.dropin.briefing import Briefing, make_algorithm, read_rule
@@ -19,7 +21,7 @@ from bridge_flower.rules.ties import Ties, common_ties
 from bridge_flower.runtime.host import Host
 
 
-class UserNode:
+class UserNode(Objective):
     """It is also the host's objective: the change that `train` makes is a step of size 1."""
 
     reply: Message
@@ -34,11 +36,11 @@ class UserNode:
         self.problem = ""
         """Why the last reply was unusable, if it was. The node then stayed as it was."""
         self.host = Host(
-            make_algorithm(read_rule(briefing.rule), briefing.exact_order),
+            make_algorithm(read_rule(briefing.rule)),
             {briefing.node: briefing.neighbourhood()},
             objective=lambda node, round: self,
             rate=lambda round: 1.0,
-            states={},
+            optimiser=Optimiser(from_screened=not briefing.exact_order),
         )
         self.adopt(model)
 

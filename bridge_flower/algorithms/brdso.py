@@ -1,0 +1,25 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge_flower.algorithms.base import Gossip, Turn
+from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.common import Vector
+from bridge_flower.options import option
+
+
+@dataclass(frozen=True)
+class Brdso(Gossip):
+    """BRDSO: each neighbour pulls by its sign alone, so a lie's size cannot matter.
+
+    w ← w − ρ (g(w) + λ Σ sign(w − w_i)), from Peng, Li and Ling. They use λ = 0.005, or 0.02 on
+    unlike data, with a rate of 0.3 to 0.5 over √t.
+    """
+
+    penalty: float = option(0.02, "λ, the pull of one neighbour.")
+
+    def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
+        others = inbox.vectors()
+        pull = (others > w).sum(axis=0, dtype=np.int32) - (others < w).sum(axis=0, dtype=np.int32)
+        y: Vector = w + turn.rate * self.penalty * pull.astype(w.dtype)
+        return y

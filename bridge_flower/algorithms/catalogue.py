@@ -1,0 +1,135 @@
+"""Every method by name, and how a name and its options become an algorithm."""
+
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, fields, is_dataclass
+from typing import Any
+
+from bridge_flower import rules
+from bridge_flower.algorithms.balance import Balance
+from bridge_flower.algorithms.base import Algorithm
+from bridge_flower.algorithms.baselines import Centralized, Dgd, Local
+from bridge_flower.algorithms.brdso import Brdso
+from bridge_flower.algorithms.bridge import Bridge
+from bridge_flower.algorithms.by_loss import Mozi, RdSvm
+from bridge_flower.algorithms.clipped_gossip import MetropolisClipping
+from bridge_flower.algorithms.kuwaranancharoen import Kuwaranancharoen
+from bridge_flower.algorithms.trackers import DGet, GtSarah, Next
+from bridge_flower.algorithms.trimming import Byrdie, Icwtm, Resist
+from bridge_flower.common import ConfigError, load_users, spelled, suggest
+from bridge_flower.options import options_of
+from bridge_flower.rules import Rule
+from bridge_flower.rules.preaggregators import Preaggregator
+
+Kind = type[Rule] | type[Algorithm]
+
+ALGORITHMS: dict[str, Kind] = {
+    "bridge-t": rules.TrimmedMean,
+    "bridge-m": rules.Median,
+    "bridge-k": rules.Krum,
+    "bridge-b": rules.Bulyan,
+    "dgd": Dgd,
+    "local": Local,
+    "centralized": Centralized,
+    "byrdie": Byrdie,
+    "kuwaranancharoen": Kuwaranancharoen,
+    "brdso": Brdso,
+    "mozi": Mozi,
+    "icwtm": Icwtm,
+    "next": Next,
+    "d-get": DGet,
+    "gt-sarah": GtSarah,
+    "rd-svm": RdSvm,
+    "clipped-gossip": MetropolisClipping,
+    "cs-plus": rules.CSPlus,
+    "nna": rules.NNA,
+    "ios": rules.IOS,
+    "balance": Balance,
+    "resist": Resist,
+    "geometric-median": rules.GeometricMedian,
+    "multi-krum": rules.MultiKrum,
+    "centered-clipping": rules.CenteredClipping,
+    "nnm": rules.NNM,
+    "bucketing": rules.Bucketing,
+}
+"""A rule stands for BRIDGE with that rule. The config, `list` and the contract tests read this."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """An algorithm before its `b` is chosen: any pre-aggregators, and then what they feed."""
+
+    name: str
+    kinds: list[Kind]
+    values: Mapping[str, Any]
+
+    @property
+    def options(self) -> dict[str, Field[Any]]:
+        return {spelled(field.name): field for kind in self.kinds for field in options_of(kind)}
+
+    @property
+    def takes_b(self) -> bool:
+        last = self.kinds[-1]
+        return is_dataclass(last) and any(field.name == "b" for field in fields(last))
+
+    def make(self, b: int) -> Algorithm:
+        *before, last = self.kinds
+        try:
+            made = self._make(last, **({"b": b} if self.takes_b else {}))
+            for kind in reversed(before):
+                made = self._make(kind, rule=made)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Cannot make {self.name}: {error}.") from None
+        return made if isinstance(made, Algorithm) else Bridge(made)
+
+    def _make(self, kind: Kind, **given: Any) -> Rule | Algorithm:
+        names = [field.name for field in options_of(kind) if spelled(field.name) in self.values]
+        return kind(**given, **{name: self.values[spelled(name)] for name in names})
+
+
+def find_method(name: str, options: Mapping[str, str] | None = None) -> Method:
+    """Look up a name such as `ios`, `nnm+bridge-m` or `my_module:MyRule`."""
+    kinds = [_kind(part) for part in name.split("+")]
+    if issubclass(kinds[-1], Preaggregator):
+        kinds.append(rules.TrimmedMean)
+    *before, last = kinds
+    if before and not (
+        issubclass(last, Rule) and all(issubclass(k, Preaggregator) for k in before)
+    ):
+        plain = [
+            known
+            for known, kind in ALGORITHMS.items()
+            if issubclass(kind, Rule) and not issubclass(kind, Preaggregator)
+        ]
+        raise ConfigError(
+            f"{name} is no chain. Put nnm or bucketing before one of {', '.join(plain)}."
+        )
+    known = Method(name, kinds, {}).options
+    values = {key: _value(name, known, key, text) for key, text in (options or {}).items()}
+    return Method(name, kinds, values)
+
+
+def _kind(name: str) -> Kind:
+    if ":" not in name:
+        return ALGORITHMS[name]
+    kind = load_users("algorithm", name)
+    if not (isinstance(kind, type) and issubclass(kind, Rule | Algorithm)):
+        raise ConfigError(
+            f"{name} is neither a rule nor an algorithm. Name a subclass of "
+            "bridge_flower.rules.CustomRule, or of bridge_flower.algorithms.Algorithm."
+        )
+    return kind
+
+
+def _value(method: str, known: Mapping[str, Field[Any]], key: str, text: str) -> Any:
+    if key not in known:
+        mend = suggest(key, known) if known else "Leave options out."
+        raise ConfigError(f"{method} has no option {key!r:.40}. {mend}")
+    default: Any = known[key].default
+    try:
+        if isinstance(default, bool):
+            return {"true": True, "false": False}[text.lower()]
+        return type(default)(text)
+    except (KeyError, ValueError):
+        raise ConfigError(
+            f"The option {key}={text:.40} is not valid. Its default is {str(default).lower()}."
+        ) from None

@@ -1,0 +1,77 @@
+"""Who is lying? After Shalom, Leshem and Bajwa (ICASSP 2024), with each node as the judge."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge_flower.algorithms.base import Clock
+from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.optimiser import State
+from bridge_flower.common import Mask, Vector
+
+WINDOWS = 5
+"""How many of a neighbour's last windows decide whether it is flagged."""
+MOST = 1000.0
+"""The highest score of one message, which a malformed one gets too."""
+
+
+@dataclass(frozen=True)
+class Detector:
+    """Scores a message by its ∞-norm distance from the coordinate-wise median of the inbox.
+
+    The unit is the median of those distances, so one threshold suits every model and round. A
+    neighbour is flagged while the mean score is over the threshold in most of its last windows.
+    """
+
+    window: int
+    threshold: float
+    exclude: bool
+
+    def start(self, degree: int) -> State:
+        """Each array has a row for each neighbour. A tally is a sum of scores, and their count."""
+        return {
+            "detector.run": np.zeros((degree, 2)),
+            "detector.window": np.zeros((degree, 2)),
+            "detector.over": np.zeros((degree, WINDOWS)),
+        }
+
+    def watch(self, state: State, inbox: Inbox, clock: Clock) -> tuple[State, Inbox]:
+        """Score an inbox, flagged senders too. Return the changes, and the inbox to go on with."""
+        window, over = state["detector.window"], state["detector.over"]
+        if clock.round % self.window == 0 == clock.exchange:
+            verdicts = window[:, 0] > self.threshold * window[:, 1]
+            # A window without a message leaves the record as it was.
+            over = np.where(window[:, 1:] > 0, np.column_stack([over[:, 1:], verdicts]), over)
+            window = np.zeros_like(window)
+        news = np.zeros_like(window)
+        news[inbox.rejected] = MOST, 1
+        if len(inbox):
+            news[inbox.seats] = np.column_stack([_scores(inbox), np.ones(len(inbox))])
+        changes = {
+            "detector.run": state["detector.run"] + news,
+            "detector.window": window + news,
+            "detector.over": over,
+        }
+        return changes, inbox.without(_flagged(over)[inbox.seats]) if self.exclude else inbox
+
+
+def opinions(state: State) -> Vector:
+    """Return a row for each neighbour: its mean score, or NaN if unheard, and 1 if flagged."""
+    total, count = state["detector.run"].T
+    scores = np.divide(total, count, out=np.full(len(total), np.nan), where=count > 0)
+    return np.column_stack([scores, _flagged(state["detector.over"])])
+
+
+def _flagged(over: Vector) -> Mask:
+    flagged: Mask = 2 * over.sum(axis=1) > WINDOWS
+    return flagged
+
+
+def _scores(inbox: Inbox) -> Vector:
+    pool = inbox.neighbours + inbox.own
+    distances = np.minimum(pool.max_differences_from(pool.median()), 1e300)
+    # The upper median, since the middle one of three is at a distance of 0.
+    if not (usual := np.sort(distances)[len(distances) // 2]):
+        return np.where(distances[:-1] > 0, MOST, 0)
+    scores: Vector = np.minimum(distances[:-1] / usual, MOST)
+    return scores

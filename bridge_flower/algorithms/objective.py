@@ -1,0 +1,40 @@
+"""What an algorithm may ask of a node's private data."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from bridge_flower.common import Vector
+
+
+class Objective(ABC):
+    """A node's loss on one batch. Every call sees the same batch."""
+
+    @abstractmethod
+    def gradient(self, w: Vector) -> Vector: ...
+
+    @abstractmethod
+    def loss(self, w: Vector) -> float: ...
+
+    def losses(self, ws: Vector) -> Vector:
+        """Return the loss of each row."""
+        return np.array([self.loss(w) for w in ws])
+
+    @property
+    def samples(self) -> int:
+        return 1
+
+    def whole(self) -> "Objective":
+        """Return the loss on all the node's samples."""
+        return self
+
+    def following(self, batches: int) -> "Objective":
+        """Return the loss on a later batch."""
+        return self
+
+    def sweep(self, w: Vector, y: Vector, rate: float) -> Vector:
+        """Set each coordinate in turn to that of y − ρ g(w), with w as it stands by then."""
+        w = w.copy()
+        for k in range(len(w)):
+            w[k] = y[k] - rate * self.gradient(w)[k]
+        return w

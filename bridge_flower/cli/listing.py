@@ -1,0 +1,88 @@
+"""`bridge-flower list`."""
+
+import inspect
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from bridge_flower.cli.exits import plain_errors
+
+
+def list_(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ALGORITHM ...]", help="Only these, such as nnm+ios or my:Rule."),
+    ] = None,
+    b: Annotated[int, typer.Option("-b", min=0, help="The b of the least neighbourhood.")] = 2,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the algorithms and attacks, with their options and least neighbourhood."""
+    from bridge_flower.algorithms.catalogue import ALGORITHMS
+    from bridge_flower.attacks import ATTACKS
+
+    with plain_errors():
+        algorithms = [_algorithm(name, b) for name in names or ALGORITHMS]
+    attacks = [] if names else [_attack(name) for name in ATTACKS]
+    if as_json:
+        print(json.dumps({"format": 1, "b": b, "algorithms": algorithms, "attacks": attacks}))
+        return
+    console = Console(markup=False, highlight=False)
+    table = _table("Algorithm", f"Least neighbours\n(b={b})", "What it does, and its options")
+    for entry in algorithms:
+        options = [
+            f"  {key}={str(option['default']).lower()}  {option['meaning']}"
+            for key, option in entry["options"].items()
+        ]
+        text = "\n".join([entry["summary"], *options])
+        table.add_row(entry["name"], str(entry["min_neighbours"]), text)
+    console.print(table)
+    if attacks:
+        table = _table(
+            "Attack", "Kind", "Scale", "What is sent; μ and σ are the honest neighbours'"
+        )
+        for entry in attacks:
+            scale = "" if entry["scale"] is None else f"{entry['scale']:g}"
+            table.add_row(entry["name"], entry["kind"], scale, entry["summary"])
+        console.print("", table)
+
+
+def _algorithm(name: str, b: int) -> dict[str, Any]:
+    from bridge_flower.algorithms.catalogue import find_method
+    from bridge_flower.runtime.config import make_config
+
+    method = find_method(make_config({"algorithm": name}).algorithm)
+    options = {
+        key: {"default": field.default, "meaning": field.metadata.get("meaning", "")}
+        for key, field in method.options.items()
+    }
+    return {
+        "name": method.name,
+        "summary": _summary(method.kinds[0]),
+        "min_neighbours": method.make(b).min_neighbours,
+        "options": options,
+    }
+
+
+def _attack(name: str) -> dict[str, Any]:
+    from bridge_flower.attacks import ATTACKS
+
+    if (attack := ATTACKS[name]) is None:
+        return {"name": name, "kind": "", "scale": None, "summary": "What an honest node would."}
+    summary = _summary(next(filter(callable, vars(attack).values())))
+    kind = type(attack).__name__.lower()
+    return {"name": name, "kind": kind, "scale": attack.scale, "summary": summary}
+
+
+def _summary(documented: object) -> str:
+    return (inspect.getdoc(documented) or "").partition("\n")[0].replace("`", "")
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(first, no_wrap=True)
+    for header in others:
+        table.add_column(header)
+    return table

@@ -1,0 +1,45 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge_flower.common import Vector
+from bridge_flower.rules.base import Rule
+from bridge_flower.rules.stack import Layers, Stack
+
+
+@dataclass(frozen=True)
+class IOS(Rule):
+    """The mean, after removing b times the neighbour farthest from the mean of those left.
+
+    This is the iterative outlier scissor of Wu, Chen and Ling. A node counts in every mean, and
+    is never removed.
+
+    >>> import numpy as np
+    >>> IOS(b=1)(np.array([0.0]), np.array([[4.0], [5.0], [-3.0]]))
+    array([3.])
+    """
+
+    def _least_neighbours(self, b: int) -> int:
+        return max(1, 2 * b)
+
+    def _least_vectors(self, b: int) -> int:
+        return 2 * b + 1
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        pool = neighbours + own
+        return pool.mean(survivors(pool.squared_distances(), b, exempt=1))
+
+    def _aggregate(self, vectors: Stack, b: int) -> Layers:
+        return vectors.mean(survivors(vectors.squared_distances(), b))
+
+
+def survivors(squared_distances: Vector, b: int, exempt: int = 0) -> Vector:
+    """Return 1 for each vector that is left, and 0 for the others. The last `exempt` stay.
+
+    The vector farthest from a mean has the greatest sum of squared distances to its terms.
+    """
+    left = np.ones(len(squared_distances))
+    for _ in range(b):
+        sums = np.where(left, squared_distances @ left, -1)
+        left[sums[: len(left) - exempt].argmax()] = 0
+    return left

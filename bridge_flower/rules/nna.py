@@ -1,0 +1,20 @@
+from dataclasses import dataclass
+
+from bridge_flower.rules.centred import Centred
+from bridge_flower.rules.stack import Layers, Stack
+
+
+@dataclass(frozen=True)
+class NNA(Centred):
+    """The mean of a node and its n − b nearest neighbours.
+
+    With local momentum this is MoNNA (Farhadkhani et al.).
+
+    >>> import numpy as np
+    >>> NNA(b=1)(np.array([0.0]), np.array([[1.0], [5.0], [-6.0]]))
+    array([2.])
+    """
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        nearest = neighbours.distances_to(own[0]).argsort(kind="stable")[: len(neighbours) - b]
+        return (neighbours.take(nearest) + own).mean()

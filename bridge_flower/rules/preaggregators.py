@@ -1,0 +1,105 @@
+"""Steps that draw the honest vectors together before a rule sees them. They chain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from bridge_flower.common import Indices
+from bridge_flower.options import option
+from bridge_flower.rules.base import Rule
+from bridge_flower.rules.stack import Layers, Stack
+
+
+@dataclass(frozen=True)
+class Preaggregator(Rule):
+    b: int = field(init=False, repr=False)
+    rule: Rule
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rule, Rule):
+            raise TypeError(f"rule must be a rule such as Median(b=2); got {self.rule!r:.60}")
+        object.__setattr__(self, "b", self.rule.b)
+        super().__post_init__()
+
+    def _with_b(self, b: int) -> Self:
+        return replace(self, rule=self.rule._with_b(b))
+
+    def _keyed(self, key: Sequence[int]) -> Self:
+        return replace(self, rule=self.rule._keyed(key))
+
+
+@dataclass(frozen=True)
+class NNM(Preaggregator):
+    """Nearest-neighbour mixing: each vector becomes the mean of all but its b farthest.
+
+    A node's own vector is mixed like the others.
+
+    >>> import numpy as np
+    >>> from bridge_flower.rules import Median
+    >>> NNM(Median(b=1))(np.array([0.0]), np.array([[1.0], [5.0], [1e30]]))
+    array([2.])
+    """
+
+    def _least_neighbours(self, b: int) -> int:
+        return max(2 * b, self.rule._least_neighbours(b))
+
+    def _least_vectors(self, b: int) -> int:
+        return max(2 * b + 1, self.rule._least_vectors(b))
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        mixed, rows = _mixed(neighbours + own, b), np.arange(len(neighbours) + 1)
+        return self.rule._screen(mixed.take(rows[-1:]), mixed.take(rows[:-1]), b)
+
+    def _aggregate(self, vectors: Stack, b: int) -> Layers:
+        return self.rule._aggregate(_mixed(vectors, b), b)
+
+
+@dataclass(frozen=True)
+class Bucketing(Preaggregator):
+    """Bucketing: the rule sees the means of random groups of neighbours.
+
+    A node's own vector stays apart. Runs and strategies draw new groups each round; a direct
+    call draws them from `seed`.
+
+    >>> import numpy as np
+    >>> from bridge_flower.rules import Median
+    >>> Bucketing(Median(), size=2)(np.array([0.0]), np.array([[1.0], [7.0]]))
+    array([2.])
+    """
+
+    size: int = option(2, "How many vectors a group has.", 1, 10_000)
+    seed: int = option(0, "Changes the groups.")
+
+    def _least_neighbours(self, b: int) -> int:
+        return self.size * (max(2 * b, self.rule._least_neighbours(b)) - 1) + 1
+
+    def _least_vectors(self, b: int) -> int:
+        return self.size * (max(2 * b + 1, self.rule._least_vectors(b)) - 1) + 1
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        return self.rule._screen(own, self._buckets(neighbours), b)
+
+    def _aggregate(self, vectors: Stack, b: int) -> Layers:
+        return self.rule._aggregate(self._buckets(vectors), b)
+
+    def _keyed(self, key: Sequence[int]) -> Self:
+        [seed] = np.random.SeedSequence([self.seed, *key]).generate_state(1).tolist()
+        return replace(self, rule=self.rule._keyed([seed]), seed=seed)
+
+    def _buckets(self, vectors: Stack) -> Stack:
+        order = np.random.default_rng(self.seed).permutation(len(vectors))
+        return _means(vectors, np.split(order, range(self.size, len(order), self.size)))
+
+
+def _mixed(vectors: Stack, b: int) -> Stack:
+    nearest = vectors.squared_distances().argsort(axis=1, kind="stable")[:, : len(vectors) - b]
+    # Most vectors leave out the same few, so there are far fewer means than vectors.
+    groups, group_of = np.unique(np.sort(nearest, axis=1), axis=0, return_inverse=True)
+    return _means(vectors, list(groups)).take(group_of.ravel())
+
+
+def _means(vectors: Stack, groups: list[Indices]) -> Stack:
+    # Unlike a weighted sum, this mean cannot round up to infinity, which no rule may be given.
+    return Stack.of(vectors.take(group).trimmed_mean(0) for group in groups)

@@ -1,0 +1,63 @@
+"""Keys that are each valid, but that another key or the algorithm rules out or leaves idle."""
+
+from collections.abc import Iterator
+
+from bridge_flower.algorithms.base import Algorithm
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
+from bridge_flower.common import ConfigError, spelled
+from bridge_flower.runtime.config import DEFAULTS, Config
+from bridge_flower.topology.families import FAMILIES
+
+
+def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
+    def refuse(key: str, reason: str) -> None:
+        if _changed(config, key):
+            raise ConfigError(f"{spelled(key)} cannot be honoured: {reason}. Leave it out.")
+
+    name = config.algorithm
+    for key in sorted(OPTIMISER_KEYS - algorithm.honours):
+        refuse(key, f"{name} has a step of its own")
+    if not config.momentum:
+        refuse("nesterov", "it needs a momentum above 0")
+    if not config.decay_rounds and config.schedule != "constant":
+        refuse("schedule", "decay-rounds=0 keeps the rate constant")
+    if not algorithm.communicates:
+        refuse("detect", f"with {name} no node hears another")
+    if not algorithm.tolerates_delay:
+        refuse("max_delay", f"what {name} sends differs in kind between exchanges")
+    if algorithm.exchanges(config.rounds) > 1:
+        refuse("staleness", f"{name} has several exchanges in a round")
+    if config.staleness and config.overlay != "direct":
+        raise ConfigError("staleness needs overlay=direct: the relay keeps the nodes in step.")
+
+
+def idle_keys(
+    config: Config, algorithm: Algorithm, named_graph: bool, has_scale: bool
+) -> Iterator[str]:
+    """Warn of each key that was changed, but that another key leaves without effect."""
+    used = FAMILIES[config.topology].keys if named_graph else ()
+    idle = {key: "this topology" for f in FAMILIES.values() for key in f.keys if key not in used}
+    if not has_scale:
+        idle["attack_scale"] = f"attack={config.attack}"
+    if config.attack == "none":
+        idle["attack_start"] = idle["faulty_links"] = "attack=none"
+    if config.partition != "dirichlet":
+        idle["dirichlet_alpha"] = f"partition={config.partition}"
+    if config.overlay != "direct":
+        idle |= dict.fromkeys(["certs", "insecure", "join_timeout"], f"overlay={config.overlay}")
+    if config.dataset == "digits":
+        idle["data_dir"] = idle["download"] = "dataset=digits"
+    if config.detect == "off":
+        idle["detect_window"] = idle["detect_threshold"] = "detect=off"
+    if config.decay_rounds and config.schedule_for(algorithm) == "constant":
+        idle["decay_rounds"] = "a constant schedule"
+    if not algorithm.communicates:
+        keys = ["edge_uptime", "message_loss", "max_delay", "faulty_links"]
+        idle |= dict.fromkeys(keys, f"algorithm={config.algorithm}")
+    for key, cause in idle.items():
+        if _changed(config, key):
+            yield f"{spelled(key)} has no effect with {cause}."
+
+
+def _changed(config: Config, key: str) -> bool:
+    return bool(getattr(config, key) != getattr(DEFAULTS, key))

@@ -1,0 +1,72 @@
+"""From a config to its adversary."""
+
+import re
+from typing import Any
+
+from bridge_flower.attacks import find_attack
+from bridge_flower.attacks.adversary import Adversary
+from bridge_flower.attacks.base import Attack, Poison
+from bridge_flower.common import ConfigError, Purpose, spelled, stream
+from bridge_flower.runtime.config import Config
+from bridge_flower.runtime.values import AUTO
+from bridge_flower.topology.graph import Topology
+
+
+def attacks_of(config: Config) -> list[Attack | None]:
+    names = config.attack.split(",")
+    scales, starts = (_each(config, key, len(names)) for key in ("attack_scale", "attack_start"))
+    attacks = [
+        find_attack(name, None if scale == AUTO else float(scale), int(start))
+        for name, scale, start in zip(names, scales, starts, strict=True)
+    ]
+    for name, attack in zip(names, attacks, strict=True):
+        if config.faulty_links and isinstance(attack, Poison):
+            raise ConfigError(f"{name} spoils a node's data, and a link has none. Choose another.")
+    return attacks
+
+
+def settled_scales(attacks: list[Attack | None]) -> float | str | None:
+    """Return `attack-scale` as it is in effect, or None if no attack has a scale."""
+    scales = [attack.scale if attack else None for attack in attacks]
+    if all(scale is None for scale in scales):
+        return None
+    return ",".join(AUTO if s is None else repr(s) for s in scales) if scales[1:] else scales[0]
+
+
+def make_adversary(config: Config, attacks: list[Attack | None], topology: Topology) -> Adversary:
+    order = _faulty(config, topology)
+    if len(order) == len(topology):
+        raise ConfigError(
+            f"byzantine={config.byzantine!r:.40} leaves none of the {len(topology)} nodes honest. "
+            "Lower it."
+        )
+    if 0 < (attackers := max(len(order), config.faulty_links)) < len(attacks):
+        raise ConfigError(
+            f"attack names {len(attacks)} attacks, for {attackers} to run. Raise byzantine."
+        )
+    return Adversary(order, attacks, config.seed, config.faulty_links)
+
+
+def _each(config: Config, key: str, count: int) -> list[Any]:
+    values = str(getattr(config, key)).split(",")
+    if len(values) not in (1, count):
+        raise ConfigError(
+            f"{spelled(key)} has {len(values)} values, and attack has {count}. "
+            "Give one for all, or one for each."
+        )
+    return values * (count // len(values))
+
+
+def _faulty(config: Config, topology: Topology) -> list[int]:
+    if isinstance(config.byzantine, int):
+        order = stream(config.seed, Purpose.FAULTS).permutation(len(topology))
+        return sorted(order[: config.byzantine].tolist())
+    index = {str(name): node for node, name in enumerate(topology.names)}
+    names = [name.strip() for name in re.split("[,;]", config.byzantine.strip("[] "))]
+    for name in filter(None, names):
+        if name not in index:
+            raise ConfigError(
+                f"byzantine names node {name!r:.40}, which the graph lacks. Give a count, or "
+                f"nodes from {topology.names[0]} to {topology.names[-1]} with commas between."
+            )
+    return list(dict.fromkeys(index[name] for name in names if name))

@@ -1,0 +1,128 @@
+"""The values of keys as people write them, each brought to one form. A bad one is a ValueError.
+
+Flower refuses lists and tables in a run config, so both are kept as text with commas.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bridge_flower.algorithms.catalogue import ALGORITHMS
+from bridge_flower.attacks import ATTACKS
+from bridge_flower.common import spelled, suggest
+from bridge_flower.runtime.schedules import SCHEDULES
+from bridge_flower.topology.families import FAMILIES
+from bridge_flower.topology.files import SUFFIX
+
+AUTO = "auto"
+MAX_SCALE = 3e38
+
+_OTHER_NAMES = {
+    "ubar": "mozi",
+    "1/t": "inverse",
+    "1/sqrt(t)": "inverse-sqrt",
+    "1/√t": "inverse-sqrt",
+}
+
+
+def one_of(names: Iterable[str], value: str) -> str:
+    name = spelled(value)
+    if (name := _OTHER_NAMES.get(name, name)) not in names:
+        raise ValueError(suggest(name, names))
+    return name
+
+
+def absolute(path: str) -> str:
+    return path and os.path.abspath(Path(path).expanduser())  # noqa: PTH100  (keeps symlinks)
+
+
+def auto(value: object) -> object:
+    return AUTO if isinstance(value, str) and spelled(value) == AUTO else value
+
+
+def topology(value: str) -> str:
+    return absolute(value) if value.lower().endswith(SUFFIX) else one_of(FAMILIES, value)
+
+
+def schedule(value: str) -> str:
+    return one_of([AUTO, *SCHEDULES], value)
+
+
+def detect(value: object) -> object:
+    return ("rank" if value else "off") if isinstance(value, bool) else value
+
+
+def algorithm(value: str) -> str:
+    return _chain(ALGORITHMS, value)
+
+
+def attacks(value: str) -> str:
+    return ",".join(_chain(ATTACKS, name) for name in _items(value) or [""])
+
+
+def joined(value: object) -> object:
+    if isinstance(value, list | tuple | set | frozenset | range | np.ndarray):
+        return ",".join(map(str, value))
+    return value
+
+
+def nodes(value: object) -> object:
+    return value if (text := joined(value)) is value else text or 0
+
+
+def scales(value: object) -> object:
+    def scale(text: str) -> float | str:
+        if spelled(text) != AUTO and not 0 <= float(text) <= MAX_SCALE:
+            raise ValueError
+        return AUTO if spelled(text) == AUTO else float(text)
+
+    return _one_or_more(value, scale, "It must be a number from 0 up, or auto")
+
+
+def starts(value: object) -> object:
+    def start(text: str) -> int:
+        if int(text) < 0:
+            raise ValueError
+        return int(text)
+
+    return _one_or_more(value, start, "It must be a whole number from 0 up")
+
+
+def options(value: object) -> object:
+    if isinstance(value, Mapping):
+        value = ",".join(f"{key}={given}" for key, given in value.items())
+    if not isinstance(value, str):
+        return value
+    return ",".join(f"{key}={text}" for key, text in sorted(options_in(value).items()))
+
+
+def options_in(text: str) -> dict[str, str]:
+    found = {}
+    for item in _items(text):
+        key, equals, value = item.partition("=")
+        if not equals or "=" in value or spelled(key) in found:
+            raise ValueError("Write each option once, as NAME=VALUE, with commas between.")
+        found[spelled(key)] = value.strip()
+    return found
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in re.split("[,;]", text.strip("[] ")) if item.strip()]
+
+
+def _chain(names: Iterable[str], value: str) -> str:
+    parts = value.split("+")
+    return "+".join(part.strip() if ":" in part else one_of(names, part) for part in parts)
+
+
+def _one_or_more(value: object, read: Callable[[str], object], wanted: str) -> object:
+    if not isinstance(text := joined(value), str):
+        return value
+    try:
+        first, *others = map(read, _items(text))
+    except ValueError:
+        raise ValueError(f"{wanted}; or one for each attack, with commas.") from None
+    return ",".join(map(str, [first, *others])) if others else first
