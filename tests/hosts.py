@@ -1,0 +1,68 @@
+"""Hosts whose losses are simple enough to step by hand."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge_flower.algorithms.catalogue import find_method
+from bridge_flower.algorithms.objective import Objective
+from bridge_flower.runtime.host import Host
+from bridge_flower.topology.graph import Topology
+
+
+@dataclass
+class Bowl(Objective):
+    """The loss Σ curvature (w − centre)² / 2."""
+
+    centre: float
+    curvature: float = 1.0
+
+    def gradient(self, w):
+        return (self.curvature * (w - self.centre)).astype(w.dtype)
+
+    def loss(self, w):
+        return float(np.sum(self.curvature * (w - self.centre) ** 2) / 2)
+
+
+def method(name, b=1, **options):
+    """Make an algorithm as the config does. An option's underscores stand for hyphens."""
+    texts = {key.replace("_", "-"): str(value) for key, value in options.items()}
+    return find_method(name, texts).make(b)
+
+
+def make_host(
+    algorithm, graph, starts, objective=lambda node, t: Bowl(node), rate=0.5, dtype=float, **parts
+):
+    """Host the nodes that have a start. By default node j's loss is least at w = j.
+
+    `rate` is a number or a function of the round, and `parts` are other fields of `Host`.
+    """
+    starts = starts if isinstance(starts, dict) else dict(enumerate(starts))
+    starts = {node: np.array(w, dtype, ndmin=1) for node, w in starts.items()}
+    host = Host(
+        algorithm.fitted(len(next(iter(starts.values())))),
+        dict(enumerate(Topology.of(graph).neighbourhoods)),
+        objective,
+        rate if callable(rate) else lambda t: rate,
+        **parts,
+    )
+    for node, w in starts.items():
+        host.start(node, w)
+    return host
+
+
+def advance(host, rounds, remote=lambda host: {}):
+    """Do every exchange of so many more rounds, and return the honest models."""
+    end = host.clock.round + rounds
+    while host.clock.round < end:
+        host.step(remote(host))
+    return models(host)
+
+
+def models(host):
+    return np.array(list(host.honest_models().values()))
+
+
+def packets(values):
+    """Return what nodes 1, 2, … send to node 0."""
+    return {node: np.array(value, float, ndmin=1) for node, value in enumerate(values, start=1)}
