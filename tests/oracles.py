@@ -60,11 +60,114 @@ def server_bulyan(vectors, b):
     return np.take_along_axis(selected, closest, axis=0).mean(axis=0)
 
 
+def _norms(rows):
+    return np.sqrt(np.sum(rows**2, axis=1))
+
+
+def _clipped(differences, radius):
+    pairs = zip(differences, _norms(differences), strict=True)
+    return np.array([z if norm <= radius else z * radius / norm for z, norm in pairs])
+
+
+def _nearest(rows, point, count):
+    return rows[np.argsort(_norms(rows - point), kind="stable")[:count]]
+
+
+def _best_scoring(rows, others, b, power):
+    def score(i):
+        squares = np.sum((np.array([*np.delete(rows, i, axis=0), *others]) - rows[i]) ** 2, axis=1)
+        return math.fsum(np.sort(squares)[: len(rows) - b - 2] ** (power / 2))
+
+    return rows[sorted(range(len(rows)), key=score)[: len(rows) - b]].mean(axis=0)
+
+
+def _scissor(rows, kept, b):
+    for _ in range(b):
+        pool = np.array([*rows, *kept])
+        # Scaled by the count, so that a tie of whole numbers stays a tie.
+        rows = np.delete(rows, _norms(len(pool) * rows - pool.sum(axis=0)).argmax(), axis=0)
+    return np.mean([*rows, *kept], axis=0)
+
+
+def clipped_gossip(own, neighbours, b, radius):
+    differences, n = neighbours - own, len(neighbours)
+    if not radius:  # the weights are equal, and so cancel
+        radius = math.sqrt(np.sum(np.sort(_norms(differences))[: n - b] ** 2) / b) if b else np.inf
+    return own + _clipped(differences, radius).sum(axis=0) / (n + 1)
+
+
+def cs_plus(own, neighbours, b):
+    differences = neighbours - own
+    radius = np.sort(_norms(differences))[-2 * b] if b else np.inf
+    return own + _clipped(differences, radius).sum(axis=0) / (len(neighbours) + 1)
+
+
+def centered_clipping(own, neighbours, b, radius, iterations):
+    centre = own
+    for _ in range(iterations):
+        differences = np.array([own, *neighbours]) - centre
+        clipped = _clipped(differences, radius or np.sort(_norms(differences))[-b - 1])
+        centre = centre + clipped.mean(axis=0)
+    return centre
+
+
+def nna(own, neighbours, b):
+    return np.mean([own, *_nearest(neighbours, own, len(neighbours) - b)], axis=0)
+
+
+def ios(own, neighbours, b):
+    return _scissor(neighbours, [own], b)
+
+
+def multi_krum(own, neighbours, b):
+    return _best_scoring(neighbours, [own], b, power=1)
+
+
+def geometric_median(own, neighbours, b, **options):
+    return server_geometric_median(np.array([own, *neighbours]), b, **options)
+
+
+def server_ios(vectors, b):
+    return _scissor(vectors, [], b)
+
+
+def server_multi_krum(vectors, b):
+    return _best_scoring(vectors, [], b, power=2)
+
+
+def server_geometric_median(vectors, b, iterations, smoothing):
+    point = np.median(vectors, axis=0)
+    for _ in range(iterations):
+        point = np.average(vectors, 0, 1 / np.maximum(_norms(vectors - point), smoothing))
+    return point
+
+
+def _about_the_median(definition):
+    """A server has no vector of its own, and trusts the coordinate-wise median instead."""
+    return lambda vectors, b, **options: definition(np.median(vectors, 0), vectors, b, **options)
+
+
+def _mixed(rows, b):
+    return np.array([_nearest(rows, row, len(rows) - b).mean(axis=0) for row in rows])
+
+
+def _buckets(rows, size, seed):
+    rows = rows[np.random.default_rng(seed).permutation(len(rows))]
+    return np.array([rows[at : at + size].mean(axis=0) for at in range(0, len(rows), size)])
+
+
 NODE = {
     "TrimmedMean": (trimmed_mean, lambda b: 2 * b + 1),
     "Median": (median, lambda b: 1),
     "Krum": (krum, lambda b: b + 3),
     "Bulyan": (bulyan, lambda b: max(4 * b, 3 * b + 2) + 1),
+    "ClippedGossip": (clipped_gossip, lambda b: b + 1),
+    "CSPlus": (cs_plus, lambda b: max(1, 2 * b)),
+    "CenteredClipping": (centered_clipping, lambda b: b + 1),
+    "NNA": (nna, lambda b: b + 1),
+    "IOS": (ios, lambda b: max(1, 2 * b)),
+    "MultiKrum": (multi_krum, lambda b: b + 3),
+    "GeometricMedian": (geometric_median, lambda b: max(1, 2 * b)),
 }
 """By class name: the definition at a node, and the fewest neighbours that it needs."""
 
@@ -73,25 +176,50 @@ SERVER = {
     "Median": (server_median, lambda b: 1),
     "Krum": (server_krum, lambda b: 2 * b + 3),
     "Bulyan": (server_bulyan, lambda b: 4 * b + 3),
+    "ClippedGossip": (_about_the_median(clipped_gossip), lambda b: 2 * b + 1),
+    "CSPlus": (_about_the_median(cs_plus), lambda b: 2 * b + 1),
+    "CenteredClipping": (_about_the_median(centered_clipping), lambda b: 2 * b + 1),
+    "NNA": (_about_the_median(nna), lambda b: 2 * b + 1),
+    "IOS": (server_ios, lambda b: 2 * b + 1),
+    "MultiKrum": (server_multi_krum, lambda b: 2 * b + 3),
+    "GeometricMedian": (server_geometric_median, lambda b: 2 * b + 1),
 }
 
 
-def _valid(rows, b, least):
+def least(rule, form, b):
+    """Return the fewest rows that the "node" or the "server" form needs."""
+    name = type(rule).__name__
+    if name not in ("NNM", "Bucketing"):
+        return (NODE if form == "node" else SERVER)[name][1](b)
+    groups = max(2 * b + (form == "server"), least(rule.rule, form, b))
+    return groups if name == "NNM" else rule.size * (groups - 1) + 1
+
+
+def _defined(rule, own, rows, b):
+    """`own` is a list of the node's own vector, which is empty at a server."""
+    name = type(rule).__name__
+    if name == "NNM":
+        mixed = _mixed(np.array([*rows, *own]), b)
+        return _defined(rule.rule, list(mixed[len(rows) :]), mixed[: len(rows)], b)
+    if name == "Bucketing":
+        return _defined(rule.rule, own, _buckets(rows, rule.size, rule.seed), b)
+    return (NODE if own else SERVER)[name][0](*own, rows, **vars(rule) | {"b": b})
+
+
+def _valid(rule, form, rows):
     """Drop the rows that are not finite, and lower b only as far as that makes necessary."""
-    rows = np.asarray(rows, np.float64)
+    rows, b = np.asarray(rows, np.float64), rule.b
     rows = rows[np.isfinite(rows).all(axis=1)]
-    while b >= 0 and len(rows) < least(b):
+    while b >= 0 and len(rows) < least(rule, form, b):
         b -= 1
     return rows, b
 
 
 def screen(rule, own, neighbours):
-    definition, least = NODE[type(rule).__name__]
     own = np.asarray(own, np.float64)
-    rows, b = _valid(neighbours, rule.b, least)
-    return definition(own, rows, b) if b >= 0 else own
+    rows, b = _valid(rule, "node", neighbours)
+    return _defined(rule, [own], rows, b) if b >= 0 else own
 
 
 def aggregate(rule, vectors):
-    definition, least = SERVER[type(rule).__name__]
-    return definition(*_valid(vectors, rule.b, least))
+    return _defined(rule, [], *_valid(rule, "server", vectors))

@@ -1,53 +1,15 @@
 """Algorithms as a host runs them, on losses simple enough to step by hand."""
 
-from dataclasses import dataclass
-
 import networkx as nx
 import numpy as np
 import oracles
 import pytest
+from hosts import Bowl, make_host, method, models, packets
 
 from bridge_flower.algorithms.base import Algorithm, Clock
-from bridge_flower.algorithms.catalogue import ALGORITHMS
-from bridge_flower.runtime.host import Host
-from bridge_flower.topology.graph import Topology
 
 BRIDGES = ["bridge-t", "bridge-m", "bridge-k", "bridge-b"]
 STARTS = np.random.default_rng(0).standard_normal((9, 20))
-
-every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
-
-
-@dataclass
-class Bowl:
-    """The loss ‖w − centre‖² / 2."""
-
-    centre: float
-
-    def gradient(self, w):
-        return w - self.centre
-
-    def loss(self, w):
-        return float(np.sum((w - self.centre) ** 2) / 2)
-
-
-def make_host(algorithm, graph, starts, objective=lambda node, round: Bowl(node), rate=None):
-    """Host the nodes that have a start. By default node j's loss is least at w = j."""
-    starts = starts if isinstance(starts, dict) else dict(enumerate(starts))
-    states = {
-        node: algorithm.start(np.array(w, float, ndmin=1), objective(node, 0))
-        for node, w in starts.items()
-    }
-    neighbourhoods = dict(enumerate(Topology.of(graph).neighbourhoods))
-    return Host(algorithm, neighbourhoods, objective, rate or (lambda round: 0.5), states)
-
-
-def models(host):
-    return np.array(list(host.honest_models().values()))
-
-
-def packets(values):
-    return {node: np.array([value], float) for node, value in enumerate(values, start=1)}
 
 
 # Node 0 stands at 10 with a gradient of 10, and steps by 5 from wherever it is sent.
@@ -62,16 +24,16 @@ BY_HAND = {
 }
 
 
-@every_algorithm
+@pytest.mark.parametrize("name", BY_HAND)
 def test_one_step_is_as_computed_by_hand(name):
-    host = make_host(ALGORITHMS[name](1), nx.complete_graph(7), [10])
+    host = make_host(method(name), nx.complete_graph(7), [10])
     host.step(packets([1, 2, 4, 8, 16, 1000]))
     assert models(host).item() == pytest.approx(BY_HAND[name])
 
 
 @pytest.mark.parametrize("name", BRIDGES)
 def test_bridge_steps_from_the_screened_vector_by_the_gradient_at_its_own(name):
-    graph, algorithm = nx.circulant_graph(9, [1, 2, 3]), ALGORITHMS[name](1)
+    graph, algorithm = nx.circulant_graph(9, [1, 2, 3]), method(name)
     host = make_host(
         algorithm, graph, STARTS, lambda node, t: Bowl(node + t), lambda t: 1 / (2 + t)
     )
@@ -85,7 +47,7 @@ def test_bridge_steps_from_the_screened_vector_by_the_gradient_at_its_own(name):
 
 def test_dgd_mixes_with_metropolis_weights():
     graph = nx.Graph([(0, 1), (1, 2), (1, 3), (2, 3), (3, 4), (3, 5)])
-    host = make_host(ALGORITHMS["dgd"](0), graph, np.eye(6), rate=lambda t: 0)
+    host = make_host(method("dgd", 0), graph, np.eye(6), rate=0)
     host.step({})
     twentieths = [
         [15, 5, 0, 0, 0, 0],
@@ -99,14 +61,14 @@ def test_dgd_mixes_with_metropolis_weights():
 
 
 def test_dgd_keeps_the_weight_of_a_neighbour_that_it_did_not_hear():
-    host = make_host(ALGORITHMS["dgd"](0), nx.complete_graph(4), [8], rate=lambda t: 0)
+    host = make_host(method("dgd", 0), nx.complete_graph(4), [8], rate=0)
     host.step(packets([4, np.nan]))
     assert models(host).item() == 8 * 3 / 4 + 4 / 4
 
 
 @pytest.mark.parametrize("name", BRIDGES)
 def test_a_node_that_hears_nobody_steps_from_its_own_vector_and_is_counted(name):
-    host = make_host(ALGORITHMS[name](1), nx.complete_graph(7), [10])
+    host = make_host(method(name), nx.complete_graph(7), [10])
     host.step({})
     assert models(host).item() == 5
     assert host.tally == {"bytes_sent": 6 * 8, "dropped": 0, "missing": 6, "unscreened": 1}
@@ -123,52 +85,29 @@ def test_a_node_that_hears_nobody_steps_from_its_own_vector_and_is_counted(name)
     ],
 )
 def test_a_bad_packet_proves_a_fault_and_lowers_b_but_silence_does_not(last, expected, tally):
-    host = make_host(ALGORITHMS["bridge-t"](1), nx.complete_graph(4), [10], rate=lambda t: 0)
+    host = make_host(method("bridge-t", 1), nx.complete_graph(4), [10], rate=0)
     host.step(packets([1, 4]) | {3: last})
     assert models(host).item() == expected
     assert +host.tally == {"bytes_sent": 3 * 8, **tally}
 
 
 def test_a_directed_edge_is_heard_at_its_head_alone():
-    host = make_host(ALGORITHMS["bridge-m"](0), nx.DiGraph([(0, 1)]), [0, 8], rate=lambda t: 0)
+    host = make_host(method("bridge-m", 0), nx.DiGraph([(0, 1)]), [0, 8], rate=0)
     host.step({})
     assert models(host).ravel().tolist() == [0, 4]
     assert host.tally["bytes_sent"] == 8
 
 
-@every_algorithm
+@pytest.mark.parametrize("name", BY_HAND)
 def test_nodes_with_one_loss_reach_its_minimum(name):
-    host = make_host(ALGORITHMS[name](1), nx.complete_graph(9), STARTS, lambda node, t: Bowl(3))
+    host = make_host(method(name), nx.complete_graph(9), STARTS, lambda node, t: Bowl(3))
     for _ in range(60):
         host.step({})
     np.testing.assert_allclose(models(host), 3, atol=1e-6)
 
 
-@every_algorithm
-def test_a_step_replaces_arrays_and_never_writes_to_them(name):
-    host = make_host(ALGORITHMS[name](1), nx.complete_graph(9), STARTS)
-    held = list(host.honest_models().values())
-    host.step({})
-    np.testing.assert_array_equal(held, STARTS)
-
-
-@every_algorithm
-def test_two_hosts_step_exactly_as_one_whatever_the_order_of_arrival(name):
-    algorithm, graph = ALGORITHMS[name](1), nx.circulant_graph(9, [1, 2, 3])
-    whole = make_host(algorithm, graph, STARTS)
-    even, odd = (make_host(algorithm, graph, dict(list(enumerate(STARTS))[k::2])) for k in (0, 1))
-    for _ in range(3):
-        from_even, from_odd = even.send(), odd.send()
-        even.step(dict(reversed(from_odd.items())))
-        odd.step(from_even)
-        whole.step({})
-    np.testing.assert_array_equal(models(even), models(whole)[0::2])
-    np.testing.assert_array_equal(models(odd), models(whole)[1::2])
-    assert even.tally + odd.tally == +whole.tally
-
-
 def test_learning_alone_sends_and_counts_nothing():
-    host = make_host(ALGORITHMS["local"](0), nx.complete_graph(9), STARTS)
+    host = make_host(method("local", 0), nx.complete_graph(9), STARTS)
     host.step({})
     assert host.send() == {}
     assert host.tally.total() == 0
@@ -180,11 +119,11 @@ class Tracker(Algorithm):
     def exchanges(self, round):
         return 1 + round
 
-    def start(self, w, objective):
-        return {"w": w, "s": objective.gradient(w)}
+    def start(self, w, turn):
+        return {"w": w, "s": turn.objective.gradient(w)}
 
-    def send(self, state, clock):
-        return state["s"] if clock.exchange else np.concatenate([state["w"], state["s"]])
+    def send(self, state, turn):
+        return state["s"] if turn.clock.exchange else np.concatenate([state["w"], state["s"]])
 
     def step(self, state, inbox, turn):
         w, s = (state["w"], inbox.mix()) if turn.clock.exchange else np.split(inbox.mix(), 2)

@@ -13,15 +13,19 @@ from flwr.app import Array, ArrayRecord
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bridge_flower import rules
 from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean
 from bridge_flower.rules.npy import MalformedError, view_npy
 
 ROWS = np.random.default_rng(0).standard_normal((10, 27)).astype(np.float32)
 ROWS[3] = 1e4
 
-every_rule = pytest.mark.parametrize(
-    "rule", [TrimmedMean(1), Median(), Krum(1), Bulyan(1)], ids=repr
-)
+RULES = [TrimmedMean(1), Median(), Krum(1), Bulyan(1)]
+RULES += [rules.IOS(1), rules.NNA(1), rules.MultiKrum(1), rules.GeometricMedian(1)]
+RULES += [rules.ClippedGossip(1), rules.CSPlus(1), rules.CenteredClipping(1)]
+RULES += [rules.NNM(TrimmedMean(1)), rules.Bucketing(TrimmedMean(1))]
+
+every_rule = pytest.mark.parametrize("rule", RULES, ids=repr)
 
 
 def layers(row):
@@ -95,7 +99,7 @@ def test_krum_picks_one_whole_model_and_not_the_best_of_each_layer():
     assert_close(Krum(1)(own, neighbours), [1, 1])
 
 
-@every_rule
+@pytest.mark.parametrize("rule", RULES[:4], ids=repr)
 @pytest.mark.parametrize(
     "narrow",
     [

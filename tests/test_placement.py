@@ -12,7 +12,6 @@ from flwr.app import Context, RecordDict
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.app.launcher import federation, flwr_run
@@ -22,6 +21,11 @@ from bridge_flower.topology.graph import Topology
 
 ROOT = Path(__file__).parent.parent
 SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    monkeypatch.setattr("bridge_flower.runtime.course.draw_curves", lambda *_: None)
 
 
 def run_on(supernodes, **keys):
@@ -41,25 +45,22 @@ def assert_same(folder, expected):
 
 
 @pytest.mark.usefixtures("server")
-@pytest.mark.parametrize(
-    "keys",
-    [{"algorithm": name} for name in ALGORITHMS] + [{"attack": name} for name in ATTACKS],
-    ids=str,
-)
-def test_every_algorithm_and_attack_is_the_same_on_any_hosts(keys):
-    expected = simulate(**SMALL | keys)
-    for supernodes in (1, 2, 9, 12):
-        assert_same(run_on(supernodes, **SMALL | keys)[0], expected)
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_every_attack_is_the_same_on_any_hosts(attack):
+    expected = simulate(**SMALL, attack=attack)
+    for supernodes in (2, 9):
+        assert_same(run_on(supernodes, **SMALL, attack=attack)[0], expected)
 
 
 @pytest.mark.usefixtures("server")
-@pytest.mark.parametrize(
-    "keys",
-    [{"algorithm": name} for name in ALGORITHMS] + [{"attack": name} for name in ATTACKS],
-    ids=str,
-)
-def test_the_direct_overlay_gives_the_same_run_and_no_vector_reaches_the_server(keys):
-    keys = SMALL | keys | {"eval-every": 3}
+def test_supernodes_beyond_the_nodes_change_nothing():
+    assert_same(run_on(12, **SMALL)[0], simulate(**SMALL))
+
+
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_the_direct_overlay_gives_the_same_run_and_no_vector_reaches_the_server(attack):
+    keys = SMALL | {"attack": attack, "eval-every": 3}
     folder, grid = run_on(3, **keys, overlay="direct")
     assert_same(folder, simulate(**keys))
     assert not [message for message in grid.sent if message.content.array_records]

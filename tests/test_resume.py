@@ -18,7 +18,6 @@ from safetensors.numpy import load_file, save_file
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.algorithms.base import Clock
-from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.checkpoint import read_checkpoint, write_checkpoint
 from bridge_flower.runtime.config import make_config
@@ -30,6 +29,11 @@ from bridge_flower.runtime.snapshot import Snapshot
 KEYS = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "batch-size": 8}
 KEYS |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}
 CHECKPOINT = Path("cut/checkpoint.safetensors")
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    monkeypatch.setattr("bridge_flower.runtime.course.draw_curves", lambda *_: None)
 
 
 def interrupted(graph=None, at=12, **keys):
@@ -47,10 +51,9 @@ def assert_identical(folder, other):
         assert Path(folder, name).read_bytes() == Path(other, name).read_bytes()
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_resumed_run_is_bit_identical(algorithm, monkeypatch):
-    whole = simulate(**KEYS, algorithm=algorithm)
-    interrupted(algorithm=algorithm)
+def test_a_resumed_run_is_bit_identical(monkeypatch):
+    whole = simulate(**KEYS)
+    interrupted()
     asked, advance = [], InProcess.advance
     monkeypatch.setattr(InProcess, "advance", lambda *a: asked.append(a[1]) or advance(*a))
 

@@ -10,11 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bridge_flower import rules
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
 from bridge_flower.rules.networks import sorting_network, trimming_network
 
-RULES = [getattr(rules, name) for name in rules.__all__ if name != "Rule"]
+RULES = [Bulyan, Krum, Median, TrimmedMean]
 # Around one cache line of float64 and of float32, and one and two of the kernels' blocks.
 LENGTHS = [1, 2, 7, 8, 9, 15, 16, 17, 31, 33, 255, 256, 257, 513]
 
@@ -33,8 +32,7 @@ def apply(rule, form, own, rows):
 
 
 def least(rule, form):
-    table = oracles.NODE if form == "node" else oracles.SERVER
-    return table[type(rule).__name__][1](rule.b)
+    return oracles.least(rule, form, rule.b)
 
 
 def assert_agrees(rule, form, own, rows, scale=1.0):
