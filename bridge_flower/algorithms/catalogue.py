@@ -13,6 +13,7 @@ from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.algorithms.by_loss import Mozi, RdSvm
 from bridge_flower.algorithms.clipped_gossip import MetropolisClipping
 from bridge_flower.algorithms.kuwaranancharoen import Kuwaranancharoen
+from bridge_flower.algorithms.robust import Remembering
 from bridge_flower.algorithms.trackers import DGet, GtSarah, Next
 from bridge_flower.algorithms.trimming import Byrdie, Icwtm, Resist
 from bridge_flower.common import ConfigError, load_users, spelled, suggest
@@ -23,6 +24,7 @@ from bridge_flower.rules.preaggregators import Preaggregator
 Kind = type[Rule] | type[Algorithm]
 
 ALGORITHMS: dict[str, Kind] = {
+    "robust": Remembering,
     "bridge-t": rules.TrimmedMean,
     "bridge-m": rules.Median,
     "bridge-k": rules.Krum,

@@ -19,6 +19,7 @@ from bridge_flower.attacks.base import (
     lies_in,
 )
 from bridge_flower.common import Purpose, Vector, stream
+from bridge_flower.rules.stack import Stack
 
 Lies = dict[int, Packet]
 
@@ -131,12 +132,12 @@ def _conspire(
 
     view = View(
         own=victim.own.copy(),
-        honest=np.array(honest or [victim.own]),
         count=len(gang),
         round=round,
         rng=rng,
         scale=1.0 if attack.scale is None else attack.scale,
         outcome=lambda crafted: victim.outcome(told | dealt(crafted)).copy(),
         memory=lambda: {name: array.copy() for name, array in victim.state.items()},
+        _heard=Stack.of([vector] for vector in honest or [victim.own]),
     )
     return dealt(attack.craft(view))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.rules.stack import Stack
 
 Packet = NDArray[Any] | bytes | None
 """What crosses an edge: an array of any shape and type, undecodable bytes, or nothing."""
@@ -22,8 +23,6 @@ class View:
 
     own: Vector
     """The receiver's vector, of shape (d,)."""
-    honest: Vector
-    """The vectors of its honest neighbours, of shape (h, d); its own, if it heard from none."""
     count: int
     """How many of its neighbours are faulty: the number of lies to return."""
     round: int
@@ -33,17 +32,24 @@ class View:
     """Tries lies on the receiver, and returns the vector that it would send next."""
     memory: Callable[[], Mapping[str, Vector]] = field(repr=False)
     """Returns all that the receiver remembers."""
+    _heard: Stack = field(repr=False)
+
+    @cached_property
+    def honest(self) -> Vector:
+        """The vectors of its honest neighbours, of shape (h, d); its own, if it heard from none."""
+        return self._heard.matrix()
 
     @cached_property
     def mean(self) -> Vector:
-        mean: Vector = np.full(len(self.honest), 1 / len(self.honest), self.own.dtype) @ self.honest
-        return mean
+        return self._heard.mean()[0]
 
     @cached_property
     def deviation(self) -> Vector:
-        centred = self.honest - self.mean
-        deviation: Vector = np.sqrt(np.einsum("ik,ik->k", centred, centred) / len(centred))
-        return deviation
+        return self._heard.deviation_from([self.mean])[0]
+
+    def distances(self, point: Vector) -> Vector:
+        """Return how far each honest vector is from a point."""
+        return self._heard.distances_to([point.astype(self.own.dtype)])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Attacks built from μ and σ, the mean and deviation of the receiver's honest neighbours."""
 
+import math
+import statistics
 from typing import Any
 
 import numpy as np
@@ -40,31 +42,25 @@ def mimic(view: View) -> Any:
 
 def min_max(view: View) -> Any:
     """μ − γσ, with the largest γ that leaves no honest vector farther than their diameter."""
-    centred, direction = (view.honest - view.mean).astype(np.float64), unit(view.deviation)
-    products = centred @ centred.T
-    squares, along = products.diagonal(), centred @ direction
-    diameter = (squares[:, None] + squares - 2 * products).max()
+    direction, diameter = unit(view.deviation), view._heard.squared_distances().max()
+    squares, along, _ = view._heard.bearings([view.mean], [direction], [direction])[:-1].T
     # A move of t is at the squared distance t² + 2 t along + squares from each honest vector.
     reach = (np.sqrt(np.maximum(along**2 + diameter - squares, 0)) - along).min()
-    return view.mean - view.scale * reach * direction
+    return view.mean - view.scale * float(reach) * direction
 
 
 def min_sum(view: View) -> Any:
     """μ − γσ, with the largest γ whose sum of squared distances is within the honest ones'."""
     # Any point's sum is a constant plus h times its squared distance from μ.
-    reach = norms(view.honest - view.mean).max()
+    reach = float(view.distances(view.mean).max())
     return view.mean - view.scale * reach * unit(view.deviation)
 
 
 def pull(view: View) -> Any:
     """The receiver's vector, moved against μ by a typical neighbour's distance."""
-    return view.own - view.scale * np.median(norms(view.honest - view.own)) * unit(view.mean)
-
-
-def norms(rows: Vector) -> Vector:
-    lengths: Vector = np.sqrt(np.einsum("...k,...k->...", rows, rows))
-    return lengths
+    reach = statistics.median(view.distances(view.own).tolist())
+    return view.own - view.scale * reach * unit(view.mean)
 
 
 def unit(vector: Vector) -> Vector:
-    return vector / (norms(vector) or 1)
+    return vector / (math.sqrt(np.einsum("k,k->", vector, vector)) or 1)

@@ -13,6 +13,7 @@ from bridge_flower.rules.median import Median
 from bridge_flower.rules.multi_krum import MultiKrum
 from bridge_flower.rules.nna import NNA
 from bridge_flower.rules.preaggregators import NNM, Bucketing
+from bridge_flower.rules.robust import Robust
 from bridge_flower.rules.trimmed_mean import TrimmedMean
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Krum",
     "Median",
     "MultiKrum",
+    "Robust",
     "Rule",
     "TrimmedMean",
 ]

@@ -181,6 +181,18 @@ def weighted_sum(addresses: Indices, weights: Vector, out: Vector) -> None:
                 out[k] += weights[row] * source[k]
 
 
+@_compiled
+def deviation(addresses: Indices, centre: Vector, out: Vector) -> None:
+    out[:] = 0
+    for row in range(len(addresses)):
+        source = carray(lanes.pointer(addresses[row]), len(out), out.dtype)
+        for k in range(len(out)):
+            difference = source[k] - centre[k]
+            out[k] += difference * difference
+    for k in range(len(out)):
+        out[k] = np.sqrt(out[k] / out.dtype.type(len(addresses)))
+
+
 @_compiled_sum
 def all_finite(values: Vector) -> bool:
     zero = total = values.dtype.type(0)
@@ -215,6 +227,18 @@ def add_squared_distances(addresses: Indices, like: Vector, out: Vector) -> None
                     out[i, j + k] += sums[k]
 
 
+@_compiled
+def out_of_range(lower: Vector, tiny: float) -> Indices:
+    """Return the places below the diagonal that have underflowed or overflowed."""
+    places, count = np.empty((lower.size // 2, 2), np.intp), 0
+    for i in range(len(lower)):
+        for j in range(i):
+            if not tiny <= lower[i, j] < np.inf:
+                places[count, 0], places[count, 1] = i, j
+                count += 1
+    return places[:count]
+
+
 @_compiled_sum
 def add_squared_distances_to(addresses: Indices, point: Vector, out: Vector) -> None:
     for start in range(0, len(point), _SPAN):
@@ -226,6 +250,29 @@ def add_squared_distances_to(addresses: Indices, point: Vector, out: Vector) -> 
                 difference = source[k] - part[k]
                 total += difference * difference
             out[row] += total
+
+
+@_compiled_sum
+def add_bearings(addresses: Indices, centre: Vector, u: Vector, v: Vector, out: Vector) -> None:
+    """Add z·z, z·u and z·v for each z = row − centre, and then u·u, u·v and v·v, to `out`."""
+    zero = centre.dtype.type(0)
+    for start in range(0, len(centre), _SPAN):
+        end = start + _SPAN
+        c, p, q = centre[start:end], u[start:end], v[start:end]
+        for row in range(len(addresses) + 1):
+            first = second = third = zero
+            if row < len(addresses):
+                source = carray(lanes.pointer(addresses[row] + start * c.itemsize), len(c), c.dtype)
+                for k in range(len(c)):
+                    z = source[k] - c[k]
+                    first, second, third = first + z * z, second + z * p[k], third + z * q[k]
+            else:
+                for k in range(len(c)):
+                    x, y = p[k], q[k]
+                    first, second, third = first + x * x, second + x * y, third + y * y
+            out[row, 0] += first
+            out[row, 1] += second
+            out[row, 2] += third
 
 
 @_compiled

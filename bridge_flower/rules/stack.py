@@ -134,14 +134,20 @@ class Stack:
         weights = np.ones(len(self)) if weights is None else weights
         return self.weighted_sum(weights / weights.sum())
 
+    def deviation_from(self, centre: Layers) -> Layers:
+        """Return the root mean square difference from a vector, in each coordinate."""
+        result = self._blank()
+        for layers in zip(self._addresses, self._alike(centre), result, strict=True):
+            _kernels().deviation(*layers)
+        return result
+
     def squared_distances(self) -> Vector:
         """Return the symmetric matrix of squared Euclidean distances, over all layers."""
         kernels = _kernels()
         lower = np.zeros((len(self), len(self)))
         for addresses, like in zip(self._addresses, self[0], strict=True):
             kernels.add_squared_distances(addresses, like, lower)
-        out_of_range = np.tril((lower < _TINY) | np.isinf(lower), -1)
-        for i, j in zip(*np.nonzero(out_of_range), strict=True):
+        for i, j in kernels.out_of_range(lower, _TINY).tolist():
             lower[i, j] = sum(map(kernels.wide_squared_distance, self[i], self[j]))
         return np.minimum(lower + lower.T, _VAST)
 
@@ -154,6 +160,13 @@ class Stack:
         for row in np.flatnonzero((squares < _TINY) | np.isinf(squares)).tolist():
             squares[row] = sum(map(kernels.wide_squared_distance, self[row], point))
         return np.sqrt(squares)
+
+    def bearings(self, centre: Layers, u: Layers, v: Layers) -> Vector:
+        """Return z·z, z·u and z·v for each z = vector − centre, and a last row u·u, u·v, v·v."""
+        products = np.zeros((len(self) + 1, 3))
+        for layers in zip(self._addresses, *map(self._alike, (centre, u, v)), strict=True):
+            _kernels().add_bearings(*layers, products)
+        return products
 
     def max_differences_from(self, point: Layers) -> Vector:
         """Return each vector's distance from a point in the ∞-norm."""

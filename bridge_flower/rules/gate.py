@@ -1,0 +1,96 @@
+"""The weights of `Robust`. Compiled, since on a few dozen numbers NumPy's calls are the cost."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from bridge_flower.common import Vector
+
+FAR = 4.0
+"""A neighbour fades out beyond so many radii from the centre."""
+ASKEW = 2.0
+"""It also fades out beyond so many times the usual offset along the model itself..."""
+HARMLESS = 0.15
+"""...unless that offset is under this share of the radius, as even a neglected class's is."""
+
+_NEGLIGIBLE, _TINY, _VAST = 1e-6, 1e-30, 1e150
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy")
+
+
+@_compiled
+def gate(bearings: Vector, b: int) -> Vector:
+    """Return the weights of the neighbours, the node's own vector w, and its drift.
+
+    `bearings` are those of the neighbours and then the node, with w and the drift as directions.
+    """
+    n = len(bearings) - 2
+    ww, wd, dd = bearings[n + 1]
+    # The axes are `first` w and `second` (drift − overlap w). One that is not there is zero.
+    first = 1 / math.sqrt(ww) if _TINY < ww < np.inf else 0.0
+    overlap = wd * first * first if first else 0.0
+    rest = dd - overlap * wd
+    second = 1 / math.sqrt(rest) if max(_TINY, 1e-3 * dd) < rest < np.inf else 0.0
+
+    distances, outward, onward = np.empty(n + 1), np.empty(n + 1), np.empty(n + 1)
+    for i in range(n + 1):
+        zz, zw, zd = bearings[i]
+        distances[i] = _bounded(math.sqrt(zz))
+        outward[i] = _bounded(first * zw) if first else 0
+        onward[i] = _bounded(second * (zd - overlap * zw)) if second else 0
+    radius = _largest(distances, n, b + 1)
+    _centre(outward)
+    _centre(onward)
+
+    # An offset is judged after clipping: an honest outlier's grows only with its distance.
+    askew = np.empty(n)
+    for i in range(n):
+        askew[i] = outward[i] * _share(radius, distances[i])
+    limit = max(ASKEW * _largest(askew, n, b + 1), HARMLESS * radius)
+    weights, total = np.zeros(n + 2), 1.0
+    for i in range(n):
+        fading = _share(FAR * radius, distances[i]) * _share(limit, abs(askew[i]))
+        weight = _share(radius, distances[i]) * fading**3
+        if weight > _NEGLIGIBLE and distances[i] < _VAST:
+            weights[i], total = weight, total + weight
+
+    along_drift = second * _cut(onward, weights, b)
+    weights[n] = 1 + first * _cut(outward, weights, b) - overlap * along_drift
+    weights[n + 1] = along_drift
+    for i in range(n + 2):
+        weights[i] /= total
+    return weights
+
+
+@_compiled
+def _bounded(value: float) -> float:
+    return value if abs(value) < _VAST else _VAST
+
+
+@_compiled
+def _share(limit: float, value: float) -> float:
+    return limit / value if value > limit else 1.0
+
+
+@_compiled
+def _largest(values: Vector, count: int, rank: int) -> float:
+    """Return the `rank`-th largest magnitude among the first `count` values."""
+    return float(np.sort(np.abs(values[:count]))[count - rank])
+
+
+@_compiled
+def _centre(values: Vector) -> None:
+    ranked = np.sort(values)
+    median = (ranked[len(values) // 2] + ranked[(len(values) - 1) // 2]) / 2
+    for i in range(len(values)):
+        values[i] -= median
+
+
+@_compiled
+def _cut(offsets: Vector, weights: Vector, b: int) -> float:
+    """Return what cutting the offsets to the (b + 1)-th largest adds to their weighted sum."""
+    limit, change = _largest(offsets, len(offsets) - 1, b + 1), 0.0
+    for i in range(len(offsets) - 1):
+        change += weights[i] * (min(max(offsets[i], -limit), limit) - offsets[i])
+    return change
