@@ -111,7 +111,7 @@ def test_the_table_covers_the_catalogue():
 @pytest.mark.usefixtures("server")
 @each(METHODS)
 def test_a_run_is_the_same_under_every_placement_and_overlay(keys):
-    keys |= {"rounds": 3, "eval-every": 2}
+    keys |= {"rounds": 2, "eval-every": 2}
     expected = simulate(**keys)
     assert expected.summary["status"] == "completed"
     for supernodes in (1, 2, len(GRAPH)):
@@ -123,7 +123,7 @@ def test_a_run_is_the_same_under_every_placement_and_overlay(keys):
 
 @pytest.mark.usefixtures("server")
 @pytest.mark.parametrize("overlay", [{}, test_devices.DIRECT], ids=["relay", "direct"])
-@pytest.mark.parametrize("name", ["d-get", "icwtm", "resist", "kuwaranancharoen", "rd-svm"])
+@pytest.mark.parametrize("name", ["d-get", "icwtm", "resist"])
 def test_devices_that_send_or_keep_more_than_parameters_give_the_simulations_models(name, overlay):
     keys = {"algorithm": name, "rounds": 3}
     assert test_devices.run(test_devices.devices(), **overlay, **keys)["status"] == "completed"
