@@ -10,10 +10,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+import numpy as np
+
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser, State
-from bridge_flower.common import Vector
+from bridge_flower.common import ConfigError, Vector
 from bridge_flower.options import check_options
 
 
@@ -104,4 +106,13 @@ class Gossip(Algorithm):
     def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector: ...
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        return turn.descend(state, self.combine(state["w"], inbox, turn))
+        return turn.descend(state, shaped(self.combine(state["w"], inbox, turn), state["w"], self))
+
+
+def shaped(result: Vector, w: Vector, algorithm: Algorithm) -> Vector:
+    """Return an algorithm's new parameters in the type of `w`, or its peers would drop them."""
+    if (result := np.asarray(result, w.dtype)).shape != w.shape:
+        raise ConfigError(
+            f"{algorithm!r} returned parameters of shape {result.shape}. Return {w.shape}."
+        )
+    return result

@@ -35,5 +35,7 @@ class GeometricMedian(Rule):
     def _aggregate(self, vectors: Stack, b: int) -> Layers:
         point = vectors.median()
         for _ in range(self.iterations):
-            point = vectors.mean(1 / np.maximum(vectors.distances_to(point), self.smoothing))
+            weights = 1 / np.maximum(vectors.distances_to(point), self.smoothing)
+            if weights.any():  # or every distance has overflowed
+                point = vectors.mean(weights)
         return point

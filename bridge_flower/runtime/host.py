@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Algorithm, Clock, Turn
+from bridge_flower.algorithms.base import Algorithm, Clock, Turn, shaped
 from bridge_flower.algorithms.detector import Detector
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import Objective
@@ -117,7 +117,7 @@ class Host:
             changes, inbox = self.detector.watch(state, inbox, turn.clock)
             state = state | changes
         later = state | self.algorithm.step(state, inbox, turn)
-        later["w"] = later["w"].astype(state["w"].dtype, copy=False)  # or its peers would drop it
+        later["w"] = shaped(later["w"], state["w"], self.algorithm)
         return later, inbox.starved
 
     def _turn(self, node: int, clock: Clock) -> Turn:
