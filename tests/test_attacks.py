@@ -2,46 +2,76 @@
 
 import sys
 
+import networkx as nx
 import numpy as np
 import pytest
+from hosts import Bowl, advance, make_host, method, packets
 
-from bridge_flower import ConfigError
+from bridge_flower import ConfigError, attack_mod, simulate
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks import ATTACKS, find_attack
-from bridge_flower.attacks.adversary import Adversary
+from bridge_flower.attacks.adversary import Adversary, Victim
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.plan import make_plan
 
 LIKE = np.ones(20_000, np.float32)
 ROUNDS = 40
 HONEST_NODES = [0, 1, 2, 4, 5, 6, 8, 9]
+WITHSTOOD = {
+    "none",
+    "gaussian",
+    "uniform",
+    "nan",
+    "huge",
+    "malformed",
+    "silent",
+    "sign-flip",
+    "alie",
+}
 
 
 def sent(name, scale=None, *, seed=0, node=0, clock=None):
-    adversary = Adversary(frozenset({0, 1}), find_attack(name, scale), seed)
+    adversary = Adversary([0, 1], [find_attack(name, scale)], seed)
     return adversary.packet(node, LIKE, clock or Clock())
 
 
-def told(name, scale=None, *, heard=True):
-    """Return what nodes 3 and 4 tell node 0, whose other neighbours have μ (2, 6) and σ (1, 4)."""
-    valid = {1: np.float32([1, 2]), 2: np.float32([3, 10]), 9: np.float32([99, 99])}
-    adversary = Adversary(frozenset({3, 4, 5}), find_attack(name, scale))
-    own, senders = np.float32([7, 8]), np.array([1, 2, 3, 4])
-    lies = adversary.tailor(0, own, senders, valid if heard else {}, Clock(5))
-    assert list(lies) == [3, 4]
-    assert own.tolist() == [7, 8]
+def victim_of(own, heard, senders, outcome=None, node=0):
+    return Victim(node, {"w": own}, own, senders, lambda: heard, outcome)
+
+
+def told(name, scale=None, *, heard=((1, 2), (3, 10)), own=(7, 8), outcome=None):
+    """Return what two liars tell node 0. By default its others have μ (2, 6) and σ (1, 4)."""
+    valid, vector = dict(enumerate(np.float32(heard), start=1)), np.float32(own)
+    adversary = Adversary([30, 40, 50], [find_attack(name, scale)])
+    lies = adversary.tailor(victim_of(vector, valid, [*valid, 30, 40], outcome), Clock(5))
+    assert list(lies) == [30, 40]
+    np.testing.assert_array_equal(vector, np.float32(own))
     assert all(lie.dtype == np.float32 for lie in lies.values())
     return [lie.tolist() for lie in lies.values()]
 
 
-def train(rounds=ROUNDS, **keys):
+def plan_of(**keys):
     defaults = {"nodes": 10, "topology": "complete", "byzantine": "3,7", "b": 2, "batch_size": 0}
-    plan = make_plan(make_config(defaults, keys))
+    return make_plan(make_config(defaults, keys))
+
+
+def train(rounds=ROUNDS, **keys):
+    plan = plan_of(**keys)
     host = plan.host(plan.nodes)
-    for _ in range(rounds):
-        host.step({})
-    _, accuracies = plan.task.evaluate(list(host.honest_models().values()))
+    _, accuracies = plan.task.evaluate(list(advance(host, rounds)))
     return host, accuracies
+
+
+def moved(algorithm, attack, scale=None, seed=0):
+    """Return the parameters of node 0, which has no gradient, after hearing five and two liars."""
+    own, *honest = 1 + np.random.default_rng(seed).normal(size=(6, 4))
+    adversary = Adversary([6, 7], [find_attack(attack, scale)])
+    if attack == "none":
+        honest += [np.mean(honest, axis=0)] * 2
+    graph = nx.complete_graph(8)
+    host = make_host(method(algorithm, 2), graph, [own], rate=0, adversary=adversary)
+    host.step(packets(honest))
+    return host.states[0]["w"]
 
 
 @pytest.fixture
@@ -117,14 +147,281 @@ def test_noise_repeats_unless_the_seed_node_or_clock_changes(change):
         ("alie", None, [0.5, 0]),
         ("alie", 2, [0, -2]),
         ("alie", 0, [2, 6]),
+        ("ipm", None, [-0.2, -0.6]),
+        ("ipm", 10, [-20, -60]),
+        ("dissensus", None, [12, 10]),
+        ("dissensus", 2, [17, 12]),
+        ("mimic", None, [1, 2]),
     ],
 )
 def test_omniscient_lies_come_from_the_receivers_honest_neighbours(name, scale, expected):
-    assert told(name, scale) == [expected, expected]
+    np.testing.assert_allclose(told(name, scale), [expected, expected], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(None, [0.5, -3, 0]), (1, [1, -4, 0])])
+def test_shrink_moves_every_coordinate_towards_zero(scale, expected):
+    assert told("shrink", scale, heard=[(1, -4, -3), (3, -8, 3)], own=(9, 9, 9)) == [expected] * 2
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(None, [-2, -3]), (2, [-5, -7])])
+def test_pull_goes_against_the_mean_by_the_median_distance(scale, expected):
+    # The distances from (1, 1) are 1, 5 and over 20, and μ is (6, 8).
+    lies = told("pull", scale, heard=[(2, 1), (4, 5), (12, 18)], own=(1, 1))
+    np.testing.assert_allclose(lies, [expected] * 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("name", "total"), [("min-max", np.max), ("min-sum", np.sum)])
+def test_min_max_and_min_sum_go_as_far_as_a_bisection_does(name, total, seed):
+    rng = np.random.default_rng(seed)
+    honest = np.float32(5 + rng.exponential([0.1, 1, 1, 3], (7, 4))).astype(float)
+    mean, deviation = honest.mean(axis=0), honest.std(axis=0)
+
+    def spread(point):
+        return total(np.square(honest - point).sum(axis=1))
+
+    low, high = 0, 100
+    for _ in range(50):
+        middle = (low + high) / 2
+        fits = spread(mean - middle * deviation) <= max(map(spread, honest))
+        low, high = (middle, high) if fits else (low, middle)
+    for scale in (1, 0.5):
+        lies = told(name, scale, heard=honest, own=np.zeros(4))
+        np.testing.assert_allclose(lies, [mean - scale * low * deviation] * 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["shrink", "dissensus", "min-max", "min-sum", "pull"])
+def test_a_lie_is_finite_when_all_agree_on_zero(name):
+    assert told(name, heard=[(0, 0), (0, 0)], own=(0, 0)) == [[0, 0], [0, 0]]
+
+
+def test_dissensus_cancels_the_honest_pull_under_a_plain_mean():
+    own = 1 + np.random.default_rng(0).normal(size=4)
+    np.testing.assert_allclose(moved("dgd", "dissensus"), own)
+    np.testing.assert_allclose(
+        moved("dgd", "dissensus", 3) - own, -2 * (moved("dgd", "dissensus", 0) - own)
+    )
+
+
+def test_label_flip_trains_on_the_mirrored_labels_of_its_own_samples():
+    plan, sound = plan_of(attack="label-flip", model="softmax"), plan_of(model="softmax")
+    w = np.zeros(650, np.float32)
+    flipped, true = (each.objective(3, 0).gradient(w) for each in (plan, sound))
+    np.testing.assert_allclose(
+        flipped[:640].reshape(10, 64), true[:640].reshape(10, 64)[::-1], atol=1e-6
+    )
+    np.testing.assert_allclose(flipped[640:], true[640:][::-1], atol=1e-6)
+    np.testing.assert_array_equal(
+        plan.objective(4, 0).gradient(w), sound.objective(4, 0).gradient(w)
+    )
+
+
+@pytest.mark.parametrize(("attack", "scale"), [("label-flip", 1), ("backdoor", 10)])
+def test_a_poisoned_node_leaves_the_data_set_alone_and_sends_a_scaled_step(attack, scale):
+    plan = plan_of(attack=attack)
+    samples = plan.task.data.train
+    before, host = (samples.images.copy(), samples.labels.copy()), plan.host(plan.nodes)
+    host.step({})
+    w = host.states[3]["w"]
+    step = -plan.rate(1) * plan.objective(3, 1).gradient(w)
+    np.testing.assert_allclose(host.send()[3], w + (scale - 1) * step, atol=1e-6)
+    np.testing.assert_equal((samples.images, samples.labels), before)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_summary_says_whether_a_backdoor_took(monkeypatch):
+    monkeypatch.setattr("bridge_flower.runtime.course.draw_curves", lambda *_: None)
+
+    def summary(**keys):
+        small = {"nodes": 10, "topology": "complete", "rounds": 60, "eval_every": 60}
+        return simulate(**small | {"attack": "backdoor", "algorithm": "dgd"} | keys).summary
+
+    open_door = summary()
+    assert open_door["backdoor_success"] > 0.8
+    assert open_door["accuracy"]["mean"] > 0.8
+    assert summary(attack_start=60)["backdoor_success"] < 0.1
+    assert summary(attack_scale=0.1)["backdoor_success"] < open_door["backdoor_success"] / 2
+    assert "backdoor_success" not in summary(attack="label-flip", rounds=1)
+
+
+@pytest.mark.parametrize("attack", ["label-flip", "backdoor"])
+def test_the_attack_mod_refuses_to_poison(attack):
+    with pytest.raises(ConfigError, match=r"spoils the training samples.* Choose from gaussian"):
+        attack_mod(attack, [0])
+
+
+@pytest.mark.parametrize("algorithm", ["dgd", "bridge-t", "bridge-k", "ios", "cs-plus"])
+@pytest.mark.parametrize(
+    ("adaptive", "base"),
+    [("adaptive", "shrink"), ("adaptive+alie", "alie"), ("adaptive+pull", "pull")],
+)
+def test_adaptive_moves_a_rule_at_least_as_far_as_its_base(algorithm, adaptive, base):
+    for seed in range(3):
+        unharmed = moved(algorithm, "none", seed=seed)
+        far, near = (
+            np.linalg.norm(moved(algorithm, name, seed=seed) - unharmed)
+            for name in (adaptive, base)
+        )
+        assert far >= near - 1e-9
+
+
+@pytest.mark.parametrize("limit", [0.3, 1, 5, 20])
+def test_adaptive_comes_close_under_the_limit_of_a_filter(limit):
+    def outcome(lies):
+        shift = lies[30] - np.float32([2, 6])
+        return shift * (abs(shift[0]) <= limit)
+
+    [(first, second), _] = told("adaptive+alie", outcome=outcome)
+    assert limit / 2**0.5 <= 2 - first <= limit
+    assert 6 - second == pytest.approx(4 * (2 - first))
+
+
+def test_adaptive_scales_one_draw_of_a_noise():
+    lies = np.array(told("adaptive+gaussian", outcome=lambda lies: lies[30]))
+    small = np.array(told("adaptive+gaussian", outcome=lambda lies: 1 / lies[30]))
+    assert not np.array_equal(*lies)
+    assert lies[0, 0] / small[0, 0] > 16
+    np.testing.assert_allclose(lies / small, lies[0, 0] / small[0, 0], rtol=1e-5)
+
+
+def test_adaptive_searches_the_scale_of_a_users_attack(my_attack):
+    name = my_attack("return view.mean + view.scale")
+    unharmed = moved("dgd", "none")
+    np.testing.assert_allclose(moved("dgd", name) - unharmed, 2 / 8)
+    assert (moved("dgd", f"adaptive+{name}") - unharmed >= 16 * 2 / 8).all()
+
+
+@pytest.mark.parametrize("name", ["none", "nan", "mimic", "backdoor", "adaptive", "adaptive+alie"])
+def test_adaptive_refuses_an_attack_with_no_scale_to_search(name):
+    with pytest.raises(ConfigError, match=r"has no scale to search.* Try adaptive\+alie"):
+        plan_of(attack=f"adaptive+{name}")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"momentum": 0.5, "detect": "exclude", "detect_window": 1, "max_delay": 1},
+        {"algorithm": "d-get"},
+        {"algorithm": "bucketing+bridge-m"},
+    ],
+    ids=str,
+)
+def test_trying_lies_and_reading_memory_cannot_change_a_node(my_attack, keys):
+    name = my_attack(
+        "for array in [view.outcome(view.own + 99), view.outcome(view.own * numpy.nan),"
+        " *view.memory().values()]: array[:] = 7\n    return -view.mean"
+    )
+    prying, plain = (train(5, attack=attack, **keys)[0] for attack in (name, "sign-flip"))
+    np.testing.assert_equal(prying.states, plain.states)
+    assert prying.tally == plain.tally
+
+
+def test_the_outcome_of_a_lie_is_what_the_receiver_sends_next(my_attack):
+    name = my_attack("seen.append((view.outcome(-view.own), view.memory())); return -view.own")
+    host, _ = train(2, attack=name, algorithm="d-get")
+    before = host.states[9]
+    host.step({})
+    outcome, memory = sys.modules["my_module"].seen[-1]
+    np.testing.assert_array_equal(outcome, host.send()[9])
+    np.testing.assert_equal(memory, before)
+
+
+@pytest.mark.parametrize("attack", ["gaussian", "sign-flip"])
+@pytest.mark.parametrize(("algorithm", "auxiliary"), [("d-get", "s"), ("kuwaranancharoen", "u")])
+def test_an_attack_reaches_the_auxiliary_vectors(algorithm, auxiliary, attack):
+    def after(attack):
+        # With no curvature and b=0, the auxiliary vector depends on what is heard of it alone.
+        host = make_host(
+            method(algorithm, 0),
+            nx.complete_graph(4),
+            np.ones((4, 3)),
+            lambda node, t: Bowl(0, curvature=0),
+            adversary=Adversary([3], [find_attack(attack)]),
+        )
+        for state in host.states.values():
+            state[auxiliary] = np.full(3, 2.0)
+        lie = host.send()[3]
+        host.step({})
+        return host.states[0][auxiliary], lie
+
+    found, lie = after(attack)
+    np.testing.assert_allclose(after("none")[0], 2)
+    np.testing.assert_allclose(found, (3 * 2 + (-2 if lie is None else lie[3:])) / 4)
+
+
+def test_attacks_are_dealt_to_the_nodes_in_the_order_given():
+    plan = plan_of(byzantine=[7, 2, 5, 0], attack="silent,nan,huge")
+    sending = plan.host(plan.nodes).send()
+    assert sending[7] is sending[0] is None
+    assert not np.isfinite(sending[2]).any()
+    assert (abs(sending[5]) == np.float32(3e38)).all()
+
+
+def test_each_attack_takes_its_own_scale_and_start():
+    keys = {"attack_scale": [100, "auto", 0.01], "attack_start": [2, 0, 1]}
+    plan = plan_of(byzantine="7,2,5", attack=["gaussian"] * 3, **keys)
+    host, deviations = plan.host(plan.nodes), []
+    for _ in range(3):
+        sending = host.send()
+        lying = [n for n in (7, 2, 5) if not np.array_equal(sending[n], host.states[n]["w"])]
+        deviations.append({node: sending[node].std() for node in lying})
+        host.step({})
+    expected = [{2: 1}, {2: 1, 5: 0.01}, {7: 100, 2: 1, 5: 0.01}]
+    assert deviations == [pytest.approx(each, rel=0.1) for each in expected]
+
+
+def test_two_gangs_each_lie_from_the_honest_neighbours_alone():
+    heard = {1: np.float32([1, 2]), 2: np.float32([3, 10]), 5: np.float32([99, 99])}
+    attacks = [find_attack(name) for name in ("sign-flip", "dissensus", "gaussian")]
+    victim = victim_of(np.float32([7, 8]), heard, [1, 2, 3, 4, 5])
+    lies = Adversary([4, 3, 5], attacks).tailor(victim, Clock())
+    np.testing.assert_equal(lies, {4: [-2, -6], 3: [17, 12]})
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"attack": name} for name in ATTACKS if name != "none"]
+    + [{"attack": "alie", "byzantine": 0, "faulty_links": 2}, {"algorithm": "resist"}],
+    ids=str,
+)
+def test_until_an_attack_starts_the_run_is_that_without_one(keys):
+    late, _ = train(2, **keys, attack_start=2)
+    calm, _ = train(2, **keys | {"attack": "none"})
+    np.testing.assert_equal(late.states, calm.states)
+    assert not np.array_equal(advance(late, 2), advance(calm, 2))
+
+
+@pytest.mark.parametrize("attack", ["gaussian", "sign-flip"])
+def test_so_many_links_into_each_node_are_corrupted_and_they_move_each_round(attack):
+    adversary, own = Adversary([9], [find_attack(attack)], links=3), np.ones(2, np.float32)
+
+    def corrupted(node, clock):
+        senders = [sender for sender in range(10) if sender != node]
+        victim = victim_of(own, dict.fromkeys(senders, own), senders, node=node)
+        return frozenset(adversary.tailor(victim, clock)) - {9}
+
+    rounds = [corrupted(0, Clock(round)) for round in range(20)]
+    assert {len(links) for links in rounds} == {3}
+    assert len(set(rounds)) > 10
+    assert frozenset.union(*rounds) == set(range(1, 9))
+    assert corrupted(0, Clock(4, 1)) == rounds[4]
+    assert len({corrupted(node, Clock()) for node in range(9)}) > 4
+
+
+def test_what_crosses_a_faulty_link_is_counted_and_every_node_stays_honest():
+    host, _ = train(4, byzantine=0, faulty_links=3, b=3, attack="nan,silent")
+    assert len(host.honest_models()) == 10
+    assert (host.tally["dropped"], host.tally["missing"]) == (2 * 10 * 4, 10 * 4)
+
+
+def test_faulty_links_ruin_dgd_but_not_resist():
+    keys = {"byzantine": 0, "faulty_links": 2, "attack_scale": 10}
+    assert train(algorithm="dgd", **keys)[1].max() < 0.6
+    assert train(algorithm="resist", **keys)[1].min() > 0.88
 
 
 def test_with_no_honest_neighbour_a_lie_comes_from_the_receiver_itself():
-    assert told("sign-flip", heard=False) == [[-7, -8], [-7, -8]]
+    assert told("sign-flip", heard=()) == [[-7, -8], [-7, -8]]
 
 
 def test_a_users_attack_sees_the_view_and_may_tell_each_lie_apart(my_attack):
@@ -165,7 +462,7 @@ def test_a_users_attack_is_told_what_to_return(my_attack, result):
     [
         ("gausian", "Did you mean gaussian?"),
         ("no_such_module:attack", "ModuleNotFoundError"),
-        ("math:no_such_function", "module:callable"),
+        ("math:no_such_function", "module:name"),
         ("math:pi", "not callable"),
     ],
 )
@@ -177,12 +474,13 @@ def test_an_attack_that_cannot_be_found_is_explained(name, message):
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_bridge_t_learns_under_every_attack_and_counts_what_it_lost(name):
-    host, accuracies = train(attack=name)
+    rounds, least = (ROUNDS, 0.88) if name in WITHSTOOD else (10, 0.6)
+    host, accuracies = train(rounds, attack=name)
     assert list(host.honest_models()) == HONEST_NODES
-    assert accuracies.min() > 0.88
-    lies = 2 * len(HONEST_NODES) * ROUNDS
+    assert accuracies.min() > least
+    lies = 2 * len(HONEST_NODES) * rounds
     assert host.tally == {
-        "bytes_sent": 9 * len(HONEST_NODES) * ROUNDS * 650 * 4,
+        "bytes_sent": 9 * len(HONEST_NODES) * rounds * 650 * 4,
         "dropped": lies if name in ("nan", "malformed") else 0,
         "missing": lies if name == "silent" else 0,
         "unscreened": 0,

@@ -52,7 +52,7 @@ def schedule(value: str) -> str:
 
 
 def detect(value: object) -> object:
-    return ("rank" if value else "off") if isinstance(value, bool) else value
+    return {"true": "rank", "false": "off"}.get(str(value).lower(), value)
 
 
 def algorithm(value: str) -> str:
@@ -60,7 +60,7 @@ def algorithm(value: str) -> str:
 
 
 def attacks(value: str) -> str:
-    return ",".join(_chain(ATTACKS, name) for name in _items(value) or [""])
+    return ",".join(_chain(ATTACKS, name.strip("'\"")) for name in _items(value) or [""])
 
 
 def joined(value: object) -> object:
