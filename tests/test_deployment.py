@@ -60,6 +60,7 @@ def assert_as_in_process(guide, output, **keys):
     return summary(server), expected.summary
 
 
+@pytest.mark.slow
 def test_plaintext_supernodes_run_through_the_relay_and_directly(tmp_path):
     guide, keys = Guide(tmp_path), SEVEN | {"nodes": 4}
     try:
@@ -79,6 +80,7 @@ def test_seven_supernodes_with_mutual_tls_match_the_run_in_process(secure):
     assert found["accuracy"]["mean"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_users_own_app_runs_directly(secure):
     [server_diff] = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
     client_diff = DROP_SERVER[DROP_SERVER.index("--- client_app.py") :]

@@ -9,13 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from bridge_flower import simulate
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.config_text import read_keys
+from bridge_flower.runtime.plan import sketch_plan
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN = {"my_attack": "attack", "Winsorised": "algorithm", "Choosy": "algorithm"}
 
 
 def blocks(language):
@@ -30,13 +33,12 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_examples_run(code):
-    names = {}
+    names = {"__name__": __name__}
     exec(code, names)
-    if "my_attack" in names:
-        Path("my_module.py").write_text(code)
-        test_shell_examples_run(
-            "bridge-flower run attack=my_module:my_attack rounds=2 --in-process"
-        )
+    for name, key in OWN.items():
+        if name in names:
+            Path(f"docs_{key}.py").write_text(code)
+            assert simulate(**{key: f"docs_{key}:{name}"}, rounds=5).summary["loss"] < 10
 
 
 @pytest.mark.parametrize("code", blocks("sh"))
@@ -63,10 +65,15 @@ def test_generated_files_are_up_to_date():
 
 def test_each_algorithm_has_a_preset():
     presets = (ROOT / "strategies").glob("*.toml")
-    named = {path.stem: make_config(read_keys(path)).algorithm for path in presets}
+    named = {p.stem: sketch_plan(make_config(read_keys(p))).config.algorithm for p in presets}
     assert named == {name: name for name in ALGORITHMS}
 
 
 def test_each_attack_is_described():
-    section = (ROOT / "docs/configuration.md").read_text().partition("## Attacks")[2]
-    assert [name for name in ATTACKS if f"`{name}`" not in section] == []
+    page = (ROOT / "docs/attacks.md").read_text()
+    assert [name for name in ATTACKS if f"`{name}`" not in page] == []
+
+
+def test_each_method_is_described():
+    pages = (ROOT / "docs/methods.md").read_text() + (ROOT / "docs/rules.md").read_text()
+    assert [name for name in ALGORITHMS if f"`{name}`" not in pages] == []

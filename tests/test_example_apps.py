@@ -78,7 +78,9 @@ def test_two_attackers_of_ten_defeat_fedavg_but_neither_change(name, run_here, m
 
 @pytest.mark.flower
 @pytest.mark.parametrize(
-    ("name", "diff"), [("pytorch", KEEP_SERVER), ("sklearn", DROP_SERVER)], ids=["server", "peers"]
+    ("name", "diff"),
+    [pytest.param("pytorch", KEEP_SERVER, marks=pytest.mark.slow), ("sklearn", DROP_SERVER)],
+    ids=["server", "peers"],
 )
 def test_the_changed_apps_run_under_flwr_run(name, diff):
     app = changed_app(name, diff, ATTACK)
