@@ -7,9 +7,13 @@ import typer
 
 from bridge_flower.cli.bench import bench
 from bridge_flower.cli.certs import certs
+from bridge_flower.cli.check import check
+from bridge_flower.cli.init import init
 from bridge_flower.cli.listing import list_
 from bridge_flower.cli.peer import peer
+from bridge_flower.cli.report import report
 from bridge_flower.cli.run import run
+from bridge_flower.cli.sweep import sweep
 
 app = typer.Typer(
     add_completion=False,
@@ -19,6 +23,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(init)
+app.command()(check)
+app.command()(sweep)
+app.command()(report)
 app.command("list")(list_)
 app.command()(peer)
 app.command()(certs)

@@ -1,0 +1,5 @@
+"""`bridge-flower check`."""
+
+
+def check() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`bridge-flower init`."""
+
+
+def init() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`bridge-flower report`."""
+
+
+def report() -> None:
+    raise NotImplementedError

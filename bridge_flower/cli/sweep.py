@@ -1,0 +1,5 @@
+"""`bridge-flower sweep`."""
+
+
+def sweep() -> None:
+    raise NotImplementedError
