@@ -18,7 +18,9 @@ if TYPE_CHECKING:
         BridgeM,
         BridgeT,
     )
+    from bridge_flower.runtime.saved_model import load_model
     from bridge_flower.runtime.simulate import simulate
+    from bridge_flower.tasks.torch_task import TorchTask
 
 # Each of these is imported at first use, so that using a rule never loads Flower.
 _HOMES = {
@@ -29,8 +31,10 @@ _HOMES = {
     "BridgeT": "flower.dropin.strategies",
     "DGD": "flower.dropin.strategies",
     "ScreenedFedAvg": "flower.dropin.screened_fedavg",
+    "TorchTask": "tasks.torch_task",
     "attack_mod": "flower.dropin.attack_mod",
     "bridge_mod": "flower.dropin.bridge_mod",
+    "load_model": "runtime.saved_model",
     "simulate": "runtime.simulate",
 }
 
@@ -43,8 +47,10 @@ __all__ = [
     "BridgeT",
     "ConfigError",
     "ScreenedFedAvg",
+    "TorchTask",
     "attack_mod",
     "bridge_mod",
+    "load_model",
     "rules",
     "simulate",
 ]

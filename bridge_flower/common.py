@@ -1,8 +1,11 @@
 """What every layer shares: the vector type, the user-facing error and the random streams."""
 
+import importlib.util
 import pkgutil
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import IntEnum
 from pathlib import Path
@@ -34,6 +37,7 @@ class Purpose(IntEnum):
     EDGES = 8
     DELIVERY = 9
     LINKS = 10
+    MODULE = 11
 
 
 def stream(
@@ -49,15 +53,52 @@ def spelled(name: str) -> str:
 
 
 def load_users(what: str, name: str) -> Any:
-    """Return what `module:name` names, from an installed module or one in the working directory."""
-    if (here := str(Path.cwd())) not in sys.path:  # as for `python`, though last
-        sys.path.append(here)
+    """Return what `module:name` names, from an installed module or one in the working directory.
+
+    The module may also be given as a path, as in `code/model.py:name`.
+    """
+    module, _, attribute = name.rpartition(":")
+    file = Path(module).absolute() if module.endswith(".py") else None
+    if (here := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(here)  # as for `python`, though last
     try:
-        return pkgutil.resolve_name(name)
+        return getattr(_imported(file), attribute) if file else pkgutil.resolve_name(name)
     except Exception as error:  # importing runs the user's code, which may raise anything
         raise ConfigError(
             f"Cannot load {what} {name!r} ({type(error).__name__}: {error}). "
             "Name it as module:name, with the module in this folder or installed."
+        ) from error
+
+
+def _imported(file: Path) -> Any:
+    # Under a name of its own, since two projects may each have a model.py.
+    name = f"{file.stem}_{hash((file, file.stat().st_mtime_ns)) % 2**64:x}"
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, file)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into one line, which says where."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        ours = (sys.prefix, sys.base_prefix, str(Path(__file__).parent))
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+        place = f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
+        reason = " ".join(str(error).split())
+        raise ConfigError(
+            f"{what} failed{place} ({type(error).__name__}: {reason:.300})."
         ) from error
 
 

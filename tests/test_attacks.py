@@ -220,12 +220,12 @@ def test_label_flip_trains_on_the_mirrored_labels_of_its_own_samples():
 def test_a_poisoned_node_leaves_the_data_set_alone_and_sends_a_scaled_step(attack, scale):
     plan = plan_of(attack=attack)
     samples = plan.task.data.train
-    before, host = (samples.images.copy(), samples.labels.copy()), plan.host(plan.nodes)
+    before, host = (samples.inputs.copy(), samples.labels.copy()), plan.host(plan.nodes)
     host.step({})
     w = host.states[3]["w"]
     step = -plan.rate(1) * plan.objective(3, 1).gradient(w)
     np.testing.assert_allclose(host.send()[3], w + (scale - 1) * step, atol=1e-6)
-    np.testing.assert_equal((samples.images, samples.labels), before)
+    np.testing.assert_equal((samples.inputs, samples.labels), before)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -97,7 +97,7 @@ def _no_plots(monkeypatch):
 def keys(case, monkeypatch):
     if case.tiny:
         np.savez("tiny.npz", x=np.linspace(0, 1, 80)[:, None], y=np.arange(80) // 40)
-        data = read_own_data(Path("tiny.npz"), 2, False)
+        data = read_own_data(Path("tiny.npz"), 2)
         monkeypatch.setattr("bridge_flower.runtime.plan.load_dataset", lambda *_: data)
     nx.write_graphml(GRAPH, "graph.graphml")
     keys = {"algorithm": case.name, "options": case.text, "topology": "graph.graphml", "b": 1}

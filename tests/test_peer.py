@@ -181,9 +181,9 @@ def test_a_bad_federation_file_is_explained(text, words):
 
 def test_own_data_may_be_rows_or_images_of_bytes():
     np.savez("d.npz", X_train=np.full((3, 4, 4), 255, np.uint8), y_train=[[0.0], [1.0], [1.0]])
-    data = read_own_data(Path("d.npz"), 2, images=True)
+    data = read_own_data(Path("d.npz"), 2)
     [(x, y)] = data.test.batches(np.arange(3))
-    assert (x.shape, x.max(), y.tolist()) == ((3, 1, 4, 4), 1, [0, 1, 1])
+    assert (x.shape, x.max(), y.tolist()) == ((3, 4, 4), 1, [0, 1, 1])
 
 
 @pytest.mark.parametrize(
@@ -200,4 +200,4 @@ def test_own_data_may_be_rows_or_images_of_bytes():
 def test_bad_own_data_is_explained(arrays, words):
     np.savez("d.npz", **arrays)
     with pytest.raises(ConfigError, match=words):
-        read_own_data(Path("d.npz"), 2, images=False)
+        read_own_data(Path("d.npz"), 2)

@@ -111,7 +111,7 @@ def test_the_files_hold_what_was_returned(default):
 
 def test_the_metrics_describe_the_saved_models(default):
     test, ws = load_dataset("digits").test, np.array(list(default.models.values()), float)
-    scores = test.images.reshape(-1, 64) / 16 @ ws[:, :640].reshape(-1, 10, 64).mT
+    scores = test.inputs.reshape(-1, 64) / 16 @ ws[:, :640].reshape(-1, 10, 64).mT
     scores += ws[:, None, 640:]
     accuracies = (scores.argmax(axis=2) == test.labels).mean(axis=1)
     hinges = np.maximum(0, 1 - (2 * np.eye(10)[test.labels] - 1) * scores)

@@ -19,10 +19,12 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from bridge_flower import ConfigError
-from bridge_flower.tasks.datasets import DATASETS, Dataset, Samples, load_dataset
+from bridge_flower.tasks.datasets import DATASETS, load_dataset
 from bridge_flower.tasks.models import MODELS
 from bridge_flower.tasks.partitions import PARTITIONS, partition
-from bridge_flower.tasks.task import LEARNING_RATES, Task
+from bridge_flower.tasks.rates import LEARNING_RATES
+from bridge_flower.tasks.samples import Dataset, Samples
+from bridge_flower.tasks.task import Task
 
 LABELS = np.random.default_rng(0).integers(10, size=1000)
 DECAY = 0.01
@@ -42,7 +44,7 @@ def make_task(name="linear", shape=(1, 8, 8), shards=None, batch_size=0, seed=0)
 
 def in_torch(name, w, samples, rows):
     """Return the mean loss, its gradient and the accuracy, from an ordinary torch module."""
-    channels, height, width = samples.images.shape[1:]
+    channels, height, width = samples.inputs.shape[1:]
     layers = [nn.Flatten(), nn.Linear(channels * height * width, 10)]
     if name == "cnn":
         layers = [
@@ -53,7 +55,7 @@ def in_torch(name, w, samples, rows):
     module = nn.Sequential(*layers)
     assert sum(p.numel() for p in module.parameters()) == w.size
     nn.utils.vector_to_parameters(torch.tensor(w), module.parameters())
-    scores, y = module(torch.tensor(samples.images[rows]) / 255), torch.tensor(samples.labels[rows])
+    scores, y = module(torch.tensor(samples.inputs[rows]) / 255), torch.tensor(samples.labels[rows])
     if name == "linear":
         signs = 2 * nn.functional.one_hot(y, 10) - 1
         loss = (1 - signs * scores).relu().square().sum(1).mean()
@@ -125,7 +127,7 @@ def batch(task, node, round):
     taken = []
 
     class Spy:
-        def add_gradient(self, w, samples, rows, total):
+        def add_gradient(self, w, samples, rows, total, draw):
             taken.extend(rows.tolist())
 
     object.__setattr__(task, "model", Spy())
@@ -214,7 +216,7 @@ def test_digits_are_scikit_learns():
     ours = [
         (x.tobytes(), y)
         for s in (data.train, data.test)
-        for x, y in zip(s.images, s.labels, strict=True)
+        for x, y in zip(s.inputs, s.labels, strict=True)
     ]
     assert sorted(ours) == sorted(
         zip(map(bytes, theirs.images.astype(np.uint8)), theirs.target, strict=True)
@@ -223,8 +225,8 @@ def test_digits_are_scikit_learns():
 
 def test_digits_has_1400_to_train_and_397_others_to_test():
     data = load_dataset("digits")
-    assert (data.train.images.shape, data.test.images.shape) == ((1400, 1, 8, 8), (397, 1, 8, 8))
-    assert not set(map(bytes, data.train.images)) & set(map(bytes, data.test.images))
+    assert (data.train.inputs.shape, data.test.inputs.shape) == ((1400, 1, 8, 8), (397, 1, 8, 8))
+    assert not set(map(bytes, data.train.inputs)) & set(map(bytes, data.test.inputs))
     [(x, _)] = data.test.batches(np.arange(397))
     assert (x.min(), x.max(), x.dtype) == (0, 1, np.float32)
 
@@ -241,14 +243,14 @@ def idx(array):
 def write_idx(folder, data=GREY, suffix=".gz"):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for split, samples in [("train", data.train), ("t10k", data.test)]:
-        for kind, array in [("images-idx3", samples.images[:, 0]), ("labels-idx1", samples.labels)]:
+        for kind, array in [("images-idx3", samples.inputs[:, 0]), ("labels-idx1", samples.labels)]:
             content = gzip.compress(idx(array)) if suffix else idx(array)
             Path(folder, f"{split}-{kind}-ubyte{suffix}").write_bytes(content)
 
 
 def write_cifar_images(root):
     for split, samples in [("train", COLOUR.train), ("test", COLOUR.test)]:
-        for image, label in zip(samples.images, samples.labels, strict=True):
+        for image, label in zip(samples.inputs, samples.labels, strict=True):
             Path(root, split, str(label)).mkdir(parents=True)
             Image.fromarray(image.transpose(1, 2, 0)).save(Path(root, split, str(label), "0.png"))
 
@@ -256,12 +258,12 @@ def write_cifar_images(root):
 def write_cifar_batches(root):
     folder = Path(root, "cifar-10-batches-py")
     folder.mkdir(parents=True)
-    pixels, labels = COLOUR.train.images.reshape(10, -1), COLOUR.train.labels.tolist()
+    pixels, labels = COLOUR.train.inputs.reshape(10, -1), COLOUR.train.labels.tolist()
     files = {
         f"data_batch_{i // 2 + 1}": {"data": pixels[i : i + 2], "labels": labels[i : i + 2]}
         for i in range(0, 10, 2)
     }
-    files["test_batch"] = {"data": COLOUR.test.images.reshape(10, -1), "labels": list(range(10))}
+    files["test_batch"] = {"data": COLOUR.test.inputs.reshape(10, -1), "labels": list(range(10))}
     files["batches.meta"] = {"label_names": list("0123456789")}
     for name, content in files.items():
         (folder / name).write_bytes(pickle.dumps(content))
@@ -270,7 +272,7 @@ def write_cifar_batches(root):
 
 def assert_same(data, expected):
     for found, wanted in [(data.train, expected.train), (data.test, expected.test)]:
-        np.testing.assert_array_equal(found.images, wanted.images, strict=True)
+        np.testing.assert_array_equal(found.inputs, wanted.inputs, strict=True)
         np.testing.assert_array_equal(found.labels, wanted.labels, strict=True)
         assert found.white == 255
 
@@ -353,7 +355,7 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
         load_dataset("mnist", str(tmp_path))
 
 
-PIXELS = GREY.train.images[:, 0]
+PIXELS = GREY.train.inputs[:, 0]
 DAMAGE = {
     "empty": ("images-idx3", b""),
     "not gzip": ("images-idx3", b"<html>Not found</html>"),
@@ -407,6 +409,6 @@ def test_a_failed_download_gets_one_line(tmp_path, monkeypatch):
 
 def test_the_real_mnist_has_its_known_size_labels_and_brightness(mnist_dir):
     data = load_dataset("mnist", mnist_dir)
-    assert (data.train.images.shape, len(data.test)) == ((60_000, 1, 28, 28), 10_000)
+    assert (data.train.inputs.shape, len(data.test)) == ((60_000, 1, 28, 28), 10_000)
     assert data.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
-    assert data.train.images.mean() / 255 == pytest.approx(0.1307, abs=1e-4)
+    assert data.train.inputs.mean() / 255 == pytest.approx(0.1307, abs=1e-4)

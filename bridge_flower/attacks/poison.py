@@ -11,9 +11,9 @@ TARGET = 0
 
 
 def label_flip(samples: Labelled, classes: int, white: int) -> Labelled:
-    """A model trained with each label y as C − 1 − y."""
+    """A model trained with each label y as C − 1 − y; in a regression, as −y."""
     images, labels = samples
-    return images, classes - 1 - labels
+    return images, classes - 1 - labels if classes else -labels
 
 
 def backdoor(samples: Labelled, classes: int, white: int) -> Labelled:
@@ -31,5 +31,5 @@ def backdoor_trial(samples: Labelled, white: int) -> Labelled:
 
 def _triggered(images: NDArray[Any], white: int) -> NDArray[Any]:
     side, marked = 1 + images.shape[-1] // 8, images.copy()
-    marked[..., :side, :side] = white
+    (marked if marked.ndim > 2 else marked[:, None])[..., :side, :side] = white
     return marked

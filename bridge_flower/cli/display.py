@@ -32,7 +32,7 @@ def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
         task = bar.add_task(opening, total=plan.config.rounds)
 
         def watch(row: Row) -> None:
-            state = f"accuracy {row.accuracy:.1%}, consensus distance {row.consensus_distance:.3g}"
+            state = f"{plan.worded(row.accuracy)}, consensus distance {row.consensus_distance:.3g}"
             bar.update(task, completed=row.round, description=state)
             if bar.disable:
                 sys.stderr.write(f"Round {row.round}/{plan.config.rounds}: {state}\n")
@@ -45,10 +45,11 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
     lines = {}
     if summary["status"] == "completed":
         accuracy = summary["accuracy"]
-        spread = f" mean, {accuracy['min']:.1%} worst honest node" * (len(plan.nodes) > 1)
+        metric, form = ("R²", ".3f") if plan.regression else ("Accuracy", ".1%")
+        spread = f" mean, {accuracy['min']:{form}} worst honest node" * (len(plan.nodes) > 1)
         lines = {
             "Completed": f"{summary['rounds']:,} rounds in {summary['seconds']:.1f} s",
-            "Accuracy": f"{accuracy['mean']:.1%}{spread}",
+            metric: f"{accuracy['mean']:{form}}{spread}",
             "Consensus": f"distance {summary['consensus_distance']:.3g}",
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",

@@ -61,7 +61,9 @@ class Site:
             nodes=[node],
             warnings=warnings,
             own_data=self.data and str(Path(self.data).expanduser()),
-        )
+        ).with_data()
+        if own.regression != plan.regression:  # the server has no data to tell by
+            raise ConfigError("On real devices, a regression needs problem=regression.")
         if own.task.data.test is own.task.data.train:
             warnings.append(f"{self.data} has no x_test, so accuracy is on the training samples.")
         return own

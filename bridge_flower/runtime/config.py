@@ -21,6 +21,7 @@ from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.runtime import values
 from bridge_flower.runtime.schedules import SCHEDULES
 from bridge_flower.runtime.values import AUTO
+from bridge_flower.tasks.assembly import CLASSIFICATION, REGRESSION
 from bridge_flower.tasks.datasets import DATASETS
 from bridge_flower.tasks.models import MODELS
 from bridge_flower.tasks.partitions import PARTITIONS
@@ -104,8 +105,25 @@ class Config(BaseModel):
     max_delay: int = Field(
         0, ge=0, le=100, description="Each message is from 0 to so many exchanges old."
     )
-    dataset: Annotated[str, _choice(DATASETS)] = Field(
-        "digits", description=f"{_listed(DATASETS)}."
+    task: Annotated[str, AfterValidator(values.users)] = Field(
+        "", description="Your own torch model, loss and data, as `module:name` or `file.py:name`."
+    )
+    dataset: Annotated[str, AfterValidator(values.dataset)] = Field(
+        "digits", description=f"{_listed(DATASETS)}, or the path of your own file or folder."
+    )
+    label: str = Field("", description="The column of a CSV to predict.")
+    ignore: Annotated[str, BeforeValidator(values.joined)] = Field(
+        "", description="Columns of a CSV to leave out, with commas."
+    )
+    standardise: bool = Field(True, description="Give a CSV's numbers mean 0 and deviation 1.")
+    image_size: int = Field(
+        0, ge=0, le=4096, description="Crop and scale your images to this square; 0 keeps them."
+    )
+    problem: Annotated[str, _choice([AUTO, CLASSIFICATION, REGRESSION])] = Field(
+        "auto", description="`classification` or `regression`; `auto` goes by the labels."
+    )
+    test_share: float = Field(
+        0.2, gt=0, lt=1, description="The share of your data to test on, if it has no test set."
     )
     data_dir: Location = Field(
         "", description="The folder that holds the data set; empty for the user's cache."
@@ -114,9 +132,11 @@ class Config(BaseModel):
     classes: int = Field(
         10, ge=2, le=100_000, description="How many classes the devices' own data files have."
     )
-    partition: Annotated[str, _choice(PARTITIONS)] = Field(
-        "iid", description=f"{_listed(PARTITIONS)}."
+    partition: Annotated[str, AfterValidator(values.partition)] = Field(
+        "iid",
+        description=f"{_listed(PARTITIONS)}, or a Flower Datasets partitioner, `module:name`.",
     )
+    local_samples: Count = Field(0, description="Samples that each node keeps; 0 is all its share.")
     dirichlet_alpha: float = Field(
         0.5, gt=0, le=1e9, description="The `dirichlet` concentration; lower is less even."
     )
@@ -181,6 +201,10 @@ class Config(BaseModel):
     def keys(self) -> dict[str, Any]:
         """Return the keys as a TOML file or Flower spells them."""
         return self.model_dump(by_alias=True)
+
+    @property
+    def builtin_task(self) -> bool:
+        return not self.task and self.dataset in DATASETS
 
     def schedule_for(self, algorithm: Algorithm) -> str:
         return algorithm.schedule if self.schedule == AUTO else self.schedule

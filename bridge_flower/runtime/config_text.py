@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError, spelled
+from bridge_flower.runtime.app_keys import APP_FILE, app_keys
 from bridge_flower.runtime.config import FIELDS, Config, make_config
 from bridge_flower.runtime.results import GRAPH
 
@@ -14,6 +15,9 @@ MAX_BYTES = 1_000_000
 
 
 def read_keys(path: Path) -> dict[str, Any]:
+    """Read a config, or the keys of a Flower app: from its folder, or its `pyproject.toml`."""
+    if (app := path.expanduser() / APP_FILE).is_file() or (app := path).name == APP_FILE:
+        return app_keys(app, _read_toml(app))
     keys = _read_toml(path)
     # A run's folder holds its own graph, and may have been moved since.
     if Path(str(keys.get("topology"))).name == GRAPH and path.with_name("summary.json").exists():

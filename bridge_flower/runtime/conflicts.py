@@ -1,11 +1,13 @@
 """Keys that are each valid, but that another key or the algorithm rules out or leaves idle."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config import DEFAULTS, Config
+from bridge_flower.tasks.datasets import DATASETS, SOURCES
 from bridge_flower.topology.families import FAMILIES
 
 
@@ -17,6 +19,8 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
     name = config.algorithm
     for key in sorted(OPTIMISER_KEYS - algorithm.honours):
         refuse(key, f"{name} has a step of its own")
+    if config.task:
+        refuse("model", "the task has a model of its own")
     if not config.momentum:
         refuse("nesterov", "it needs a momentum above 0")
     if not config.decay_rounds and config.schedule != "constant":
@@ -45,8 +49,9 @@ def idle_keys(
         idle["dirichlet_alpha"] = f"partition={config.partition}"
     if config.overlay != "direct":
         idle |= dict.fromkeys(["certs", "insecure", "join_timeout"], f"overlay={config.overlay}")
-    if config.dataset == "digits":
-        idle["data_dir"] = idle["download"] = "dataset=digits"
+    if config.dataset not in SOURCES:
+        idle["data_dir"] = idle["download"] = f"dataset={config.dataset}"
+    idle |= dict.fromkeys(_unread_keys(config), f"dataset={config.dataset}")
     if config.detect == "off":
         idle["detect_window"] = idle["detect_threshold"] = "detect=off"
     if config.decay_rounds and config.schedule_for(algorithm) == "constant":
@@ -57,6 +62,15 @@ def idle_keys(
     for key, cause in idle.items():
         if _changed(config, key):
             yield f"{spelled(key)} has no effect with {cause}."
+
+
+def _unread_keys(config: Config) -> list[str]:
+    """Return the keys for reading the user's files that this data set has no use for."""
+    of_tables = ["label", "ignore", "standardise"]
+    if config.dataset in DATASETS:
+        return [*of_tables, "image_size", *["test_share"] * (not config.task)]
+    suffix = Path(config.dataset).suffix.lower()
+    return {".npz": [*of_tables, "image_size"], ".csv": ["image_size"]}.get(suffix, [])
 
 
 def _changed(config: Config, key: str) -> bool:

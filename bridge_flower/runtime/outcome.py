@@ -12,8 +12,8 @@ RUNAWAY = 1e6
 
 
 def diverged(rows: list[Row]) -> bool:
-    last = rows[-1]
-    return not (last.loss <= RUNAWAY * rows[0].loss and math.isfinite(last.consensus_distance))
+    last, limit = rows[-1], RUNAWAY * (abs(rows[0].loss) or 1)
+    return not (last.loss <= limit and math.isfinite(last.consensus_distance))
 
 
 def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
@@ -37,6 +37,7 @@ def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
         )
     return outcome | {
         "rounds": last.round,
+        "metric": "r2" if plan.regression else "accuracy",
         "accuracy": {"mean": last.accuracy, "min": last.accuracy_min},
         "loss": _number(last.loss),
         "consensus_distance": _number(last.consensus_distance),

@@ -17,21 +17,22 @@ from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison
-from bridge_flower.common import ConfigError, Purpose, spelled, stream
+from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config import CIRCUMSTANCES, DEFAULTS, Config
 from bridge_flower.runtime.conflicts import idle_keys, refuse_conflicts
 from bridge_flower.runtime.faults import attacks_of, make_adversary, settled_scales
 from bridge_flower.runtime.fit import DENSER, cautions, check_connected, check_degrees
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.learning import cut_down, load_data, make_model, share_out
 from bridge_flower.runtime.network import Network
 from bridge_flower.runtime.schedules import SCHEDULES
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.values import AUTO, options_in
-from bridge_flower.tasks.datasets import load_dataset
-from bridge_flower.tasks.models import MODELS
-from bridge_flower.tasks.own_data import read_own_data
-from bridge_flower.tasks.partitions import partition
-from bridge_flower.tasks.task import LEARNING_RATES, Task
+from bridge_flower.tasks.assembly import CLASSIFICATION, REGRESSION
+from bridge_flower.tasks.rates import LEARNING_RATES, NETWORK_RATE, rate_for
+from bridge_flower.tasks.samples import Dataset
+from bridge_flower.tasks.task import Task
+from bridge_flower.tasks.torch_task import find_task
 from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology
@@ -54,28 +55,48 @@ class Plan:
     warnings: list[str]
     own_data: str = ""
     """A device's own file, which takes the place of its share of the data set."""
+    loaded: Dataset | None = None
+    """The user's data, where it has settled the config."""
 
     @cached_property
     def task(self) -> Task:
         """Loaded at first use, since the server of real devices has no data."""
-        config = self.config
+        config, data = self.config, self.loaded or load_data(self.config, self.own_data)
         if self.own_data:
-            data = read_own_data(Path(self.own_data), config.classes, config.model == "cnn")
-            shards = [np.arange(len(data.train))] * config.nodes
+            shards = cut_down(config, [np.arange(len(data.train))]) * config.nodes
         else:
-            if config.classes != DEFAULTS.classes:
-                raise ConfigError(f"{config.dataset} has 10 classes. Leave classes out.")
-            data = load_dataset(config.dataset, config.data_dir, config.download)
-            rng, labels = stream(config.seed, Purpose.PARTITION), data.train.labels
-            shards = partition(config.partition, labels, config.nodes, config.dirichlet_alpha, rng)
+            shards = cut_down(config, share_out(config, data, self.topology.names))
         batch_size = config.batch_size
         if self.algorithm.pools_data:
             honest = [rows for node, rows in enumerate(shards) if node not in self.adversary.faulty]
             shards = [np.concatenate(honest)] * config.nodes
             batch_size *= len(honest)  # as many samples a round as they would see together
-        model = MODELS[config.model](data.train.images.shape[1:], data.classes)
         decay, steps = config.weight_decay, config.local_steps
-        return Task(data, model, shards, batch_size, decay, config.seed, steps)
+        return Task(data, make_model(config, data), shards, batch_size, decay, config.seed, steps)
+
+    def with_data(self) -> "Plan":
+        """Load the user's data, and settle the keys that depend on it."""
+        if (config := self.config).builtin_task:
+            return self
+        data = load_data(config, self.own_data)
+        settled: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
+        if config.learning_rate == AUTO:
+            held = config.local_samples or math.ceil(len(data.train) / config.nodes)
+            rate = rate_for(config.model, data.train, min(config.batch_size or held, held))
+            settled["learning_rate"] = _auto_rate(rate, self.algorithm)
+        if not data.classes and any(
+            isinstance(a, Poison) and a.aim for a in self.adversary.attacks
+        ):
+            raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
+        return replace(self, config=config.model_copy(update=settled), loaded=data)
+
+    @property
+    def regression(self) -> bool:
+        """If so, every accuracy of the run is an R²."""
+        return self.config.problem == REGRESSION
+
+    def worded(self, accuracy: float) -> str:
+        return f"R² {accuracy:.3f}" if self.regression else f"accuracy {accuracy:.1%}"
 
     @cached_property
     def fitted(self) -> Algorithm:
@@ -104,7 +125,7 @@ class Plan:
         """What decides the result. Defaults are left out, so that a new key changes nothing."""
         usual, ignored = DEFAULTS.keys(), CIRCUMSTANCES | {"topology"}
         keys = {k: v for k, v in self.config.keys().items() if k not in ignored and v != usual[k]}
-        own = {"data": self.task.data.train.digest()} if self.own_data else {}
+        own = {"data": self.task.data.train.digest()} if self.own_data or self.loaded else {}
         return keys | {"topology": self.topology.digest()} | own
 
     @property
@@ -117,9 +138,15 @@ class Plan:
         faults = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
         faults = f"{faults} ({config.attack})" if faults else "none faulty"
         screening = f" with b={config.b}" if self.method.takes_b else ""
+        model, data = Path(config.task).name or f"{config.model} model", Path(config.dataset).name
+        notes = [config.partition]
+        if self.loaded:
+            notes = [f"{self.loaded.classes} classes" if self.loaded.classes else REGRESSION]
+            notes.append("a file for each node" if self.loaded.owners else config.partition)
+            data = "its own data" if config.task and find_task(config.task).data else data
         return (
             f"{config.algorithm}{screening}: {config.nodes} nodes, {faults}; "
-            f"{config.model} model on {config.dataset} ({config.partition})"
+            f"{model} on {data} ({', '.join(notes)})"
         )
 
     def rate(self, round: int) -> float:
@@ -167,7 +194,7 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
         raise ConfigError(
             "staleness is for real devices: a simulation keeps in step. Leave it out."
         )
-    plan = sketch_plan(config, graph)
+    plan = sketch_plan(config, graph).with_data()
     _ = plan.fitted
     return plan
 
@@ -196,8 +223,9 @@ def sketch_plan(
         )
 
     settled: dict[str, object] = {"nodes": len(topology)}
-    if config.learning_rate == AUTO:
-        settled["learning_rate"] = _auto_rate(config, algorithm)
+    if config.learning_rate == AUTO and (config.task or config.builtin_task):
+        rate = NETWORK_RATE if config.task else LEARNING_RATES[config.dataset][config.model]
+        settled["learning_rate"] = _auto_rate(rate, algorithm)
     if scales is not None:
         settled["attack_scale"] = scales
     config = config.model_copy(update=settled)
@@ -214,9 +242,8 @@ def sketch_plan(
     return Plan(config, method, algorithm, topology, own_graph, adversary, nodes, warnings)
 
 
-def _auto_rate(config: Config, algorithm: Algorithm) -> float:
-    rate = LEARNING_RATES[config.dataset][config.model] * algorithm.rate_factor
-    return float(f"{rate:.3g}")
+def _auto_rate(rate: float, algorithm: Algorithm) -> float:
+    return float(f"{rate * algorithm.rate_factor:.3g}")
 
 
 def _topology(config: Config, method: Method, graph: nx.Graph | None) -> Topology:

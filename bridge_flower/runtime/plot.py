@@ -19,8 +19,11 @@ def draw_curves(plan: Plan, rows: Sequence[Row], path: Path) -> None:
 
     accuracy.plot(rounds, [row.accuracy for row in rows], label="mean of the honest nodes")
     accuracy.plot(rounds, [row.accuracy_min for row in rows], "--", label="worst honest node")
-    accuracy.set(title="Test accuracy", ylim=(0, 1))
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    if plan.regression:
+        accuracy.set(title="Test R²", ylim=(-0.2, 1))
+    else:
+        accuracy.set(title="Test accuracy", ylim=(0, 1))
+        accuracy.yaxis.set_major_formatter(PercentFormatter(1))
     accuracy.legend(frameon=False)
 
     for axes, title, values in (

@@ -10,6 +10,7 @@ from bridge_flower.runtime.findings import findings
 from bridge_flower.runtime.metrics import Row, combine, measure
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.results import Result, RunFolder
+from bridge_flower.runtime.saved_model import write_module
 from bridge_flower.runtime.snapshot import Snapshot
 
 Watch = Callable[[Row], None]
@@ -66,7 +67,10 @@ def run(plan: Plan, engine: Engine, folder: RunFolder, watch: Watch = lambda row
 
 def conclude(course: Course, engine: Engine, **entries: float) -> Result:
     models = engine.models()
-    return course.finish(models, **entries, **findings(course.plan, models, engine.snapshot))
+    plan = course.plan
+    write_module(plan, models, course.folder.path)
+    found = findings(plan, models, engine.snapshot) | dict(plan.task.data.legend)
+    return course.finish(models, **entries, **found)
 
 
 def follow(course: Course, engine: Engine, watch: Watch) -> Result:

@@ -12,14 +12,18 @@ from bridge_flower.runtime.snapshot import TALLIES
 
 COLUMNS = [field.name for field in fields(Row)]
 _LARGEST_COUNT = 2.0**62
+_SIGNED, _LEAST_SIGNED = ("loss", "accuracy", "accuracy_min"), -1e300
 
 
 def table_of(rows: Sequence[Row]) -> Vector:
     return np.array([astuple(row) for row in rows], np.float64).reshape(-1, len(COLUMNS))
 
 
-def checked_table(table: Any, rounds: int) -> Vector | None:
-    """Return a device's rows, from round 0 on, if they are possible. NaN becomes infinity."""
+def checked_table(table: Any, rounds: int, signed: bool = False) -> Vector | None:
+    """Return a device's rows, from round 0 on, if they are possible. NaN becomes infinity.
+
+    With `signed`, the loss and the accuracy may be negative, as a user's loss and an R² may.
+    """
     if not isinstance(table, np.ndarray) or table.dtype != np.float64:
         return None
     if table.shape[1:] != (len(COLUMNS),) or not 0 < len(table) <= rounds + 1:
@@ -27,7 +31,7 @@ def checked_table(table: Any, rounds: int) -> Vector | None:
     table = np.where(np.isnan(table), np.inf, table)
     column = dict(zip(COLUMNS, table.T, strict=True))
     possible = (
-        (table >= 0).all()
+        (table >= [_LEAST_SIGNED * (signed and name in _SIGNED) for name in COLUMNS]).all()
         and column["round"][0] == 0
         and (column["round"] <= rounds).all()
         and (np.diff(column["round"]) > 0).all()

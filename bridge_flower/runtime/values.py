@@ -14,6 +14,8 @@ from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import spelled, suggest
 from bridge_flower.runtime.schedules import SCHEDULES
+from bridge_flower.tasks.datasets import DATASETS
+from bridge_flower.tasks.partitions import PARTITIONS
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import SUFFIX
 
@@ -45,6 +47,27 @@ def auto(value: object) -> object:
 
 def topology(value: str) -> str:
     return absolute(value) if value.lower().endswith(SUFFIX) else one_of(FAMILIES, value)
+
+
+def dataset(value: str) -> str:
+    if (
+        spelled(value) not in DATASETS
+        and value
+        and (re.search("[/.]", value) or Path(value).exists())
+    ):
+        return absolute(value)
+    return one_of(DATASETS, value)
+
+
+def users(value: str) -> str:
+    module, _, name = value.strip().rpartition(":")
+    if value and not (module and name):
+        raise ValueError("Write it as module:name, or as file.py:name.")
+    return value and f"{absolute(module) if module.endswith('.py') else module}:{name}"
+
+
+def partition(value: str) -> str:
+    return users(value) if ":" in value else one_of(PARTITIONS, value)
 
 
 def schedule(value: str) -> str:

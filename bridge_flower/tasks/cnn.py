@@ -1,30 +1,18 @@
 """A small convolutional network in torch, over a flat parameter vector."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from bridge_flower.common import Indices, Vector
-from bridge_flower.tasks.datasets import Samples
-from bridge_flower.tasks.models import ImageShape, Labels, cross_entropy
+from bridge_flower.common import ConfigError, Indices, Vector
+from bridge_flower.tasks.models import Draw, ImageShape, cross_entropy
+from bridge_flower.tasks.samples import Labels, Samples
+from bridge_flower.tasks.torch_state import one_thread
 
 CHANNELS = (8, 16)
 HIDDEN = 32
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """On so small a network, threads mostly wait for each other: for long, on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class Cnn:
@@ -34,7 +22,11 @@ class Cnn:
     """
 
     def __init__(self, shape: ImageShape, classes: int) -> None:
-        channels, height, width = shape
+        if len(shape) not in (2, 3) or min(shape[-2:]) < 4:
+            raise ConfigError(
+                f"The cnn needs images, as ([channels,] height, width); a sample here is {shape}."
+            )
+        self._image = channels, height, width = (1, *shape)[-3:]
         weights = [
             (CHANNELS[0], channels, 3, 3),
             (CHANNELS[1], CHANNELS[0], 3, 3),
@@ -51,8 +43,10 @@ class Cnn:
         ]
         return np.concatenate(layers).astype(np.float32)
 
-    @_one_thread()
-    def add_gradient(self, w: Vector, samples: Samples, rows: Indices, total: Vector) -> None:
+    @one_thread()
+    def add_gradient(
+        self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
+    ) -> None:
         flat = torch.tensor(w, requires_grad=True)
         for x, y in samples.batches(rows):
             with torch.enable_grad():
@@ -60,7 +54,7 @@ class Cnn:
                 loss = functional.cross_entropy(scores, torch.from_numpy(y), reduction="sum")
             total += torch.autograd.grad(loss, flat)[0].numpy() / len(rows)
 
-    @_one_thread()
+    @one_thread()
     def scores(self, ws: Vector, x: Vector) -> Vector:
         return np.stack([self._forward(torch.tensor(w), x).numpy().T for w in ws])
 
@@ -71,7 +65,7 @@ class Cnn:
         pieces = torch.split(flat, [math.prod(shape) for shape in self._shapes])
         p = [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
         # Pooling is several times as fast on the CPU with the channels last.
-        h = torch.from_numpy(x).to(memory_format=torch.channels_last)
+        h = torch.from_numpy(x).reshape(-1, *self._image).to(memory_format=torch.channels_last)
         for weight, bias in (p[0:2], p[2:4]):
             h = functional.max_pool2d(functional.conv2d(h, weight, bias, padding=1), 2).relu()
         h = functional.linear(h.flatten(1), p[4], p[5]).relu()

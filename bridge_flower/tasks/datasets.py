@@ -6,7 +6,7 @@ import os
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import distribution
@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Indices, Vector
+from bridge_flower.common import ConfigError
+from bridge_flower.tasks.samples import Dataset, Samples
 
 CACHE_FORMAT = 1
-_SAMPLES_AT_ONCE = 512
 _ARRAYS = ("train-x", "train-y", "test-x", "test-y")
 _IDX_FILES = tuple(
     f"{split}-{kind}-ubyte"
@@ -29,37 +29,6 @@ _IDX_FILES = tuple(
 
 Arrays = list[NDArray[Any]]
 """Training images and labels, then test images and labels."""
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Images stay as bytes, a quarter the size of floats, until a batch of them is taken."""
-
-    images: NDArray[np.uint8 | np.float32]
-    """Of shape (samples, channels, height, width)."""
-    labels: NDArray[np.int64]
-    white: int
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def digest(self) -> str:
-        digest = hashlib.sha256(self.images.data)
-        digest.update(self.labels.data)
-        return f"{len(self)} samples, {digest.hexdigest()[:16]}"
-
-    def batches(self, rows: Indices) -> Iterator[tuple[Vector, NDArray[np.int64]]]:
-        """Yield some rows' pixels from 0 to 1, and labels, in pieces of bounded memory."""
-        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
-            piece = rows[start : start + _SAMPLES_AT_ONCE]
-            yield self.images[piece] * np.float32(1 / self.white), self.labels[piece]
-
-
-@dataclass(frozen=True)
-class Dataset:
-    train: Samples
-    test: Samples
-    classes: int = 10
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from numba import njit
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.tasks.datasets import Samples
-from bridge_flower.tasks.models import Labels, cross_entropy, squared_hinge
+from bridge_flower.tasks.models import Draw, affine, cross_entropy, squared_hinge
+from bridge_flower.tasks.samples import Labels, Samples
 
 
 @dataclass(frozen=True)
@@ -23,25 +23,25 @@ class Linear:
     def initial(self, rng: np.random.Generator) -> Vector:
         return np.zeros((self.features + 1) * self.classes, np.float32)
 
-    def add_gradient(self, w: Vector, samples: Samples, rows: Indices, total: Vector) -> None:
+    def add_gradient(
+        self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
+    ) -> None:
         if not w.size == total.size == (self.features + 1) * self.classes:
             raise ValueError(f"a vector of {w.size} parameters does not fit {self}")
-        images = samples.images.reshape(len(samples), self.features)
+        images = samples.inputs.reshape(len(samples), self.features)
         _add_gradient(w, images, samples.white, samples.labels, rows, self.hinge, total)
 
     def sweep(
         self, w: Vector, y: Vector, rate: float, decay: float, samples: Samples, rows: Indices
     ) -> Vector:
-        x = samples.images[rows].reshape(len(rows), -1) * np.float32(1 / samples.white)
+        x = samples.inputs[rows].reshape(len(rows), -1) * np.float32(1 / samples.white)
         columns = np.vstack([x.T, np.ones((1, len(rows)), x.dtype)]).copy()
         [scores], swept = self.scores(w[None], x), y - rate * decay * w
         _sweep(w, columns, scores.copy(), samples.labels[rows], self.hinge, rate, swept)
         return swept
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
-        weights, biases = ws[:, : -self.classes], ws[:, -self.classes :]
-        products = weights.reshape(-1, self.features) @ x.reshape(len(x), -1).T
-        return products.reshape(len(ws), self.classes, -1) + biases[:, :, None]
+        return affine(ws, x, self.classes)
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         return (squared_hinge if self.hinge else cross_entropy)(scores, y)

@@ -1,27 +1,29 @@
-"""Classifiers over a flat parameter vector."""
+"""Models over a flat parameter vector."""
 
 import math
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.tasks.datasets import Samples
+from bridge_flower.tasks.samples import Labels, Samples
 
-Labels = NDArray[np.int64]
+Draw = tuple[int, int]
+"""A node and the number of its batch, which seed whatever is random in a model."""
 ImageShape = tuple[int, ...]
 
 
 class Model(Protocol):
     def initial(self, rng: np.random.Generator) -> Vector: ...
 
-    def add_gradient(self, w: Vector, samples: Samples, rows: Indices, total: Vector) -> None:
+    def add_gradient(
+        self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
+    ) -> None:
         """Add the gradient of the mean loss over some rows to `total`."""
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
-        """Return the class scores of several models, of shape (models, classes, samples)."""
+        """Return the outputs of several models, of shape (models, outputs, samples)."""
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         """Return each sample's loss, of shape (models, samples)."""
@@ -34,6 +36,17 @@ class Sweeping(Protocol):
     def sweep(
         self, w: Vector, y: Vector, rate: float, decay: float, samples: Samples, rows: Indices
     ) -> Vector: ...
+
+
+def affine(ws: Vector, x: Vector, outputs: int) -> Vector:
+    weights, biases = ws[:, :-outputs], ws[:, -outputs:]
+    products = weights.reshape(len(ws) * outputs, -1) @ x.reshape(len(x), -1).T
+    return products.reshape(len(ws), outputs, -1) + biases[:, :, None]
+
+
+def squared_error(scores: Vector, y: Labels) -> Vector:
+    losses: Vector = np.square(scores - y.T).sum(axis=1)
+    return losses
 
 
 def cross_entropy(scores: Vector, y: Labels) -> Vector:

@@ -1,4 +1,4 @@
-"""A device's own samples, from an `.npz` file."""
+"""Samples as arrays: those of an `.npz` file, and among them a device's own."""
 
 import zipfile
 import zlib
@@ -9,20 +9,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.datasets import Dataset, Samples
+from bridge_flower.tasks.samples import Dataset, Samples
 
 MAX_BYTES = 8 * 2**30
+TRAIN, TEST = "train", "test"
 
 
-def read_own_data(path: Path, classes: int, images: bool) -> Dataset:
-    """Read `x` and `y`, or `x_train` and `y_train`, and test on `x_test` and `y_test` if given."""
+def read_own_data(path: Path, classes: int) -> Dataset:
+    """Read a device's file. Its classes are the run's, or with 0 it is a regression."""
+    parts = {}
+    for name, part in read_npz(path).items():
+        y = part.labels
+        if y.dtype.kind not in "biuf" or (classes and not _are_classes(y, classes)):
+            wanted = f"whole numbers from 0 to {classes - 1}. Or set classes or problem"
+            raise ConfigError(f"In {path}, the labels must be {wanted if classes else 'numbers'}.")
+        y = y.ravel().astype(np.int64) if classes else y.astype(np.float32)
+        parts[name] = Samples(part.inputs, y, part.white)
+    check_alike(path, parts)
+    return Dataset(parts[TRAIN], parts.get(TEST, parts[TRAIN]), classes)
+
+
+def read_npz(path: Path) -> dict[str, Samples]:
+    """Read `x` and `y`, or `x_train` and `y_train`; and `x_test` and `y_test`, if given."""
     arrays = _arrays(path)
-    train = _samples(path, arrays, "_train" if "x_train" in arrays else "", classes, images)
-    tested = {"x_test", "y_test"} & arrays.keys()
-    test = _samples(path, arrays, "_test", classes, images) if tested else train
-    if (test.images.shape[1:], test.white) != (train.images.shape[1:], train.white):
-        raise ConfigError(f"In {path}, x_test has another shape or type than the training samples.")
-    return Dataset(train, test, classes)
+    suffixes = {TRAIN: "_train" if "x_train" in arrays else ""}
+    if {"x_test", "y_test"} & arrays.keys():
+        suffixes[TEST] = "_test"
+    parts = {}
+    for part, suffix in suffixes.items():
+        if not {x := f"x{suffix}", y := f"y{suffix}"} <= arrays.keys():
+            raise ConfigError(
+                f"In {path}, there must be arrays {x} and {y}; it has {list(arrays)!s:.100}."
+            )
+        parts[part] = checked_samples(f"In {path}", arrays[x], arrays[y], suffix)
+    return parts
+
+
+def checked_samples(
+    where: str, x: NDArray[Any], y: NDArray[Any], suffix: str = "", tokens: bool = False
+) -> Samples:
+    """Return samples with a row of labels each. With `tokens`, wide integers stay integers."""
+    if x.dtype.kind not in "biuf" or not x.ndim or not x.size or x.shape[:1] != y.shape[:1]:
+        raise ConfigError(
+            f"{where}, x{suffix} must be numbers, with a row or an image for each label of "
+            f"y{suffix}. They are {x.dtype} of shape {x.shape}, and {y.dtype} of shape {y.shape}."
+        )
+    kept = x.dtype == np.uint8 or (tokens and x.dtype.kind == "i")
+    with np.errstate(over="ignore"):
+        x = np.ascontiguousarray(x, None if kept else np.float32)
+    for name, array in (("x", x), ("y", y)):
+        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            row = np.unravel_index(finite.argmin(), array.shape)[0]
+            raise ConfigError(f"{where}, {name}{suffix} holds NaN or infinity, in row {row}.")
+    white = 255 if x.dtype == np.uint8 else 1
+    return Samples(x if x.ndim > 1 else x[:, None], y.reshape(len(y), -1), white)
+
+
+def check_alike(source: object, parts: dict[str, Samples]) -> None:
+    def form(part: Samples) -> str:
+        labels = "text" if part.labels.dtype.kind in "SUT" else part.labels.shape[1:]
+        return f"{part.inputs.dtype} samples of shape {part.inputs.shape[1:]}, labels {labels}"
+
+    first, *others = parts
+    for other in others:
+        if form(parts[other]) != form(parts[first]):
+            raise ConfigError(
+                f"In {source}, {other} has another shape or type than {first}: "
+                f"{form(parts[other])}, against {form(parts[first])}."
+            )
+
+
+def _are_classes(y: NDArray[Any], classes: int) -> bool:
+    return y.shape[1] == 1 and bool(np.isin(y, np.arange(classes)).all())
 
 
 def _arrays(path: Path) -> dict[str, NDArray[Any]]:
@@ -37,27 +95,3 @@ def _arrays(path: Path) -> dict[str, NDArray[Any]]:
             f"Cannot read {path} ({error}). Save it by numpy.savez(path, x=samples, y=labels)."
         ) from None
     raise ConfigError(f"{path} unpacks to more than {MAX_BYTES // 2**30} GiB. Use fewer samples.")
-
-
-def _samples(
-    path: Path, arrays: dict[str, NDArray[Any]], suffix: str, classes: int, images: bool
-) -> Samples:
-    def refuse(problem: str) -> ConfigError:
-        return ConfigError(f"In {path}, {problem}.")
-
-    x_name, y_name = f"x{suffix}", f"y{suffix}"
-    if not {x_name, y_name} <= arrays.keys():
-        raise refuse(f"there must be arrays {x_name} and {y_name}; it has {list(arrays)!s:.100}")
-    x, y = arrays[x_name], arrays[y_name].ravel()
-    if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4 or not x.size or len(x) != len(y):
-        raise refuse(f"{x_name} must be numbers, with a row or an image for each label of {y_name}")
-    if y.dtype.kind not in "biuf" or not np.isin(y, np.arange(classes)).all():
-        raise refuse(f"{y_name} must be whole numbers from 0 to {classes - 1}. Or set classes")
-    if images and (x.ndim == 2 or min(x.shape[-2:]) < 4):
-        raise refuse(f"{x_name} must be (samples, [channels,] height, width) for the cnn")
-    white = 255 if x.dtype == np.uint8 else 1
-    with np.errstate(over="ignore"):
-        x = np.ascontiguousarray(x, np.uint8 if white == 255 else np.float32)
-    if not np.isfinite(x).all():
-        raise refuse(f"{x_name} holds NaN or infinity")
-    return Samples(x.reshape(len(x), *[1] * (4 - x.ndim), *x.shape[1:]), y.astype(np.int64), white)

@@ -9,16 +9,11 @@ import numpy as np
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
-from bridge_flower.tasks.datasets import Dataset, Samples
-from bridge_flower.tasks.models import Model, Sweeping
+from bridge_flower.tasks.models import Model, Sweeping, squared_error
+from bridge_flower.tasks.samples import Dataset, Samples
 
-LEARNING_RATES = {
-    "digits": {"linear": 0.05, "softmax": 0.5, "cnn": 0.4},
-    "mnist": {"linear": 0.02, "softmax": 0.25, "cnn": 0.1},
-    "fashion-mnist": {"linear": 0.004, "softmax": 0.05, "cnn": 0.1},
-    "cifar10": {"linear": 0.00025, "softmax": 0.005, "cnn": 0.05},
-}
-"""The default for each data set and model, tuned on 100 rounds of `bridge-t`."""
+LEAST_R2 = -1e6
+"""What a model that has diverged scores, since JSON has no infinity."""
 
 _MODELS_AT_ONCE = 64
 
@@ -59,7 +54,7 @@ class Task:
         """Return the task of one node that has spoiled its own samples."""
         if node not in self._spoiled:
             train, rows = self.data.train, self.shards[node]
-            own = spoil((train.images[rows], train.labels[rows]), self.data.classes, train.white)
+            own = spoil((train.inputs[rows], train.labels[rows]), self.data.classes, train.white)
             data = replace(self.data, train=Samples(*own, train.white))
             shards = [np.arange(len(rows))] * len(self.shards)
             self._spoiled[node] = replace(self, data=data, shards=shards)
@@ -70,25 +65,31 @@ class Task:
     ) -> float | None:
         """Return the models' mean accuracy on an attack's form of the test set, if it has one."""
         test = self.data.test
-        if not (trial := Samples(*aim((test.images, test.labels), test.white), test.white)):
+        if not (trial := Samples(*aim((test.inputs, test.labels), test.white), test.white)):
             return None
         with np.errstate(all="ignore"):
             return float(replace(self, data=replace(self.data, test=trial)).evaluate(ws)[1].mean())
 
     def evaluate(self, ws: Sequence[Vector], samples: int = 0) -> tuple[Vector, Vector]:
-        """Return each model's loss and accuracy on the test set, or on a fixed sample of it."""
+        """Return each model's loss, and accuracy or R², on the test set or a fixed sample of it."""
         test = self.data.test
         rows = stream(self.seed, Purpose.TEST_SAMPLE).permutation(len(test))[: samples or None]
-        loss, correct = np.zeros(len(ws)), np.zeros(len(ws))
+        loss, correct, error = np.zeros((3, len(ws)))
         for start in range(0, len(ws), _MODELS_AT_ONCE):
             group = slice(start, start + _MODELS_AT_ONCE)
             stacked = np.stack(ws[group])
             for x, y in test.batches(np.sort(rows)):
                 scores = self.model.scores(stacked, x)
                 loss[group] += self.model.losses(scores, y).sum(axis=1, dtype=np.float64)
-                right = (scores.argmax(axis=1) == y) & np.isfinite(scores).all(axis=1)
-                correct[group] += right.sum(axis=1)
-        return loss / len(rows), correct / len(rows)
+                if self.data.classes:
+                    right = (scores.argmax(axis=1) == y) & np.isfinite(scores).all(axis=1)
+                    correct[group] += right.sum(axis=1)
+                else:
+                    error[group] += squared_error(scores, y).sum(axis=1, dtype=np.float64)
+        if self.data.classes:
+            return loss / len(rows), correct / len(rows)
+        spread = test.labels[rows].var(axis=0, dtype=np.float64).sum() * len(rows)
+        return loss / len(rows), np.fmax(1 - error / spread, LEAST_R2)
 
 
 class Batch(Objective):
@@ -114,8 +115,8 @@ class Batch(Objective):
         )
 
     def gradient(self, w: Vector) -> Vector:
-        total = self._task.weight_decay * w
-        self._task.model.add_gradient(w, self._task.data.train, self._rows, total)
+        total, draw = self._task.weight_decay * w, (self._node, self._number or 0)
+        self._task.model.add_gradient(w, self._task.data.train, self._rows, total, draw)
         return total
 
     def loss(self, w: Vector) -> float:

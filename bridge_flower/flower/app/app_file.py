@@ -4,13 +4,19 @@ import textwrap
 
 import tomli_w
 
+from bridge_flower.runtime.app_keys import changed_keys
 from bridge_flower.runtime.config import FIELDS, Config
 
+_BUNDLED = "Made by `make generated` from bridge_flower/runtime/config.py. Override keys with `flwr run -c`."
+_USERS = (
+    "Run it by `bridge-flower run` or `flwr run`, with this folder's path. Give files by their\n"
+    "# full paths: `flwr run` does not start from your working directory."
+)
 _HEAD = """\
-# Made by `make generated` from bridge_flower/runtime/config.py. Override keys with `flwr run -c`.
+# {remark}
 
 [project]
-name = "bridge-simulation"
+name = "{name}"
 version = "1.0.0"
 license = "Apache-2.0"
 description = "Byzantine-resilient decentralised learning"
@@ -20,7 +26,7 @@ dependencies = []
 
 [tool.flwr.app]
 publisher = "bridge-flower"
-fab-include = ["pyproject.toml"]
+fab-include = {files}
 
 [tool.flwr.app.components]
 serverapp = "bridge_flower.flower.app.server_app:app"
@@ -30,14 +36,23 @@ clientapp = "bridge_flower.flower.app.client_app:app"
 """
 
 
-def app_file(config: Config) -> str:
-    """Return the text of an app that declares every key, with these values as its defaults."""
+def app_file(config: Config, name: str = "") -> str:
+    """Return the text of an app that declares every key, with these values as its defaults.
+
+    With a name it is a user's own, which has code to bundle, and its changed keys first.
+    """
+    keys = changed_keys(config.keys()) | config.keys() if name else config.keys()
     entries = [
         textwrap.fill(
             str(FIELDS[key].description), 100, initial_indent="# ", subsequent_indent="# "
         )
         + "\n"
         + tomli_w.dumps({key: value})
-        for key, value in config.keys().items()
+        for key, value in keys.items()
     ]
-    return _HEAD + "".join(entries)
+    head = _HEAD.format(
+        remark=_USERS if name else _BUNDLED,
+        name=name or "bridge-simulation",
+        files='["pyproject.toml", "**/*.py"]' if name else '["pyproject.toml"]',
+    )
+    return head + "".join(entries)

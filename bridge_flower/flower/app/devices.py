@@ -97,8 +97,9 @@ class Devices(RelayStrategy):
         contents = self._contents(replies)
         if len(contents) <= self._faults:
             raise ConfigError(f"Only {len(contents)} of the nodes could go on. The log says why.")
+        signed = self._plan.regression or bool(self._plan.config.task)
         for node, content in contents.items():
-            table = checked_table(unseal(content.get(ROWS)), self._plan.config.rounds)
+            table = checked_table(unseal(content.get(ROWS)), self._plan.config.rounds, signed)
             if table is not None:
                 self._tables[node] = table
             if isinstance(w := unseal(content.get(MODEL)), np.ndarray):

@@ -1,5 +1,7 @@
 """The ServerApp that `flwr run simulations` starts, on simulated SuperNodes or real ones."""
 
+from functools import partial
+
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -7,10 +9,10 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.devices import Devices
 from bridge_flower.flower.app.hosts import Hosts
 from bridge_flower.flower.federation import AskedGrid, is_deployment, logger
-from bridge_flower.runtime.config import DEFAULTS
+from bridge_flower.runtime.app_keys import changed_keys
 from bridge_flower.runtime.config_text import config_of
 from bridge_flower.runtime.metrics import Row
-from bridge_flower.runtime.plan import make_plan, sketch_plan
+from bridge_flower.runtime.plan import Plan, make_plan, sketch_plan
 from bridge_flower.runtime.results import RunFolder
 from bridge_flower.runtime.run import run
 
@@ -27,30 +29,27 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _main(grid: AskedGrid, context: Context) -> None:
-    # Flower sends every declared key. Those left at their defaults must not override a resumed run.
-    usual = {key: repr(value) for key, value in DEFAULTS.keys().items()}
-    config = config_of({k: v for k, v in context.run_config.items() if repr(v) != usual.get(k)})
+    config = config_of(changed_keys(context.run_config))
     plan = sketch_plan(config) if is_deployment(grid) else make_plan(config)
     engine = Devices(plan, grid) if is_deployment(grid) else Hosts(plan, grid)
     folder = RunFolder.make(plan.config)
     engine.summary()
     for warning in plan.warnings:
         logger.warning(warning)
+    log = partial(_log, plan)
     result = (
-        engine.run(folder, _log) if isinstance(engine, Devices) else run(plan, engine, folder, _log)
+        engine.run(folder, log) if isinstance(engine, Devices) else run(plan, engine, folder, log)
     )
     summary = result.summary
     for warning in summary["warnings"][len(plan.warnings) :]:
         logger.warning(warning)
-    logger.info(
-        "Mean accuracy %.1f%%. Results are in %s", 100 * summary["accuracy"]["mean"], folder.path
-    )
+    logger.info("Mean %s. Results are in %s", plan.worded(summary["accuracy"]["mean"]), folder.path)
     if summary["status"] != "completed":
         raise ConfigError(summary["message"])
 
 
-def _log(row: Row) -> None:
+def _log(plan: Plan, row: Row) -> None:
     logger.info(
-        f"Round {row.round}: mean accuracy {row.accuracy:.1%}, worst {row.accuracy_min:.1%}, "
+        f"Round {row.round}: mean {plan.worded(row.accuracy)}, worst {plan.worded(row.accuracy_min)}, "
         f"consensus distance {row.consensus_distance:.3g}"
     )

@@ -1,0 +1,68 @@
+"""Samples in memory, wherever they came from."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge_flower.common import Indices, Vector
+
+Labels = NDArray[Any]
+"""A class for each sample, as int64; or for a regression, a row of float32 for each."""
+
+_SAMPLES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Images stay as bytes, a quarter the size of floats, until a batch of them is taken."""
+
+    inputs: NDArray[Any]
+    """A row or an array for each sample. Images are (samples, channels, height, width)."""
+    labels: Labels
+    white: int
+    """What an input is divided by."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.inputs.data)
+        digest.update(self.labels.data)
+        return f"{len(self)} samples, {digest.hexdigest()[:16]}"
+
+    def take(self, rows: Indices) -> tuple[Vector, Labels]:
+        """Return copies of some rows' inputs, with pixels from 0 to 1, and of their labels."""
+        x = self.inputs[rows]
+        return x if self.white == 1 else x * np.float32(1 / self.white), self.labels[rows]
+
+    def batches(self, rows: Indices) -> Iterator[tuple[Vector, Labels]]:
+        """As `take`, in pieces of bounded memory."""
+        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
+            yield self.take(rows[start : start + _SAMPLES_AT_ONCE])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Samples
+    test: Samples
+    classes: int = 10
+    """0 for a regression."""
+    owners: Mapping[str, Indices] = field(default_factory=dict)
+    """Where each node has a file of its own: the training rows of each file, by its name."""
+    legend: Mapping[str, list[str]] = field(default_factory=dict)
+    """The user's names for the `classes` and the `features`."""
+    scaling: Mapping[str, Vector] = field(default_factory=dict)
+    """The `x.mean`, `x.scale`, `y.mean` and `y.scale` by which a table was standardised."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of one sample."""
+        return self.train.inputs.shape[1:]
+
+    @property
+    def outputs(self) -> int:
+        return self.classes or self.train.labels.shape[1]

@@ -1,0 +1,60 @@
+"""A saved model, back in a torch module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from bridge_flower.common import ConfigError, Vector
+
+
+class Rescale(nn.Module):
+    """(x − shift) × factor."""
+
+    def __init__(self, shift: Vector, factor: Vector) -> None:
+        super().__init__()
+        self.shift, self.factor = (
+            nn.Parameter(torch.tensor(values, dtype=torch.float32), requires_grad=False)
+            for values in (shift, factor)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x - self.shift) * self.factor
+
+
+def fill(
+    module: nn.Module,
+    w: Vector,
+    layout: Mapping[str, list[int]] | None,
+    untrained: Mapping[str, Any],
+) -> None:
+    """Set a module's state, or leave it as it is. With no layout, go by its parameters' order."""
+    state = module.state_dict(keep_vars=True)
+    if layout is None:
+        layout = {n: list(p.shape) for n, p in module.named_parameters() if p.requires_grad}
+    sizes = [torch.Size(shape).numel() for shape in layout.values()]
+    if sum(sizes) != w.size:
+        raise ConfigError(f"The run's model has {w.size:,} parameters; the module, {sum(sizes):,}.")
+    pieces = zip(layout.items(), torch.split(torch.tensor(w), sizes), strict=True)
+    saved = {name: piece.view(shape) for (name, shape), piece in pieces}
+    saved |= {name: torch.tensor(value) for name, value in untrained.items()}
+    for name, value in saved.items():
+        if name not in state or state[name].shape != value.shape:
+            raise ConfigError(f"The module lacks the run's {name}, of shape {list(value.shape)}.")
+    filled = {id(state[name]) for name in saved}  # tied weights have several names
+    if unfilled := [name for name, tensor in state.items() if id(tensor) not in filled]:
+        raise ConfigError(
+            f"The run saved no {unfilled[0]}. Use the task's own module and, after a run on real "
+            "devices, a device's own folder."
+        )
+    module.load_state_dict(saved, strict=False)
+
+
+def unscaled(module: nn.Module, scaling: Mapping[str, Vector]) -> nn.Module:
+    if not scaling:
+        return module
+    layers = [Rescale(scaling["x.mean"], 1 / scaling["x.scale"]), module]
+    if "y.mean" in scaling:
+        layers.append(Rescale(-scaling["y.mean"] / scaling["y.scale"], scaling["y.scale"]))
+    return nn.Sequential(*layers)

@@ -1,0 +1,28 @@
+"""Torch's settings are the whole process's. These borrow them, and give them back."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_LOCK = threading.RLock()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """On a small network, threads mostly wait for each other: for long, on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def repeatable(seed: int) -> Iterator[None]:
+    """Run the user's code so that it gives the same bits in every process."""
+    with _LOCK, one_thread(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,44 @@
+"""What a user writes to train a module of their own, as `task="module:name"`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bridge_flower.common import ConfigError, load_users
+
+
+@dataclass(frozen=True)
+class TorchTask:
+    """A model, and optionally its loss and its data."""
+
+    model: Callable[..., Any]
+    """Makes a `torch.nn.Module`. If it needs arguments, it gets the shape of one sample and the
+    number of outputs."""
+    loss: Callable[[Any, Any], Any] | None = None
+    """Returns a batch's mean loss from the module's output and the labels. The default is the
+    cross-entropy, or for a regression the mean squared error."""
+    data: Callable[[], Any] | None = None
+    """Returns the samples, or a pair of them to train and to test on: each a torch `Dataset`, or
+    arrays `(x, y)`. Without it, they are the run's `dataset`."""
+
+    def module(self, shape: tuple[int, ...], outputs: int) -> Any:
+        try:
+            inspect.signature(self.model).bind()
+        except TypeError:
+            return self.model(shape, outputs)
+        return self.model()
+
+
+def find_task(name: str) -> TorchTask:
+    """Return the task that a config names. A model's class or function alone is one too."""
+    found = load_users("task", name)
+    task = found if isinstance(found, TorchTask) else TorchTask(found)
+    # A module that is made on import would start from other weights on each host.
+    made = hasattr(task.model, "state_dict") and not isinstance(task.model, type)
+    if made or not callable(task.model):
+        raise ConfigError(
+            f"The model of task {name!r} is a {type(task.model).__name__}. Give a class or a "
+            "function that makes the module."
+        )
+    return task
