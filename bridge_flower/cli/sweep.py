@@ -1,5 +1,57 @@
 """`bridge-flower sweep`."""
 
+from pathlib import Path
+from typing import Annotated
 
-def sweep() -> None:
-    raise NotImplementedError
+import typer
+
+from bridge_flower.cli.exits import FAILED, plain_errors, stop
+
+
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml")],
+    assignments: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Apply the file's [quick] keys.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The sweep's folder; runs/FILE or runs/FILE.quick."),
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="RAY", help="Use the Ray cluster at HOST:PORT.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Cells at once; one for each core.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
+) -> None:
+    """Run a grid of simulations on Ray. The same command again runs only what is missing.
+
+    Exits with 0 if every cell completed or diverged, 1 if any failed, 2 on bad input, and 130 if
+    it was interrupted.
+    """
+    # Imported here so that --help need not wait for them.
+    from bridge_flower.cli import sweep_display
+    from bridge_flower.lab.sweep.cells import make_cells
+    from bridge_flower.lab.sweep.cluster import check_address
+    from bridge_flower.lab.sweep.driver import Sweep
+    from bridge_flower.lab.sweep.folder import SweepFolder
+    from bridge_flower.lab.sweep.grid import read_grid
+
+    with plain_errors():
+        grid = read_grid(file, assignments or [], quick)
+        folder = SweepFolder(out or Path("runs", file.stem + ".quick" * quick))
+        work = Sweep(grid.title, make_cells(grid, grid.baselines), folder)
+        if dry_run:
+            sweep_display.list_cells(work)
+            return
+        if address is None:
+            work.check_data()
+        elif work.unfinished:
+            check_address(address)
+        with folder.claimed():
+            work.look()  # another driver may have had the folder until now
+            with sweep_display.progress(work) as watch:
+                work.run(address, jobs, watch)
+        sweep_display.summarise(work)
+    if failed := len(work.unfinished):
+        stop(f"Error: {failed:,} of the runs failed. The same command tries them again.", FAILED)

@@ -14,14 +14,14 @@ MAX_BYTES = 1_000_000
 
 
 def read_keys(path: Path) -> dict[str, Any]:
-    keys = _read_toml(path)
+    keys = read_toml(path)
     # A run's folder holds its own graph, and may have been moved since.
     if Path(str(keys.get("topology"))).name == GRAPH and path.with_name("summary.json").exists():
         keys["topology"] = str(path.with_name(GRAPH))
     return keys
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)

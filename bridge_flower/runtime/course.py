@@ -48,8 +48,9 @@ class Course:
     def finish(self, models: Mapping[int, Vector], **entries: Any) -> Result:
         names = self.plan.topology.names
         named: dict[Hashable, Vector] = {names[node]: w for node, w in sorted(models.items())}
-        self.folder.write_models(named)
-        draw_curves(self.plan, self.rows, self.folder.path / "curves.png")
+        if not self.folder.brief:
+            self.folder.write_models(named)
+            draw_curves(self.plan, self.rows, self.folder.path / "curves.png")
         self.folder.update_summary(**outcome_of(self.plan, self.rows) | entries)
         return Result(self.folder.summary(), named, self.folder.path)
 

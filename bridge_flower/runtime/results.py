@@ -41,6 +41,8 @@ class Result:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    brief: bool = False
+    """Whether to leave out the models and the picture, as a sweep does."""
 
     @classmethod
     def make(cls, config: Config) -> Self:

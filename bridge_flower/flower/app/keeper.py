@@ -1,8 +1,11 @@
-"""A script that runs `flwr run` on a new SuperLink, then ends every process that they started.
+"""A script that runs Flower or Ray, then ends every process that they started.
 
-Usage: keeper.py HOME [ARGUMENT ...]. Each line of HOME/supernodes is the node config of a real
-SuperNode to start; with none, the run is a simulation. It stops early when its input closes, which
-happens however its parent dies. It removes HOME as it leaves.
+keeper.py HOME flwr [ARGUMENT ...] runs `flwr run` on a new SuperLink. Each line of HOME/supernodes
+is the node config of a real SuperNode to start; with none, the run is a simulation.
+keeper.py HOME ray CPUS starts a Ray of one machine, and writes its address to HOME/address.
+
+It stops early when its input closes, which happens however its parent dies. It removes HOME as it
+leaves.
 """
 
 import ctypes
@@ -19,6 +22,18 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 PR_SET_CHILD_SUBREAPER = 36
+
+# Unlike `ray start`, this takes no fixed port, so several can run side by side.
+_RAY_HEAD = """
+import pathlib, signal, sys, ray
+head = ray.init("local", num_cpus=int(sys.argv[2]), include_dashboard=False,
+                object_store_memory=100 * 2**20, log_to_driver=False)
+draft = pathlib.Path(sys.argv[1], "address.part")
+draft.write_text(head.address_info["gcs_address"])
+draft.replace(draft.with_suffix(""))
+while True:
+    signal.pause()
+"""
 
 
 class Family:
@@ -72,7 +87,7 @@ def _dismissed(seconds: float) -> bool:
     return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
-def _run(home: Path, arguments: list[str], family: Family) -> None:
+def _flwr(home: Path, arguments: list[str], family: Family) -> None:
     port = _free_port()
     (home / "config.toml").write_text(
         f'[superlink]\ndefault = "private"\n'
@@ -99,10 +114,17 @@ def _run(home: Path, arguments: list[str], family: Family) -> None:
         family.note()
 
 
+def _ray(home: Path, arguments: list[str], family: Family) -> None:
+    command = [sys.executable, "-P", "-c", _RAY_HEAD, str(home), *arguments]
+    head = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    while head.poll() is None and not _dismissed(2):
+        family.note()
+
+
 def main() -> None:
     home, family = Path(sys.argv[1]), Family()
     try:
-        _run(home, sys.argv[2:], family)
+        {"flwr": _flwr, "ray": _ray}[sys.argv[2]](home, sys.argv[3:], family)
     finally:
         family.end()
         shutil.rmtree(home, ignore_errors=True)

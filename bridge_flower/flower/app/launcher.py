@@ -1,4 +1,4 @@
-"""`flwr run` on a SuperLink of its own, which is gone when the run is."""
+"""`flwr run` on a SuperLink of its own, or a Ray of its own. Each is gone when the work is."""
 
 import os
 import site
@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -64,17 +64,45 @@ def flwr_run(
 
     With `node_configs` it runs on real SuperNodes, one for each, and not in a simulation.
     """
+    home = _private_home()
+    (home / "supernodes").write_text("\n".join(node_configs))
+    with _kept(home, ["flwr", *arguments], log, {}) as keeper:
+        yield keeper
+
+
+@contextmanager
+def private_ray(cpus: int, log: IO[bytes], variables: Mapping[str, str]) -> Iterator[str]:
+    """Start Ray on loopback, and yield its address. It ends with the block, or with this process.
+
+    `variables` are added to the environment of its workers.
+    """
+    home = _private_home()
+    with _kept(home, ["ray", str(cpus)], log, variables) as keeper:
+        while not (home / "address").exists():
+            if keeper.poll() is not None:
+                raise ConnectionError(f"Ray did not start. See {log.name}.")
+            time.sleep(_POLL)
+        yield (home / "address").read_text()
+
+
+def _private_home() -> Path:
     # Ray's sockets live here, and a socket's path may have only about 100 characters.
     home = Path(tempfile.mkdtemp(prefix="bf", dir="/tmp"))
     # Without this file, Ray asks cloud metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / "supernodes").write_text("\n".join(node_configs))
+    return home
+
+
+@contextmanager
+def _kept(
+    home: Path, arguments: Sequence[str], log: IO[bytes], variables: Mapping[str, str]
+) -> Iterator["subprocess.Popen[bytes]"]:
     keeper = subprocess.Popen(
         [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(home), *arguments],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
-        env=_environment(home),
+        env={**_environment(home), **variables},
         start_new_session=True,  # Ctrl-C comes to us alone
     )
     try:

@@ -1,0 +1,77 @@
+"""What a sweep shows in the terminal."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from bridge_flower.lab.sweep.baselines import LABELS
+from bridge_flower.lab.sweep.cells import Cell, varying_keys, written
+from bridge_flower.lab.sweep.driver import Sweep
+from bridge_flower.lab.sweep.folder import TABLE
+
+
+def list_cells(sweep: Sweep) -> None:
+    print(_heading(sweep))
+    for cell in sweep.cells:
+        status = "refused" if cell.refusal else sweep.summaries[cell.run]["status"]
+        notes = " (baseline)" * cell.baseline + f": {cell.refusal}" * bool(cell.refusal)
+        print(f"{cell.run} {status:<9} {written(cell.keys)}{notes}")
+
+
+@contextmanager
+def progress(sweep: Sweep) -> Iterator[Callable[[Cell, Mapping[str, Any]], None]]:
+    """Yield a watcher that prints a line for each run, above a bar where there is a terminal."""
+    print(_heading(sweep), flush=True)
+    varying = varying_keys(cell.keys for cell in sweep.cells if not cell.baseline)
+    console, total = Console(stderr=True), len(sweep.runs)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=total, completed=total - len(sweep.unfinished))
+
+        def watch(cell: Cell, summary: Mapping[str, Any]) -> None:
+            bar.advance(task)
+            count = f"{bar.tasks[0].completed:.0f}/{total}"
+            console.out(f"{count} {_name(cell, varying)}: {_outcome(summary)}", highlight=False)
+
+        yield watch
+
+
+def summarise(sweep: Sweep) -> None:
+    counts = Counter(summary["status"] for summary in sweep.summaries.values())
+    lines = {
+        "Runs": ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())),
+        "Results": sweep.folder.path / TABLE,
+        "Next": f"bridge-flower report {shlex.quote(str(sweep.folder.path))}",
+    }
+    for label, text in lines.items():
+        print(f"{label:<10} {text}", flush=True)
+
+
+def _heading(sweep: Sweep) -> str:
+    added, runs = sum(cell.baseline for cell in sweep.cells), len(sweep.runs)
+    return (
+        f"{sweep.title}: {len(sweep.cells) - added:,} cells and {added:,} baselines need "
+        f"{runs:,} runs, {runs - len(sweep.unfinished):,} of them finished"
+    )
+
+
+def _name(cell: Cell, varying: list[str]) -> str:
+    keys = {key: cell.keys[key] for key in varying if key in cell.keys}
+    if not cell.baseline:
+        return written(keys) or cell.run
+    own = {key: keys[key] for key in keys if key not in ("algorithm", "attack", "byzantine")}
+    return f"{LABELS[cell.keys['algorithm']]} {written(own)}".strip()
+
+
+def _outcome(summary: Mapping[str, Any]) -> str:
+    if summary["status"] == "failed":
+        return f"failed. {summary['message']}"
+    if summary["status"] == "diverged":
+        return f"diverged by round {summary['rounds']:,}"
+    mean = summary["accuracy"]["mean"]
+    return f"R² {mean:.3g}" if summary.get("metric") == "r2" else f"accuracy {mean:.1%}"

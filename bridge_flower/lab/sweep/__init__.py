@@ -1,0 +1,1 @@
+"""A grid of runs on Ray, which resumes where it stopped."""

@@ -1,0 +1,26 @@
+"""The keys of the two runs that any other is held against."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bridge_flower.common import spelled
+from bridge_flower.topology.families import FAMILIES
+
+LABELS = {"local": "learning alone", "dgd": "fault-free DGD"}
+
+ATTACK_KEYS = frozenset(["attack", "attack-scale", "attack-start"])
+_DEFENCE_AND_FAULTS = ATTACK_KEYS | {
+    *("algorithm", "options", "b", "detect", "detect-window", "detect-threshold", "staleness"),
+    *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay"),
+}
+_GRAPH = {"topology", *(spelled(key) for family in FAMILIES.values() for key in family.keys)}
+_MANY_NODES = 1000
+"""Beyond this the default graph, which is dense, would cost more than the run's own."""
+
+
+def baseline_keys(name: str, keys: Mapping[str, Any], nodes: int) -> dict[str, Any]:
+    """Return the keys of `local` or `dgd` on the same data, model and steps, without faults."""
+    kept = {key: value for key, value in keys.items() if key not in _DEFENCE_AND_FAULTS}
+    if name == "local" and nodes <= _MANY_NODES:
+        kept = {key: value for key, value in kept.items() if key not in _GRAPH} | {"nodes": nodes}
+    return kept | {"algorithm": name, "byzantine": 0, "attack": "none"}

@@ -1,0 +1,127 @@
+"""From sets of keys to cells: each checked, named by the run that it needs, and given baselines."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge_flower.attacks.base import Poison
+from bridge_flower.common import ConfigError, load_users
+from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, LABELS, baseline_keys
+from bridge_flower.runtime.config import DEFAULTS, make_config
+from bridge_flower.runtime.plan import Plan, sketch_plan
+
+_NOT_IN_A_SWEEP = {
+    "out": "Use --out for the sweep's folder",
+    "resume": "The same command resumes a sweep",
+    "hosts": "Each cell has one host, and --jobs says how many run at once",
+    "overlay": "Each cell has one host",
+    "staleness": "A simulation keeps in step",
+    "checkpoint-every": "A cell that was cut off starts again",
+}
+_USERS_NAME = re.compile(r"[A-Za-z_][\w.]*:[\w.]+")
+
+
+@dataclass
+class Cell:
+    keys: dict[str, Any]
+    """Those that the file gives, each in its one form."""
+    run: str
+    """The name of its result. Cells that come out the same have the same."""
+    baseline: bool = False
+    baselines: list[int] = field(default_factory=list)
+    """The places, in the sweep's list of cells, of those that it is held against."""
+    refusal: str = ""
+    """Why these keys cannot be run, where that is plain without the data."""
+
+
+def make_cells(grid: Iterable[Mapping[str, Any]], baselines: bool) -> list[Cell]:
+    distinct = {_name(DEFAULTS.keys() | keys): keys for keys in map(_checked, grid)}.values()
+    for name, key in users_names(distinct).items():
+        load_users(key, name)
+    cells: list[Cell] = []
+    added: dict[str, tuple[int, Cell]] = {}
+    for keys in distinct:
+        cell, nodes = settle(keys)
+        cells.append(cell)
+        for name in LABELS if baselines and not cell.refusal else ():
+            own = baseline_keys(name, keys, nodes)
+            if (same := _name(DEFAULTS.keys() | own)) not in added:
+                added[same] = len(distinct) + len(added), settle(own, baseline=True)[0]
+            cell.baselines.append(added[same][0])
+    if all(cell.refusal for cell in cells):
+        raise ConfigError(f"No cell can run. {cells[0].refusal}")
+    _check_one_folder_each(cells)
+    return cells + [cell for _, cell in added.values()]
+
+
+def settle(keys: dict[str, Any], baseline: bool = False) -> tuple[Cell, int]:
+    """Return the cell of some valid keys, and how many nodes it has."""
+    try:
+        plan = sketch_plan(make_config(keys))
+    except ConfigError as error:
+        return Cell(keys, _name(keys), baseline, refusal=str(error)), 0
+    return Cell(keys, _name(_identity(plan)), baseline), plan.config.nodes
+
+
+def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Return each `module:name` among some keys, with its key."""
+    return {
+        name: key
+        for keys in key_sets
+        for key in ("algorithm", "attack", "model", "task")
+        for name in re.split("[,+]", str(keys.get(key)))
+        if _USERS_NAME.fullmatch(name)
+    }
+
+
+def varying_keys(key_sets: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Return the keys that differ among some sets, in the config's order."""
+    usual, sets = DEFAULTS.keys(), list(key_sets)
+    known = dict.fromkeys([*usual, *(key for keys in sets for key in keys)])
+    return [key for key in known if len({keys.get(key, usual.get(key)) for keys in sets}) > 1]
+
+
+def written(keys: Mapping[str, Any]) -> str:
+    """Return keys as a command line has them."""
+    return " ".join(
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in keys.items()
+    )
+
+
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    keys = make_config(given).keys()
+    for key, reason in _NOT_IN_A_SWEEP.items():
+        harmless = (key, keys[key]) in (("hosts", 1), ("checkpoint-every", 0))
+        if keys[key] != DEFAULTS.keys()[key] and not harmless:
+            raise ConfigError(f"{key} cannot be honoured in a sweep. {reason}. Leave it out.")
+    return {key: value for key, value in keys.items() if key in given}
+
+
+def _identity(plan: Plan) -> dict[str, Any]:
+    """Return what decides a run's files, with `auto` settled and without what has no effect."""
+    adversary = plan.adversary
+    idle = set() if plan.method.takes_b else {"b"}
+    measures_backdoor = any(isinstance(a, Poison) and a.aim for a in adversary.attacks)
+    if not (adversary.faulty or adversary.links or measures_backdoor):
+        idle |= ATTACK_KEYS
+    identity = {key: value for key, value in plan.identity.items() if key not in idle}
+    names = plan.topology.names if plan.own_graph else None
+    return identity | {"evaluations": [plan.eval_every, plan.config.eval_samples], "names": names}
+
+
+def _name(keys: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(keys, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _check_one_folder_each(cells: Iterable[Cell]) -> None:
+    folders: dict[str, object] = {}
+    for cell in cells:
+        if folders.setdefault(cell.run, cell.keys.get("data-dir")) != cell.keys.get("data-dir"):
+            raise ConfigError(
+                "Two cells differ in data-dir alone, which only says where a data set lies. "
+                "Give each folder a sweep of its own."
+            )

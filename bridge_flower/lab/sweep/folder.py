@@ -1,0 +1,83 @@
+"""The folder of a sweep: the list of its cells, and a small run's folder for each result."""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from bridge_flower.common import ConfigError
+from bridge_flower.lab.sweep.cells import Cell
+from bridge_flower.lab.sweep.worker import SUMMARY, TRACEBACK, Files
+from bridge_flower.runtime.results import RunFolder, write_whole
+
+FORMAT = 1
+"""The version of `sweep.json` and `results.csv`."""
+
+LISTING, TABLE, LOG, _LOCK = "sweep.json", "results.csv", "ray.log", "sweep.lock"
+FINISHED = ("completed", "diverged")
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other drivers out. The lock goes with this process, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = {file.name for file in self.path.iterdir()}
+            if names and not names & {LISTING, _LOCK}:
+                raise ConfigError(f"{self.path} holds files, but no sweep. Choose another --out.")
+            lock = (self.path / _LOCK).open("ab")
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write results to {self.path} ({error.strerror}). Choose another --out."
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"Another sweep is running in {self.path}. Wait for it, or use another --out."
+                ) from None
+            if LISTING in names:
+                self.listing()  # refuses a later format
+            yield
+
+    def write_listing(self, title: str, cells: list[Cell]) -> None:
+        listing = {"format": FORMAT, "title": title, "cells": [asdict(cell) for cell in cells]}
+        write_whole(self.path / LISTING, json.dumps(listing, indent=1).encode() + b"\n")
+
+    def listing(self) -> tuple[str, list[Cell]]:
+        path = self.path / LISTING
+        try:
+            listing = json.loads(path.read_text())
+            if (version := listing["format"]) <= FORMAT:
+                return str(listing["title"]), [Cell(**cell) for cell in listing["cells"]]
+        except (OSError, KeyError, TypeError, ValueError):
+            raise ConfigError(
+                f"{path} is not as the sweep wrote it. Delete it and run the sweep again, which "
+                "keeps the finished cells."
+            ) from None
+        raise ConfigError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade bridge-flower."
+        )
+
+    def of(self, cell: Cell) -> RunFolder:
+        return RunFolder(self.path / "cells" / cell.run)
+
+    def summary(self, cell: Cell) -> dict[str, Any]:
+        return {"status": "pending"} | self.of(cell).summary()
+
+    def store(self, cell: Cell, files: Files) -> None:
+        path = self.of(cell).path
+        path.mkdir(parents=True, exist_ok=True)
+        (path / TRACEBACK).unlink(missing_ok=True)
+        # The summary comes last, since it is what marks a cell as finished.
+        for name in sorted(files, key=lambda name: name == SUMMARY):
+            write_whole(path / Path(name).name, files[name])

@@ -1,0 +1,155 @@
+"""A sweep's file, and the sets of keys that it stands for."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bridge_flower.common import ConfigError, spelled, suggest
+from bridge_flower.runtime.config import FIELDS
+from bridge_flower.runtime.config_text import parse_assignments, read_toml
+
+FORMAT = 1
+MAX_CELLS = 10_000
+
+_TABLES = ("grid", "cases", "quick")
+_SETTINGS = ("format", "title", "baselines")
+_TAKES_A_LIST = {"attack", "attack-scale", "attack-start", "byzantine"}
+_MAY_HOLD_COMMAS = _TAKES_A_LIST | {"options", "data-dir", "topology", "dataset", "label", "title"}
+
+Axes = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    baselines: bool
+    cases: list[Axes]
+    """Each with all that it takes from the rest of the file."""
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for case in self.cases:
+            yield from _crossed(case)
+
+
+def read_grid(path: Path, assignments: Iterable[str] = (), quick: bool = False) -> Grid:
+    top = _spelled(read_toml(path))
+    _check_format(top.pop("format", FORMAT), path)
+    grid, shortened = (_table(top.pop(name, {}), f"[{name}]") for name in ("grid", "quick"))
+    cases = top.pop("cases", None) or top.pop("case", None) or [{}]
+    if not isinstance(cases, list):
+        raise ConfigError("Start each case with a line [[cases]], in double brackets.")
+    if quick and not shortened:
+        raise ConfigError(f"--quick needs a [quick] table in {path}, with keys such as rounds = 5.")
+    _refuse_ambiguous(top)
+
+    under, over = [top, grid], [*[shortened] * quick, _command_line(assignments)]
+    settings = {key: t.pop(key) for t in under + over for key in ("title", "baselines") if key in t}
+    _axes({key: value for key, value in shortened.items() if key not in _SETTINGS})
+    title, baselines = settings.get("title", path.stem), settings.get("baselines", True)
+    if not isinstance(baselines, bool):
+        raise ConfigError(f"baselines={baselines!r:.40} is not valid. It must be true or false.")
+
+    first, last = _merged(under), _merged(over)
+    whole = [first | _axes(_table(case, "[[cases]]")) | last for case in cases]
+    _check_size(sum(math.prod(map(len, case.values())) for case in whole))
+    return Grid(str(title), baselines, whole)
+
+
+def _crossed(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    for values in itertools.product(*axes.values()):
+        yield dict(zip(axes, values, strict=True))
+
+
+def _check_format(version: object, path: Path) -> None:
+    if type(version) is not int or version < 1:
+        raise ConfigError(f"format={version!r:.40} is not valid. Write format = {FORMAT}.")
+    if version > FORMAT:
+        raise ConfigError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade bridge-flower."
+        )
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        count = f"{cells:,}" if cells < 10**15 else "far too many"
+        raise ConfigError(
+            f"The grid has {count} cells, and a sweep takes up to {MAX_CELLS:,}. "
+            "Shorten a list, or split the file."
+        )
+
+
+def _table(value: object, header: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ConfigError(f"Write {header} on a line of its own, and its keys below it.")
+    return _spelled(value)
+
+
+def _spelled(table: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {}
+    for name, value in table.items():
+        if spelled(name) in keys:
+            raise ConfigError(f"{spelled(name)} is given twice. Remove one of them.")
+        keys[spelled(name)] = value
+    return keys
+
+
+def _refuse_ambiguous(top: Mapping[str, Any]) -> None:
+    for key in sorted(_TAKES_A_LIST):
+        if isinstance(values := top.get(key), list) and (len(values) > 1 or key == "byzantine"):
+            together = ",".join(map(str, values))
+            raise ConfigError(
+                f"A list for {key} at the top can mean two things. Put it under [grid] for a run "
+                f'of each, or write {key} = "[{together:.60}]" for all in one run.'
+            )
+
+
+def _command_line(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read KEY=VALUE as `run` does. Where commas mean nothing there, they make an axis."""
+    keys = parse_assignments(assignments)
+    for key, text in keys.items():
+        if key not in _MAY_HOLD_COMMAS and isinstance(text, str) and {",", "["} & set(text):
+            items = filter(None, map(str.strip, text.strip("[] ").split(",")))
+            keys[key] = [parse_assignments([f"{key}={item}"])[key] for item in items]
+    return keys
+
+
+def _merged(tables: Iterable[Mapping[str, Any]]) -> Axes:
+    return {key: values for table in tables for key, values in _axes(table).items()}
+
+
+def _axes(table: Mapping[str, Any]) -> Axes:
+    axes: Axes = {}
+    for name, given in table.items():
+        key = _key(name)
+        if key in axes:
+            raise ConfigError(f"{key} is given twice, once in the plural. Remove one of them.")
+        if name == "seeds" and isinstance(given, int):
+            raise ConfigError(
+                f"seeds = {given} could be a count or a seed. List them, as seeds = [0, 1, 2]."
+            )
+        if key == "options" and isinstance(given, dict):
+            options = {option: _listed(value) for option, value in given.items()}
+            _check_size(math.prod(map(len, options.values())))
+            given = list(_crossed(options))
+        axes[key] = _listed(given)
+        if not axes[key]:
+            raise ConfigError(f"{name} is an empty list, which leaves no cells. Give it a value.")
+    return axes
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _key(name: str) -> str:
+    if name in _SETTINGS or name in _TABLES:
+        raise ConfigError(f"{name} belongs at the top of the file, outside the tables. Move it.")
+    for key in (name, name.removesuffix("s"), f"{name.removesuffix('ies')}y"):
+        if key in FIELDS:
+            return key
+    known = [*_TABLES, "title", "baselines", *FIELDS]
+    raise ConfigError(f"There is no key {name!r:.60}. {suggest(name, known)}")

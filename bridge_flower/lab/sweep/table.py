@@ -1,0 +1,58 @@
+"""`results.csv`: a row for each cell, with its keys and its last figures."""
+
+import csv
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from bridge_flower.lab.sweep.cells import Cell
+from bridge_flower.lab.sweep.folder import FORMAT, TABLE, SweepFolder
+from bridge_flower.runtime.config import DEFAULTS
+from bridge_flower.runtime.results import write_whole
+from bridge_flower.runtime.snapshot import TALLIES
+
+_ALWAYS = {"algorithm", "b", "byzantine", "attack", "seed"}
+_FIGURES = ("loss", "consensus_distance", *TALLIES, "backdoor_success", "seconds")
+
+
+def write_table(
+    folder: SweepFolder, title: str, cells: list[Cell], summaries: Mapping[str, Mapping[str, Any]]
+) -> None:
+    given = _ALWAYS.union(*(cell.keys for cell in cells))
+    usual = {key: value for key, value in DEFAULTS.keys().items() if key in given}
+    rows = [
+        {"format": FORMAT, "title": title, "run": cell.run, "baseline": cell.baseline}
+        | usual
+        | cell.keys
+        | _results(summaries[cell.run])
+        for cell in cells
+    ]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(rows[0])
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    write_whole(folder.path / TABLE, text.getvalue().encode(errors="replace"))
+
+
+def _results(summary: Mapping[str, Any]) -> dict[str, Any]:
+    accuracy = summary.get("accuracy", {})
+    return {
+        "status": summary["status"],
+        "last_round": summary.get("rounds"),
+        "metric": summary.get("metric", "accuracy") if accuracy else None,
+        "accuracy": accuracy.get("mean"),
+        "accuracy_min": accuracy.get("min"),
+        **{name: summary.get(name) for name in _FIGURES},
+        "faulty_nodes": ", ".join(map(str, summary.get("byzantine", []))),
+        "message": summary.get("message"),
+        "warnings": " ".join(summary.get("warnings", [])),
+    }
+
+
+def _inert(value: object) -> object:
+    """Mark as text whatever a spreadsheet would take for a formula."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
