@@ -1,0 +1,1 @@
+"""A page, figures and tables from the folder of a run or a sweep."""

@@ -1,0 +1,82 @@
+"""A run's graph, with its faulty nodes and the detector's suspects."""
+
+import networkx as nx
+import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from bridge_flower.common import ConfigError
+from bridge_flower.lab.report.study import Run
+from bridge_flower.lab.report.style import shortened
+from bridge_flower.lab.sweep.baselines import ATTACK_KEYS
+from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.config_text import read_keys
+from bridge_flower.runtime.plan import sketch_plan
+from bridge_flower.topology.graph import Topology
+
+MOST_NODES = 400
+_ALL_NAMED = 60
+"""In a larger graph only the faulty and the flagged are named."""
+_HONEST, _FAULTY, _FLAGGED = "#88CCEE", "#CC6677", "#332288"
+
+
+def topology_of(run: Run) -> Topology:
+    """Make a run's graph again from its config, and check that it is the same."""
+    if run.keys["nodes"] > MOST_NODES or run.summary.get("nodes", 0) > MOST_NODES:
+        raise ConfigError(f"It has over {MOST_NODES} nodes.")
+    keys = read_keys(run.path / "config.toml")
+    plain = {key: value for key, value in keys.items() if key not in ATTACK_KEYS}
+    topology = sketch_plan(make_config(plain)).topology
+    if run.summary.get("identity", {}).get("topology", topology.digest()) != topology.digest():
+        raise ConfigError("Its keys no longer give the graph that the run had.")
+    return topology
+
+
+def draw_graph(run: Run, topology: Topology) -> Figure:
+    names = [str(name) for name in topology.names]
+    faulty = np.isin(names, [str(name) for name in run.summary.get("byzantine", [])])
+    suspects = run.summary.get("suspects", [])
+    flagged = np.isin(names, [str(entry["node"]) for entry in suspects if entry["flagged_by"]])
+    graph = nx.empty_graph(len(names))
+    for node, neighbourhood in enumerate(topology.neighbourhoods):
+        graph.add_edges_from((node, sender) for sender in neighbourhood.senders.tolist())
+    # A dense graph has no shape to show, and springs would only pile its nodes up.
+    dense = nx.density(graph) > 0.3 or not nx.is_connected(graph)
+    layout = nx.circular_layout(graph) if dense else nx.kamada_kawai_layout(graph)
+    places = np.array([layout[node] for node in graph])
+
+    figure = Figure(figsize=(4.8, 4.6), layout="constrained")
+    axes = figure.add_subplot(aspect="equal", xlim=(-1.22, 1.22), ylim=(-1.18, 1.18))
+    axes.set_axis_off()
+    edges = np.array(graph.edges, int).reshape(-1, 2)
+    tainted, faint = faulty[edges].any(axis=1), min(0.5, 6 / max(1, len(edges)) ** 0.5)
+    for chosen, colour, alpha in ((~tainted, "#777777", faint), (tainted, _FAULTY, 0.6)):
+        segments = list(places[edges[chosen]])
+        axes.add_collection(LineCollection(segments, colors=colour, alpha=alpha, linewidths=0.45))
+
+    size = float(np.clip(55 / len(names) ** 0.5, 3, 9))
+    kinds = [
+        ("honest", ~faulty, "o", size, _HONEST, "white"),
+        ("faulty", faulty, "s", size, _FAULTY, "white"),
+        *[("flagged by a neighbour", flagged, "o", 1.8 * size, "none", _FLAGGED)] * bool(suspects),
+    ]
+    handles: list[Line2D] = []
+    for label, chosen, marker, across, fill, rim in kinds:
+        handles += axes.plot(
+            *places[chosen].T, marker, ms=across, mfc=fill, mec=rim, label=label, clip_on=False
+        )
+    for node in np.flatnonzero(faulty | flagged | (len(names) <= _ALL_NAMED)):
+        x, y = places[node] / np.linalg.norm(places[node]) if dense and len(names) > 1 else (0, 1)
+        axes.annotate(
+            shortened(names[node], 18),
+            places[node],
+            (1.1 * size * x, 1.1 * size * y),
+            textcoords="offset points",
+            ha="left" if x > 0.3 else "right" if x < -0.3 else "center",
+            va="bottom" if y > 0.3 else "top" if y < -0.3 else "center",
+            size=6.5,
+            weight="bold" if faulty[node] else "normal",
+        )
+    figure.legend(handles=handles, loc="outside lower center", ncols=3)
+    return figure

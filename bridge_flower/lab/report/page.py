@@ -1,0 +1,98 @@
+"""Writes a report's folder: the page, the figures and the tables in Markdown."""
+
+import base64
+import io
+import json
+import warnings
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from bridge_flower.common import ConfigError
+from bridge_flower.lab.report import tables
+from bridge_flower.lab.report.sections import Picture, Section, sections_of
+from bridge_flower.lab.report.study import Study
+from bridge_flower.lab.report.style import paper_style
+from bridge_flower.runtime.results import write_whole
+
+FORMAT = 1
+PAGE, MARKDOWN, FIGURES, CONTENTS = "report.html", "results.md", "figures", "report.json"
+_DPI, _PIXELS_AN_INCH = 220, 130
+
+
+def claim(out: Path) -> None:
+    """Make the folder of a report. One that holds anything else is refused."""
+    out.mkdir(parents=True, exist_ok=True)
+    if not (out / CONTENTS).exists():
+        if any(out.iterdir()):
+            raise ConfigError(f"{out} holds files, but no report. Choose another --out.")
+        _list_figures(out, [])
+
+
+def write_report(study: Study, out: Path) -> None:
+    earlier = _listed_figures(out)
+    (out / FIGURES).mkdir(exist_ok=True)
+    # Diverged runs hold infinities, and names may hold letters that the font lacks.
+    with paper_style(), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        sections = sections_of(study)
+        images = {p.name: _save(p, out / FIGURES) for s in sections for p in s.pictures}
+    for name in set(earlier) - set(images):
+        for suffix in ("png", "pdf"):
+            (out / FIGURES / f"{Path(name).name}.{suffix}").unlink(missing_ok=True)
+    _list_figures(out, list(images))
+
+    templates = Environment(
+        loader=PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("page.html").render(
+        study=study,
+        statuses=Counter(run.status for run in study.runs),
+        warnings=tables.warnings(study),
+        sections=sections,
+        images=images,
+        format=FORMAT,
+        version=version("bridge-flower"),
+    )
+    write_whole(out / PAGE, page.encode(errors="replace"))
+    write_whole(out / MARKDOWN, _markdown(study, sections).encode(errors="replace"))
+
+
+def _save(picture: Picture, folder: Path) -> tuple[str, int]:
+    """Write a figure's files, and return it as the page embeds it, with its width in pixels."""
+    figure, png = picture.draw(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=_DPI)
+    figure.set_layout_engine("none")  # it is laid out now, and that takes half the time
+    figure.savefig(folder / f"{picture.name}.pdf", metadata={"CreationDate": None})
+    (folder / f"{picture.name}.png").write_bytes(png.getvalue())
+    return base64.b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * _PIXELS_AN_INCH)
+
+
+def _markdown(study: Study, sections: list[Section]) -> str:
+    blocks = [f"<!-- format {FORMAT} -->", f"# {tables.escaped(study.title)}"]
+    blocks += map(tables.escaped, study.notes)
+    for section in sections:
+        if section.tables:
+            blocks += [f"## {section.title}", *(table.markdown() for table in section.tables)]
+            blocks.append(tables.escaped(section.text))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _list_figures(out: Path, names: list[str]) -> None:
+    write_whole(out / CONTENTS, json.dumps({"format": FORMAT, "figures": names}).encode() + b"\n")
+
+
+def _listed_figures(out: Path) -> list[str]:
+    try:
+        return [str(name) for name in json.loads((out / CONTENTS).read_text())["figures"]]
+    except (KeyError, TypeError, ValueError):
+        raise ConfigError(
+            f"{out / CONTENTS} is not as a report wrote it. Choose another --out."
+        ) from None

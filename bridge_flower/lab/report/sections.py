@@ -1,0 +1,173 @@
+"""What a report holds, and in which order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from bridge_flower.common import ConfigError
+from bridge_flower.lab.report import curves, tables
+from bridge_flower.lab.report.graph import draw_graph, topology_of
+from bridge_flower.lab.report.matrix import Matrix, heat_map
+from bridge_flower.lab.report.panels import Panel, arrange, grouped
+from bridge_flower.lab.report.rates import scalings
+from bridge_flower.lab.report.study import Run, Study
+from bridge_flower.lab.report.style import Looks, looks_of
+from bridge_flower.lab.report.tables import Table
+from bridge_flower.lab.sweep.cells import varying_keys, written
+
+MOST_PANELS, MOST_HEAT_MAPS, MOST_GRAPHS = 120, 40, 6
+_PANELS_IN_A_FIGURE = 12
+
+MARKS = (
+    "Each figure is a mean over the honest nodes, and then over the seeds; ± is the standard "
+    "deviation over the seeds. † A run diverged, and counts with its last figure. * A run is "
+    "missing or unfinished. ≤ An attack has no result, so the worst case may be lower."
+)
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    """Of its files."""
+    caption: str
+    draw: Callable[[], Figure]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    pictures: list[Picture] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+
+def sections_of(study: Study) -> list[Section]:
+    """Return the sections that have anything to show, the results first. It adds to the notes."""
+    panels = arrange(study.runs)
+    drawn = [panel for panel in panels if any(series.measured for series in panel.methods)]
+    if len(drawn) > MOST_PANELS:
+        study.notes.append(
+            f"Only the first {MOST_PANELS} of {len(drawn):,} panels are drawn. "
+            "The tables hold them all."
+        )
+    drawn, looks = drawn[:MOST_PANELS], looks_of(panels)
+    metric = " or ".join(dict.fromkeys(panel.metric.name for panel in drawn))
+    sections = [
+        _results(study, panels),
+        Section(
+            "By round",
+            f"Test {metric} of the honest nodes. A line is the mean over the seeds, and its band "
+            "runs from the least to the greatest. A cross ends a line where a seed diverged."
+            + " An axis of R² stops at −1, unless every method ends below that."
+            * ("R²" in metric),
+            _sheets("accuracy-by-round", drawn, looks, curves.accuracy_by_round),
+        ),
+        Section(
+            "By bytes sent",
+            f"Test {metric} against all that the honest nodes have sent, once for each edge, at "
+            f"{curves.SCALAR_BYTES} bytes a scalar. A method that sends nothing is a level line "
+            "at its last figure.",
+            _sheets("accuracy-by-bytes", drawn, looks, curves.accuracy_by_bytes),
+        ),
+        Section(
+            "Consensus",
+            "The root mean square of the honest models' distance from their mean.",
+            _sheets("consensus", drawn, looks, _decay("consensus_distance", log_rounds=False)),
+        ),
+        _graphs(study, drawn),
+        _rates(study, panels, drawn, looks),
+        Section("Keys", "", tables=[tables.keys(study.runs)]),
+    ]
+    return [section for section in sections if section.pictures or section.tables]
+
+
+def _results(study: Study, panels: Sequence[Panel]) -> Section:
+    settings = list(grouped(panels, lambda panel: panel.setting).values())
+    crossed = [alike for alike in settings if len(alike) > 1]
+    mapped = settings if study.is_sweep and len(settings) == 1 else crossed
+    if len(mapped) > MOST_HEAT_MAPS:
+        study.notes.append(
+            f"Only the first {MOST_HEAT_MAPS} of {len(mapped):,} heat maps are drawn."
+        )
+    pictures = [
+        Picture(name, alike[0].setting, partial(heat_map, Matrix.of(alike)))
+        for name, alike in zip(_names("heat-map", len(mapped)), mapped, strict=True)
+    ]
+    listed = [tables.by_attack(Matrix.of(alike)) for alike in crossed] + tables.last_round(panels)
+    troubles = tables.troubles(study)
+    return Section(
+        "Results", MARKS, pictures[:MOST_HEAT_MAPS], listed + [troubles] * bool(troubles.rows)
+    )
+
+
+def _graphs(study: Study, panels: Sequence[Panel]) -> Section:
+    runs = [series.measured[0] for panel in panels for series in panel.methods if series.measured]
+    # Where no detector ran, one graph stands for all: best, one with faulty nodes.
+    runs.sort(key=lambda run: not run.summary.get("byzantine"))
+    chosen = [run for run in runs if "suspects" in run.summary] or runs[:1]
+    text = "Edges are drawn without their direction."
+    if len(chosen) > MOST_GRAPHS:
+        text += f" These are the first {MOST_GRAPHS} of the {len(chosen):,} with a detector."
+    section, chosen = Section("Graph", text), chosen[:MOST_GRAPHS]
+    varying = varying_keys(run.keys for run in study.runs)
+    for name, run in zip(_names("graph", len(chosen)), chosen, strict=True):
+        caption = written({key: run.keys.get(key) for key in varying})
+        try:
+            section.pictures.append(Picture(name, caption, _graph(run)))
+        except ConfigError as error:
+            study.notes.append(f"The graph is not drawn. {error}")
+        if "suspects" in run.summary:
+            section.tables.append(tables.suspects(run, caption))
+    return section
+
+
+def _graph(run: Run) -> Callable[[], Figure]:
+    return partial(draw_graph, run, topology_of(run))
+
+
+def _rates(study: Study, panels: Sequence[Panel], drawn: Sequence[Panel], looks: Looks) -> Section:
+    pictures = []
+    for key, along in scalings(study.runs):
+        along = along[:MOST_PANELS]
+        pictures += _sheets(
+            f"loss-by-{key}", along, looks_of(along), partial(curves.loss_by_key, key)
+        )
+    if len(drawn) <= _PANELS_IN_A_FIGURE:
+        for name, column in (("consensus", "consensus_distance"), ("loss", "loss")):
+            pictures += _sheets(f"{name}-log-log", drawn, looks, _decay(column, log_rounds=True))
+    return Section(
+        "Rates",
+        "A slope of −1 means a decay as 1/x. Slopes are least-squares fits to the logarithms of "
+        "the mean over the seeds: by round, from a tenth of the last round on. What diverged is "
+        "left out. The loss is the test loss, whose floor is above 0 and flattens its slope.",
+        pictures,
+        [tables.slopes(panels)] * bool(drawn),
+    )
+
+
+Draw = Callable[[Sequence[Panel], Looks], Figure]
+
+
+def _decay(column: str, log_rounds: bool) -> Draw:
+    return partial(curves.decay_by_round, column, log_rounds)
+
+
+def _sheets(name: str, panels: Sequence[Panel], looks: Looks, draw: Draw) -> list[Picture]:
+    """Spread panels over figures. A setting with many attacks has figures of its own."""
+    settings = list(grouped(panels, lambda panel: panel.setting).values())
+    apart = len(panels) > _PANELS_IN_A_FIGURE and max(map(len, settings)) > 3
+    sheets = [
+        group[start : start + _PANELS_IN_A_FIGURE]
+        for group in (settings if apart else [list(panels)])
+        for start in range(0, len(group), _PANELS_IN_A_FIGURE)
+    ]
+    return [
+        Picture(numbered, sheet[0].setting * apart, partial(draw, sheet, looks))
+        for numbered, sheet in zip(_names(name, len(sheets)), sheets, strict=True)
+    ]
+
+
+def _names(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}-{number + 1}" for number in range(count)]

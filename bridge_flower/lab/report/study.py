@@ -1,0 +1,85 @@
+"""The runs that a folder holds, read without changing it."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bridge_flower.common import ConfigError
+from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
+from bridge_flower.runtime.config import DEFAULTS
+from bridge_flower.runtime.config_text import read_keys
+from bridge_flower.runtime.metrics import Row
+from bridge_flower.runtime.results import FORMAT, RunFolder
+
+
+@dataclass(eq=False)
+class Run:
+    keys: dict[str, Any]
+    """All of them, defaults too."""
+    summary: dict[str, Any]
+    rows: list[Row]
+    path: Path
+    baselines: list["Run"] = field(default_factory=list)
+
+    @property
+    def status(self) -> str:
+        return str(self.summary.get("status", "pending"))
+
+    @property
+    def finished(self) -> bool:
+        return self.status in FINISHED
+
+    def last(self, column: str) -> float:
+        return float(getattr(self.rows[-1], column)) if self.rows else math.nan
+
+
+@dataclass
+class Study:
+    title: str
+    runs: list[Run]
+    """Without the baselines, which hang on the runs that are held against them."""
+    is_sweep: bool
+    notes: list[str] = field(default_factory=list)
+    """What the report lacks, and why."""
+
+    @property
+    def baselines(self) -> list[Run]:
+        return list(dict.fromkeys(baseline for run in self.runs for baseline in run.baselines))
+
+
+def read_study(path: Path) -> Study:
+    if (path / LISTING).is_file():
+        return _read_sweep(SweepFolder(path))
+    if (path / "summary.json").is_file() and (path / "config.toml").is_file():
+        run = read_run(RunFolder(path), read_keys(path / "config.toml"))
+        return Study(path.resolve().name, [run], is_sweep=False)
+    raise ConfigError(
+        f"{path} holds no run and no sweep. Give a folder with summary.json and config.toml, "
+        f"or one with {LISTING}."
+    )
+
+
+def read_run(folder: RunFolder, keys: dict[str, Any]) -> Run:
+    summary = folder.summary()
+    if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
+        raise ConfigError(
+            f"{folder.path} has format {version!r:.20}, and this release reads up to {FORMAT}. "
+            "Upgrade bridge-flower."
+        )
+    return Run(DEFAULTS.keys() | keys, summary, folder.rows() if summary else [], folder.path)
+
+
+def _read_sweep(folder: SweepFolder) -> Study:
+    title, cells = folder.listing()
+    runs = [read_run(folder.of(cell), cell.keys) for cell in cells]
+    for cell, run in zip(cells, runs, strict=True):
+        run.baselines = [runs[place] for place in cell.baselines]
+    own = [run for cell, run in zip(cells, runs, strict=True) if not cell.baseline]
+    study = Study(title, own, is_sweep=True)
+    if pending := sum(run.status == "pending" for run in runs):
+        study.notes.append(
+            f"The sweep is unfinished: {pending:,} of its {len(runs):,} cells and baselines have "
+            "no result yet."
+        )
+    return study

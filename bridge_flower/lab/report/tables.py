@@ -1,0 +1,140 @@
+"""The report's tables, as plain text that the page and the Markdown file each escape."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from bridge_flower.lab.report.matrix import WORST, Entry, Matrix
+from bridge_flower.lab.report.measures import NOTHING, mean, number
+from bridge_flower.lab.report.panels import Panel, Series, grouped
+from bridge_flower.lab.report.rates import slope_by_round, slope_text
+from bridge_flower.lab.report.study import Run, Study
+from bridge_flower.lab.sweep.baselines import LABELS
+from bridge_flower.lab.sweep.cells import varying_keys, written
+from bridge_flower.runtime.config import CIRCUMSTANCES, DEFAULTS
+
+_MAIN_KEYS = {"algorithm", "dataset", "model", "partition", "nodes", "topology", "rounds", "seed"}
+_MAIN_KEYS |= {"b", "byzantine", "attack"}
+_MOST_SUSPECTS = 10
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    words: int
+    """How many of the first columns hold words. The others hold numbers."""
+
+    def markdown(self) -> str:
+        rule = ["---" if place < self.words else "--:" for place in range(len(self.header))]
+        header, *rows = ([*map(escaped, row)] for row in [self.header, *self.rows])
+        lines = [f"| {' | '.join(row)} |" for row in [header, rule, *rows]]
+        return "\n".join([escaped(self.caption), "", *lines])
+
+
+def escaped(text: str) -> str:
+    """Return text that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
+
+
+def by_attack(matrix: Matrix) -> Table:
+    rows = [[label, *(e.full for e in entries)] for label, entries in matrix.methods.items()]
+    columns = len(matrix.attacks) + 1
+    rows += [[label, *[entry.full] * columns] for label, entry in matrix.baselines.items()]
+    caption = ": ".join(filter(None, [f"{matrix.metric.label} by attack", matrix.setting]))
+    return Table(caption, ["Method", *matrix.attacks, WORST], rows, words=1)
+
+
+def last_round(panels: Sequence[Panel]) -> list[Table]:
+    def figures(series: Series, panel: Panel) -> list[str]:
+        sent, count = series.finals("bytes_sent"), len(series.measured)
+        return [
+            Entry.of(series, panel.metric).full,
+            panel.metric.text(mean(series.finals("accuracy_min"))),
+            number(mean(series.finals("loss"))),
+            number(mean(series.finals("consensus_distance"))),
+            decimal(round(mean(sent))) if sent.any() else NOTHING,
+            f"{count} of {len(series.runs)}" if count < len(series.runs) else str(count),
+        ]
+
+    others = ["Worst node", "Test loss", "Consensus distance", "Sent", "Seeds"]
+    return [
+        _listing("In the last round", alike, [metric.label, *others], figures)
+        for metric, alike in grouped(panels, lambda panel: panel.metric).items()
+    ]
+
+
+def slopes(panels: Sequence[Panel]) -> Table:
+    def figures(series: Series, panel: Panel) -> list[str]:
+        return [slope_text(slope_by_round(series, c)) for c in ("consensus_distance", "loss")]
+
+    return _listing("Log-log slopes by round", panels, ["Consensus distance", "Test loss"], figures)
+
+
+def troubles(study: Study) -> Table:
+    """Name each run that failed, diverged or was cut off."""
+    varying = varying_keys(run.keys for run in study.runs)
+    named = [(run, "", varying or ["algorithm"]) for run in study.runs]
+    shared = [key for key in varying if key not in ("algorithm", "attack", "byzantine", "b")]
+    named += [(run, LABELS[run.keys["algorithm"]], shared) for run in study.baselines]
+    rows = [
+        [
+            f"{label} {written({key: run.keys.get(key) for key in keys})}".strip(),
+            run.status,
+            str(run.summary.get("message", f"It has {len(run.rows)} evaluations so far.")),
+        ]
+        for run, label, keys in named
+        if run.status not in ("completed", "pending")
+    ]
+    return Table("Runs that did not complete", ["Run", "Status", "Message"], rows, words=3)
+
+
+def warnings(study: Study) -> list[str]:
+    found = (str(text) for run in study.runs for text in run.summary.get("warnings", []))
+    return list(dict.fromkeys(found))
+
+
+def suspects(run: Run, which: str) -> Table:
+    faulty = {str(name) for name in run.summary.get("byzantine", [])}
+    rows = [
+        [
+            str(entry["node"]),
+            "faulty" if str(entry["node"]) in faulty else "honest",
+            number(entry["score"]),
+            f"{entry['flagged_by']} of {entry['judges']}",
+        ]
+        for place, entry in enumerate(run.summary["suspects"])
+        if place < _MOST_SUSPECTS or entry["flagged_by"] or str(entry["node"]) in faulty
+    ]
+    caption = ": ".join(filter(None, ["The most suspect", which]))
+    return Table(caption, ["Node", "In truth", "Score", "Flagged by"], rows, words=2)
+
+
+def keys(runs: Sequence[Run]) -> Table:
+    usual, rows = DEFAULTS.keys(), []
+    for key in dict.fromkeys(key for run in runs for key in run.keys):
+        values = list(dict.fromkeys(run.keys.get(key) for run in runs))
+        if key in _MAIN_KEYS or (values != [usual.get(key)] and key not in CIRCUMSTANCES):
+            texts = (written({key: value}).partition("=")[2] or '""' for value in values)
+            rows.append([key, ", ".join(texts)])
+    return Table("Keys that are not listed have their defaults", ["Key", "Values"], rows, words=2)
+
+
+def _listing(
+    caption: str,
+    panels: Iterable[Panel],
+    header: list[str],
+    figures: Callable[[Series, Panel], list[str]],
+) -> Table:
+    """Make a row for each series, with each setting's baselines once, after its methods."""
+    rows = []
+    for setting, alike in grouped(panels, lambda panel: panel.setting).items():
+        listed = [(panel, panel.attack, series) for panel in alike for series in panel.methods]
+        listed += [(alike[0], "no faults", series) for series in alike[0].baselines]
+        rows += [[setting, attack, s.label, *figures(s, panel)] for panel, attack, s in listed]
+    skip = 0 if any(row[0] for row in rows) else 1
+    header = ["Setting", "Attack", "Method", *header]
+    return Table(caption, header[skip:], [row[skip:] for row in rows], words=3 - skip)
