@@ -1,21 +1,23 @@
 """Text files and tables, as people and spreadsheets save them."""
 
+import codecs
 import csv
 import io
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-from charset_normalizer import from_bytes
 
 from bridge_flower.common import ConfigError
 
 _SEPARATORS = "\t;|, "
 """In order of preference: between semicolons a comma is a decimal mark, and a space is text."""
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**19
+_END = "\0"
+"""Put after the last line. If it turns up within a cell, a quote was left open."""
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
@@ -28,17 +30,21 @@ class Line(NamedTuple):
 
 def read_text(path: Path, limit: int) -> str:
     """Return a file of up to `limit` bytes, in UTF-8, UTF-16 or Windows-1252."""
+    check_size(path, limit)
     try:
         with path.expanduser().open("rb") as file:
-            data = b"" if (large := path.expanduser().stat().st_size > limit) else file.read(limit)
+            data = file.read(limit + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
-    if large:
-        raise ConfigError(f"{path} is over the limit of {limit:,} bytes for such a file.")
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None or "\0" in str(text):
-        raise ConfigError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
-    return str(text).removeprefix("\ufeff")
+    if len(data) > limit:  # a pipe tells no size beforehand
+        raise _too_large(path, limit)
+    # In this order, and not by likelihood: a guess takes short UTF-8 files for Windows-1252.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
+        with suppress(UnicodeDecodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                return text
+    raise ConfigError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
 
 
 def read_table(path: Path, limit: int) -> Iterator[Line]:
@@ -46,39 +52,89 @@ def read_table(path: Path, limit: int) -> Iterator[Line]:
 
     Titles, headers and comments are the caller's to judge. Excel's `sep=` line is left out.
     """
-    text = read_text(path, limit)
+    yield from split_table(read_text(path, limit), path)
+
+
+def split_table(text: str, path: Path) -> Iterator[Line]:
+    """As `read_table`, for the text of a file."""
+    if declared := re.match(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', text):
+        separator, text = declared[1], text[declared.end() :]
+    else:
+        separator = _separator(text[:_SAMPLE_SIZE])
     try:
-        separator = max(_SEPARATORS, key=lambda separator: _fit(text, separator))
-        yield from _lines(text, separator)
+        for line in _lines(text, separator):
+            while not line.cells[-1]:
+                line.cells.pop()
+            yield line
     except csv.Error as error:
-        raise ConfigError(f"{path} is not a table ({error}). Look for a stray quote.") from None
+        raise ConfigError(f"{path}, {error}. Look for a stray quote.") from None
 
 
 def number_in(cell: str) -> float:
     """Read a number with a decimal point or comma. Anything else is a ValueError."""
+    if "_" in cell:  # Python would read 1_2 as 12
+        raise ValueError(f"{cell!r} is not a number")
     cell = cell.replace("−", "-")
-    return float(cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell)
+    return float(cell.replace(",", ".") if "," in cell and _DECIMAL_COMMA.fullmatch(cell) else cell)
 
 
-def _fit(text: str, separator: str) -> tuple[bool, int]:
+def check_size(path: Path, limit: int) -> None:
+    """Refuse a file of over `limit` bytes unread. A missing one is left to whoever opens it."""
+    with suppress(OSError):
+        if path.expanduser().stat().st_size > limit:
+            raise _too_large(path, limit)
+
+
+def _too_large(path: Path, limit: int) -> ConfigError:
+    return ConfigError(f"{path} is over the limit of {limit:,} bytes for such a file.")
+
+
+def _separator(sample: str) -> str:
+    rows = {separator: _sample_rows(sample, separator) for separator in _SEPARATORS}
+    fits = {separator: _fit(rows[separator], separator) for separator in _SEPARATORS}
+    best = max(_SEPARATORS, key=fits.__getitem__)
+    even, even_by_spaces = fits[best][1], fits[" "][1]
+    if best == "\t" and even_by_spaces > even:  # tabs on some lines, and spaces on others
+        return " "
+    if best == "," and even_by_spaces >= even:  # as in "alice bob 0,5"
+        with_commas = [cell for cells in rows[" "] for cell in cells if "," in cell]
+        if all(map(_DECIMAL_COMMA.fullmatch, with_commas)):
+            return " "
+    return best
+
+
+def _sample_rows(sample: str, separator: str) -> list[list[str]]:
+    rows = []
+    with suppress(csv.Error):  # the separator is wrong, or the sample ends within a quote
+        for line in itertools.islice(_lines(sample, separator), _SAMPLE_LINES):
+            rows.append(line.cells)
+    return [cells for cells in rows if not cells[0].startswith("#")] or rows
+
+
+def _fit(rows: list[list[str]], separator: str) -> tuple[bool, int]:
     """Say whether most lines are split at all, and how many into the commonest number of cells."""
-    rows = list(itertools.islice(_rows(text[: 2**20], separator), _SAMPLE_LINES))
-    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-    splits = 2 * widths.total() >= len(rows) and separator != " "
+    # A tab after a comma only lines the columns up, and a mark that ends a line splits nothing.
+    padded = (",", ";") if separator == "\t" else ()
+    widths = Counter(len(row) for row in rows if any(row[1:]) and not row[0].endswith(padded))
+    splits = 2 * widths.total() >= len(rows) > 0 and separator != " "
     return splits, max(widths.values(), default=0)
 
 
-def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    lines = io.StringIO(text.replace("\t", " ") if separator == " " else text, newline=None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        if any(cells := [cell.strip() for cell in cells]):
-            yield reader.line_num, cells
-
-
 def _lines(text: str, separator: str) -> Iterator[Line]:
-    for number, cells in _rows(text, separator):
-        while not cells[-1]:
-            cells.pop()
-        if number > 1 or not re.fullmatch("sep=.?", cells[0]):
-            yield Line(number, cells)
+    # StringIO would hold four bytes for each character.
+    lines: Iterator[str] = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")
+    if separator == " ":
+        lines = (line.replace("\t", " ").replace("\xa0", " ").strip() + "\n" for line in lines)
+    reader = csv.reader(itertools.chain(lines, [_END]), delimiter=separator, skipinitialspace=True)
+    number = 1
+    try:
+        for cells in reader:
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                raise csv.Error("a quote is never closed")
+            if any(cells := list(map(str.strip, cells))):
+                yield Line(number, cells)
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(f"line {number}: {error}") from None
