@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         BridgeM,
         BridgeT,
     )
+    from bridge_flower.lab.check import check
     from bridge_flower.runtime.simulate import simulate
 
 # Each of these is imported at first use, so that using a rule never loads Flower.
@@ -31,6 +32,7 @@ _HOMES = {
     "ScreenedFedAvg": "flower.dropin.screened_fedavg",
     "attack_mod": "flower.dropin.attack_mod",
     "bridge_mod": "flower.dropin.bridge_mod",
+    "check": "lab.check",
     "simulate": "runtime.simulate",
 }
 
@@ -45,6 +47,7 @@ __all__ = [
     "ScreenedFedAvg",
     "attack_mod",
     "bridge_mod",
+    "check",
     "rules",
     "simulate",
 ]

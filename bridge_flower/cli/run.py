@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
+from bridge_flower.cli.arguments import ConfigArguments, config_in
 from bridge_flower.cli.exits import end_as, plain_errors
 
 
 def run(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[CONFIG.toml] [KEY=VALUE ...]")
-    ] = None,
+    arguments: ConfigArguments = None,
     in_process: Annotated[
         bool, typer.Option("--in-process", help="Skip Flower: one host, in this process.")
     ] = False,
@@ -41,17 +40,13 @@ def _simulate(arguments: list[str], in_process: bool, resume: Path | None) -> di
     from bridge_flower.cli import display
     from bridge_flower.flower.app.launcher import run_in_flower
     from bridge_flower.overlay.wiring import check_all_at_once
-    from bridge_flower.runtime.config_text import config_of, parse_assignments, read_keys
     from bridge_flower.runtime.plan import make_plan
     from bridge_flower.runtime.results import RunFolder
     from bridge_flower.runtime.run import InProcess
     from bridge_flower.runtime.run import run as run_plan
 
-    from_file = {}
-    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
-        from_file, arguments = read_keys(Path(arguments[0])), arguments[1:]
     resumed = {"resume": resume} if resume else {}
-    plan = make_plan(config_of(from_file, parse_assignments(arguments), resumed))
+    plan = make_plan(config_in(arguments, **resumed))
     engine = InProcess(plan) if in_process else None
     if plan.config.overlay == "direct":
         check_all_at_once(plan.config.hosts, os.cpu_count() or 1)

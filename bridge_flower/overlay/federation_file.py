@@ -15,8 +15,9 @@ from bridge_flower.overlay.wiring import Pace, Wiring, wire_up
 from bridge_flower.runtime.config import DEFAULTS, make_config
 from bridge_flower.runtime.config_text import read_keys
 from bridge_flower.runtime.plan import Plan, sketch_plan
+from bridge_flower.runtime.values import names_a_file
 from bridge_flower.topology.families import FAMILIES
-from bridge_flower.topology.files import SUFFIX, read_graph
+from bridge_flower.topology.files import read_graph
 
 _DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts")
 
@@ -49,8 +50,8 @@ def read_federation(path: Path) -> Federation:
     for key in keys.keys() & _DEVICES_OWN:
         if keys[key] != DEFAULTS.keys()[key]:
             raise ConfigError(f"{key} is each device's own affair. Remove it from {path}.")
-    if str(keys.get("topology")).lower().endswith(SUFFIX):  # the two files travel together
-        keys["topology"] = path.parent / Path(keys["topology"]).expanduser()
+    if isinstance(file := keys.get("topology"), str) and names_a_file(file):
+        keys["topology"] = path.parent / Path(file).expanduser()  # the two travel together
     config = make_config({"overlay": "direct", "nodes": len(addresses), "byzantine": 0}, keys)
     if config.overlay != "direct" or config.nodes != len(addresses):
         raise ConfigError(
@@ -63,11 +64,11 @@ def read_federation(path: Path) -> Federation:
     if set(addresses) == set(map(str, range(len(names)))):
         names = list(range(len(names)))
     if edges is not None:
-        plan = sketch_plan(config, _graph(path, edges, names))
+        plan = sketch_plan(config, _graph(path, edges, names, config.directed))
     elif config.topology in FAMILIES:
         plan = sketch_plan(config, names=None if isinstance(names[0], int) else names)
     else:
-        graph = read_graph(Path(config.topology))
+        graph = read_graph(Path(config.topology), config.directed)
         for odd in set(map(str, graph)) ^ addresses.keys():
             raise ConfigError(f"Node {odd} is in only one of the graph and [addresses]. Add it.")
         plan = sketch_plan(config, graph)
@@ -88,8 +89,9 @@ def _addresses(path: Path, table: Any) -> dict[str, str]:
     return addresses
 
 
-def _graph(path: Path, edges: Any, names: list[Hashable]) -> nx.Graph:
-    graph, known = nx.empty_graph(names), {str(name): name for name in names}
+def _graph(path: Path, edges: Any, names: list[Hashable], directed: bool) -> nx.Graph:
+    graph = nx.empty_graph(names, nx.DiGraph if directed else nx.Graph)
+    known = {str(name): name for name in names}
     for edge in edges if isinstance(edges, list) else [edges]:
         if not (isinstance(edge, list) and len(edge) == 2 and set(map(str, edge)) <= known.keys()):
             raise ConfigError(f"In {path}, edge {edge!r:.60} is not two nodes of [addresses].")

@@ -25,7 +25,6 @@ from bridge_flower.tasks.datasets import DATASETS
 from bridge_flower.tasks.models import MODELS
 from bridge_flower.tasks.partitions import PARTITIONS
 from bridge_flower.topology.families import FAMILIES
-from bridge_flower.topology.files import SUFFIX
 
 FORMAT = 1
 
@@ -61,7 +60,11 @@ class Config(BaseModel):
     b: Count = Field(2, description="How many faulty neighbours each node screens for.")
     nodes: int = Field(50, ge=1, le=100_000, description="How many nodes a named graph has.")
     topology: Annotated[str, AfterValidator(values.topology)] = Field(
-        "erdos-renyi", description=f"{_listed(FAMILIES)}, or a `{SUFFIX}` file."
+        "erdos-renyi",
+        description=f"{_listed(FAMILIES)}, or a file: an edge list, a matrix, GraphML or GML.",
+    )
+    directed: bool = Field(
+        False, description="Each edge of an edge list or a matrix goes one way, source to target."
     )
     edge_probability: Probability = Field(0.5, description="The chance of each `erdos-renyi` edge.")
     degree: int = Field(

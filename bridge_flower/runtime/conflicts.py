@@ -35,8 +35,8 @@ def idle_keys(
     config: Config, algorithm: Algorithm, named_graph: bool, has_scale: bool
 ) -> Iterator[str]:
     """Warn of each key that was changed, but that another key leaves without effect."""
-    used = FAMILIES[config.topology].keys if named_graph else ()
-    idle = {key: "this topology" for f in FAMILIES.values() for key in f.keys if key not in used}
+    yield from idle_graph_keys(config, named_graph)
+    idle = {}
     if not has_scale:
         idle["attack_scale"] = f"attack={config.attack}"
     if config.attack == "none":
@@ -57,6 +57,13 @@ def idle_keys(
     for key, cause in idle.items():
         if _changed(config, key):
             yield f"{spelled(key)} has no effect with {cause}."
+
+
+def idle_graph_keys(config: Config, named: bool) -> Iterator[str]:
+    used = FAMILIES[config.topology].keys if named else ()
+    for key in dict.fromkeys(key for family in FAMILIES.values() for key in family.keys):
+        if key not in used and _changed(config, key):
+            yield f"{spelled(key)} has no effect with this topology."
 
 
 def _changed(config: Config, key: str) -> bool:

@@ -62,11 +62,22 @@ def _faulty(config: Config, topology: Topology) -> list[int]:
         order = stream(config.seed, Purpose.FAULTS).permutation(len(topology))
         return sorted(order[: config.byzantine].tolist())
     index = {str(name): node for node, name in enumerate(topology.names)}
-    names = [name.strip() for name in re.split("[,;]", config.byzantine.strip("[] "))]
-    for name in filter(None, names):
-        if name not in index:
+    if config.byzantine in index:
+        return [index[config.byzantine]]
+    # A name may itself hold commas, so the longest run of pieces that is a name is taken.
+    by_pieces = {_pieces(name): node for name, node in index.items()}
+    longest, pieces, faulty = max(map(len, by_pieces)), _pieces(config.byzantine), []
+    while pieces:
+        size = next((n for n in range(longest, 0, -1) if pieces[:n] in by_pieces), 0)
+        if not size:
             raise ConfigError(
-                f"byzantine names node {name!r:.40}, which the graph lacks. Give a count, or "
+                f"byzantine names node {pieces[0]!r:.40}, which the graph lacks. Give a count, or "
                 f"nodes from {topology.names[0]} to {topology.names[-1]} with commas between."
             )
-    return list(dict.fromkeys(index[name] for name in names if name))
+        faulty.append(index.get(",".join(pieces[:size]), by_pieces[pieces[:size]]))
+        pieces = pieces[size:]
+    return list(dict.fromkeys(faulty))
+
+
+def _pieces(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, (piece.strip("[]'\" ") for piece in re.split("[,;]", text))))

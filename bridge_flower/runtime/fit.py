@@ -7,6 +7,7 @@ import networkx as nx
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.common import ConfigError
 from bridge_flower.topology.graph import Topology, is_connected
+from bridge_flower.topology.reading import described
 
 DENSER = "use a denser graph"
 
@@ -27,10 +28,19 @@ def check_degrees(
 
 
 def check_connected(graph: nx.Graph, denser: str = DENSER) -> None:
-    if not is_connected(graph):
-        raise ConfigError(
-            f"The graph is not connected: no node can reach all the others. {denser.capitalize()}."
-        )
+    if is_connected(graph):
+        return
+    if graph.is_directed():
+        parts = nx.condensation(graph)
+        pieces = [parts.nodes[part]["members"] for part, heard in parts.in_degree if not heard]
+    else:
+        pieces = list(nx.connected_components(graph))
+    pieces.sort(key=len)
+    one, other = (next(node for node in graph if node in pieces[at]) for at in (0, -1))
+    raise ConfigError(
+        f"The graph is not connected: no node can reach both {described(graph, one)} and "
+        f"{described(graph, other)}. {denser.capitalize()}."
+    )
 
 
 def cautions(algorithm: Algorithm, topology: Topology) -> list[str]:

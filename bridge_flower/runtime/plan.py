@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from bridge_flower.runtime.config import CIRCUMSTANCES, DEFAULTS, Config
 from bridge_flower.runtime.conflicts import idle_keys, refuse_conflicts
 from bridge_flower.runtime.faults import attacks_of, make_adversary, settled_scales
 from bridge_flower.runtime.fit import DENSER, cautions, check_connected, check_degrees
+from bridge_flower.runtime.graphs import named_graph, numbered, own_graph
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.network import Network
 from bridge_flower.runtime.schedules import SCHEDULES
@@ -32,9 +33,9 @@ from bridge_flower.tasks.models import MODELS
 from bridge_flower.tasks.own_data import read_own_data
 from bridge_flower.tasks.partitions import partition
 from bridge_flower.tasks.task import LEARNING_RATES, Task
-from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
-from bridge_flower.topology.files import read_graph
+from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.graph import Topology
+from bridge_flower.topology.reading import remarks_on
 
 
 @dataclass(frozen=True)
@@ -179,15 +180,14 @@ def sketch_plan(
     method = find_method(config.algorithm, options_in(config.options))
     algorithm, attacks = method.make(config.b), attacks_of(config)
     refuse_conflicts(config, algorithm)
-    if graph is None and config.topology not in FAMILIES:
-        graph = read_graph(Path(config.topology))
+    graph = own_graph(config, graph)
     scales = settled_scales(attacks)
     warnings = list(idle_keys(config, algorithm, graph is None, scales is not None))
     topology = _topology(config, method, graph)
     if names:
         topology = replace(topology, names=names)
     adversary = make_adversary(config, attacks, topology)
-    warnings += cautions(algorithm, topology)
+    warnings += cautions(algorithm, topology) + (remarks_on(graph) if graph else [])
     if adversary.active and method.takes_b and len(adversary.faulty) + adversary.links > config.b:
         links = f" and {adversary.links} of each node's links" * bool(adversary.links)
         warnings.append(
@@ -210,8 +210,8 @@ def sketch_plan(
             f"hosts={config.hosts} is more than the {len(nodes)} that {config.algorithm} has "
             f"nodes for. Use hosts={len(nodes)} or fewer."
         )
-    own_graph = graph is not None or bool(names)
-    return Plan(config, method, algorithm, topology, own_graph, adversary, nodes, warnings)
+    own = graph is not None or bool(names)
+    return Plan(config, method, algorithm, topology, own, adversary, nodes, warnings)
 
 
 def _auto_rate(config: Config, algorithm: Algorithm) -> float:
@@ -222,15 +222,10 @@ def _auto_rate(config: Config, algorithm: Algorithm) -> float:
 def _topology(config: Config, method: Method, graph: nx.Graph | None) -> Topology:
     algorithm, denser = method.make(config.b), DENSER
     if graph is None:
-        shape = Shape(**{field.name: getattr(config, field.name) for field in fields(Shape)})
-        graph = draw_graph(config.topology, shape, config.seed, algorithm.min_neighbours)
+        graph = named_graph(config, algorithm.min_neighbours)
         if keys := FAMILIES[config.topology].keys:
             denser += f" (raise {spelled(keys[0])} or nodes)"
-    topology = Topology.of(graph)
-    if config.nodes != len(topology) and "nodes" in config.model_fields_set:
-        raise ConfigError(
-            f"nodes={config.nodes}, but the graph has {len(topology)}. Leave nodes out."
-        )
+    topology = numbered(config, graph)
     check_degrees(config.algorithm, method.make, config.b, topology, denser)
     if algorithm.communicates:
         check_connected(graph, denser)

@@ -15,7 +15,6 @@ from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import spelled, suggest
 from bridge_flower.runtime.schedules import SCHEDULES
 from bridge_flower.topology.families import FAMILIES
-from bridge_flower.topology.files import SUFFIX
 
 AUTO = "auto"
 MAX_SCALE = 3e38
@@ -44,7 +43,14 @@ def auto(value: object) -> object:
 
 
 def topology(value: str) -> str:
-    return absolute(value) if value.lower().endswith(SUFFIX) else one_of(FAMILIES, value)
+    return absolute(value) if names_a_file(value) else one_of(FAMILIES, value)
+
+
+def names_a_file(topology: str) -> bool:
+    """Say whether it is a path, and not a family's name or a slip in one."""
+    if spelled(topology) in FAMILIES:
+        return False
+    return "." in topology or "/" in topology or os.path.isfile(topology)  # noqa: PTH113
 
 
 def schedule(value: str) -> str:

@@ -45,10 +45,10 @@ class Topology:
             names = [*sorted(map(int, graph))]
         index = {name: number for number, name in enumerate(names)}
         heard = graph.pred if graph.is_directed() else graph.adj
-        senders = [
-            np.array(sorted(index[other] for other in heard[name] if other != name), np.intp)
-            for name in names
-        ]
+        senders = []
+        for node, name in enumerate(names):
+            row = np.fromiter(map(index.__getitem__, heard[name]), np.intp)
+            senders.append(np.sort(row[row != node]))
         degrees = np.array([len(row) for row in senders])
         listeners = np.bincount(np.concatenate(senders), minlength=len(names))
         neighbourhoods = [

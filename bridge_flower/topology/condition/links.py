@@ -1,0 +1,68 @@
+"""A graph as a sparse matrix, for counting neighbours in bulk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from bridge_flower.common import Indices, Mask
+from bridge_flower.topology.graph import Topology
+
+Edge = tuple[int, int]
+"""A sender, and the node that hears it."""
+
+
+@dataclass(frozen=True)
+class Links:
+    hears: csr_array
+    """Has a 1 in row v and column u if v hears u."""
+    directed: bool
+    """Whether an edge that is added goes one way only."""
+
+    @classmethod
+    def of(cls, topology: Topology) -> Self:
+        senders = np.concatenate([each.senders for each in topology.neighbourhoods], dtype=np.int32)
+        starts = np.cumsum([0, *topology.degrees], dtype=np.int32)
+        ones = np.ones(len(senders), np.float32)
+        hears = csr_array((ones, senders, starts), (len(topology), len(topology)))
+        return cls(hears, directed=bool((hears != hears.T).nnz))
+
+    def __len__(self) -> int:
+        return int(self.hears.shape[0])
+
+    @cached_property
+    def tells(self) -> csr_array:
+        return self.hears.T.tocsr() if self.directed else self.hears
+
+    @cached_property
+    def degrees(self) -> Indices:
+        return np.diff(self.hears.indptr).astype(np.intp)
+
+    def senders(self, node: int) -> Indices:
+        return _row(self.hears, node)
+
+    def listeners(self, node: int) -> Indices:
+        return _row(self.tells, node)
+
+    def heard_from(self, nodes: Mask) -> NDArray[Any]:
+        """Return how many of these nodes each node hears."""
+        return np.asarray(self.hears @ nodes.astype(np.float32))
+
+    def mask(self, nodes: Sequence[int] | Indices) -> Mask:
+        mask = np.zeros(len(self), bool)
+        mask[nodes] = True
+        return mask
+
+    def plus(self, edges: Sequence[Edge]) -> "Links":
+        """Return the graph with edges that it lacks, which go both ways unless it is directed."""
+        senders, listeners = np.array(edges, np.int32).reshape(-1, 2).T
+        more = csr_array((np.ones(len(edges), np.float32), (listeners, senders)), self.hears.shape)
+        return Links(self.hears + (more if self.directed else more + more.T), self.directed)
+
+
+def _row(matrix: csr_array, row: int) -> Indices:
+    return np.asarray(matrix.indices[matrix.indptr[row] : matrix.indptr[row + 1]])

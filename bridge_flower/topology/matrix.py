@@ -1,0 +1,182 @@
+"""An adjacency matrix: a cell that is not 0 is an edge from its row to its column."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge_flower.tables import Line
+from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
+
+MAX_MATRIX_NODES = 10_000
+_BLANK = ("", "-", "–", "—")
+
+
+def is_matrix(lines: Sequence[Line], reading: Reading) -> bool:
+    """Tell a matrix from an edge list that has no header, and so at most three columns."""
+    if _named_both_ways(lines) is not None:
+        return True
+    sample = [cells for _, cells in lines[-2 * MAX_TITLE_LINES :]]
+    if 2 * sum(len(cells) > 3 and _is_numbers(cells[1:]) for cells in sample) > len(sample):
+        return True
+    rows = [[weight_in(cell) for cell in cells] for cells in sample if _is_numbers(cells)]
+    if len(rows) not in (2, 3) or any(len(row) != len(rows) or None in row for row in rows):
+        return False
+    values = np.array(rows)
+    if np.isin(values, (0, 1)).all() or (values[:, :2] % 1).any():
+        return True
+    hollow, symmetric = not values.diagonal().any(), (values == values.T).all()
+    if len(rows) == 3 and hollow != symmetric:
+        raise reading.error(
+            0,
+            "these 3 lines may be a matrix, or edges with weights. Put source,target,weight above "
+            "edges, or name the rows and columns of a matrix.",
+        )
+    return bool(hollow and symmetric)
+
+
+def read_matrix(lines: Sequence[Line], directed: bool, reading: Reading) -> nx.Graph:
+    at = _named_both_ways(lines)
+    if at is None:
+        names, rows = _plain_layout(lines, reading)
+        columns = names
+    else:
+        names = [line.cells[0] for line in lines[at + 1 :]]
+        columns = lines[at].cells[-len(names) :]
+        rows = [Line(number, cells[1:]) for number, cells in lines[at + 1 :]]
+    check_side(len(rows), reading)
+    for name, row in zip(names, rows, strict=True):
+        if not name or name in reading.lines:
+            raise reading.error(row.number, f"the name {name!r:.40} is empty or repeated. Mend it.")
+        reading.lines[name] = row.number
+    values = np.array([_values(row, at, len(rows), reading) for at, row in enumerate(rows)])
+    place = {name: column for column, name in enumerate(columns)}
+    values = values[:, [place[name] for name in names]]
+    nodes = list(reading.names(names).values())
+    return matrix_graph(values, nodes, [row.number for row in rows], directed, reading)
+
+
+def check_side(side: int, reading: Reading) -> None:
+    if side > MAX_MATRIX_NODES:
+        raise reading.error(
+            0, f"a matrix may have {MAX_MATRIX_NODES:,} rows, not {side:,}. Use an edge list."
+        )
+
+
+def matrix_graph(
+    values: NDArray[Any],
+    nodes: Sequence[Hashable],
+    lines: Sequence[int],
+    directed: bool,
+    reading: Reading,
+) -> nx.Graph:
+    """Return the graph of a square array. `lines` has the line of each row, or 0."""
+    for row, column in np.argwhere(~((values >= 0) & (values < np.inf)))[:1]:
+        raise reading.error(
+            lines[row],
+            f"the cell from {nodes[row]} to {nodes[column]} is {values[row, column]}. "
+            "Write 0 for no edge, and 1 for an edge.",
+        )
+    linked = np.asarray(values != 0)
+    if len(loops := np.flatnonzero(linked.diagonal())):
+        reading.remark(lines[loops[0]], "a self-loop is left out.", len(loops))
+    np.fill_diagonal(linked, False)
+    if len(weighted := np.flatnonzero((linked & (values != 1)).any(1))):
+        reading.remark(lines[weighted[0]], "weights are not used: all but 0 are edges alike.")
+    if not directed and (one_way := linked & ~linked.T).any():
+        row, column = np.unravel_index(one_way.argmax(), linked.shape)
+        if directed := bool(np.triu(linked).any() and np.tril(linked).any()):
+            remark = f"{nodes[column]} hears {nodes[row]} and not the reverse, so it is directed."
+        else:
+            remark = "one triangle is empty, so edges go both ways. If not, set directed=true."
+        reading.remark(lines[row], remark)
+    edges = linked if directed else np.triu(linked | linked.T)
+    reading.check_size(len(nodes), int(np.count_nonzero(edges)), directed)
+    graph = nx.empty_graph(nodes, nx.DiGraph if directed else nx.Graph)
+    for node, row in zip(nodes, edges, strict=True):
+        graph.add_edges_from((node, nodes[column]) for column in np.flatnonzero(row).tolist())
+    return graph
+
+
+def _named_both_ways(lines: Sequence[Line]) -> int | None:
+    """Return the line that names the columns as the rows below it are named, in any order."""
+    for at, (_, cells) in enumerate(lines[:MAX_TITLE_LINES]):
+        count = len(lines) - at - 1
+        if count < 2 or len(cells) not in (count, count + 1):
+            continue
+        rows, names = [line.cells for line in lines[at + 1 :]], set(cells[-count:])
+        if len(names) < count or names != {row[0] for row in rows}:
+            continue
+        # Numbers alone could be a few edges, or a matrix without names, that happen to fit.
+        if weight_in(cells[0]) is None and (count > 2 or all(_is_numbers(r[1:]) for r in rows)):
+            return at
+        if len(cells) == count < max(map(len, rows)):
+            return at
+    return None
+
+
+def _plain_layout(lines: Sequence[Line], reading: Reading) -> tuple[list[str], list[Line]]:
+    """Return names and rows, where only the rows are named, or only the columns, or neither."""
+    width = Counter(len(cells) for _, cells in lines[-MAX_TITLE_LINES:][::-1]).most_common(1)[0][0]
+    start = next(
+        (at for at, (_, cells) in enumerate(lines) if len(cells) > 2 and _is_numbers(cells[1:])),
+        max(0, len(lines) - width),
+    )
+    above, rows = [*lines[:start]], [*lines[start:]]
+    first = rows[0].cells
+    # As pandas numbers the columns, with an empty corner if the rows are named too.
+    numbered = [cell for cell in first if cell] in (
+        [str(n) for n in range(origin, origin + width - (not first[0]))] for origin in (0, 1)
+    )
+    if numbered and len(rows) == width + bool(first[0]):
+        above.append(rows.pop(0))
+    labels = [cells[0] for _, cells in rows]
+    header = above[-1].cells if above else []
+    if len(rows) == width - 1 and len(set(labels)) == len(rows):
+        names, rows = labels, [Line(number, cells[1:]) for number, cells in rows]
+        if not set(header).isdisjoint(names) and (odd := set(names) - set(header)):
+            row = min(map(names.index, odd))
+            raise reading.error(
+                rows[row].number, f"no column is named {names[row]!r:.40}. Name both alike."
+            )
+    elif len(rows) != width or not _is_numbers(labels):
+        raise reading.error(
+            rows[0].number,
+            f"{len(rows)} rows of {width} cells are no square matrix. Look for a missing row, or "
+            "if these are edges, name their columns in a header such as source,target,weight,time.",
+        )
+    elif len(header) == width:
+        names = header
+        reading.remark(above.pop().number, "taken for the names of the nodes.")
+    else:
+        names = [str(node) for node in range(width)]
+    for line in above:
+        reading.remark(line.number, "taken for a title, and left out.")
+    for at, (number, cells) in enumerate(rows):
+        # Without names on both edges, nothing shows which cell a short row lacks.
+        if len(cells) < len(rows) - (at == len(rows) - 1):
+            raise reading.error(
+                number, f"it has {len(cells)} of {len(rows)} cells. Write 0 in each empty one."
+            )
+    return names, rows
+
+
+def _values(row: Line, diagonal: int, count: int, reading: Reading) -> NDArray[np.float64]:
+    number, cells = row
+    if len(cells) > count:
+        raise reading.error(number, f"it has {len(cells)} values for {count} nodes. Remove some.")
+    cells = cells + [""] * (count - len(cells))
+    weights = {cell: 0.0 if cell in _BLANK else weight_in(cell) for cell in set(cells)}
+    if None in weights.values():
+        cell = next(cell for cell in cells if weights[cell] is None)
+        raise reading.error(number, f"{cell!r:.40} is no number. Write 0, or 1 for an edge.")
+    if "" in weights and (empty := cells.count("") - (not cells[diagonal])):
+        reading.remark(number, "an empty cell means no edge.", empty)
+    return np.array(list(map(weights.__getitem__, cells)), np.float64)
+
+
+def _is_numbers(cells: list[str]) -> bool:
+    return all(cell in _BLANK or weight_in(cell) is not None for cell in cells[:100])

@@ -1,0 +1,93 @@
+"""What the readers of graph files share: limits, names, and remarks that name a line."""
+
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+import networkx as nx
+
+from bridge_flower.common import ConfigError
+from bridge_flower.tables import number_in
+from bridge_flower.topology.families import MAX_EDGES
+
+MAX_NODES = 100_000
+MAX_TITLE_LINES = 20
+
+_KEY = "bridge-flower"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@dataclass
+class Reading:
+    """One file as it is read. It stays with the graph, for later messages."""
+
+    path: Path
+    remarks: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """What was passed over or assumed: its first line or 0, and how often."""
+    lines: dict[str, int] = field(default_factory=dict)
+    """The line on which each node is first named."""
+
+    def remark(self, line: int, text: str, times: int = 1) -> None:
+        first, count = self.remarks.get(text, (line, 0))
+        self.remarks[text] = first, count + times
+
+    def error(self, line: int, text: str) -> ConfigError:
+        return ConfigError(f"{self.place(line)}: {text}")
+
+    def place(self, line: int) -> str:
+        return f"{self.path}, line {line}" if line else str(self.path)
+
+    def check_size(self, nodes: int, edges: int, directed: bool) -> None:
+        """Allow as many directed edges as the largest undirected graph has in a run's folder."""
+        for count, what, limit in (
+            (nodes, "nodes", MAX_NODES),
+            (edges, "edges", MAX_EDGES << directed),
+        ):
+            if count > limit:
+                raise self.error(0, f"it has {count:,} {what}, and the limit is {limit:,}.")
+
+    def names(self, texts: Iterable[str]) -> dict[str, Hashable]:
+        """Return the node for each name: an integer if all of them spell one, and else the text."""
+        texts = list(texts)
+        for text in texts:
+            # Results could not be saved under these.
+            if text == "__metadata__" or re.search(r"[\x00-\x1f\ufffe\uffff]", text):
+                raise self.error(self.lines.get(text, 0), f"{text!r:.40} cannot name a node.")
+        integers = all(map(_INTEGER.fullmatch, texts))
+        return {text: int(text) if integers else text for text in texts}
+
+    def finish(self, graph: nx.Graph) -> nx.Graph:
+        if not len(graph):
+            raise self.error(0, "it holds no graph. Write an edge on each line, as alice,bob.")
+        graph.graph[_KEY] = self
+        return graph
+
+
+def remarks_on(graph: nx.Graph) -> list[str]:
+    """Return a warning for each thing that was passed over or assumed in the graph's file."""
+    if not isinstance(reading := graph.graph.get(_KEY), Reading):
+        return []
+    return [
+        f"{reading.place(line)}{f' (and {count - 1:,} more)' * (count > 1)}: {text}"
+        for text, (line, count) in reading.remarks.items()
+    ]
+
+
+def described(graph: nx.Graph, node: Hashable) -> str:
+    """Return a node's name, with its line if the graph came from a table."""
+    reading = graph.graph.get(_KEY)
+    line = isinstance(reading, Reading) and reading.lines.get(str(node))
+    return f"{node} (line {line})" if line else str(node)
+
+
+@lru_cache(maxsize=4096)
+def weight_in(cell: str) -> float | None:
+    """Return a cell's number, with true and false as 1 and 0, or None if it holds none."""
+    if (word := cell.lower()) in ("true", "false", "yes", "no"):
+        return float(word in ("true", "yes"))
+    try:
+        return number_in(cell)
+    except ValueError:
+        return None
