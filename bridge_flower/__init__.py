@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         BridgeM,
         BridgeT,
     )
+    from bridge_flower.lab.check import check
     from bridge_flower.runtime.saved_model import load_model
     from bridge_flower.runtime.simulate import simulate
     from bridge_flower.tasks.torch_task import TorchTask
@@ -35,6 +36,7 @@ _HOMES = {
     "attack_mod": "flower.dropin.attack_mod",
     "bridge_mod": "flower.dropin.bridge_mod",
     "load_model": "runtime.saved_model",
+    "check": "lab.check",
     "simulate": "runtime.simulate",
 }
 
@@ -50,6 +52,7 @@ __all__ = [
     "TorchTask",
     "attack_mod",
     "bridge_mod",
+    "check",
     "load_model",
     "rules",
     "simulate",

@@ -39,8 +39,8 @@ def idle_keys(
     config: Config, algorithm: Algorithm, named_graph: bool, has_scale: bool
 ) -> Iterator[str]:
     """Warn of each key that was changed, but that another key leaves without effect."""
-    used = FAMILIES[config.topology].keys if named_graph else ()
-    idle = {key: "this topology" for f in FAMILIES.values() for key in f.keys if key not in used}
+    yield from idle_graph_keys(config, named_graph)
+    idle = {}
     if not has_scale:
         idle["attack_scale"] = f"attack={config.attack}"
     if config.attack == "none":
@@ -71,6 +71,13 @@ def _unread_keys(config: Config) -> list[str]:
         return [*of_tables, "image_size", *["test_share"] * (not config.task)]
     suffix = Path(config.dataset).suffix.lower()
     return {".npz": [*of_tables, "image_size"], ".csv": ["image_size"]}.get(suffix, [])
+
+
+def idle_graph_keys(config: Config, named: bool) -> Iterator[str]:
+    used = FAMILIES[config.topology].keys if named else ()
+    for key in dict.fromkeys(key for family in FAMILIES.values() for key in family.keys):
+        if key not in used and _changed(config, key):
+            yield f"{spelled(key)} has no effect with this topology."
 
 
 def _changed(config: Config, key: str) -> bool:

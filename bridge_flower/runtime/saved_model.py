@@ -18,7 +18,7 @@ MODULE = "module.safetensors"
 
 
 def write_module(plan: Plan, models: Mapping[int, Vector], folder: Path) -> None:
-    """Save the data's scaling and the module's untrained state: once, and a node's if it differs."""
+    """Save the data's scaling and the module's untrained state: once, and any that differs."""
     tensors: dict[str, Any] = {f"scaling/{name}": v for name, v in plan.task.data.scaling.items()}
     about = {"format": str(FORMAT)}
     if plan.config.task:

@@ -7,7 +7,10 @@ import tomli_w
 from bridge_flower.runtime.app_keys import changed_keys
 from bridge_flower.runtime.config import FIELDS, Config
 
-_BUNDLED = "Made by `make generated` from bridge_flower/runtime/config.py. Override keys with `flwr run -c`."
+_BUNDLED = (
+    "Made by `make generated` from bridge_flower/runtime/config.py. "
+    "Override keys with `flwr run -c`."
+)
 _USERS = (
     "Run it by `bridge-flower run` or `flwr run`, with this folder's path. Give files by their\n"
     "# full paths: `flwr run` does not start from your working directory."

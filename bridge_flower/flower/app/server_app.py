@@ -50,6 +50,6 @@ def _main(grid: AskedGrid, context: Context) -> None:
 
 def _log(plan: Plan, row: Row) -> None:
     logger.info(
-        f"Round {row.round}: mean {plan.worded(row.accuracy)}, worst {plan.worded(row.accuracy_min)}, "
-        f"consensus distance {row.consensus_distance:.3g}"
+        f"Round {row.round}: mean {plan.worded(row.accuracy)}, "
+        f"worst {plan.worded(row.accuracy_min)}, consensus distance {row.consensus_distance:.3g}"
     )

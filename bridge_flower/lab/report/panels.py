@@ -46,7 +46,7 @@ class Series:
         return np.array([run.last(column) for run in self.measured])
 
     def curves(self, column: str) -> Vector:
-        """Return a row for each seed. All end with the shortest, so that none is left to flatter."""
+        """Return a row for each seed. All end with the shortest, lest a survivor flatter."""
         length = min(len(run.rows) for run in self.measured)
         rows = [[getattr(row, column) for row in run.rows[:length]] for run in self.measured]
         return np.array(rows, float)
