@@ -21,8 +21,8 @@ def init(
     from bridge_flower.runtime.config_text import parse_assignments
 
     with plain_errors():
-        plan = write_starter(folder.expanduser(), parse_assignments(assignments or []))
+        description = write_starter(folder.expanduser(), parse_assignments(assignments or []))
     app, out = (shlex.quote(str(path)) for path in (folder, folder / "first-run"))
-    print(plan.describe())
+    print(description)
     print(f"The model is in {folder / TASK_FILE}, and the keys in {folder / 'pyproject.toml'}.")
     print(f"Next:\n  bridge-flower run {app} out={out}\n  bridge-flower report {out}")

@@ -12,15 +12,15 @@ import numpy as np
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.app_file import app_file
 from bridge_flower.runtime.config import make_config
-from bridge_flower.runtime.plan import Plan, make_plan
+from bridge_flower.runtime.plan import make_plan
 from bridge_flower.topology.families import FAMILIES
 
 TASK_FILE, EXAMPLE_FILE = "my_task.py", "rings.csv"
 _KEYS = {"nodes": 20, "rounds": 300}
 
 
-def write_starter(folder: Path, given: Mapping[str, Any]) -> Plan:
-    """Write an app with these keys, once it is known to run. Return the plan that showed it."""
+def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
+    """Write an app with these keys, once it is known to run. Return what it will run."""
     if "task" in given or "model" in given:
         raise ConfigError(f"The app's model goes in its {TASK_FILE}. Leave task and model out.")
     task = Path(__file__).with_name("starter_task.py")
@@ -37,7 +37,7 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> Plan:
                 Path(draft, EXAMPLE_FILE).write_text(_rings())
                 keys = {"dataset": folder / EXAMPLE_FILE, "label": "ring"} | keys
                 trial["dataset"] = Path(draft, EXAMPLE_FILE)
-            plan = make_plan(make_config(keys, trial))
+            description = make_plan(make_config(keys, trial)).describe()
             config = make_config(keys, {"task": f"{Path(TASK_FILE).stem}:task"})
             name = re.sub("[^a-z0-9]+", "-", folder.absolute().name.lower()).strip("-")[:24]
             text = app_file(config, name if name[:1].isalpha() else f"app{name}")
@@ -47,7 +47,7 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> Plan:
                 shutil.copyfile(file, folder / file.name)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder} ({error.strerror}). Choose another.") from None
-    return plan
+    return description
 
 
 def _rings(samples: int = 1500) -> str:

@@ -1,5 +1,6 @@
 """A real SuperNode of the bundled app: one node, with its own data and its own folder."""
 
+from functools import partial
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
@@ -35,7 +36,9 @@ def train(message: Message, context: Context) -> Message:
             logger.warning(warning)
     if not folder.finished:
         if "wiring" in note:
-            run_device(plan, Wiring.read(note["wiring"]), site.endpoint(), folder, _log)
+            run_device(
+                plan, Wiring.read(note["wiring"]), site.endpoint(), folder, partial(_log, plan)
+            )
         else:
             _exchange(plan, folder, message, reply)
     reply.content[ROWS] = seal(table_of(folder.rows()))
@@ -67,7 +70,7 @@ def _exchange(plan: Plan, folder: RunFolder, message: Message, reply: Message) -
             host.step(device.heard)
             if course.wants_row(host.clock.round):
                 course.add(device.row())
-                _log(course.rows[-1])
+                _log(plan, course.rows[-1])
         course.save(device.snapshot())
         if course.over:
             conclude(course, device)
@@ -80,5 +83,5 @@ def _clock(note: Any) -> Clock | None:
     return Clock(*note["clock"]) if "clock" in note else None
 
 
-def _log(row: Row) -> None:
-    logger.info("Round %d: accuracy %.1f%%", row.round, 100 * row.accuracy)
+def _log(plan: Plan, row: Row) -> None:
+    logger.info("Round %d: %s", row.round, plan.worded(row.accuracy))
