@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,7 @@ from bridge_flower.cli.arguments import ConfigArguments, config_in
 from bridge_flower.cli.exits import plain_errors, stop
 
 _EXITS = {"holds": 0, "fails": 1, "unknown": 3}
-_START_UP_SECONDS = 0.6
+_START_UP_SECONDS = 1.0
 """What Python takes of the time limit, to start and to end."""
 
 
@@ -38,12 +39,14 @@ def check(
         # Imported here so that --help need not wait for it.
         from bridge_flower.lab.check import check_config, deadline_for
 
-        deadline = deadline_for(time_limit, started)
+        deadline = deadline_for(time_limit, time.monotonic() - started)
         try:
             report = check_config(config_in(arguments), None, deadline, picture or _free_name())
         except ChildProcessError as error:
             stop(f"Error: {error}", _EXITS["unknown"])
-    print(json.dumps(report.as_dict()) if as_json else report)
+    text = json.dumps(report.as_dict()) if as_json else str(report)
+    encoding = sys.stdout.encoding  # which may lack the letters of a node's name
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     raise typer.Exit(_EXITS[report.verdict])
 
 

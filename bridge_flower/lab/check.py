@@ -41,18 +41,19 @@ def check(
     The keys are those of `simulate`, and `topology` may be a networkx graph. No data is loaded.
     `picture` names a new file for a drawing. Bad keys raise `ConfigError`.
     """
-    deadline = deadline_for(time_limit, time.monotonic())
+    deadline = deadline_for(time_limit)
     graph = keys.pop("topology") if isinstance(keys.get("topology"), nx.Graph) else None
     return check_config(config_of(keys), graph, deadline, Path(picture) if picture else None)
 
 
-def deadline_for(time_limit: float, started: float) -> float:
+def deadline_for(time_limit: float, spent: float = 0.0) -> float:
+    """Return when to stop. However much of the limit start-up has spent, half is left to work."""
     if not (isinstance(time_limit, int | float) and 0 < time_limit <= MAX_SECONDS):
         raise ConfigError(
             f"The time limit is {time_limit!r:.40}. Give seconds, above 0 and up to "
             f"{MAX_SECONDS:,.0f}."
         )
-    return started + time_limit - min(_WIND_UP_SECONDS, time_limit / 5)
+    return time.monotonic() + max(time_limit - spent - _WIND_UP_SECONDS, time_limit / 2)
 
 
 def check_config(
@@ -88,7 +89,7 @@ def _findings(
     warnings = list(idle_graph_keys(config, named=graph is None))
     graph = named_graph(config, needed) if graph is None else graph
     topology = numbered(config, graph)
-    names, links = topology.names, Links.of(topology)
+    names, links = topology.names, Links.of(topology, graph.is_directed())
     yield {
         "reason": "the time ran out. Raise the time limit",
         "nodes": len(links),
@@ -108,9 +109,10 @@ def _findings(
     known = {"holds": {"largest_b": b}, "fails": {"fails_from_b": b}, "unknown": {}}[verdict]
     yield {"verdict": verdict, "reason": reason, "witness": witness} | known
 
-    edges = mend(links, b, needed, share(0.5, before_picture)) if split else None
+    unfit = split or min(topology.degrees) < needed
+    edges = mend(links, b, needed, share(0.5, before_picture)) if unfit else None
     if edges:
-        yield {"add_edges": [(names[u], names[v]) for u, v in edges], "add_edges_verified": True}
+        yield {"add_edges": [(names[u], names[v]) for u, v in edges]}
 
     if picture:
         figure, file = draw_check(links, names, b, needed, answer, edges or []), io.BytesIO()

@@ -100,9 +100,12 @@ def _layout(links: Links, group: Indices, split: Split | None) -> Vector:
     if not split:
         return _spread(links)
     places = np.zeros((len(links), 2))
-    for number, centre in enumerate([(0, -1.5), (0, 1.2), (-1.5, 0), (1.5, 0)]):
+    for number, centre in enumerate([(0, -1.5), (0, 1.2), (-1.7, 0), (1.7, 0)]):
         if len(nodes := np.flatnonzero(group == number)):
-            places[nodes] = centre + _disc(len(nodes)) * (1 if number > 1 else 0.4)
+            disc = centre + _disc(len(nodes)) * (1 if number > 1 else 0.4)
+            # Those that hear most outsiders face the gap, so that their edges cross no side.
+            outward = nodes[np.argsort(-links.heard_from(group != number)[nodes], kind="stable")]
+            places[outward] = disc[np.argsort(np.linalg.norm(disc, axis=1))]
     return places
 
 

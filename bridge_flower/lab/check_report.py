@@ -30,7 +30,7 @@ class GraphReport:
     fails_from_b: int | None = None
     """The least b that is proved to fail."""
     add_edges: list[tuple[Hashable, Hashable]] | None = None
-    add_edges_verified: bool = False
+    """Edges with which it is proved to hold, and each node has enough neighbours."""
     picture: str | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -46,7 +46,7 @@ class GraphReport:
             edges = f"{self.edges:,} {'directed ' * bool(self.directed)}edges"
             yield f"{self.algorithm} with b={b}, on {self.nodes:,} nodes and {edges}"
         if short := self.short_of_neighbours:
-            counts = _some([f"{name} has {count}" for name, count in short])
+            counts = _some([f"node {name} has {count}" for name, count in short])
             yield f"Neighbours: a run is refused. Each node needs {self.min_neighbours}; {counts}."
         elif short is not None:
             yield f"Neighbours: each node has the {self.min_neighbours} that it needs."
@@ -65,9 +65,9 @@ class GraphReport:
         if self.add_edges:
             mark = "->" if self.directed else "--"
             added = _some([f"{sender} {mark} {node}" for sender, node in self.add_edges], 30)
-            yield f"Edges to add ({len(self.add_edges):,}, verified to mend it): {added}"
-        elif self.nodes and self.nodes <= 3 * b:
-            yield f"No edges can mend it: b={b} needs {3 * b + 1} nodes or more."
+            yield f"Edges to add ({len(self.add_edges):,}, proved to mend it): {added}"
+        elif self.nodes and self.nodes < (least := max(3 * b, self.min_neighbours) + 1):
+            yield f"No edges can mend it: {self.algorithm} with b={b} needs {least} nodes or more."
         elif self.verdict == "fails":
             yield "Edges to add: none were found in time. Raise the time limit."
         if self.picture:

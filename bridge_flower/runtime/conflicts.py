@@ -74,8 +74,9 @@ def _unread_keys(config: Config) -> list[str]:
 
 
 def idle_graph_keys(config: Config, named: bool) -> Iterator[str]:
-    used = FAMILIES[config.topology].keys if named else ()
-    for key in dict.fromkeys(key for family in FAMILIES.values() for key in family.keys):
+    used = FAMILIES[config.topology].keys if named else ("directed",)
+    shaping = dict.fromkeys(key for family in FAMILIES.values() for key in family.keys)
+    for key in [*shaping, "directed"]:
         if key not in used and _changed(config, key):
             yield f"{spelled(key)} has no effect with this topology."
 

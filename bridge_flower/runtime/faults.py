@@ -1,6 +1,7 @@
 """From a config to its adversary."""
 
 import re
+import unicodedata
 from typing import Any
 
 from bridge_flower.attacks import find_attack
@@ -80,4 +81,5 @@ def _faulty(config: Config, topology: Topology) -> list[int]:
 
 
 def _pieces(text: str) -> tuple[str, ...]:
+    text = unicodedata.normalize("NFC", text)
     return tuple(filter(None, (piece.strip("[]'\" ") for piece in re.split("[,;]", text))))

@@ -16,9 +16,8 @@ def own_graph(config: Config, graph: nx.Graph | None) -> nx.Graph | None:
     """Return the graph that was given, or else the config's file, or None if it names a family."""
     if graph is None and config.topology not in FAMILIES:
         graph = read_graph(Path(config.topology), config.directed)
-    if config.directed and not (isinstance(graph, nx.Graph) and graph.is_directed()):
-        what = config.topology if graph is None else "this graph says that it"
-        raise ConfigError(f"directed cannot be honoured: {what} is undirected. Leave it out.")
+    if config.directed and graph is not None and not graph.is_directed():
+        raise ConfigError("directed cannot be honoured: this graph is undirected. Leave it out.")
     return graph
 
 

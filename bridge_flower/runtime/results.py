@@ -70,7 +70,7 @@ class RunFolder:
         keys = plan.config.keys() | {"out": "", "resume": ""}
         if plan.own_graph:
             keys["topology"] = str(self.path / GRAPH)
-            write_graph(plan.topology, self.path / GRAPH)
+            write_graph(plan.topology, self.path / GRAPH, plan.config.directed)
         with self._open("config.toml", "xb") as file:
             tomli_w.dump(keys, file)
 

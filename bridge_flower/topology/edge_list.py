@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from bridge_flower.tables import Line
+from bridge_flower.tables import Line, number_in
 from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
 
 _SOURCE = {"source", "src", "from", "sender", "origin", "start", "tail", "parent"}
 _TARGET = {"target", "dst", "dest", "destination", "to", "receiver", "end", "head", "child"}
 _EITHER = {"node", "vertex", "id", "name", "peer", "neighbour", "neighbor", "endpoint", "site"}
 _WEIGHT = {"weight", "weights", "w", "value", "connected"}
+_WHOLE_FLOAT = r"-?\d{1,15}[.,]0+|-?\d\.\d+e\+0\d"
 _ADD_HEADER = "Put a header such as source,target above the edges."
 
 
@@ -49,6 +50,8 @@ def read_edge_list(lines: Sequence[Line], directed: bool, reading: Reading) -> n
         for line in lines[start:]
         if line.cells != columns.header
     ]
+    if whole := _whole_numbers({name for _, u, v, _ in edges for name in (u, v)}):
+        edges = [(number, whole[u], whole[v], present) for number, u, v, present in edges]
     for number, source, target, _ in edges:
         reading.lines.setdefault(source, number)
         reading.lines.setdefault(target, number)
@@ -58,6 +61,8 @@ def read_edge_list(lines: Sequence[Line], directed: bool, reading: Reading) -> n
     repeated = "a repeated edge counts once."
     if not directed:
         repeated += " If edges go one way only, set directed=true."
+        if "Directed" in lines[-1].cells[2:]:  # as Gephi marks them
+            reading.remark(lines[-1].number, "edges go both ways, unless you set directed=true.")
     for number, source, target, present in edges:
         if not present:
             reading.remark(number, "a weight of 0 means no edge.")
@@ -100,6 +105,16 @@ def _edge(line: Line, columns: Columns, reading: Reading) -> tuple[str, str, boo
     if value != 0 and value != 1:
         reading.remark(number, f"column {weight + 1} is taken for weights, which are not used.")
     return cells[source], cells[target], value != 0
+
+
+def _whole_numbers(names: set[str]) -> dict[str, str]:
+    """If all names are integers, and some as pandas or NumPy write floats, spell them plainly."""
+    floats = {name for name in names if re.fullmatch(_WHOLE_FLOAT, name)}
+    if not floats or not all(map(_is_integer, names - floats)):
+        return {}
+    if any(number_in(name) % 1 for name in floats):
+        return {}
+    return {name: f"{number_in(name):.0f}" if name in floats else name for name in names}
 
 
 def _first_edge(lines: Sequence[Line], reading: Reading) -> tuple[int, Columns]:

@@ -1,6 +1,7 @@
 """Graphs on disk."""
 
 import re
+import unicodedata
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -12,8 +13,8 @@ from bridge_flower.tables import check_size, read_text, split_table
 from bridge_flower.topology.edge_list import header_in, read_edge_list
 from bridge_flower.topology.families import MAX_EDGES
 from bridge_flower.topology.graph import Topology
-from bridge_flower.topology.matrix import check_side, is_matrix, matrix_graph, read_matrix
-from bridge_flower.topology.reading import Reading
+from bridge_flower.topology.matrix import check_side, matrix_graph, matrix_lines, read_matrix
+from bridge_flower.topology.reading import SHEET_ERROR, Reading
 
 SUFFIX = ".graphml"
 """Of the graph in a run's folder."""
@@ -23,7 +24,7 @@ MAX_GRAPHML_BYTES = 1_000_000_000
 
 # Some of these would pass for an edge list, and mean something else.
 _FOREIGN = ".adjlist .dot .gexf .gv .gz .json .mtx .net .npz .ods .toml .xls .xlsx .yaml .zip"
-_COMMENT = re.compile(r'^[ \t]*(?:#|%|//).*|[ \t]#[ \t][^"\n,;\t]*$', re.MULTILINE)
+_COMMENT = re.compile(rf'(?m)^[ \t]*(?!{SHEET_ERROR})(?:#|%|//).*|[ \t]#[ \t][^"\n,;\t]*$')
 _UNREADABLE = (OSError, ParseError, nx.NetworkXError, LookupError, ValueError, TypeError)
 
 
@@ -48,8 +49,11 @@ def read_graph(path: Path, directed: bool = False) -> nx.Graph:
     return reading.finish(graph)
 
 
-def write_graph(topology: Topology, path: Path) -> None:
+def write_graph(topology: Topology, path: Path, directed: bool = False) -> None:
+    """Write GraphML, undirected if every edge goes both ways and `directed` is not asked for."""
     graph = topology.graph()
+    if not directed and all(graph.has_edge(v, u) for u, v in graph.edges):
+        graph = graph.to_undirected()
     # Read back as integers, names such as "7" would be sorted, and so numbered differently.
     graph.graph["text_names"] = not all(isinstance(name, int) for name in topology.names)
     nx.write_graphml(graph, path)
@@ -59,11 +63,13 @@ def _table(path: Path, directed: bool, reading: Reading) -> nx.Graph:
     text = read_text(path, MAX_TEXT_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     if (count := text.count("\n")) > (limit := MAX_EDGES << directed):
         raise reading.error(0, f"it has {count:,} lines, and the limit is {limit:,}.")
+    # Names that look the same are the same, however they were typed.
+    text = unicodedata.normalize("NFC", text.replace("\xa0", " "))
     lines = list(split_table(_COMMENT.sub("", text) if re.search("[#%/]", text) else text, path))
     if not lines:
         return nx.Graph()
-    matrix = not header_in(lines) and is_matrix(lines, reading)
-    graph = (read_matrix if matrix else read_edge_list)(lines, directed, reading)
+    matrix = None if header_in(lines) else matrix_lines(lines, reading)
+    graph = (read_matrix if matrix else read_edge_list)(matrix or lines, directed, reading)
     for name, line in reading.lines.items():
         if name.startswith(("#", "%", "//")) and re.search(f"(?m)^ *{re.escape(name)}", text):
             raise reading.error(line, f"{name!r:.40} is a node, and starts a comment. Quote it.")

@@ -15,7 +15,38 @@ MAX_MATRIX_NODES = 10_000
 _BLANK = ("", "-", "–", "—")
 
 
-def is_matrix(lines: Sequence[Line], reading: Reading) -> bool:
+def matrix_lines(lines: list[Line], reading: Reading) -> list[Line] | None:
+    """Return the lines of a matrix, with any names first and no notes, or None if it is none."""
+    if _named_both_ways(lines) is None:
+        for at in range(min(MAX_TITLE_LINES, len(lines) - 3)):
+            if tidied := _tidied(lines[at:], reading):
+                return tidied
+    return lines if _is_matrix(lines, reading) else None
+
+
+def _tidied(lines: list[Line], reading: Reading) -> list[Line] | None:
+    """Find the rows' names in any column. Put it first, and drop the columns that name no row."""
+    (number, header), count = lines[0], len(lines) - 1
+    if len(header) <= count or max(len(cells) for _, cells in lines) > len(header):
+        return None
+    rows = [cells + [""] * (len(header) - len(cells)) for _, cells in lines]
+    for first, title in enumerate(header):
+        if weight_in(title) is not None or len(names := {row[first] for row in rows[1:]}) < count:
+            continue
+        if len(kept := [c for c, name in enumerate(header) if name in names]) != count:
+            continue
+        for c in sorted(set(range(len(header))) - {first, *kept}):
+            if any(cells := [row[c] for row in rows[1:]]) and _is_numbers(cells):
+                raise reading.error(number, f"no row is named {header[c]!r:.40}. Name both alike.")
+            reading.remark(number, f"column {header[c]!r:.40} names no row, and is left out.")
+        return [
+            Line(line.number, [row[c] for c in (first, *kept)])
+            for line, row in zip(lines, rows, strict=True)
+        ]
+    return None
+
+
+def _is_matrix(lines: Sequence[Line], reading: Reading) -> bool:
     """Tell a matrix from an edge list that has no header, and so at most three columns."""
     if _named_both_ways(lines) is not None:
         return True
@@ -142,7 +173,7 @@ def _plain_layout(lines: Sequence[Line], reading: Reading) -> tuple[list[str], l
             raise reading.error(
                 rows[row].number, f"no column is named {names[row]!r:.40}. Name both alike."
             )
-    elif len(rows) != width or not _is_numbers(labels):
+    elif len(rows) != width or not any(_is_numbers([label]) for label in labels):
         raise reading.error(
             rows[0].number,
             f"{len(rows)} rows of {width} cells are no square matrix. Look for a missing row, or "

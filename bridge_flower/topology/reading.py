@@ -1,6 +1,7 @@
 """What the readers of graph files share: limits, names, and remarks that name a line."""
 
 import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,9 +15,13 @@ from bridge_flower.topology.families import MAX_EDGES
 
 MAX_NODES = 100_000
 MAX_TITLE_LINES = 20
+SHEET_ERROR = r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)"
 
 _KEY = "bridge-flower"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# Results could not be saved under the first two. The others stand for an arrow, or for no value.
+_NO_NAME = re.compile(rf"[\x00-\x1f\ufffe\uffff]|^(?:__metadata__|[-–—<=>→↔]+|{SHEET_ERROR})$")
+_MISSING = {"n/a", "na", "nan", "none", "null", "?"}
 
 
 @dataclass
@@ -50,11 +55,17 @@ class Reading:
 
     def names(self, texts: Iterable[str]) -> dict[str, Hashable]:
         """Return the node for each name: an integer if all of them spell one, and else the text."""
-        texts = list(texts)
+        texts, seen, twins = list(texts), dict[str, str](), ""
         for text in texts:
-            # Results could not be saved under these.
-            if text == "__metadata__" or re.search(r"[\x00-\x1f\ufffe\uffff]", text):
-                raise self.error(self.lines.get(text, 0), f"{text!r:.40} cannot name a node.")
+            line = self.lines.get(text, 0)
+            if _NO_NAME.search(text):
+                raise self.error(line, f"{text!r:.40} cannot name a node. Replace or remove it.")
+            plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+            if plain in _MISSING:
+                self.remark(line, f"{text!r} is taken for a node, not for a missing value.")
+            if (twin := seen.setdefault(plain, text)) != text:
+                twins = twins or f"{text!r:.40} and {twin!r:.40}"
+                self.remark(line, f"{twins} count as two nodes. If they are one, spell them alike.")
         integers = all(map(_INTEGER.fullmatch, texts))
         return {text: int(text) if integers else text for text in texts}
 

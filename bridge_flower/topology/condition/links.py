@@ -21,15 +21,15 @@ class Links:
     hears: csr_array
     """Has a 1 in row v and column u if v hears u."""
     directed: bool
-    """Whether an edge that is added goes one way only."""
+    """If not, every edge goes both ways."""
 
     @classmethod
-    def of(cls, topology: Topology) -> Self:
+    def of(cls, topology: Topology, directed: bool) -> Self:
         senders = np.concatenate([each.senders for each in topology.neighbourhoods], dtype=np.int32)
         starts = np.cumsum([0, *topology.degrees], dtype=np.int32)
         ones = np.ones(len(senders), np.float32)
         hears = csr_array((ones, senders, starts), (len(topology), len(topology)))
-        return cls(hears, directed=bool((hears != hears.T).nnz))
+        return cls(hears, directed)
 
     def __len__(self) -> int:
         return int(self.hears.shape[0])

@@ -13,13 +13,13 @@ from bridge_flower.topology.condition.splits import Split
 
 
 def mend(links: Links, b: int, min_neighbours: int, deadline: float) -> list[Edge] | None:
-    """Return edges that also give each node `min_neighbours`, as far as there are nodes.
+    """Return edges that also give each node `min_neighbours`.
 
     None means that no edges can help. They are few if time allows, but not always the fewest.
     """
-    if len(links) <= 3 * b:
+    if len(links) <= max(3 * b, min_neighbours):
         return None
-    needed = _up_to_degree(links, min(max(min_neighbours, 2 * b + bool(b)), len(links) - 1))
+    needed = _up_to_degree(links, max(min_neighbours, 2 * b + bool(b)))
     links = links.plus(needed)
     sure = edges_for_growth(links, b)
     found = _split_by_split(links, b, len(sure), share(0.7, deadline))
