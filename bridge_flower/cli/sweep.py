@@ -35,11 +35,11 @@ def sweep(
     from bridge_flower.lab.sweep.cluster import check_address
     from bridge_flower.lab.sweep.driver import Sweep
     from bridge_flower.lab.sweep.folder import SweepFolder
-    from bridge_flower.lab.sweep.grid import read_grid
+    from bridge_flower.lab.sweep.grid import read_grid, stem_of
 
     with plain_errors():
         grid = read_grid(file, assignments or [], quick)
-        folder = SweepFolder(out or Path("runs", file.stem + ".quick" * quick))
+        folder = SweepFolder(out or Path("runs", stem_of(file) + ".quick" * quick))
         work = Sweep(grid.title, make_cells(grid, grid.baselines), folder)
         if dry_run:
             sweep_display.list_cells(work)

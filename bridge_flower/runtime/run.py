@@ -68,7 +68,8 @@ def run(plan: Plan, engine: Engine, folder: RunFolder, watch: Watch = lambda row
 def conclude(course: Course, engine: Engine, **entries: float) -> Result:
     models = engine.models()
     plan = course.plan
-    write_module(plan, models, course.folder.path)
+    if not course.folder.brief:
+        write_module(plan, models, course.folder.path)
     found = findings(plan, models, engine.snapshot) | dict(plan.task.data.legend)
     return course.finish(models, **entries, **found)
 

@@ -1,16 +1,18 @@
 """The baselines of a single run, computed once and kept with its report."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
-from bridge_flower.lab.report.study import Study, read_run
-from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, LABELS, baseline_keys
-from bridge_flower.lab.sweep.cells import settle
-from bridge_flower.lab.sweep.folder import FINISHED, SweepFolder
+from bridge_flower.lab.report.study import Run, Study, read_run
+from bridge_flower.lab.sweep.baselines import LABELS, baseline_keys
+from bridge_flower.lab.sweep.cells import Cell, name_of
+from bridge_flower.lab.sweep.folder import SweepFolder
 from bridge_flower.lab.sweep.worker import run_cell
 from bridge_flower.runtime.config import CIRCUMSTANCES, make_config
+from bridge_flower.runtime.config_text import read_keys
 from bridge_flower.runtime.plan import sketch_plan
 
 _LEFT_OUT = CIRCUMSTANCES - {"data-dir", "eval-every", "eval-samples"}
@@ -18,27 +20,42 @@ _LEFT_OUT = CIRCUMSTANCES - {"data-dir", "eval-every", "eval-samples"}
 
 def add_baselines(study: Study, cache: Path, announce: Callable[[str], None]) -> None:
     (run,), folder = study.runs, SweepFolder(cache)
-    if "data" in run.summary.get("identity", {}):
-        study.notes.append("There are no baselines: this device learnt from a file of its own.")
+    if not run.rows:
         return
-    keys = {key: value for key, value in run.keys.items() if key not in _LEFT_OUT}
+    if "node" in run.summary.get("identity", {}) or "run" in run.summary:
+        study.notes.append("There are no baselines: real devices keep their data to themselves.")
+        return
+    stored = read_keys(run.path / "config.toml")
+    keys = {key: value for key, value in stored.items() if key not in _LEFT_OUT}
     if _rate_was_auto(keys):  # then it holds the method's own factor, which is not theirs
         keys["learning-rate"] = "auto"
     for name, label in LABELS.items():
-        cell, _ = settle(baseline_keys(name, keys, keys["nodes"]), baseline=True)
-        if folder.summary(cell)["status"] not in FINISHED:
+        own = baseline_keys(name, keys, run.keys["nodes"])
+        cell = Cell(own, name_of(own), baseline=True)
+        if _fault(read_run(folder.of(cell), own), run):
             announce(label)
-            folder.store(cell, run_cell(cell.keys))
-        if (baseline := read_run(folder.of(cell), cell.keys)).finished:
-            run.baselines.append(baseline)
+            folder.store(cell, run_cell(own))
+        baseline = read_run(folder.of(cell), own)
+        if fault := _fault(baseline, run):
+            study.notes.append(f"The baseline {label} is missing. {fault}")
         else:
-            study.notes.append(f"The baseline {label} is missing. {baseline.summary['message']}")
+            run.baselines.append(baseline)
+
+
+def _fault(baseline: Run, run: Run) -> str:
+    """Say why a run cannot be held against a baseline, if it cannot."""
+    if not baseline.finished:
+        return str(baseline.summary.get("message", baseline.status))
+    ours, theirs = (each.summary.get("identity", {}).get("data") for each in (run, baseline))
+    # Both start from one model, so their first losses differ only if it or the test set does.
+    if ours != theirs or not math.isclose(run.rows[0].loss, baseline.rows[0].loss, rel_tol=1e-4):
+        return "The data or the model has changed since the run."
+    return ""
 
 
 def _rate_was_auto(keys: dict[str, Any]) -> bool:
-    plain = {key: value for key, value in keys.items() if key not in ATTACK_KEYS}
     try:
-        plan = sketch_plan(make_config(plain, {"learning-rate": "auto"}))
+        plan = sketch_plan(make_config(keys, {"learning-rate": "auto"})).with_data()
     except ConfigError:
         return False
     return bool(plan.config.learning_rate == keys["learning-rate"])

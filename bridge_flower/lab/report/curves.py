@@ -42,7 +42,7 @@ def accuracy_by_bytes(panels: Sequence[Panel], looks: Looks) -> Figure:
                 _curve(axes, series, looks, "bytes_sent", "accuracy", panel.metric.scale)
             else:
                 level = mean(series.finals("accuracy")) * panel.metric.scale
-                axes.axhline(level, **looks[series.label] | {"marker": ""})
+                axes.axhline(level, label=series.label, markevery=[], **looks[series.label])
         _accuracy_axis(axes, panel)
         axes.set_xlabel("Bytes sent")
         scalars = axes.secondary_xaxis(
@@ -107,7 +107,7 @@ def _curve(
     # Markers are staggered, so that lines that coincide still show.
     step = max(1, len(drawn) // 5)
     marked = drawn[list(looks).index(series.label) % step :: step].tolist()
-    axes.plot(x, y, markevery=marked, **look)
+    axes.plot(x, y, label=series.label, markevery=marked, **look)
     if len(values) > 1:
         _band(axes, x, values.min(axis=0), values.max(axis=0), look)
     if series.diverged:
@@ -153,5 +153,6 @@ def _finished(
         if len({axes.get_ylabel() for axes in row}) == 1:
             for axes in row[1:]:
                 axes.set_ylabel("")
-    add_legend(figure, _measured(panels), looks)
+    drawn = {line.get_label() for axes in all_axes for line in axes.get_lines()}
+    add_legend(figure, [s for s in _measured(panels) if s.label in drawn], looks)
     return figure

@@ -66,7 +66,7 @@ def draw_graph(run: Run, topology: Topology) -> Figure:
         handles += axes.plot(
             *places[chosen].T, marker, ms=across, mfc=fill, mec=rim, label=label, clip_on=False
         )
-    for node in np.flatnonzero(faulty | flagged | (len(names) <= _ALL_NAMED)):
+    for node in np.flatnonzero(faulty | flagged | (len(names) <= _ALL_NAMED)).tolist():
         x, y = places[node] / np.linalg.norm(places[node]) if dense and len(names) > 1 else (0, 1)
         axes.annotate(
             shortened(names[node], 18),

@@ -47,7 +47,7 @@ class Matrix:
 
     @classmethod
     def of(cls, panels: Sequence[Panel]) -> Self:
-        metric = metric_of(run.summary for p in panels for s in p.series for run in s.runs)
+        metric = metric_of(run for p in panels for s in p.series for run in s.runs)
         columns = [{series.label: series for series in panel.methods} for panel in panels]
         methods = {}
         for label in dict.fromkeys(label for column in columns for label in column):
@@ -77,14 +77,14 @@ def heat_map(matrix: Matrix) -> Figure:
     metric, count = matrix.metric, len(matrix.attacks)
     # The worst cases and the baselines stand a little apart. A baseline meets no attack.
     xs = [*range(count), count + 0.25]
-    ys = [*range(len(matrix.methods))]
-    ys += [len(ys) + 0.25 + place for place in range(len(matrix.baselines))]
-    boxes = [
+    rows = len(matrix.methods)
+    ys = [*range(rows), *(rows + 0.25 + place for place in range(len(matrix.baselines)))]
+    boxes: list[tuple[float, float, float, Entry]] = [
         (x, y, 1, entry)
         for y, entries in enumerate(matrix.methods.values())
         for x, entry in zip(xs, entries, strict=True)
     ]
-    for y, entry in zip(ys[len(matrix.methods) :], matrix.baselines.values(), strict=True):
+    for y, entry in zip(ys[rows:], matrix.baselines.values(), strict=True):
         boxes.append((xs[-1] / 2, y, xs[-1] + 1, entry))
 
     names = [shortened(name, 40) for name in [*matrix.methods, *matrix.baselines]]

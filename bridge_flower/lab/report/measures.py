@@ -1,13 +1,13 @@
 """What the accuracy columns hold, and how figures over seeds are written."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bridge_flower.common import Vector
+from bridge_flower.lab.report.study import Run
 
 NOTHING = "–"
 
@@ -41,8 +41,8 @@ class Metric:
 ACCURACY, R2 = Metric("accuracy", is_share=True), Metric("R²", is_share=False)
 
 
-def metric_of(summaries: Iterable[Mapping[str, Any]]) -> Metric:
-    return R2 if any(summary.get("metric") == "r2" for summary in summaries) else ACCURACY
+def metric_of(runs: Iterable[Run]) -> Metric:
+    return R2 if any(run.regression for run in runs) else ACCURACY
 
 
 def mean(values: Vector) -> float:

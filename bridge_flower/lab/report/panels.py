@@ -14,7 +14,8 @@ from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, LABELS
 from bridge_flower.lab.sweep.cells import varying_keys, written
 from bridge_flower.runtime.config import DEFAULTS
 
-Item, Key = TypeVar("Item"), TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 _METHOD_KEYS = ("algorithm", "options")
 _NO_SETTING = {*_METHOD_KEYS, *ATTACK_KEYS, "seed", "data-dir", "download", "hosts", "format"}
@@ -69,7 +70,7 @@ class Panel:
 
     @property
     def metric(self) -> Metric:
-        return metric_of(run.summary for series in self.series for run in series.runs)
+        return metric_of(run for series in self.series for run in series.runs)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -99,11 +100,21 @@ def arrange(runs: Sequence[Run], along: Collection[str] = ()) -> list[Panel]:
     setting_keys = [key for key in varying if key not in _NO_SETTING and key not in tuned]
     attack_keys = [key for key in varying if key in ATTACK_KEYS - {"attack"}]
     panels = []
-    for setting, alike in grouped(runs, lambda run: _text(run, setting_keys)).items():
+    for setting, alike in _settings(runs, setting_keys).items():
         usual = {key: _usual(alike, key) for key in tuned}
         for attack, attacked in grouped(alike, lambda run: _attack(run, attack_keys)).items():
             panels.append(_panel(setting, attack, attacked, usual, along))
     return panels
+
+
+def _settings(runs: Sequence[Run], keys: list[str]) -> dict[str, list[Run]]:
+    """Group by some keys. A run without faults joins each group that differs in faults alone."""
+    others = [key for key in keys if key not in ("byzantine", "faulty-links")]
+    clean = grouped((run for run in runs if run.faultless), lambda run: _text(run, others))
+    faulty = grouped((run for run in runs if not run.faultless), lambda run: _text(run, keys))
+    joined = {setting: _text(alike[0], others) for setting, alike in faulty.items()}
+    alone = {setting: alike for setting, alike in clean.items() if setting not in joined.values()}
+    return alone | {s: clean.get(joined[s], []) + alike for s, alike in faulty.items()}
 
 
 def _panel(
@@ -148,7 +159,7 @@ def _usual(runs: Iterable[Run], key: str) -> Any:
 
 
 def _attack(run: Run, varying: Iterable[str]) -> str:
-    if not (run.keys["byzantine"] or run.keys["faulty-links"]):
+    if run.faultless:
         return "no faults"
     if run.keys["attack"] == "none":
         return "no attack"

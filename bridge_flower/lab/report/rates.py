@@ -13,7 +13,8 @@ from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.sweep.cells import varying_keys
 
 LEAST_POINTS = 3
-_NO_AXIS = ("seed", "eval-every", "eval-samples")
+_SIZES = ("local-samples", "nodes", "rounds")
+"""The keys by which theory gives an error's rate."""
 
 
 def slope(x: Vector, y: Vector) -> float:
@@ -38,12 +39,12 @@ def slope_by_round(series: Series, column: str) -> float:
 
 
 def scalings(runs: Sequence[Run]) -> Iterator[tuple[str, list[Panel]]]:
-    """Yield each numeric key that has enough values for a slope, with its panels."""
-    for key in varying_keys(run.keys for run in runs):
-        placed = [run for run in runs if _is_number(run.keys.get(key)) and run.keys[key] > 0]
-        if key in _NO_AXIS or len({run.keys[key] for run in placed}) < LEAST_POINTS:
+    """Yield each size that has enough values for a slope, with its panels."""
+    for key in _SIZES:
+        placed = [run for run in runs if run.keys[key] > 0]
+        if len({run.keys[key] for run in placed}) < LEAST_POINTS:
             continue
-        # Numbers that move with the key, as byzantine may with b, are part of the axis.
+        # Numbers that move with the key, as byzantine may with nodes, are part of the axis.
         along = [
             other
             for other in varying_keys(run.keys for run in placed)
@@ -57,6 +58,10 @@ def scalings(runs: Sequence[Run]) -> Iterator[tuple[str, list[Panel]]]:
         ]
         if panels:
             yield key, panels
+
+
+def slope_along(series: Series, key: str) -> float:
+    return slope(*losses_along(series, key)[:2])
 
 
 def losses_along(series: Series, key: str) -> tuple[Vector, Vector, Vector, Vector]:

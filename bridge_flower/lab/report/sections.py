@@ -128,8 +128,9 @@ def _graph(run: Run) -> Callable[[], Figure]:
 
 
 def _rates(study: Study, panels: Sequence[Panel], drawn: Sequence[Panel], looks: Looks) -> Section:
-    pictures = []
+    pictures, listed = [], [tables.slopes(panels)] * bool(drawn)
     for key, along in scalings(study.runs):
+        listed.append(tables.slopes_along(key, along))
         along = along[:MOST_PANELS]
         pictures += _sheets(
             f"loss-by-{key}", along, looks_of(along), partial(curves.loss_by_key, key)
@@ -141,9 +142,9 @@ def _rates(study: Study, panels: Sequence[Panel], drawn: Sequence[Panel], looks:
         "Rates",
         "A slope of −1 means a decay as 1/x. Slopes are least-squares fits to the logarithms of "
         "the mean over the seeds: by round, from a tenth of the last round on. What diverged is "
-        "left out. The loss is the test loss, whose floor is above 0 and flattens its slope.",
+        "left out. Noise in the test labels puts a floor under the loss, which flattens its slope.",
         pictures,
-        [tables.slopes(panels)] * bool(drawn),
+        listed,
     )
 
 

@@ -1,6 +1,8 @@
 """The runs that a folder holds, read without changing it."""
 
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ from bridge_flower.runtime.config import DEFAULTS
 from bridge_flower.runtime.config_text import read_keys
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.results import FORMAT, RunFolder
+from bridge_flower.tasks.assembly import REGRESSION
 
 
 @dataclass(eq=False)
 class Run:
     keys: dict[str, Any]
-    """All of them, defaults too."""
+    """All of them, defaults too, for show: paths lack the folders that they share."""
     summary: dict[str, Any]
     rows: list[Row]
     path: Path
@@ -29,6 +32,15 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.status in FINISHED
+
+    @property
+    def regression(self) -> bool:
+        # A run that was cut off has not yet named its metric.
+        return self.summary.get("metric") == "r2" or self.keys["problem"] == REGRESSION
+
+    @property
+    def faultless(self) -> bool:
+        return not (self.keys["byzantine"] or self.keys["faulty-links"])
 
     def last(self, column: str) -> float:
         return float(getattr(self.rows[-1], column)) if self.rows else math.nan
@@ -53,6 +65,7 @@ def read_study(path: Path) -> Study:
         return _read_sweep(SweepFolder(path))
     if (path / "summary.json").is_file() and (path / "config.toml").is_file():
         run = read_run(RunFolder(path), read_keys(path / "config.toml"))
+        _shorten_paths([run])
         return Study(path.resolve().name, [run], is_sweep=False)
     raise ConfigError(
         f"{path} holds no run and no sweep. Give a folder with summary.json and config.toml, "
@@ -73,6 +86,7 @@ def read_run(folder: RunFolder, keys: dict[str, Any]) -> Run:
 def _read_sweep(folder: SweepFolder) -> Study:
     title, cells = folder.listing()
     runs = [read_run(folder.of(cell), cell.keys) for cell in cells]
+    _shorten_paths(runs)
     for cell, run in zip(cells, runs, strict=True):
         run.baselines = [runs[place] for place in cell.baselines]
     own = [run for cell, run in zip(cells, runs, strict=True) if not cell.baseline]
@@ -83,3 +97,11 @@ def _read_sweep(folder: SweepFolder) -> Study:
             "no result yet."
         )
     return study
+
+
+def _shorten_paths(runs: Sequence[Run]) -> None:
+    for key in ("dataset", "topology", "task", "partition"):
+        if named := [run for run in runs if Path(str(run.keys[key])).is_absolute()]:
+            shared = os.path.commonpath([Path(run.keys[key]).parent for run in named])
+            for run in named:
+                run.keys[key] = str(Path(run.keys[key]).relative_to(shared))

@@ -62,7 +62,8 @@ def paper_style() -> Iterator[None]:
 def looks_of(panels: Iterable[Panel]) -> Looks:
     """Give each series a line. An algorithm's colour is the same in every report."""
     looks: Looks = {}
-    names, variants = list(ALGORITHMS), []
+    names = list(ALGORITHMS)
+    taken: list[str] = []
     for series in (series for panel in panels for series in panel.series):
         name = series.algorithm
         if series.baseline:
@@ -70,8 +71,8 @@ def looks_of(panels: Iterable[Panel]) -> Looks:
         elif series.label not in looks:
             place = names.index(name) if name in names else zlib.crc32(name.encode())
             colour = _COLOURS[place % len(_COLOURS)]
-            before = variants.count(colour)
-            variants.append(colour)
+            before = taken.count(colour)
+            taken.append(colour)
             twins = sum(label.split(" (")[0] == name for label in looks)
             looks[series.label] = {
                 "color": colour,

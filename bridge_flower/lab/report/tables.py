@@ -1,5 +1,6 @@
 """The report's tables, as plain text that the page and the Markdown file each escape."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from rich.filesize import decimal
 from bridge_flower.lab.report.matrix import WORST, Entry, Matrix
 from bridge_flower.lab.report.measures import NOTHING, mean, number
 from bridge_flower.lab.report.panels import Panel, Series, grouped
-from bridge_flower.lab.report.rates import slope_by_round, slope_text
+from bridge_flower.lab.report.rates import losses_along, slope_along, slope_by_round, slope_text
 from bridge_flower.lab.report.study import Run, Study
 from bridge_flower.lab.sweep.baselines import LABELS
 from bridge_flower.lab.sweep.cells import varying_keys, written
@@ -74,6 +75,18 @@ def slopes(panels: Sequence[Panel]) -> Table:
     return _listing("Log-log slopes by round", panels, ["Consensus distance", "Test loss"], figures)
 
 
+def slopes_along(key: str, panels: Sequence[Panel]) -> Table:
+    values = sorted({run.keys[key] for p in panels for series in p.methods for run in series.runs})
+
+    def figures(series: Series, panel: Panel) -> list[str]:
+        losses = dict(zip(*losses_along(series, key)[:2], strict=True))
+        finals = [number(losses.get(value, math.nan)) for value in values]
+        return [*finals, slope_text(slope_along(series, key))]
+
+    caption = f"Final test loss by {key}, and its log-log slope"
+    return _listing(caption, panels, [*map(str, values), "Slope"], figures)
+
+
 def troubles(study: Study) -> Table:
     """Name each run that failed, diverged or was cut off."""
     varying = varying_keys(run.keys for run in study.runs)
@@ -115,9 +128,11 @@ def suspects(run: Run, which: str) -> Table:
 
 def keys(runs: Sequence[Run]) -> Table:
     usual, rows = DEFAULTS.keys(), []
+    # A task has a model of its own, and may have data.
+    main = _MAIN_KEYS - {"model", "dataset"} if all(r.keys["task"] for r in runs) else _MAIN_KEYS
     for key in dict.fromkeys(key for run in runs for key in run.keys):
         values = list(dict.fromkeys(run.keys.get(key) for run in runs))
-        if key in _MAIN_KEYS or (values != [usual.get(key)] and key not in CIRCUMSTANCES):
+        if key in main or (values != [usual.get(key)] and key not in CIRCUMSTANCES):
             texts = (written({key: value}).partition("=")[2] or '""' for value in values)
             rows.append([key, ", ".join(texts)])
     return Table("Keys that are not listed have their defaults", ["Key", "Values"], rows, words=2)

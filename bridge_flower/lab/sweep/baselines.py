@@ -13,7 +13,7 @@ _DEFENCE_AND_FAULTS = ATTACK_KEYS | {
     *("algorithm", "options", "b", "detect", "detect-window", "detect-threshold", "staleness"),
     *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay"),
 }
-_GRAPH = {"topology", *(spelled(key) for family in FAMILIES.values() for key in family.keys)}
+_GRAPH = {"topology", "directed", *(spelled(key) for f in FAMILIES.values() for key in f.keys)}
 _MANY_NODES = 1000
 """Beyond this the default graph, which is dense, would cost more than the run's own."""
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from bridge_flower.attacks.base import Poison
 from bridge_flower.common import ConfigError, load_users
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, LABELS, baseline_keys
+from bridge_flower.lab.sweep.users_files import fingerprints, users_names
 from bridge_flower.runtime.config import DEFAULTS, make_config
 from bridge_flower.runtime.plan import Plan, sketch_plan
 
@@ -21,7 +21,6 @@ _NOT_IN_A_SWEEP = {
     "staleness": "A simulation keeps in step",
     "checkpoint-every": "A cell that was cut off starts again",
 }
-_USERS_NAME = re.compile(r"[A-Za-z_][\w.]*:[\w.]+")
 
 
 @dataclass
@@ -38,18 +37,18 @@ class Cell:
 
 
 def make_cells(grid: Iterable[Mapping[str, Any]], baselines: bool) -> list[Cell]:
-    distinct = {_name(DEFAULTS.keys() | keys): keys for keys in map(_checked, grid)}.values()
+    distinct = {name_of(DEFAULTS.keys() | keys): keys for keys in map(_checked, grid)}.values()
     for name, key in users_names(distinct).items():
         load_users(key, name)
     cells: list[Cell] = []
     added: dict[str, tuple[int, Cell]] = {}
     for keys in distinct:
-        cell, nodes = settle(keys)
+        cell, nodes = _settle(keys)
         cells.append(cell)
         for name in LABELS if baselines and not cell.refusal else ():
             own = baseline_keys(name, keys, nodes)
-            if (same := _name(DEFAULTS.keys() | own)) not in added:
-                added[same] = len(distinct) + len(added), settle(own, baseline=True)[0]
+            if (same := name_of(DEFAULTS.keys() | own)) not in added:
+                added[same] = len(distinct) + len(added), _settle(own, baseline=True)[0]
             cell.baselines.append(added[same][0])
     if all(cell.refusal for cell in cells):
         raise ConfigError(f"No cell can run. {cells[0].refusal}")
@@ -57,24 +56,15 @@ def make_cells(grid: Iterable[Mapping[str, Any]], baselines: bool) -> list[Cell]
     return cells + [cell for _, cell in added.values()]
 
 
-def settle(keys: dict[str, Any], baseline: bool = False) -> tuple[Cell, int]:
+def _settle(keys: dict[str, Any], baseline: bool = False) -> tuple[Cell, int]:
     """Return the cell of some valid keys, and how many nodes it has."""
     try:
         plan = sketch_plan(make_config(keys))
     except ConfigError as error:
-        return Cell(keys, _name(keys), baseline, refusal=str(error)), 0
-    return Cell(keys, _name(_identity(plan)), baseline), plan.config.nodes
-
-
-def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """Return each `module:name` among some keys, with its key."""
-    return {
-        name: key
-        for keys in key_sets
-        for key in ("algorithm", "attack", "model", "task")
-        for name in re.split("[,+]", str(keys.get(key)))
-        if _USERS_NAME.fullmatch(name)
-    }
+        return Cell(keys, name_of(keys), baseline, refusal=str(error)), 0
+    if plan.own_graph:
+        keys = keys | {"nodes": plan.config.nodes}
+    return Cell(keys, name_of(_identity(plan)), baseline), plan.config.nodes
 
 
 def varying_keys(key_sets: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -110,10 +100,11 @@ def _identity(plan: Plan) -> dict[str, Any]:
         idle |= ATTACK_KEYS
     identity = {key: value for key, value in plan.identity.items() if key not in idle}
     names = plan.topology.names if plan.own_graph else None
-    return identity | {"evaluations": [plan.eval_every, plan.config.eval_samples], "names": names}
+    identity |= {"evaluations": [plan.eval_every, plan.config.eval_samples], "names": names}
+    return identity | ({"files": files} if (files := fingerprints(plan.config.keys())) else {})
 
 
-def _name(keys: Mapping[str, Any]) -> str:
+def name_of(keys: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(keys, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 

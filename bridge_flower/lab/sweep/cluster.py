@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.launcher import private_ray
-from bridge_flower.lab.sweep.cells import Cell, users_names
+from bridge_flower.lab.sweep.cells import Cell
+from bridge_flower.lab.sweep.users_files import users_names
 from bridge_flower.lab.sweep.worker import Files, failure, run_cell
 
 _ONE_THREAD = dict.fromkeys(
@@ -102,16 +103,15 @@ def results(cells: Sequence[Cell], jobs: int) -> Iterator[tuple[Cell, Files]]:
 @contextmanager
 def _users_code(cells: Sequence[Cell]) -> Iterator[str | None]:
     """Yield a copy of the working directory's modules, and of the packages that the cells name."""
-    named = {
-        name.partition(":")[0].partition(".")[0] for name in users_names(c.keys for c in cells)
-    }
+    modules = (name.rpartition(":")[0] for name in users_names(cell.keys for cell in cells))
+    named = {module.partition(".")[0] for module in modules if not module.endswith(".py")}
     if not any(Path(name).is_dir() or Path(f"{name}.py").is_file() for name in named):
         yield None
         return
     packages = {file.parent.name for file in Path().glob("*/__init__.py")} | named
-    modules = [*Path().glob("*.py"), *(f for name in packages for f in Path(name).rglob("*.py"))]
+    files = [*Path().glob("*.py"), *(f for name in packages for f in Path(name).rglob("*.py"))]
     with tempfile.TemporaryDirectory() as copy:
-        for module in filter(Path.is_file, modules):
-            Path(copy, module).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(module, Path(copy, module))
+        for file in filter(Path.is_file, files):
+            Path(copy, file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, Path(copy, file))
         yield copy

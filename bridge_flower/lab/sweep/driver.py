@@ -1,20 +1,18 @@
 """Runs the cells that a folder lacks, and keeps the folder up to date."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
 
-from bridge_flower.common import ConfigError
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
 from bridge_flower.lab.sweep.table import write_table
 from bridge_flower.lab.sweep.worker import Files, failure
 from bridge_flower.runtime.config import make_config
-from bridge_flower.runtime.plan import sketch_plan
+from bridge_flower.runtime.learning import load_data
 
 _TABLE_SECONDS = 5
 """How stale the table may get. Writing it after every cell would slow a large sweep."""
@@ -67,31 +65,14 @@ class Sweep:
             self._write_table()
 
     def check_data(self) -> None:
-        """Refuse a data set that no cell can load. One that is to be fetched is so fetched once."""
-        users: dict[tuple[object, ...], list[Cell]] = defaultdict(list)
-        for cell in self.runs.values():
-            if not cell.refusal:
-                users[tuple(map(cell.keys.get, ("dataset", "data-dir", "task")))].append(cell)
-        unfinished = {cell.run for cell in self.unfinished}
-        for cells in users.values():
-            if all(cell.run in unfinished for cell in cells):  # none has yet loaded it
-                _load_for_any(cells)
+        """Refuse a data set that cannot be loaded. One that is to be fetched is so fetched once."""
+        configs = (make_config(cell.keys) for cell in self.unfinished if not cell.refusal)
+        for config in {(c.dataset, c.data_dir, c.task): c for c in configs}.values():
+            load_data(config)
 
     def _write_table(self) -> float:
         write_table(self.folder, self.title, self.cells, self.summaries)
         return time.monotonic()
-
-
-def _load_for_any(cells: Sequence[Cell]) -> None:
-    errors = []
-    for cell in cells:
-        try:
-            _ = sketch_plan(make_config(cell.keys)).task
-        except ConfigError as error:
-            errors.append(error)
-        else:
-            return
-    raise errors[0]
 
 
 def _cores() -> int:

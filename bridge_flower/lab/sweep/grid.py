@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError, spelled, suggest
+from bridge_flower.runtime.app_keys import APP_FILE, changed_keys
 from bridge_flower.runtime.config import FIELDS
-from bridge_flower.runtime.config_text import parse_assignments, read_toml
+from bridge_flower.runtime.config_text import parse_assignments, read_keys, read_toml
+from bridge_flower.runtime.values import absolute
 
 FORMAT = 1
 MAX_CELLS = 10_000
 
 _TABLES = ("grid", "cases", "quick")
-_SETTINGS = ("format", "title", "baselines")
-_TAKES_A_LIST = {"attack", "attack-scale", "attack-start", "byzantine"}
-_MAY_HOLD_COMMAS = _TAKES_A_LIST | {"options", "data-dir", "topology", "dataset", "label", "title"}
+_SETTINGS = ("title", "baselines", "base")
+_TAKES_A_LIST = {"attack", "attack-scale", "attack-start", "byzantine", "ignore"}
+_MAY_HOLD_COMMAS = _TAKES_A_LIST | {
+    *("options", "data-dir", "topology", "dataset", "task", "label", "title", "base")
+}
 
 Axes = dict[str, list[Any]]
 
@@ -35,7 +39,8 @@ class Grid:
 
 
 def read_grid(path: Path, assignments: Iterable[str] = (), quick: bool = False) -> Grid:
-    top = _spelled(read_toml(path))
+    is_app = path.is_dir() or path.name == APP_FILE
+    top = {"base": str(path)} if is_app else _spelled(read_toml(path))
     _check_format(top.pop("format", FORMAT), path)
     grid, shortened = (_table(top.pop(name, {}), f"[{name}]") for name in ("grid", "quick"))
     cases = top.pop("cases", None) or top.pop("case", None) or [{}]
@@ -46,16 +51,31 @@ def read_grid(path: Path, assignments: Iterable[str] = (), quick: bool = False) 
     _refuse_ambiguous(top)
 
     under, over = [top, grid], [*[shortened] * quick, _command_line(assignments)]
-    settings = {key: t.pop(key) for t in under + over for key in ("title", "baselines") if key in t}
+    settings = {key: t.pop(key) for t in under + over for key in _SETTINGS if key in t}
     _axes({key: value for key, value in shortened.items() if key not in _SETTINGS})
-    title, baselines = settings.get("title", path.stem), settings.get("baselines", True)
+    title, baselines = settings.get("title", stem_of(path)), settings.get("baselines", True)
     if not isinstance(baselines, bool):
         raise ConfigError(f"baselines={baselines!r:.40} is not valid. It must be true or false.")
 
-    first, last = _merged(under), _merged(over)
+    first, last = _base(settings.get("base")) | _merged(under), _merged(over)
     whole = [first | _axes(_table(case, "[[cases]]")) | last for case in cases]
     _check_size(sum(math.prod(map(len, case.values())) for case in whole))
     return Grid(str(title), baselines, whole)
+
+
+def stem_of(path: Path) -> str:
+    whole = Path(absolute(str(path)))
+    return whole.parent.name if whole.name == APP_FILE else whole.stem
+
+
+def _base(path: object) -> Axes:
+    """Return the keys of a run's config or of an app. A list there is one value, as in a run."""
+    if path is None:
+        return {}
+    if not isinstance(path, str):
+        raise ConfigError(f"base={path!r:.40} is not valid. Give one config file or app folder.")
+    keys = changed_keys(_spelled(read_keys(Path(path))))
+    return {key: [value] for key, value in keys.items()}
 
 
 def _crossed(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -101,9 +121,10 @@ def _refuse_ambiguous(top: Mapping[str, Any]) -> None:
     for key in sorted(_TAKES_A_LIST):
         if isinstance(values := top.get(key), list) and (len(values) > 1 or key == "byzantine"):
             together = ",".join(map(str, values))
+            together = f"[{together}]" if key == "byzantine" else together  # or one is a count
             raise ConfigError(
                 f"A list for {key} at the top can mean two things. Put it under [grid] for a run "
-                f'of each, or write {key} = "[{together:.60}]" for all in one run.'
+                f'of each, or write {key} = "{together:.60}" for all in one run.'
             )
 
 
@@ -146,10 +167,10 @@ def _listed(value: object) -> list[Any]:
 
 
 def _key(name: str) -> str:
-    if name in _SETTINGS or name in _TABLES:
+    if name in ("format", *_SETTINGS, *_TABLES):
         raise ConfigError(f"{name} belongs at the top of the file, outside the tables. Move it.")
     for key in (name, name.removesuffix("s"), f"{name.removesuffix('ies')}y"):
         if key in FIELDS:
             return key
-    known = [*_TABLES, "title", "baselines", *FIELDS]
+    known = [*_TABLES, *_SETTINGS, *FIELDS]
     raise ConfigError(f"There is no key {name!r:.60}. {suggest(name, known)}")

@@ -1,0 +1,48 @@
+"""The user's own code and data that some keys name. A result is stale once they change."""
+
+import hashlib
+import importlib.util
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Return each `module:name` or `file.py:name` among some keys, with its key."""
+    found: dict[str, str] = {}
+    for keys in key_sets:
+        for key in ("algorithm", "attack", "task", "partition"):
+            value = keys.get(key, "")
+            names = re.split("[,+]", value) if key in ("algorithm", "attack") else [value]
+            found |= {name: key for name in names if ":" in name}
+    return found
+
+
+def fingerprints(keys: Mapping[str, Any]) -> list[str]:
+    """Digest the data set and each module that the keys name. They must have been loaded."""
+    modules = (name.rpartition(":")[0] for name in users_names([keys]))
+    paths = [Path(name if name.endswith(".py") else _origin(name)) for name in modules]
+    if (dataset := Path(keys.get("dataset", ""))).is_absolute():
+        paths.append(dataset)
+    return list(map(_digest, paths))
+
+
+def _origin(module: str) -> str:
+    spec = importlib.util.find_spec(module)
+    return (spec and spec.origin) or module
+
+
+@cache
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    try:
+        for file in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
+            if not file.name.startswith("."):  # a file manager's own notes
+                digest.update(bytes(file.relative_to(path)))
+                with file.open("rb") as opened:
+                    digest.update(hashlib.file_digest(opened, "sha256").digest())
+    except OSError:
+        return ""  # whoever loads it will say why
+    return digest.hexdigest()
