@@ -1,6 +1,5 @@
 """Text files and tables, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from bs4 import UnicodeDammit
 
 from bridge_flower.common import ConfigError
 
@@ -38,13 +39,11 @@ def read_text(path: Path, limit: int) -> str:
         raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
     if len(data) > limit:  # a pipe tells no size beforehand
         raise _too_large(path, limit)
-    # In this order, and not by likelihood: a guess takes short UTF-8 files for Windows-1252.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
-    raise ConfigError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
+    # By its mark, or else in this order. A guess by likelihood misreads short UTF-8 files.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise ConfigError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
+    return text
 
 
 def read_table(path: Path, limit: int) -> Iterator[Line]:

@@ -71,6 +71,8 @@ def test_a_table_gives_its_numbers_a_feature_for_each_text_and_named_classes():
         (TABLE.replace(",", ";").replace(".", ",").replace("\n", "\r\n"), "cp1252"),
         ("Trees, autumn\n\n" + TABLE + ",,,\n\n", "utf-8"),
         (TABLE.upper(), "utf-8"),
+        (TABLE.replace("oak", "oak.", 1), "utf-8"),
+        (TABLE.replace("oak", "\xf6ak", 1).replace("oak", "o\u0308ak"), "utf-8"),
         (TABLE.replace("oak", "Oak", 1).replace(",", " , "), "utf-8"),
         (TABLE.replace("1200", '"1,200"').replace("-3", "−3"), "utf-8"),
         ("".join(f"{n or ''},{line}\n" for n, line in enumerate(TABLE.split())), "utf-8"),

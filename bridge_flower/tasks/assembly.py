@@ -1,5 +1,6 @@
 """From the user's samples, in one part or several, to a data set."""
 
+import unicodedata
 from dataclasses import replace
 from typing import Any
 
@@ -59,9 +60,9 @@ def standardised(data: Dataset, numeric: Mask) -> Dataset:
 
 
 def numbered(texts: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:
-    """Number some texts in alphabetical order, whatever their case, and return their names too."""
+    """Number some texts in alphabetical order, however each is typed, and return their names."""
     spellings, inverse = np.unique(texts, return_inverse=True)
-    folded = [text.casefold() for text in spellings.tolist()]
+    folded = [unicodedata.normalize("NFKC", t).casefold().rstrip(".") for t in spellings.tolist()]
     _, first, merged = np.unique(folded, return_index=True, return_inverse=True)
     return merged[inverse].astype(np.int64), spellings[first].tolist()
 
