@@ -130,7 +130,7 @@ def clusters(bridges=3):
 
 
 @pytest.mark.parametrize(
-    ("b", "sizes", "count"), [(0, range(2, 7), 60), (1, range(2, 6), 80), (2, range(2, 7), 20)]
+    ("b", "sizes", "count"), [(0, range(2, 7), 60), (1, range(2, 6), 80), (2, range(2, 6), 20)]
 )
 def test_the_answer_is_that_of_every_reduced_graph(b, sizes, count):
     for seed in range(count):

@@ -8,14 +8,13 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
 from bridge_flower.cli.arguments import ConfigArguments, config_in
 from bridge_flower.cli.exits import plain_errors, stop
 
 _EXITS = {"holds": 0, "fails": 1, "unknown": 3}
-_START_UP_SECONDS = 1.0
-"""What Python takes of the time limit, to start and to end."""
 
 
 def check(
@@ -34,12 +33,11 @@ def check(
     Exits with 0 if BRIDGE's connectivity condition holds, 1 if it fails, 2 on bad input, 3 if
     that is unknown, and 130 if it was interrupted.
     """
-    started = time.monotonic() - _START_UP_SECONDS
     with plain_errors():
         # Imported here so that --help need not wait for it.
         from bridge_flower.lab.check import check_config, deadline_for
 
-        deadline = deadline_for(time_limit, time.monotonic() - started)
+        deadline = deadline_for(time_limit, time.time() - psutil.Process().create_time())
         try:
             report = check_config(config_in(arguments), None, deadline, picture or _free_name())
         except ChildProcessError as error:

@@ -30,7 +30,7 @@ from bridge_flower.topology.reading import remarks_on
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_SECONDS = 1e6
 _PICTURE_SECONDS = 2.0
-_WIND_UP_SECONDS = 0.4
+_WIND_UP_SECONDS = 0.6
 
 
 def check(

@@ -82,8 +82,6 @@ def _edge(line: Line, columns: Columns, reading: Reading) -> tuple[str, str, boo
         raise reading.error(
             number, f"{_shown(line)} lacks a node: a cell is empty. Fill it, or remove the line."
         )
-    if header is None and len(cells) > 2 and cells[2].startswith("{"):  # as networkx writes it
-        return cells[source], cells[target], True
     if len(cells) > (max(len(header), weight or 0) if header else 3):
         mend = "" if header else "Name the columns in a header, such as source,target,note. "
         raise reading.error(

@@ -25,6 +25,8 @@ MAX_GRAPHML_BYTES = 1_000_000_000
 # Some of these would pass for an edge list, and mean something else.
 _FOREIGN = ".adjlist .dot .gexf .gv .gz .json .mtx .net .npz .ods .toml .xls .xlsx .yaml .zip"
 _COMMENT = re.compile(rf'(?m)^[ \t]*(?!{SHEET_ERROR})(?:#|%|//).*|[ \t]#[ \t][^"\n,;\t]*$')
+# networkx ends each line with a dict, whose commas would pass for separators.
+_ATTRIBUTES = re.compile(r"(?m)^([^{\n]*)[ \t,;]\{(?:['\"].*)?\}[ \t]*$")
 _UNREADABLE = (OSError, ParseError, nx.NetworkXError, LookupError, ValueError, TypeError)
 
 
@@ -65,6 +67,7 @@ def _table(path: Path, directed: bool, reading: Reading) -> nx.Graph:
         raise reading.error(0, f"it has {count:,} lines, and the limit is {limit:,}.")
     # Names that look the same are the same, however they were typed.
     text = unicodedata.normalize("NFC", text.replace("\xa0", " "))
+    text = _ATTRIBUTES.sub(r"\1", text) if "{" in text else text
     lines = list(split_table(_COMMENT.sub("", text) if re.search("[#%/]", text) else text, path))
     if not lines:
         return nx.Graph()

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf
+from threadpoolctl import threadpool_limits
 
 from bridge_flower.topology.condition.links import Links
 
@@ -27,7 +28,8 @@ def holds_by_spectrum(links: Links, b: int) -> bool:
     matrix = ((links.hears + links.tells).astype(float) / -2).toarray()
     matrix += 1
     np.fill_diagonal(matrix, links.degrees + 1 - 3 * b - _MARGIN)
-    return bool(dpotrf(matrix.T, overwrite_a=True, clean=False)[1] == 0)
+    with threadpool_limits(1):  # on a busy machine, threads mostly wait for each other
+        return bool(dpotrf(matrix.T, overwrite_a=True, clean=False)[1] == 0)
 
 
 def holds_by_growth(links: Links, b: int) -> bool:
