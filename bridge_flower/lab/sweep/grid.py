@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,9 +38,11 @@ class Grid:
             yield from _crossed(case)
 
 
-def read_grid(path: Path, assignments: Iterable[str] = (), quick: bool = False) -> Grid:
+def read_grid(path: Path, assignments: Sequence[str] = (), quick: bool = False) -> Grid:
     is_app = path.is_dir() or path.name == APP_FILE
     top = {"base": str(path)} if is_app else _spelled(read_toml(path))
+    if not (top or assignments):
+        raise ConfigError(f"{path} gives no keys. Write a line [grid], then such as b = [1, 2].")
     _check_format(top.pop("format", FORMAT), path)
     grid, shortened = (_table(top.pop(name, {}), f"[{name}]") for name in ("grid", "quick"))
     cases = top.pop("cases", None) or top.pop("case", None) or [{}]
@@ -53,10 +55,12 @@ def read_grid(path: Path, assignments: Iterable[str] = (), quick: bool = False) 
     under, over = [top, grid], [*[shortened] * quick, _command_line(assignments)]
     settings = {key: t.pop(key) for t in under + over for key in _SETTINGS if key in t}
     _axes({key: value for key, value in shortened.items() if key not in _SETTINGS})
-    title, baselines = settings.get("title", stem_of(path)), settings.get("baselines", True)
+    title, baselines = settings.get("title") or stem_of(path), settings.get("baselines", True)
     if not isinstance(baselines, bool):
         raise ConfigError(f"baselines={baselines!r:.40} is not valid. It must be true or false.")
 
+    if twice := _axes(top).keys() & _axes(grid).keys():
+        raise ConfigError(f"{min(twice)} is given at the top and under [grid]. Remove one of them.")
     first, last = _base(settings.get("base")) | _merged(under), _merged(over)
     whole = [first | _axes(_table(case, "[[cases]]")) | last for case in cases]
     _check_size(sum(math.prod(map(len, case.values())) for case in whole))
@@ -84,6 +88,8 @@ def _crossed(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
 
 
 def _check_format(version: object, path: Path) -> None:
+    if isinstance(version, str) and version.strip().isdecimal() and len(version) < 10:
+        version = int(version)
     if type(version) is not int or version < 1:
         raise ConfigError(f"format={version!r:.40} is not valid. Write format = {FORMAT}.")
     if version > FORMAT:

@@ -1,0 +1,262 @@
+"""Sweeps: what a file stands for, which runs it needs, and the command on a real Ray."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+from contextlib import chdir
+from pathlib import Path
+
+import psutil
+import pytest
+from processes import COMMAND, command, free_ports, gone, wait_for
+from typer.testing import CliRunner
+
+from bridge_flower import simulate
+from bridge_flower.cli import app
+from bridge_flower.common import ConfigError
+from bridge_flower.flower.app.launcher import private_ray
+from bridge_flower.lab.sweep.cells import make_cells
+from bridge_flower.lab.sweep.folder import SweepFolder
+from bridge_flower.lab.sweep.grid import read_grid
+from bridge_flower.lab.sweep.worker import run_cell
+
+SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
+
+
+def grid_of(text, *assignments, quick=False):
+    Path("s.toml").write_bytes(text.encode())
+    return read_grid(Path("s.toml"), assignments, quick)
+
+
+def rows_of(folder):
+    with Path(folder, "results.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    """The command in this process, for whatever ends before Ray starts."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return lambda *arguments: CliRunner().invoke(app, ["sweep", *arguments])
+
+
+def test_each_case_is_crossed_with_the_grid_and_overrides_it():
+    text = "rounds = 9\n[grid]\nseed = [0, 1]\n[[cases]]\nb = [1, 2]\n[[cases]]\nseed = 7"
+    assert list(grid_of(text)) == [
+        *({"rounds": 9, "seed": seed, "b": b} for seed in (0, 1) for b in (1, 2)),
+        {"rounds": 9, "seed": 7},
+    ]
+
+
+def test_quick_overrides_the_cases_and_the_command_line_overrides_all():
+    text = "[[cases]]\nrounds = 9\nb = 1\n[quick]\nrounds = 2\nb = 2"
+    assert list(grid_of(text)) == [{"rounds": 9, "b": 1}]
+    assert list(grid_of(text, "b=3,4", quick=True)) == [{"rounds": 2, "b": b} for b in (3, 4)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[grid]\nlearning-rate = [0.1, 0.2]\nseed = [3]",
+        "learning_rate = [0.1, 0.2]\nseed = 3",
+        "\ufeff[Grid]\r\nLearning-Rates = [\r\n  0.1,\r\n  0.2,\r\n]\r\nseeds = [3]\r\n",
+        'format = "1"\ntitle = ""\n[grid]\nlearning-rate = ["0.1", "0.2"]\nseed = "3"',
+        "[[case]]\nlearning-rate = 0.1\nseed = 3\n[[case]]\nlearning-rate = 0.2\nseed = 3",
+    ],
+)
+def test_ordinary_spellings_mean_the_same(text):
+    grid = grid_of(text)
+    assert grid.title == "s"
+    assert [cell.keys for cell in make_cells(grid, baselines=False)] == [
+        {"learning-rate": rate, "seed": 3} for rate in (0.1, 0.2)
+    ]
+
+
+def test_options_are_axes_and_a_base_gives_the_other_keys():
+    Path("run.toml").write_text("byzantine = [3, 4]\nrounds = 7")
+    grid = grid_of('base = "run.toml"\nrounds = 8\n[grid.options]\nradius = [1, 2]')
+    assert list(grid) == [
+        {"byzantine": [3, 4], "rounds": 8, "options": {"radius": radius}} for radius in (1, 2)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "words"),
+    [
+        ("", [], "gives no keys"),
+        ("[grid]\nalgoritm = ['dgd']", [], "There is no key 'algoritm'"),
+        ("[grid]\nb = [1, 'two']", [], "b='two' is not valid"),
+        ("[grid]\nseed = []", [], "empty list"),
+        ("seeds = 3", [], "could be a count or a seed"),
+        ("attack = ['alie', 'ipm']", [], "can mean two things"),
+        ("[grid]\nseed = 1\nseeds = [2]", [], "given twice"),
+        ("seed = 1\n[grid]\nseed = [2, 3]", [], "at the top and under [grid]"),
+        ("[cases]\nb = 1", [], "double brackets"),
+        ("format = 2", [], "Upgrade"),
+        ("hosts = 4", [], "cannot be honoured"),
+        ("b = 40", [], "No cell can run"),
+        ("attack = 'absent:attack'", [], "absent"),
+        ("dataset = 'mnist'\ndata-dir = 'nowhere'", [], "There is no mnist"),
+        (f"seed = {list(range(101))}\nrounds = {list(range(1, 101))}", [], "10,100 cells"),
+        ("b = 1", ["--quick"], "needs a [quick] table"),
+        ("b = 1", ["--out", "."], "holds files, but no sweep"),
+        ("b = 1", ["--address", "127.0.0.1"], "Write HOST:PORT"),
+        ("b = 1", ["--address", "127.0.0.1:{port}"], "No Ray answers"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(sweep, text, arguments, words):
+    Path("s.toml").write_text(text)
+    done = sweep("s.toml", *(each.format(port=free_ports(1)[0]) for each in arguments))
+    assert done.exit_code == 2
+    [line] = done.stderr.splitlines()
+    assert words in line
+    assert list(Path().iterdir()) == [Path("s.toml")]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ({}, {"attack": "gaussian", "attack-scale": 1}, True),
+        ({"byzantine": 0}, {"byzantine": 0, "attack": "alie"}, True),
+        ({"algorithm": "dgd"}, {"algorithm": "dgd", "b": 2}, True),
+        ({}, {"b": 2}, False),
+        ({}, {"seed": 1}, False),
+        ({}, {"attack": "alie"}, False),
+        ({}, {"eval-every": 2}, False),
+    ],
+)
+def test_cells_share_a_run_only_where_they_come_out_the_same(one, other, same):
+    first, second = (make_cells([SMALL | keys], baselines=False)[0] for keys in (one, other))
+    assert (first.run == second.run) == same
+    assert (run_cell(first.keys)["metrics.csv"] == run_cell(second.keys)["metrics.csv"]) == same
+
+
+def test_a_result_is_stale_once_the_users_data_changes():
+    def run_of(first_label):
+        Path("d.csv").write_text(f"x,y\n0,{first_label}\n" + "1,a\n2,b\n" * 20)
+        return make_cells([SMALL | {"dataset": "d.csv", "label": "y"}], baselines=False)[0].run
+
+    assert run_of("a") == run_of("a") != run_of("b")
+
+
+def test_baselines_keep_the_data_and_steps_and_are_shared():
+    grid = [SMALL | {"seed": s, "algorithm": a} for s in (0, 1) for a in ("bridge-t", "bridge-m")]
+    cells = make_cells(grid, baselines=True)
+    assert [cell.baselines for cell in cells[:4]] == [[4, 5], [4, 5], [6, 7], [6, 7]]
+    kept = {"nodes": 6, "rounds": 2, "seed": 1, "byzantine": 0, "attack": "none"}
+    assert cells[6].keys == kept | {"algorithm": "local"}
+    assert cells[7].keys == kept | {"algorithm": "dgd", "topology": "complete"}
+
+
+def test_a_folder_in_use_or_of_a_later_format_is_refused():
+    folder = SweepFolder(Path("out"))
+    with folder.claimed(), pytest.raises(ConfigError, match="Another sweep"), folder.claimed():
+        pass
+    Path("out/sweep.json").write_text('{"format": 2}')
+    with pytest.raises(ConfigError, match="Upgrade"), folder.claimed():
+        pass
+
+
+def test_names_stay_text_in_the_table_and_a_finished_sweep_starts_no_ray():
+    Path("g.csv").write_text("source,target\n=1+1,<script>\n<script>,c\nc,=1+1\n")
+    grid = grid_of(
+        'title = "=1+1 é"\nbaselines = false\ntopology = "g.csv"\nalgorithm = "dgd"\nrounds = 1\n'
+        '[grid]\nbyzantine = ["=1+1", "<script>"]'
+    )
+    folder = SweepFolder(Path("runs/s"))
+    with folder.claimed():
+        for cell in make_cells(grid, grid.baselines):
+            folder.store(cell, run_cell(cell.keys))
+
+    ascii_terminal = os.environ | {"PYTHONIOENCODING": "ascii"}
+    subprocess.run([COMMAND, "sweep", "s.toml"], env=ascii_terminal, check=True)
+    assert [(row["title"], row["byzantine"], row["faulty_nodes"]) for row in rows_of("runs/s")] == [
+        ("'=1+1 é", name, name) for name in ("'=1+1", "<script>")
+    ]
+    assert not Path("runs/s/ray.log").exists()
+
+
+# The attack's scale numbers the cell. It notes that the cell runs, and hangs where it is told to.
+GATE = """
+import os, pathlib, time
+
+def attack(view):
+    cell, here = int(view.scale), pathlib.Path({here!r})
+    (here / f"ran-{{cell}}").touch()
+    while (here / f"hang-{{cell}}").exists():
+        time.sleep(0.05)
+    if cell == 4:
+        raise ValueError("a bug of the user's")
+    if cell == 5:
+        os._exit(1)
+    return -view.own
+"""
+
+
+def ran():
+    """Return the cells that have started since the last call."""
+    marks = list(Path().glob("ran-*"))
+    for mark in marks:
+        mark.unlink()
+    return sorted(int(mark.name[4:]) for mark in marks)
+
+
+def stop_at(cell, ending):
+    Path(f"hang-{cell}").touch()
+    arguments = [COMMAND, "sweep", "s.toml", "--jobs", "1"]
+    with subprocess.Popen(arguments, start_new_session=True) as process:
+        try:
+            wait_for(lambda: Path(f"ran-{cell}").exists() or process.poll() is not None)
+            family = psutil.Process(process.pid).children(recursive=True)
+            assert "raylet" in [member.name() for member in family]
+        finally:
+            os.killpg(process.pid, ending)  # the whole group, as a terminal does
+    wait_for(lambda: all(map(gone, family)), 60)
+    Path(f"hang-{cell}").unlink()
+    return process.returncode
+
+
+@pytest.mark.flower
+def test_a_sweep_is_killed_interrupted_and_finished_on_a_cluster_repeating_nothing(monkeypatch):
+    Path("gate.py").write_text(GATE.format(here=str(Path.cwd())))
+    keys = SMALL | {"attack": "gate:attack"}
+    Path("s.toml").write_text(
+        "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+        + "baselines = false\n[[cases]]\nattack-scale = [1, 2, 3, 4, 5, 6]\n[[cases]]\nb = 5"
+    )
+
+    assert stop_at(2, signal.SIGKILL) == -signal.SIGKILL
+    assert ran() == [1, 2]
+    assert stop_at(3, signal.SIGINT) == 130
+    assert ran() == [2, 3]
+    assert [row["status"] for row in rows_of("runs/s")][:3] == ["completed"] * 2 + ["pending"]
+
+    # This cluster starts elsewhere, so the sweep has to send it the user's module.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    here = Path.cwd()
+    Path("elsewhere").mkdir()
+    with (
+        chdir("elsewhere"),
+        Path("log").open("wb") as log,
+        private_ray(1, log, {}) as address,
+        chdir(here),
+    ):
+        done = command("sweep", "s.toml", "--address", address)
+    assert ran() == [3, 4, 5, 6], done.stderr
+    assert done.returncode == 1
+    assert "3 of the runs failed" in done.stderr
+    assert "7/7 " in done.stderr
+
+    rows = rows_of("runs/s")
+    failed = {place: row["message"] for place, row in enumerate(rows) if row["status"] == "failed"}
+    assert list(failed) == [3, 4, 6]
+    assert "a bug of the user's" in failed[3]
+    assert "worker died" in failed[4]
+    assert "needs 11 neighbours" in failed[6]
+    assert "gate.py" in Path("runs/s/cells", rows[3]["run"], "traceback.txt").read_text()
+    assert {row["format"] for row in rows} == {"1"}
+    alone = simulate(**keys).summary["loss"]
+    assert [float(rows[place]["loss"]) for place in (0, 1, 2, 5)] == [alone] * 4
