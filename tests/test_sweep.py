@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from processes import COMMAND, command, free_ports, gone, wait_for
+from sweeping import swept
 from typer.testing import CliRunner
 
 from bridge_flower import simulate
@@ -162,14 +163,10 @@ def test_a_folder_in_use_or_of_a_later_format_is_refused():
 
 def test_names_stay_text_in_the_table_and_a_finished_sweep_starts_no_ray():
     Path("g.csv").write_text("source,target\n=1+1,<script>\n<script>,c\nc,=1+1\n")
-    grid = grid_of(
+    swept(
         'title = "=1+1 é"\nbaselines = false\ntopology = "g.csv"\nalgorithm = "dgd"\nrounds = 1\n'
         '[grid]\nbyzantine = ["=1+1", "<script>"]'
     )
-    folder = SweepFolder(Path("runs/s"))
-    with folder.claimed():
-        for cell in make_cells(grid, grid.baselines):
-            folder.store(cell, run_cell(cell.keys))
 
     ascii_terminal = os.environ | {"PYTHONIOENCODING": "ascii"}
     subprocess.run([COMMAND, "sweep", "s.toml"], env=ascii_terminal, check=True)

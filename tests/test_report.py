@@ -1,0 +1,176 @@
+"""Reports: what they average, what they fit, and the page in a real browser."""
+
+import csv
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from sweeping import swept
+from typer.testing import CliRunner
+
+from bridge_flower import simulate
+from bridge_flower.cli import app
+from bridge_flower.lab.report import curves
+from bridge_flower.lab.report.matrix import Matrix
+from bridge_flower.lab.report.panels import arrange
+from bridge_flower.lab.report.rates import scalings, slope_along, slope_by_round
+from bridge_flower.lab.report.study import Run, read_study
+from bridge_flower.lab.report.style import looks_of
+from bridge_flower.runtime.config import DEFAULTS
+from bridge_flower.runtime.metrics import Row
+
+SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
+SCRIPT = "<script>alert(1)</script>"
+
+
+@pytest.fixture
+def report(monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return lambda *arguments: CliRunner().invoke(app, ["report", *map(str, arguments)])
+
+
+def made_up(status="completed", keys=None, **columns):
+    """A run with these figures, each a list over its rounds."""
+    count = len(next(iter(columns.values())))
+    columns = dict.fromkeys(Row.__annotations__, [1] * count) | {"round": range(count)} | columns
+    rows = [Row(**{name: values[at] for name, values in columns.items()}) for at in range(count)]
+    return Run(DEFAULTS.keys() | (keys or {}), {"status": status}, rows, Path())
+
+
+def ending_at(accuracy, status="completed", **keys):
+    return made_up(status, keys, accuracy=[0.1, accuracy])
+
+
+def test_the_worst_case_is_over_attacks_of_the_mean_over_seeds():
+    finals = {
+        ("dgd", "alie"): [0.9, 0.9],
+        ("dgd", "huge"): [0.1, 0.3],
+        ("ios", "alie"): [0.5, 0.9],
+        ("ios", "huge"): [0.8, 0.8],
+    }
+    runs = [
+        ending_at(accuracy, algorithm=algorithm, attack=attack, seed=seed)
+        for (algorithm, attack), seeds in finals.items()
+        for seed, accuracy in enumerate(seeds)
+    ]
+    matrix = Matrix.of(arrange(runs))
+    assert matrix.attacks == ["alie", "huge"]
+    assert [(name, [entry.full for entry in row]) for name, row in matrix.methods.items()] == [
+        ("ios", ["70.0 ± 28.3", "80.0 ± 0.0", "70.0 ± 28.3"]),
+        ("dgd", ["90.0 ± 0.0", "20.0 ± 14.1", "20.0 ± 14.1"]),
+    ]
+
+
+def test_a_missing_or_diverged_run_cannot_flatter_a_method():
+    runs = [
+        ending_at(0.9, algorithm="ios", attack="alie"),
+        ending_at(0.9, algorithm="dgd", attack="alie"),
+        ending_at(0.1, "diverged", algorithm="dgd", attack="huge"),
+    ]
+    worst = {name: row[-1].brief for name, row in Matrix.of(arrange(runs)).methods.items()}
+    assert worst == {"ios": "≤ 90.0", "dgd": "10.0†"}
+
+
+@pytest.mark.parametrize(
+    "key", [{"b": 4}, {"partition": "one-class"}, {"attack-scale": 3.0}, {"options": "radius=1"}]
+)
+def test_only_seeds_are_averaged(key):
+    runs = [ending_at(0.5, seed=seed, **other) for other in ({}, key) for seed in (0, 1)]
+    assert [s.runs for panel in arrange(runs) for s in panel.methods] == [runs[:2], runs[2:]]
+
+
+def test_a_line_is_the_mean_and_its_band_the_range():
+    runs = [
+        made_up(keys={"seed": seed}, accuracy=[0.1, final], bytes_sent=[0, 400])
+        for seed, final in enumerate([0.5, 0.6, 1.0])
+    ]
+    panels = arrange(runs)
+    for draw, end in ((curves.accuracy_by_round, 1), (curves.accuracy_by_bytes, 400)):
+        axes = draw(panels, looks_of(panels)).axes[0]
+        np.testing.assert_allclose(axes.lines[0].get_xydata(), [[0, 10], [end, 70]])
+        band = axes.collections[0].get_paths()[0].vertices
+        assert {y for x, y in band if x == end} == {50, 100}
+
+
+def test_slopes_are_those_of_known_power_laws():
+    rounds = np.arange(1, 201)
+    early_hump = 1 + 9 * (rounds < 20)
+    [panel] = arrange([made_up(round=rounds, consensus_distance=3 * early_hump / rounds)])
+    assert slope_by_round(panel.methods[0], "consensus_distance") == pytest.approx(-1)
+
+    sized = [made_up(keys={"local-samples": n}, loss=[9, n**-0.5]) for n in (10, 40, 90)]
+    [(key, [panel])] = scalings(sized)
+    assert slope_along(panel.methods[0], key) == pytest.approx(-0.5)
+
+
+def test_a_run_is_held_against_baselines_that_are_computed_once(report):
+    run = simulate(**SMALL)
+    assert report(run.out).stderr.count("Running a baseline") == 2
+    text = (run.out / "report/results.md").read_text()
+    for label, algorithm in (("learning alone", "local"), ("fault-free DGD", "dgd")):
+        alone = simulate(**SMALL | {"algorithm": algorithm, "byzantine": 0}).summary
+        assert f"| {label} | {100 * alone['accuracy']['mean']:.1f} |" in text
+
+    figures = run.out / "report/figures"
+    for name in ("accuracy-by-round", "accuracy-by-bytes", "consensus", "graph"):
+        assert (figures / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert (figures / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert report(run.out).stderr == ""
+
+
+def test_what_is_no_run_or_no_report_is_refused_and_left_alone(report):
+    run = simulate(**SMALL)
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    refusals = [report("mine"), report(run.out, "--out", "mine")]
+    (run.out / "summary.json").write_text(json.dumps(run.summary | {"format": 99}))
+    refusals.append(report(run.out))
+    for done, words in zip(refusals, ["holds no run", "but no report", "Upgrade"], strict=True):
+        assert (done.exit_code, words in done.stderr) == (2, True)
+    assert [file.name for file in Path("mine").iterdir()] == ["notes.txt"]
+
+
+def test_an_unfinished_sweep_says_so():
+    folder = swept('baselines = false\nrounds = 1\n[grid]\nalgorithm = ["dgd", "local"]')
+    shutil.rmtree(next((folder / "cells").iterdir()))
+    [note] = read_study(folder).notes
+    assert "1 of its 2" in note
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+def test_the_page_opens_alone_in_a_browser_and_names_stay_text(report):
+    names = [SCRIPT, "=1+1", "$x^$", "d", "e", "f", "g"]
+    with Path("g.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("source", "target"), *nx.complete_graph(names).edges])
+    folder = swept(
+        f'title = "{SCRIPT}"\ntopology = "g.csv"\nbyzantine = "{SCRIPT},=1+1"\nrounds = 2\n'
+        'detect = "rank"\n[grid]\nattack = ["gaussian", "uniform"]'
+    )
+    assert report(folder).exit_code == 0
+    alone = Path(shutil.copy(folder / "report/report.html", "alone.html")).resolve()
+
+    requests, complaints = [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            args=["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"],
+        )
+        page = browser.new_page(offline=True)
+        page.on("request", lambda request: requests.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda complaint: complaints.append(complaint))
+        page.goto(alone.as_uri())
+
+        assert (requests, complaints) == ([alone.as_uri()], [])
+        assert page.locator("script").count() == 0
+        assert page.title() == page.locator("h1").inner_text() == SCRIPT
+        cells = set(page.locator("td").all_inner_texts())
+        assert {SCRIPT, "=1+1", "learning alone", "fault-free DGD"} <= cells
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) == len(list(folder.glob("report/figures/*.png"))) >= 5
+        assert min(widths) > 500
