@@ -18,6 +18,7 @@ from bridge_flower import simulate
 from bridge_flower.cli import app
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.launcher import private_ray
+from bridge_flower.lab.sweep import users_files
 from bridge_flower.lab.sweep.cells import make_cells
 from bridge_flower.lab.sweep.folder import SweepFolder
 from bridge_flower.lab.sweep.grid import read_grid
@@ -63,7 +64,7 @@ def test_quick_overrides_the_cases_and_the_command_line_overrides_all():
         "[grid]\nlearning-rate = [0.1, 0.2]\nseed = [3]",
         "learning_rate = [0.1, 0.2]\nseed = 3",
         "\ufeff[Grid]\r\nLearning-Rates = [\r\n  0.1,\r\n  0.2,\r\n]\r\nseeds = [3]\r\n",
-        'format = "1"\ntitle = ""\n[grid]\nlearning-rate = ["0.1", "0.2"]\nseed = "3"',
+        'format = "1"\ntitle = ""\n[grid]\nlearning-rate = [0.10, 2e-1]\nseed = 3',
         "[[case]]\nlearning-rate = 0.1\nseed = 3\n[[case]]\nlearning-rate = 0.2\nseed = 3",
     ],
 )
@@ -137,6 +138,7 @@ def test_cells_share_a_run_only_where_they_come_out_the_same(one, other, same):
 
 def test_a_result_is_stale_once_the_users_data_changes():
     def run_of(first_label):
+        users_files._digest.cache_clear()  # as in a new command
         Path("d.csv").write_text(f"x,y\n0,{first_label}\n" + "1,a\n2,b\n" * 20)
         return make_cells([SMALL | {"dataset": "d.csv", "label": "y"}], baselines=False)[0].run
 

@@ -1,5 +1,7 @@
 """The `bridge-flower` command."""
 
+import io
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -49,4 +51,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     app()

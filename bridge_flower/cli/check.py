@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -42,9 +41,7 @@ def check(
             report = check_config(config_in(arguments), None, deadline, picture or _free_name())
         except ChildProcessError as error:
             stop(f"Error: {error}", _EXITS["unknown"])
-    text = json.dumps(report.as_dict()) if as_json else str(report)
-    encoding = sys.stdout.encoding  # which may lack the letters of a node's name
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(json.dumps(report.as_dict()) if as_json else report)
     raise typer.Exit(_EXITS[report.verdict])
 
 

@@ -1,0 +1,40 @@
+"""The paper's experiments at their quick size, on small made-up images in the real layouts."""
+
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from sweeping import swept
+from test_tasks import random_samples, write_idx
+
+from bridge_flower.lab.report.study import read_study
+from bridge_flower.tasks.samples import Dataset
+
+ROOT = Path(__file__).parent.parent
+EXPERIMENTS = sorted(set(ROOT.glob("simulations/*.toml")) - {ROOT / "simulations/pyproject.toml"})
+
+
+def write_cifar():
+    for split, count in (("train", 100), ("test", 10)):
+        samples = random_samples(count, (3, 32, 32))
+        for number, (image, label) in enumerate(zip(samples.inputs, samples.labels, strict=True)):
+            (folder := Path("data", split, str(label))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{number}.png")
+
+
+@pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda file: file.stem)
+def test_an_experiment_runs_on_the_papers_network_and_is_described(file):
+    Path("simulations").symlink_to(ROOT / "simulations")
+    text = file.read_text()
+    if '"cifar10"' in text:
+        write_cifar()
+    elif '"mnist"' in text:
+        write_idx("data", Dataset(*(random_samples(n, (1, 28, 28)) for n in (200, 10))))
+
+    study = read_study(swept(text, *["data-dir=data"] * Path("data").exists(), quick=True))
+    assert {run.status for run in study.runs + study.baselines} == {"completed"}
+    assert {(r.keys["nodes"], r.keys["edge-probability"], r.keys["b"]) for r in study.runs} == {
+        (50, 0.5, 2),
+        (50, 0.5, 4),
+    }
+    assert f"simulations/{file.name}" in (ROOT / "docs/experiments.md").read_text()
