@@ -65,12 +65,14 @@ def draw_check(
         if count := np.count_nonzero(members := group == number):
             label = f"{label if answer.split else 'nodes'} ({count:,})"
             area = max(size, 60) if count < 20 else size
-            axes.scatter(*places[members].T, s=area, c=colour, marker=marker, label=label, zorder=3)
+            x, y = places[members].T
+            axes.scatter(x, y, s=area, c=colour, marker=marker, label=label, zorder=3)
     short = links.degrees < min_neighbours
     if short.any():
         label = f"fewer than {min_neighbours} neighbours ({short.sum():,})"
         ring: dict[str, Any] = {"facecolors": "none", "edgecolors": "#7b3294", "zorder": 4}
-        axes.scatter(*places[short].T, s=2.5 * size, label=label, **ring)
+        x, y = places[short].T
+        axes.scatter(x, y, s=2.5 * size, label=label, **ring)
 
     for node in _labelled(links, answer.split):
         name = str(names[node])
@@ -148,6 +150,6 @@ def _draw_edges(
     )
     if directed and count <= _MOST_ARROWS:
         start, end = places[edges.T]
-        heads = {"angles": "xy", "pivot": "tip", "width": 0.002, "headwidth": 5, "scale": 80}
+        heads: dict[str, Any] = {"pivot": "tip", "width": 0.002, "headwidth": 5, "scale": 80}
         way = (end - start) / np.maximum(np.linalg.norm(end - start, axis=1, keepdims=True), 1e-9)
-        axes.quiver(*(0.15 * start + 0.85 * end).T, *way.T, color=style["color"], **heads)
+        axes.quiver(*(0.15 * start + 0.85 * end).T, *way.T, angles="xy", color=style["color"], **heads)

@@ -40,7 +40,8 @@ class Links:
 
     @cached_property
     def degrees(self) -> Indices:
-        return np.diff(self.hears.indptr).astype(np.intp)
+        degrees: Indices = np.diff(self.hears.indptr).astype(np.intp)
+        return degrees
 
     def senders(self, node: int) -> Indices:
         return _row(self.hears, node)
