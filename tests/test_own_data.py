@@ -77,7 +77,18 @@ def test_a_table_gives_its_numbers_a_feature_for_each_text_and_named_classes():
         (TABLE.replace("1200", '"1,200"').replace("-3", "−3"), "utf-8"),
         ("".join(f"{n or ''},{line}\n" for n, line in enumerate(TABLE.split())), "utf-8"),
     ],
-    ids=["bom", "tabs", "european", "title", "capitals", "spaces", "thousands", "row-numbers"],
+    ids=[
+        "bom",
+        "tabs",
+        "european",
+        "title",
+        "capitals",
+        "stop",
+        "accents",
+        "spaces",
+        "thousands",
+        "row-numbers",
+    ],
 )
 def test_a_table_as_people_save_it_reads_the_same(text, encoding):
     assert rows(table(text, encoding)) == ROWS

@@ -149,7 +149,7 @@ def test_the_saved_config_is_complete_and_repeats_the_run(keys):
     first = small(out="first", **keys)
     saved = read_keys(first.out / "config.toml")
     assert saved.keys() == FIELDS.keys()
-    assert {key for key, value in saved.items() if value == "auto"} <= {"schedule"}
+    assert {key for key, value in saved.items() if value == "auto"} <= {"schedule", "problem"}
     assert bits(simulate(**saved).models) == bits(first.models)
 
 

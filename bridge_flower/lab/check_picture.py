@@ -152,4 +152,6 @@ def _draw_edges(
         start, end = places[edges.T]
         heads: dict[str, Any] = {"pivot": "tip", "width": 0.002, "headwidth": 5, "scale": 80}
         way = (end - start) / np.maximum(np.linalg.norm(end - start, axis=1, keepdims=True), 1e-9)
-        axes.quiver(*(0.15 * start + 0.85 * end).T, *way.T, angles="xy", color=style["color"], **heads)
+        axes.quiver(
+            *(0.15 * start + 0.85 * end).T, *way.T, angles="xy", color=style["color"], **heads
+        )
