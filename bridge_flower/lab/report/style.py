@@ -90,7 +90,7 @@ def sheet(panels: Sequence[Panel], extra_height: float = 0) -> tuple[Figure, lis
     figure = Figure(figsize=(width, rows * (height + extra_height)), layout="constrained")
     all_axes = [figure.add_subplot(rows, columns, place + 1) for place in range(len(panels))]
     for axes, panel in zip(all_axes, panels, strict=True):
-        lines = [wrapped(line, 100 // max(2, columns)) for line in panel.title.split("\n")]
+        lines = [wrapped(line, 50 if columns < 3 else 28) for line in panel.title.split("\n")]
         axes.set_title("\n".join(lines))
         axes.grid()
         axes.set_axisbelow(True)
