@@ -13,7 +13,7 @@ STEP_MEMORY, TRAIL_MEMORY = 0.9, 0.98
 
 @dataclass(frozen=True)
 class Remembering(Algorithm):
-    """The recommended defence, with the best worst case measured, on unlike data too.
+    """The recommended defence, for unlike data too. docs/robust.md says what it withstands.
 
     It is BRIDGE with `rules.Robust` and two running means. A node moves by the mean of its recent
     steps, which takes the noise out of the honest spread, so that the gate is narrower. And it
