@@ -108,6 +108,7 @@ def start_long_run(guide, name, rounds):
     )
 
 
+@pytest.mark.slow
 def test_flwr_stop_ends_a_direct_run(secure):
     run, folders = start_long_run(secure, "stopped", 10**8)
     clients = secure.processes("flwr-clientapp")
@@ -120,6 +121,7 @@ def test_flwr_stop_ends_a_direct_run(secure):
     assert [summary(folder)["status"] for folder in folders] == ["interrupted"] * 7
 
 
+@pytest.mark.slow
 def test_the_devices_finish_when_the_superlink_is_killed(secure):
     """This one comes last, for it leaves no SuperLink."""
     _, folders = start_long_run(secure, "orphaned", 600)

@@ -170,7 +170,9 @@ def test_what_cannot_be_resumed_is_refused():
         simulate(resume=simulate(**KEYS).out)
 
 
-@pytest.mark.parametrize("flags", [["--in-process"], pytest.param([], marks=pytest.mark.flower)])
+@pytest.mark.parametrize(
+    "flags", [["--in-process"], pytest.param([], marks=[pytest.mark.flower, pytest.mark.slow])]
+)
 def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
     keys = {"rounds": 800, "checkpoint-every": 50}
     arguments = [f"{key}={value}" for key, value in keys.items()]
