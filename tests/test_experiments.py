@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import pytest
-from PIL import Image
 from sweeping import swept
-from test_tasks import random_samples, write_idx
+from test_tasks import random_samples, write_cifar_images, write_idx
 
 from bridge_flower.lab.report.study import read_study
 from bridge_flower.tasks.samples import Dataset
@@ -14,20 +13,12 @@ ROOT = Path(__file__).parent.parent
 EXPERIMENTS = sorted(set(ROOT.glob("simulations/*.toml")) - {ROOT / "simulations/pyproject.toml"})
 
 
-def write_cifar():
-    for split, count in (("train", 100), ("test", 10)):
-        samples = random_samples(count, (3, 32, 32))
-        for number, (image, label) in enumerate(zip(samples.inputs, samples.labels, strict=True)):
-            (folder := Path("data", split, str(label))).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{number}.png")
-
-
 @pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda file: file.stem)
 def test_an_experiment_runs_on_the_papers_network_and_is_described(file):
     Path("simulations").symlink_to(ROOT / "simulations")
     text = file.read_text()
     if '"cifar10"' in text:
-        write_cifar()
+        write_cifar_images("data", Dataset(*(random_samples(n, (3, 32, 32)) for n in (100, 10))))
     elif '"mnist"' in text:
         write_idx("data", Dataset(*(random_samples(n, (1, 28, 28)) for n in (200, 10))))
 

@@ -248,11 +248,12 @@ def write_idx(folder, data=GREY, suffix=".gz"):
             Path(folder, f"{split}-{kind}-ubyte{suffix}").write_bytes(content)
 
 
-def write_cifar_images(root):
-    for split, samples in [("train", COLOUR.train), ("test", COLOUR.test)]:
-        for image, label in zip(samples.inputs, samples.labels, strict=True):
-            Path(root, split, str(label)).mkdir(parents=True)
-            Image.fromarray(image.transpose(1, 2, 0)).save(Path(root, split, str(label), "0.png"))
+def write_cifar_images(root, data=COLOUR):
+    for split, samples in [("train", data.train), ("test", data.test)]:
+        for label in np.unique(samples.labels):
+            (folder := Path(root, split, str(label))).mkdir(parents=True)
+            for number, image in enumerate(samples.inputs[samples.labels == label]):
+                Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{number}.png")
 
 
 def write_cifar_batches(root):
