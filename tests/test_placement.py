@@ -15,7 +15,7 @@ from bridge_flower import ConfigError, simulate
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.app.launcher import federation, flwr_run
-from bridge_flower.overlay.relay import Relay, place
+from bridge_flower.overlay.relay import Relay
 from bridge_flower.runtime.results import RunFolder
 from bridge_flower.topology.graph import Topology
 
@@ -69,7 +69,7 @@ def test_the_direct_overlay_gives_the_same_run_and_no_vector_reaches_the_server(
 @pytest.mark.usefixtures("server")
 def test_one_host_does_many_rounds_in_a_message():
     _, grid = run_on(3, **SMALL | {"hosts": 1, "rounds": 50, "eval-every": 25})
-    assert [message.metadata.message_type for message in grid.sent] == [*["train"] * 3, "query"]
+    assert [message.metadata.message_type for message in grid.sent] == ["train", "train", "query"]
 
 
 @pytest.mark.usefixtures("server")
@@ -85,7 +85,7 @@ def test_a_diverged_run_fails_in_flower_too():
 
 
 def test_the_relay_carries_each_needed_vector_once_and_only_from_its_host():
-    relay = Relay(Topology.of(nx.path_graph(6)), place(range(6), 3))
+    relay = Relay(Topology.of(nx.path_graph(6)), [[0, 1], [2, 3], [4, 5]])
     for host in range(3):
         relay.post(host, {node: f"{node} from {host}" for node in range(6)})
     assert relay.deliver() == [{2: "2 from 1"}, {1: "1 from 0", 4: "4 from 2"}, {3: "3 from 1"}]

@@ -6,6 +6,7 @@ import numpy as np
 from bridge_flower.algorithms.base import Gossip, Turn
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.common import Vector
+from bridge_flower.gpu import zeros_like
 from bridge_flower.options import option
 
 
@@ -19,9 +20,10 @@ class Balance(Gossip):
 
     gamma: float = option(1.0, "γ, the first threshold, as a share of the node's norm.")
     kappa: float = option(1.0, "κ, how fast the threshold tightens.")
+    _takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
         share = self.gamma * math.exp(-self.kappa * turn.clock.round / turn.rounds)
-        norm = inbox.own.distances_to([np.zeros_like(w)])
+        norm = inbox.own.distances_to([zeros_like(w)])
         accepted = np.flatnonzero(inbox.neighbours.distances_to([w]) <= share * norm)
         return (w + inbox.mean_of(accepted)) / 2 if len(accepted) else w

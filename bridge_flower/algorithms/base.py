@@ -7,15 +7,15 @@ between exchanges is in its `State`, so a host can stop after any exchange and g
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
-
-import numpy as np
 
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser, State
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.gpu import typed_as
 from bridge_flower.options import check_options
 
 
@@ -45,6 +45,10 @@ class Turn:
         return self.optimiser.descend(state, y, self.objective, self.rate)
 
 
+Visit = tuple[State, Inbox, Turn]
+"""All that one node's step is made from."""
+
+
 class Algorithm(ABC):
     """What a node sends, and how it steps. It never learns which nodes are faulty."""
 
@@ -56,6 +60,8 @@ class Algorithm(ABC):
     """What `schedule=auto` means."""
     rate_factor: ClassVar[float] = 1.0
     """Its share of the learning rate that `auto` gives BRIDGE."""
+    _takes_tensors: ClassVar[bool] = False
+    """Whether its vectors may be torch's, as they are on a GPU."""
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -96,6 +102,9 @@ class Algorithm(ABC):
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
         """Return the entries of the state that change."""
 
+    def _foresee(self, visits: Sequence[Visit]) -> None:  # noqa: B027
+        """Do for many nodes at once what their steps will ask for. It changes only the speed."""
+
 
 class Gossip(Algorithm):
     """An algorithm that combines the parameters that it hears into y, and descends from there."""
@@ -111,7 +120,7 @@ class Gossip(Algorithm):
 
 def shaped(result: Vector, w: Vector, algorithm: Algorithm) -> Vector:
     """Return an algorithm's new parameters in the type of `w`, or its peers would drop them."""
-    if (result := np.asarray(result, w.dtype)).shape != w.shape:
+    if (result := typed_as(result, w)).shape != w.shape:
         raise ConfigError(
             f"{algorithm!r} returned parameters of shape {result.shape}. Return {w.shape}."
         )

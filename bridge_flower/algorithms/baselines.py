@@ -14,6 +14,8 @@ class Dgd(Gossip):
     w ← Σ a_i w_i − ρ g(w), over the node and its neighbours
     """
 
+    _takes_tensors = True
+
     def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
         return inbox.mix()
 
@@ -23,6 +25,7 @@ class Local(Gossip):
     """Each node learns alone. Cooperating is only worth it above this."""
 
     communicates = False
+    _takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
         return w

@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 
-import numpy as np
-
 from bridge_flower.algorithms.base import Gossip, Turn
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.common import Vector
+from bridge_flower.gpu import library_of, typed_as
 from bridge_flower.options import option
 
 
@@ -17,9 +16,10 @@ class Brdso(Gossip):
     """
 
     penalty: float = option(0.02, "λ, the pull of one neighbour.")
+    _takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
-        others = inbox.vectors()
-        pull = (others > w).sum(axis=0, dtype=np.int32) - (others < w).sum(axis=0, dtype=np.int32)
-        y: Vector = w + turn.rate * self.penalty * pull.astype(w.dtype)
+        others, count = inbox.vectors(), library_of(w).int32
+        pull = (others > w).sum(axis=0, dtype=count) - (others < w).sum(axis=0, dtype=count)
+        y: Vector = w + turn.rate * self.penalty * typed_as(pull, w)
         return y

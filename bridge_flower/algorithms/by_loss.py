@@ -10,6 +10,7 @@ from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import State
 from bridge_flower.common import Vector
+from bridge_flower.gpu import zeros_like
 from bridge_flower.options import option
 from bridge_flower.rules.stack import Stack
 
@@ -23,6 +24,7 @@ class Mozi(Gossip):
 
     shortlist: float = option(0.4, "The share of the neighbours, nearest first, to try.", 0, 1)
     rate_factor = 1.4  # a node that keeps half the weight stays stable at a higher rate
+    _takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: Turn) -> Vector:
         if inbox.faults(0, lambda b: 1) is None:
@@ -47,13 +49,14 @@ class RdSvm(Algorithm):
     b: int
     inner_steps: int = option(3, "Gradient steps on the ADMM subproblem.", 1, 1000)
     schedule = "constant"
+    _takes_tensors = True
 
     @property
     def min_neighbours(self) -> int:
         return self.b + 1
 
     def start(self, w: Vector, turn: Turn) -> State:
-        return {"w": w, "dual": np.zeros_like(w)}
+        return {"w": w, "dual": zeros_like(w)}
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
         w = mean = state["w"]

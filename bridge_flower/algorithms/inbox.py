@@ -1,7 +1,7 @@
 """What one node has received in one exchange."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Inbox:
     """The seats of those whose vector arrived, but was malformed, not finite or excluded."""
     starved: bool = False
     """Set when there were too few to screen."""
+    _foreseen: tuple[Rule, Vector] | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -35,6 +36,9 @@ class Inbox:
 
     def screen(self, rule: Rule) -> Vector:
         """Apply a rule. A node that heard from too few neighbours keeps its own vector."""
+        foreseen, self._foreseen = self._foreseen, None
+        if foreseen and foreseen[0] is rule:
+            return foreseen[1]
         screened = screen(rule, self.own, self.neighbours, len(self.rejected))
         self.starved |= screened is None
         return (screened or self.own[0])[0]
@@ -62,3 +66,17 @@ class Inbox:
             weights=self.weights[rows],
             rejected=np.append(self.rejected, self.seats[unwanted]),
         )
+
+
+def screen_all(rule: Rule, inboxes: Sequence[Inbox]) -> None:
+    """Screen many inboxes in one call. Each keeps its result until it is asked for it."""
+    bs = [usable_b(rule.b, rule._least_neighbours, len(i), len(i.rejected)) for i in inboxes]
+    ready = [(inbox, b) for inbox, b in zip(inboxes, bs, strict=True) if b is not None]
+    results = rule._screen_all([(inbox.own, inbox.neighbours, b) for inbox, b in ready])
+    for (inbox, _), [y] in zip(ready, results, strict=True):
+        inbox._foreseen = rule, y
+
+
+def share_distances(inboxes: Sequence[Inbox]) -> None:
+    """Have a pair of vectors measured once, however many of these inboxes hold it."""
+    inboxes[0].own.share_distances([(inbox.neighbours, inbox.own) for inbox in inboxes])

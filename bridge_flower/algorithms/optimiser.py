@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.common import Vector
+from bridge_flower.gpu import zeros_like
 
 State = dict[str, Vector]
 """A node's memory. `state["w"]` is its parameters. Its arrays are replaced, never written to."""
@@ -26,7 +25,7 @@ class Optimiser:
     gradient stands for many local steps."""
 
     def start(self, w: Vector) -> State:
-        return {"velocity": np.zeros_like(w)} if self.momentum else {}
+        return {"velocity": zeros_like(w)} if self.momentum else {}
 
     def descend(self, state: State, y: Vector, objective: Objective, rate: float) -> State:
         """Take the first step from y by the gradient at w, and any others from where it led."""
@@ -43,4 +42,4 @@ class Optimiser:
 
 def soft_threshold(w: Vector, amount: float) -> Vector:
     """Return the proximal point of `amount` ‖w‖₁."""
-    return w - np.clip(w, -amount, amount) if amount else w
+    return w - w.clip(-amount, amount) if amount else w

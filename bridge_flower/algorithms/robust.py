@@ -1,11 +1,10 @@
 from dataclasses import dataclass
 
-import numpy as np
-
 from bridge_flower.algorithms.base import Algorithm, Turn
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
 from bridge_flower.common import Vector
+from bridge_flower.gpu import zeros_like
 from bridge_flower.rules.robust import gated_mean
 
 STEP_MEMORY, TRAIL_MEMORY = 0.9, 0.98
@@ -22,13 +21,14 @@ class Remembering(Algorithm):
 
     b: int
     honours = OPTIMISER_KEYS
+    _takes_tensors = True
 
     @property
     def min_neighbours(self) -> int:
         return 2 * self.b + 1
 
     def start(self, w: Vector, turn: Turn) -> State:
-        return {"w": w, "step": np.zeros_like(w), "trail": w}
+        return {"w": w, "step": zeros_like(w), "trail": w}
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
         y = w = state["w"]

@@ -7,13 +7,12 @@ nothing. Below, A is the Metropolis average over a node and its neighbours.
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from bridge_flower.algorithms.base import Algorithm, Turn
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import State, soft_threshold
 from bridge_flower.common import Vector
+from bridge_flower.gpu import joined, zeros_like
 from bridge_flower.options import option
 
 
@@ -31,6 +30,7 @@ class Next(Algorithm):
     tau: float = option(1.0, "The surrogate's proximal weight, for each node.", 1e-12)
     honours = frozenset(["l1"])
     schedule = "constant"
+    _takes_tensors = True
 
     def start(self, w: Vector, turn: Turn) -> State:
         gradient = turn.objective.gradient(w)
@@ -39,10 +39,10 @@ class Next(Algorithm):
     def send(self, state: State, turn: Turn) -> Vector:
         w, s = state["w"], state["s"]
         x = soft_threshold(w - s / self.tau, turn.optimiser.l1 / self.tau)
-        return np.concatenate([w + turn.rate * (x - w), s])
+        return joined(w + turn.rate * (x - w), s)
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        w, s = np.split(inbox.mix(), 2)
+        w, s = inbox.mix().reshape(2, -1)
         gradient = turn.objective.following(1).gradient(w)
         return {"w": w, "s": s + gradient - state["gradient"], "gradient": gradient}
 
@@ -54,9 +54,10 @@ class _Sarah(Algorithm):
     period: int = option(0, "Rounds between full gradients; 0 is the root of the node's samples.")
     schedule = "constant"
     rate_factor = 0.3  # tracking is stable at under half the rate that DGD is
+    _takes_tensors = True
 
     def send(self, state: State, turn: Turn) -> Vector:
-        return np.concatenate([state["w"], state["s"]])
+        return joined(state["w"], state["s"])
 
     def _estimate(self, round: int, batch: Objective, v: Vector, old: Vector, w: Vector) -> Vector:
         whole = batch.whole()
@@ -80,7 +81,7 @@ class DGet(_Sarah):
         return {"w": w, "s": v, "v": v}
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        w, s = np.split(inbox.mix(), 2)
+        w, s = inbox.mix().reshape(2, -1)
         w = w - turn.rate * state["s"]
         v = self._estimate(turn.clock.round + 1, turn.objective, state["v"], state["w"], w)
         return {"w": w, "s": s + v - state["v"], "v": v}
@@ -97,10 +98,10 @@ class GtSarah(_Sarah):
     """
 
     def start(self, w: Vector, turn: Turn) -> State:
-        return {"w": w, "s": np.zeros_like(w), "v": np.zeros_like(w), "before": w}
+        return {"w": w, "s": zeros_like(w), "v": zeros_like(w), "before": w}
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
-        w, s = np.split(inbox.mix(), 2)
+        w, s = inbox.mix().reshape(2, -1)
         v = self._estimate(
             turn.clock.round, turn.objective, state["v"], state["before"], state["w"]
         )

@@ -1,11 +1,12 @@
 """Algorithms that apply BRIDGE-T's trimmed mean in another rhythm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from bridge_flower.algorithms.base import Algorithm, Clock, Turn
-from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.base import Algorithm, Clock, Turn, Visit
+from bridge_flower.algorithms.inbox import Inbox, screen_all
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
 from bridge_flower.common import Vector
 from bridge_flower.options import option
@@ -15,6 +16,7 @@ from bridge_flower.rules import TrimmedMean
 @dataclass(frozen=True)
 class _Trimming(Algorithm):
     b: int
+    _takes_tensors = True
 
     @cached_property
     def rule(self) -> TrimmedMean:
@@ -23,6 +25,9 @@ class _Trimming(Algorithm):
     @property
     def min_neighbours(self) -> int:
         return self.rule.min_neighbours
+
+    def _foresee(self, visits: Sequence[Visit]) -> None:
+        screen_all(self.rule, [inbox for _, inbox, _ in visits])
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Byrdie(_Trimming):
 
     inner_steps: int = option(1, "Steps on a coordinate before the next; above 1 is slow.", 1, 1000)
     dimension: int | None = field(default=None, repr=False)
+    _takes_tensors = False
 
     @property
     def tolerates_delay(self) -> bool:

@@ -19,6 +19,7 @@ from bridge_flower.attacks.base import (
     lies_in,
 )
 from bridge_flower.common import Purpose, Vector, stream
+from bridge_flower.gpu import download
 from bridge_flower.rules.stack import Stack
 
 Lies = dict[int, Packet]
@@ -76,7 +77,7 @@ class Adversary:
         """Return what a node sends, where following the algorithm it would send `vector`."""
         attack = self.attack_of(node, clock.round)
         if isinstance(attack, Broadcast):
-            return attack.packet(vector, self._rng(node, clock))
+            return attack.packet(download(vector), self._rng(node, clock))
         return None if isinstance(attack, Omniscient) else vector
 
     def boost(self, node: int, round: int) -> float:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,58 +14,83 @@ from rich.table import Column, Table
 from bridge_flower.cli.exits import plain_errors
 
 if TYPE_CHECKING:
-    from bridge_flower.lab.timing import Cost
+    from bridge_flower.lab.bench.timing import Cost
 
 
 class Suite(StrEnum):
     RULES = "rules"
+    SIZES = "sizes"
     REPLIES = "replies"
+    HOST = "host"
+    HOSTS = "hosts"
+    SCALE = "scale"
     OVERLAYS = "overlays"
+    GPU = "gpu"
 
 
 def bench(
     suites: Annotated[
-        list[Suite] | None,
-        typer.Argument(metavar="[rules] [replies] [overlays]", help="Default: the first two."),
+        list[Suite] | None, typer.Argument(metavar="[SUITE ...]", help="Default: rules replies.")
     ] = None,
     neighbours: Annotated[int, typer.Option(min=3, max=2000, help="Vectors to screen.")] = 25,
     parameters: Annotated[
-        int, typer.Option(min=1, help="The length of each, in rules.")
+        int, typer.Option(min=1, help="The length of each, in rules and gpu.")
     ] = 1_000_000,
     b: Annotated[int, typer.Option("--b", min=0, help="Faults to screen for.")] = 2,
     repeats: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 3,
+    threads: Annotated[int, typer.Option(min=1, max=1024, help="For each rival or host.")] = 1,
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Holds MNIST, for host, hosts and scale.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Time screening beside Flower's own, on one thread.
+    """Time screening and runs, each beside its rivals on the same number of threads.
 
-    rules: one node's screening, beside Flower's aggregators and plain NumPy.
+    rules: one node's screening, beside Flower, plain NumPy and, if it is installed, ByzFL.
+
+    sizes: the same for small and large models, and up to 1,000 vectors. It takes some minutes.
 
     replies: ScreenedFedAvg on ResNet-18 replies, beside FedTrimmedAvg and FedMedian.
 
-    overlays: a direct round beside a relayed one, on real SuperNodes. It takes some minutes.
-    """
-    from bridge_flower.lab.bench_overlays import NODES, bench_overlays
-    from bridge_flower.lab.bench_replies import bench_replies
-    from bridge_flower.lab.bench_rules import bench_rules
+    host: the parts of a round, and a round beside a loop of torch and Flower.
 
+    hosts: a run under Flower beside one in process, and two hosts beside one. Some minutes.
+
+    scale: 10,000 nodes beside 1,000. About ten minutes.
+
+    overlays: a direct round beside a relayed one, on real SuperNodes. Some minutes.
+
+    gpu: the rules on CUDA tensors, beside a trip to the CPU.
+    """
+    from bridge_flower.lab.bench import host, overlays, replies, rules, runs, timing
+
+    size = f"{neighbours} neighbours of {parameters:,} float32 parameters, b={b}"
+    mnist = {"dataset": "mnist", "data-dir": str(data_dir or "")}
     benches = {
-        Suite.RULES: (
-            f"Screening {neighbours} neighbours of {parameters:,} float32 parameters, b={b}",
-            bench_rules(neighbours, parameters, b, repeats),
-        ),
+        Suite.RULES: (f"Screening {size}", rules.bench_rules(neighbours, parameters, b, repeats)),
+        Suite.SIZES: ("Screening at other sizes", rules.bench_sizes(repeats)),
         Suite.REPLIES: (
             f"Aggregating {neighbours} ResNet-18 replies, decoding included, b={b}",
-            bench_replies(neighbours, b, repeats),
+            replies.bench_replies(neighbours, b, repeats),
         ),
+        Suite.HOST: ("A round of 50 nodes on MNIST", host.bench_host(mnist, repeats)),
+        Suite.HOSTS: ("Runs of 50 nodes on MNIST", runs.bench_hosts(mnist)),
+        Suite.SCALE: ("Nodes of degree 20 on MNIST", runs.bench_scale(mnist)),
         Suite.OVERLAYS: (
-            f"{NODES} real SuperNodes on this machine, with the digits task",
-            bench_overlays(),
+            f"{overlays.NODES} real SuperNodes on this machine, with the digits task",
+            overlays.bench_overlays(),
+        ),
+        Suite.GPU: (
+            f"Screening {size} on a GPU",
+            rules.bench_gpu(neighbours, parameters, b, repeats),
         ),
     }
-    results = {}
-    for suite in suites or (Suite.RULES, Suite.REPLIES):
+    suites, results, status = suites or [Suite.RULES, Suite.REPLIES], {}, Console(stderr=True)
+    if {Suite.RULES, Suite.SIZES} & {*suites} and not rules.has_byzfl():
+        status.print("ByzFL is left out. To include it: pip install byzfl")
+    for suite in suites:
         title, contests = benches[suite]
-        with plain_errors(), Console(stderr=True).status(title):
+        with plain_errors(), status.status(title), timing.on_threads(threads):
             results[suite] = dict(contests)
         if not as_json:
             _show(title, results[suite])
@@ -73,14 +99,15 @@ def bench(
 
 
 def _show(title: str, contests: dict[str, dict[str, "Cost"]]) -> None:
-    """Print a row for each contest. The first column is ours, and the others are set against it."""
-    rivals = next(iter(contests.values()))
-    table = Table("", *(Column(name, justify="right") for name in rivals), box=None, pad_edge=False)
+    """Print each contest's rivals, with each one's time as a multiple of the first one's."""
+    figures = (Column(name, justify="right") for name in ("ms", "ratio", "memory"))
+    table = Table("", *figures, box=None, pad_edge=False)
     for label, costs in contests.items():
-        ours, *others = (cost.seconds for cost in costs.values())
-        compared = [f"{1e3 * other:,.1f} ms ({other / ours:.1f}×)" for other in others]
-        table.add_row(label, f"{1e3 * ours:,.1f} ms", *compared)
-        if sizes := [decimal(cost.extra_bytes) for cost in costs.values() if cost.extra_bytes]:
-            table.add_row("  extra memory", *sizes)
+        table.add_row(label)
+        first = next(iter(costs.values())).seconds
+        for name, cost in costs.items():
+            over, size = "> " * cost.stopped, cost.total_bytes or cost.extra_bytes
+            times = f"{over}{1e3 * cost.seconds:,.2f}", f"{over}{cost.seconds / first:,.2f}×"
+            table.add_row(f"  {name}", *times, decimal(size) if size else "")
     print(title)
     Console().print(table)

@@ -1,6 +1,5 @@
 """`bridge-flower run`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +17,9 @@ def run(
     resume: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Continue a run from its checkpoint.")
     ] = None,
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Run the hosts on this Ray cluster.")
+    ] = "",
     keys: Annotated[bool, typer.Option("--keys", help="List the keys, and stop.")] = False,
 ) -> None:
     """Run a simulation, and write its results to a new folder.
@@ -32,14 +34,18 @@ def run(
         display.list_keys()
         return
     with plain_errors():
-        summary = _simulate(arguments or [], in_process, resume)
+        summary = _simulate(arguments or [], in_process, resume, address)
     end_as(summary)
 
 
-def _simulate(arguments: list[str], in_process: bool, resume: Path | None) -> dict[str, Any]:
+def _simulate(
+    arguments: list[str], in_process: bool, resume: Path | None, address: str
+) -> dict[str, Any]:
     from bridge_flower.cli import display
     from bridge_flower.flower.app.launcher import run_in_flower
+    from bridge_flower.gpu import open_gpu
     from bridge_flower.overlay.wiring import check_all_at_once
+    from bridge_flower.rules.threads import cores
     from bridge_flower.runtime.plan import make_plan
     from bridge_flower.runtime.results import RunFolder
     from bridge_flower.runtime.run import InProcess
@@ -48,13 +54,31 @@ def _simulate(arguments: list[str], in_process: bool, resume: Path | None) -> di
     resumed = {"resume": resume} if resume else {}
     plan = make_plan(config_in(arguments, **resumed))
     engine = InProcess(plan) if in_process else None
+    if address:
+        _check_cluster(address, plan.config.overlay, in_process)
+    else:
+        open_gpu(plan.config.device)
     if plan.config.overlay == "direct":
-        check_all_at_once(plan.config.hosts, os.cpu_count() or 1)
+        check_all_at_once(plan.config.hosts, cores())
     folder = RunFolder.make(plan.config)
     with display.progress(plan, "Starting" if in_process else "Starting Flower") as watch:
         if engine:
             summary = run_plan(plan, engine, folder, watch).summary
         else:
-            summary = run_in_flower(plan, folder, watch)
+            summary = run_in_flower(plan, folder, watch, address)
     display.summarise(plan, summary, folder.path)
     return summary
+
+
+def _check_cluster(address: str, overlay: str, in_process: bool) -> None:
+    from bridge_flower.common import ConfigError
+    from bridge_flower.flower.crew import ONE_MACHINE
+    from bridge_flower.lab.sweep.cluster import check_address
+
+    if in_process:
+        raise ConfigError("--in-process uses no cluster. Leave out that, or --address.")
+    if address.startswith("ray://"):
+        raise ConfigError("A run starts on a machine of the cluster. Give --address HOST:PORT.")
+    if overlay == "direct":
+        raise ConfigError(ONE_MACHINE)
+    check_address(address)

@@ -1,5 +1,6 @@
 """Setting SuperNodes up to talk directly: real ones by their own certificates, or simulated."""
 
+import os
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,11 @@ from bridge_flower.overlay.wiring import Pace, Wiring, check_all_at_once, wire_u
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.runtime.config import Config, make_config
 from bridge_flower.topology.graph import Topology
+
+ONE_MACHINE = (
+    "overlay=direct cannot be honoured on a Ray cluster, where a simulated host has no fixed "
+    "address. Use overlay=relay."
+)
 
 _OPTIONS = [
     "overlay",
@@ -82,6 +88,8 @@ def muster(
     if simulated:
         if config.staleness:
             raise ConfigError("staleness is for real devices: a simulation keeps in step.")
+        if os.environ.get("RAY_ADDRESS", "local") != "local":
+            raise ConfigError(ONE_MACHINE)
         node_ids, addresses, authority = (
             _all_at_once(hello),
             free_addresses(len(names)),

@@ -7,6 +7,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from numpy.typing import NDArray
 
 from bridge_flower.attacks.base import Packet
+from bridge_flower.gpu import download
 from bridge_flower.rules.npy import MalformedError, view_npy
 
 NOTE = "bridge"
@@ -60,7 +61,7 @@ def is_ours(key: str) -> bool:
 
 
 def seal(packet: NDArray[Any] | bytes) -> ArrayRecord:
-    array = Array("", (), "", packet) if isinstance(packet, bytes) else Array(packet)
+    array = Array("", (), "", packet) if isinstance(packet, bytes) else Array(download(packet))
     return ArrayRecord({_VECTOR: array})
 
 

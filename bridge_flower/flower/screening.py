@@ -1,8 +1,9 @@
 """Making one model of replies that cannot be trusted."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp.strategy import Result
@@ -10,12 +11,10 @@ from flwr.serverapp.strategy import Result
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.federation import failure, logger
 from bridge_flower.rules import Median, Rule
-from bridge_flower.rules.base import aggregate, commonest
+from bridge_flower.rules.base import Who, aggregate, commonest, validated
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.rules.ties import common_ties
-
-Who = TypeVar("Who", bound=Hashable)
 
 
 def checked_rule(rule: object) -> Rule:
@@ -73,7 +72,9 @@ def contents_of(replies: Mapping[Who, Message]) -> dict[Who, RecordDict]:
     return {sender: reply.content for sender, reply in replies.items() if not reply.has_error()}
 
 
-def admit(form: Parts | None, models: Mapping[Who, Any]) -> dict[Who, Parts]:
+def admit(
+    form: Parts | None, models: Mapping[Who, Any], unchecked: bool = False
+) -> dict[Who, Parts]:
     """Return the models that are finite and have the form, and log why any other does not.
 
     With no form to hold them to, it is the one that most of them have. An error may stand in for
@@ -87,26 +88,33 @@ def admit(form: Parts | None, models: Mapping[Who, Any]) -> dict[Who, Parts]:
                 raise model
             if form is None or not model:
                 raise MalformedError("it holds no usable model")
-            good[sender] = form.admit(model)
+            good[sender] = form.admit(model, unchecked=unchecked)
         except MalformedError as error:
             drop(sender, error)
     return good
 
 
 def decide(
-    rule: Rule, form: Parts | None, good: list[Parts], dropped: int, asked: int
-) -> Any | None:
-    """Aggregate admitted models. If they are too few, say so and return None."""
-    model, needed = None, quorum(rule, asked, dropped)
-    form = form or commonest(parts.source for parts in good)
-    if form and len(good) >= needed:
-        model = aggregate(rule, form, good, _known_faults(rule, dropped), common_ties(good))
+    rule: Rule, form: Parts | None, models: Mapping[Who, Any], asked: int
+) -> tuple[Any | None, dict[Who, Parts]]:
+    """Return the aggregate of the models that are admitted, and those. Too few give None."""
+
+    def attempt(admitted: dict[Who, Parts], unchecked: bool) -> Any | None:
+        good, dropped = list(admitted.values()), len(models) - len(admitted)
+        like = form or commonest(parts.source for parts in good)
+        if not like or len(good) < quorum(rule, asked, dropped):
+            return None
+        faults = _known_faults(rule, dropped)
+        return aggregate(rule, like, good, faults, common_ties(good), unchecked)
+
+    model, good = validated(rule, partial(admit, form), models, attempt)
     if model is None:
+        needed = quorum(rule, asked, len(models) - len(good))
         logger.warning(
             "Kept the last model: %d good replies of %d are too few, and %d would do.",
             *(len(good), asked, max(rule.min_vectors, needed)),
         )
-    return model
+    return model, good
 
 
 def last_model(result: Result, initial: ArrayRecord) -> ArrayRecord:

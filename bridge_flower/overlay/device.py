@@ -8,6 +8,7 @@ import numpy as np
 
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.gpu import download
 from bridge_flower.overlay.direct import Direct, Endpoint, LostError
 from bridge_flower.overlay.transport import logger
 from bridge_flower.overlay.wiring import Wiring
@@ -30,13 +31,13 @@ class Device(InProcess):
         self.heard: Mapping[int, Packet] = {}
 
     def models(self) -> dict[int, Vector]:
-        return {self.node: self.host.states[self.node]["w"]}
+        return {self.node: download(self.host.states[self.node]["w"])}
 
     def row(self) -> Row:
         """Estimate the consensus distance as the median distance to a neighbour, over √2."""
         with np.errstate(all="ignore"):
             others = Mail(self.heard, like=self.sent).valid.values()
-            size = self.host.states[self.node]["w"].size  # the parameters come first
+            size = len(self.host.states[self.node]["w"])  # the parameters come first
             distances = [float(np.linalg.norm((v - self.sent).ravel()[:size])) for v in others]
         if self.heard and not others and (warning := self._unlike()) not in self.plan.warnings:
             logger.warning(warning)
@@ -44,7 +45,7 @@ class Device(InProcess):
         # An infinite distance to a liar must not pass for our own divergence.
         finite = sorted(filter(math.isfinite, distances)) or [0.0]
         estimate = finite[(len(finite) - 1) // 2] / math.sqrt(2)
-        [loss], [accuracy] = evaluate(self.plan, self.host, list(self.models().values()))
+        [loss], [accuracy] = evaluate(self.plan, self.host, [self.host.states[self.node]["w"]])
         tallies = (self.host.tally[name] for name in TALLIES)
         round = self.host.clock.round
         return Row(round, float(loss), float(accuracy), float(accuracy), estimate, *tallies)

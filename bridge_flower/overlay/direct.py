@@ -9,6 +9,7 @@ from typing import Protocol, Self
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
+from bridge_flower.gpu import download
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.overlay.link import Link
 from bridge_flower.overlay.outbox import Outbox
@@ -113,7 +114,8 @@ class Direct:
 
     def _offer(self, host: Stepper) -> None:
         clock, packets = host.clock, host.send()
-        encoded = {node: encode(packet) for node, packet in packets.items()}
+        heard = {node for neighbour in self._wiring.neighbours for node in neighbour.hears}
+        encoded = {node: encode(download(packets[node])) for node in heard & packets.keys()}
         payloads = {
             neighbour.name: bundle(encoded.get(node, []) for node in neighbour.hears)
             for neighbour in self._wiring.neighbours

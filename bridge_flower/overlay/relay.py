@@ -8,12 +8,6 @@ from bridge_flower.topology.graph import Topology
 Sealed = TypeVar("Sealed")
 
 
-def place(nodes: Sequence[int], hosts: int) -> list[list[int]]:
-    """Deal the nodes out in runs of equal length, which keeps a lattice's neighbours together."""
-    ends = [host * len(nodes) // hosts for host in range(hosts + 1)]
-    return [list(nodes[ends[host] : ends[host + 1]]) for host in range(hosts)]
-
-
 class Relay(Generic[Sealed]):
     """The packets of one exchange, on their way between hosts."""
 

@@ -3,21 +3,27 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
-from typing import Any, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
+from bridge_flower.gpu import is_tensor, library_of
 from bridge_flower.options import check_options
-from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.containers import Parts, gpu_of
 from bridge_flower.rules.npy import MalformedError
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stack import Layers, NotFiniteError, Stack
 from bridge_flower.rules.ties import Ties, ties_in_memory
 
 Model = TypeVar("Model")
+Outcome = TypeVar("Outcome")
+Who = TypeVar("Who", bound=Hashable)
+Case = tuple[Stack, Stack, int]
+"""One node's own vector, its neighbours', and the `b` to screen them with."""
 
 logger = logging.getLogger("bridge_flower.rules")
 
@@ -30,6 +36,9 @@ class Rule(ABC):
     """
 
     b: int
+    _validates: ClassVar[bool] = False
+    """Whether its first pass notices NaN and infinity in any vector, so that no other need look."""
+    _takes_tensors: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if isinstance(self.b, bool) or not isinstance(self.b, Integral) or self.b < 0:
@@ -49,6 +58,9 @@ class Rule(ABC):
     @abstractmethod
     def _aggregate(self, vectors: Stack, b: int) -> Layers: ...
 
+    def _screen_all(self, cases: Sequence[Case]) -> list[Layers]:
+        return [self._screen(*case) for case in cases]
+
     @property
     def min_neighbours(self) -> int:
         """The fewest neighbours with which a node can screen for `b` faults."""
@@ -67,14 +79,19 @@ class Rule(ABC):
         """
         neighbours = list(neighbours)
         self._require(len(neighbours), self.min_neighbours, "neighbours")
-        mine = _trusted(own)
-        good = _admitted(mine, neighbours)
-        stack = Stack.of(parts.layers for parts in [mine, *good])
-        rows = np.arange(len(stack))
-        dropped = len(neighbours) - len(good)
-        screened = screen(self, stack.take(rows[:1]), stack.take(rows[1:]), dropped)
-        ties = ties_in_memory([mine, *good])
-        return cast(Model, mine.rebuild(screened or stack.copy_of(0), mine.buffers, ties))
+        mine = _trusted(own, gpu_of(own) if self._takes_tensors else None)
+
+        def attempt(good: dict[int, Parts], unchecked: bool) -> Layers | None:
+            stack = Stack.of((p.layers for p in [mine, *good.values()]), unchecked=unchecked)
+            rows, dropped = np.arange(len(stack)), len(neighbours) - len(good)
+            return screen(self, stack.take(rows[:1]), stack.take(rows[1:]), dropped)
+
+        screened, good = validated(
+            self, partial(_admitted, mine), dict(enumerate(neighbours)), attempt
+        )
+        layers = screened or Stack.of([mine.layers]).copy_of(0)
+        ties = ties_in_memory([mine, *good.values()])
+        return cast(Model, mine.rebuild(layers, mine.buffers, ties))
 
     def aggregate(self, vectors: Iterable[Model]) -> Model:
         """Aggregate as a server does: no vector is trusted.
@@ -84,11 +101,16 @@ class Rule(ABC):
         """
         vectors = list(vectors)
         self._require(len(vectors), self.min_vectors, "vectors")
-        like = commonest(vectors)
-        good = _admitted(like, vectors) if like else []
-        result = like and aggregate(
-            self, like, good, len(vectors) - len(good), ties_in_memory(good)
-        )
+        result, good = None, dict[int, Parts]()
+        if like := commonest(vectors, self._takes_tensors):
+
+            def attempt(admitted: dict[int, Parts], unchecked: bool) -> Any | None:
+                models, dropped = list(admitted.values()), len(vectors) - len(admitted)
+                return aggregate(self, like, models, dropped, ties_in_memory(models), unchecked)
+
+            result, good = validated(
+                self, partial(_admitted, like), dict(enumerate(vectors)), attempt
+            )
         if result is None:
             raise ValueError(
                 f"only {len(good)} of {len(vectors)} vectors are well formed and finite, "
@@ -116,28 +138,45 @@ def screen(rule: Rule, own: Stack, neighbours: Stack, dropped: int) -> Layers | 
     return None if b is None else rule._screen(own, neighbours, b)
 
 
+def validated(
+    rule: Rule,
+    admit: Callable[[Mapping[Who, Any], bool], dict[Who, Parts]],
+    models: Mapping[Who, Any],
+    attempt: Callable[[dict[Who, Parts], bool], Outcome | None],
+) -> tuple[Outcome | None, dict[Who, Parts]]:
+    """Return what `attempt` makes of the models that are well formed and finite, and those models.
+
+    A rule that validates as it screens is first given them unchecked, which saves a pass. Both
+    functions are told whether they are.
+    """
+    if rule._validates:
+        alike = admit(models, True)
+        with suppress(NotFiniteError):
+            if (outcome := attempt(alike, True)) is not None:
+                return outcome, alike
+        models = {who: parts.source for who, parts in alike.items()}
+    good = admit(models, False)
+    return attempt(good, False), good
+
+
 def aggregate(
-    rule: Rule, like: Parts, models: Sequence[Parts], dropped: int, ties: Ties
+    rule: Rule, like: Parts, models: Sequence[Parts], dropped: int, ties: Ties, unchecked: bool
 ) -> Any | None:
     """Aggregate the models that `like` admitted. Return None if there are too few."""
     b = usable_b(rule.b, rule._least_vectors, len(models), dropped)
     if b is None:
         return None
-    layers = rule._aggregate(Stack.of(parts.layers for parts in models), b)
-    # The lower median is one of the values sent, so it is exact in any integer type.
-    buffers = {
-        key: np.sort([parts.arrays[key] for parts in models], axis=0)[(len(models) - 1) // 2]
-        for key in like.buffers
-    }
+    layers = rule._aggregate(Stack.of((p.layers for p in models), unchecked=unchecked), b)
+    buffers = {key: _lower_median([parts.arrays[key] for parts in models]) for key in like.buffers}
     return like.rebuild(layers, buffers, ties)
 
 
-def commonest(models: Iterable[Any]) -> Parts | None:
+def commonest(models: Iterable[Any], on_gpu: bool = False) -> Parts | None:
     """Return the first model of the form that most share, or None if none is readable."""
     readable = []
     for model in models:
         with suppress(MalformedError):
-            readable.append(Parts.of(model))
+            readable.append(Parts.of(model, gpu_of(model) if on_gpu else None))
     forms = Counter(frozenset(parts.specs.items()) for parts in readable)
     if not forms:
         return None
@@ -149,21 +188,30 @@ def commonest(models: Iterable[Any]) -> Parts | None:
 
 def usable_b(b: int, least: Callable[[int], int], valid: int, dropped: int) -> int | None:
     """Lower `b` only as far as `valid` vectors require. Each dropped one was surely a fault."""
+    if least(b) <= valid:
+        return b
     return next((c for c in range(b, max(b - dropped, 0) - 1, -1) if least(c) <= valid), None)
 
 
-def _trusted(own: Any) -> Parts:
+def _lower_median(arrays: list[Any]) -> Any:
+    """It is one of the values sent, so it is exact in any integer type."""
+    stacked = library_of(arrays[0]).stack(arrays)
+    ranked = stacked.sort(dim=0).values if is_tensor(stacked) else np.sort(stacked, axis=0)
+    return ranked[(len(arrays) - 1) // 2]
+
+
+def _trusted(own: Any, device: Any) -> Parts:
     try:
-        return Parts.of(own)
+        return Parts.of(own, device)
     except MalformedError as error:
         raise TypeError(f"own must be an array or tensor, or hold only such: {error}") from None
 
 
-def _admitted(like: Parts, models: list[Any]) -> list[Parts]:
-    good = []
-    for index, model in enumerate(models):
+def _admitted(like: Parts, models: Mapping[int, Any], unchecked: bool) -> dict[int, Parts]:
+    good = {}
+    for index, model in models.items():
         try:
-            good.append(like.admit(model))
+            good[index] = like.admit(model, unchecked=unchecked)
         except MalformedError as error:
             logger.warning("Dropped vector %d: %s.", index, error)
     return good

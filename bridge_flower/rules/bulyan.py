@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
-from bridge_flower.rules.base import Rule
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stack import Layers, Stack, Trim
+from bridge_flower.rules.trimming import Trimming
 
 
 @dataclass(frozen=True)
-class Bulyan(Rule):
+class Bulyan(Trimming):
     """Krum repeated, then a coordinate-wise mean, the screening of BRIDGE-B.
 
     A node selects n − (2b + 1) of its n neighbours by `Krum`, one at a time, and applies
@@ -24,10 +24,10 @@ class Bulyan(Rule):
     def _least_vectors(self, b: int) -> int:
         return 4 * b + 3
 
-    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+    def _trim(self, own: Stack, neighbours: Stack, b: int) -> Trim:
         count = len(neighbours) - (2 * b + 1)
         selected = (neighbours + own).krum_order(b, count, squared=False, exempt=1)
-        return (neighbours.take(selected) + own).trimmed_mean(b, exempt=1)
+        return Trim(neighbours.take(selected), b, exempt=own)
 
     def _aggregate(self, vectors: Stack, b: int) -> Layers:
         selected = vectors.krum_order(b, len(vectors) - 2 * b, squared=True)

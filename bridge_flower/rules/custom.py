@@ -14,6 +14,8 @@ from bridge_flower.rules.stack import Layers, Stack
 class CustomRule(Centred):
     """A rule written on NumPy arrays. It inherits validation, containers and a server's form."""
 
+    _takes_tensors = False
+
     @abstractmethod
     def combine(self, own: Vector, neighbours: Vector, b: int) -> Vector:
         """Return a vector like `own`, of shape (d,), given finite `neighbours` of shape (n, d).
@@ -38,4 +40,5 @@ class CustomRule(Centred):
                 f"{self!r} returned {result.dtype} of shape {result.shape}. "
                 f"Return real numbers of the shape of own, here {mine.shape}."
             )
-        return own.layers_of(result)
+        pieces = np.split(result, np.cumsum([layer.size for layer in own[0]], dtype=int))[:-1]
+        return [piece.astype(like.dtype) for piece, like in zip(pieces, own[0], strict=True)]

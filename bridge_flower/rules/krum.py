@@ -17,6 +17,8 @@ class Krum(Rule):
     array([1.])
     """
 
+    _validates = True
+
     def _least_neighbours(self, b: int) -> int:
         return b + 3
 

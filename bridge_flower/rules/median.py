@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
-from bridge_flower.rules.base import Rule
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stack import Layers, Stack, Trim
+from bridge_flower.rules.trimming import Trimming
 
 
 @dataclass(frozen=True)
-class Median(Rule):
+class Median(Trimming):
     """Coordinate-wise median, the screening of BRIDGE-M.
 
     A node takes the median of its neighbours' values and its own; of an even count, the mean of
@@ -24,8 +24,8 @@ class Median(Rule):
     def _least_vectors(self, b: int) -> int:
         return 1
 
-    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
-        return (neighbours + own).median()
+    def _trim(self, own: Stack, neighbours: Stack, b: int) -> Trim:
+        return Trim(neighbours + own, len(neighbours) // 2)
 
     def _aggregate(self, vectors: Stack, b: int) -> Layers:
         return vectors.median()

@@ -23,6 +23,10 @@ class Preaggregator(Rule):
         object.__setattr__(self, "b", self.rule.b)
         super().__post_init__()
 
+    @property
+    def _takes_tensors(self) -> bool:  # type: ignore[override]
+        return self.rule._takes_tensors
+
     def _with_b(self, b: int) -> Self:
         return replace(self, rule=self.rule._with_b(b))
 

@@ -36,5 +36,5 @@ def gated_mean(own: Stack, neighbours: Stack, b: int, drift: Layers) -> Layers:
     from bridge_flower.rules.gate import gate  # numba loads at first use
 
     pool = neighbours + own
-    bearings = pool.bearings(pool.trimmed_mean(b, exempt=1), own[0], drift)
+    bearings = pool.bearings(neighbours.trimmed_mean(b, exempt=own), own[0], drift)
     return (pool + Stack.of([drift])).weighted_sum(gate(bearings, b))

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from bridge_flower.rules.containers import Parts
+from bridge_flower.gpu import is_tensor
+from bridge_flower.rules.containers import Parts, kind_of
 
 Ties = Mapping[Hashable, Hashable]
 """From each tied key to the first key of its array."""
@@ -26,8 +26,13 @@ def ties_in_memory(models: Sequence[Parts]) -> Ties:
 def _equal_pairs(parts: Parts) -> Iterator[tuple[Hashable, Hashable]]:
     firsts: dict[Hashable, Hashable] = {}
     for key, values in parts.arrays.items():
-        if values.dtype.kind == "f":
-            sample = values.flat[:: max(1, values.size // 8)].tobytes()
-            first = firsts.setdefault((parts.specs[key], sample), key)
-            if first != key and np.array_equal(values, parts.arrays[first]):
+        if kind_of(values) == "f":
+            first = firsts.setdefault((parts.specs[key], _fingerprint(values)), key)
+            if first != key and (values == parts.arrays[first]).all():
                 yield key, first
+
+
+def _fingerprint(values: Any) -> Hashable:
+    if is_tensor(values):
+        return float(values.double().sum())
+    return bytes(values.flat[:: max(1, values.size // 8)].tobytes())

@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
-from bridge_flower.rules.base import Rule
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stack import Layers, Stack, Trim
+from bridge_flower.rules.trimming import Trimming
 
 
 @dataclass(frozen=True)
-class TrimmedMean(Rule):
+class TrimmedMean(Trimming):
     """Coordinate-wise trimmed mean, the screening of BRIDGE-T.
 
     A node discards the `b` least and `b` greatest of its n neighbours' values in each coordinate,
@@ -23,8 +23,8 @@ class TrimmedMean(Rule):
     def _least_vectors(self, b: int) -> int:
         return 2 * b + 1
 
-    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
-        return (neighbours + own).trimmed_mean(b, exempt=1)
+    def _trim(self, own: Stack, neighbours: Stack, b: int) -> Trim:
+        return Trim(neighbours, b, exempt=own)
 
     def _aggregate(self, vectors: Stack, b: int) -> Layers:
         return vectors.trimmed_mean(b)

@@ -167,6 +167,10 @@ class Config(BaseModel):
         2000, description="Test samples in each evaluation before the last; 0 is all of them."
     )
     seed: int = Field(0, ge=0, lt=2**32, description="Decides every random draw.")
+    device: Annotated[str, AfterValidator(values.device)] = Field(
+        "cpu",
+        description="Where a host keeps and screens models: `cpu`, `cuda` or `cuda:N`.",
+    )
     hosts: Count = Field(
         0, description="How many SuperNodes share the nodes; 0 uses all that there are."
     )
@@ -220,6 +224,7 @@ CIRCUMSTANCES = frozenset(
         "download",
         "eval-every",
         "eval-samples",
+        "device",
         "hosts",
         "overlay",
         "certs",

@@ -21,6 +21,8 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         refuse(key, f"{name} has a step of its own")
     if config.task:
         refuse("model", "the task has a model of its own")
+    if not algorithm._takes_tensors:
+        refuse("device", f"{name} is written for NumPy's arrays")
     if not config.momentum:
         refuse("nesterov", "it needs a momentum above 0")
     if not config.decay_rounds and config.schedule != "constant":

@@ -3,21 +3,29 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Algorithm, Clock, Turn, shaped
+from bridge_flower.algorithms.base import Algorithm, Clock, Turn, Visit, shaped
 from bridge_flower.algorithms.detector import Detector
-from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.inbox import Inbox, share_distances
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser, State
 from bridge_flower.attacks.adversary import Adversary, Lies, Victim
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import Purpose, Vector
+from bridge_flower.gpu import download, typed_as, upload
 from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.network import Links, Network
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.topology.graph import Neighbourhood
+
+Key = TypeVar("Key")
+
+_BYTES_AT_ONCE = 2**25
+"""Nodes with so much in parameters are screened in one call. It bounds the results held."""
 
 
 @dataclass
@@ -35,13 +43,15 @@ class Host:
     adversary: Adversary = field(default_factory=Adversary)
     detector: Detector | None = None
     network: Network | None = None
+    gpu: Any = None
+    """The torch device that holds the nodes' vectors, if they are not NumPy's."""
     states: dict[int, State] = field(default_factory=dict)
     clock: Clock = field(default_factory=Clock)
     tally: Counter[str] = field(default_factory=Counter)
 
     @np.errstate(all="ignore")
     def start(self, node: int, w: Vector) -> None:
-        turn = self._turn(node, Clock())
+        turn, w = self._turn(node, Clock()), upload(w, self.gpu)
         state = self.optimiser.start(w) | self.algorithm.start(w, turn)
         if self.detector:
             state |= self.detector.start(turn.degree)
@@ -57,14 +67,28 @@ class Host:
     @np.errstate(all="ignore")
     def step(self, remote: Mapping[int, Packet]) -> None:
         """Complete one exchange, given the packets of the neighbours on other hosts."""
+        visits = self.deliver(remote)
+        while visits:
+            group = {node: visits.pop(node) for node in list(islice(visits, self._at_once))}
+            self.algorithm._foresee(list(group.values()))
+            for node, visit in group.items():
+                self._step(node, *visit)
+        self.clock = self.algorithm.after(self.clock)
+
+    def deliver(self, remote: Mapping[int, Packet]) -> dict[int, Visit]:
+        """Return what the step of each learning node is made from. Only `tally` is changed."""
         turns = {node: self._turn(node, self.clock) for node in self.states}
         vectors = {node: self._vector(node, turn) for node, turn in turns.items()}
         like = self._wrapped(*next(iter(vectors.items())))
         mail = Mail({**remote, **self._packets(vectors)}, like)
-        for node, own in vectors.items():
-            if self.adversary.learns(node, self.clock.round):
-                self._step(node, own, mail, turns[node])
-        self.clock = self.algorithm.after(self.clock)
+        visits = {
+            node: self._visit(node, own, mail, turns[node])
+            for node, own in vectors.items()
+            if self.adversary.learns(node, self.clock.round)
+        }
+        if len(visits) > 1:
+            share_distances([inbox for _, inbox, _ in visits.values()])
+        return visits
 
     @np.errstate(all="ignore")
     def vector(self, node: int) -> Vector:
@@ -74,51 +98,84 @@ class Host:
     def like(self) -> Vector:
         """Return an array of the shape and type of a well-formed packet."""
         node = next(iter(self.states))
-        return self._wrapped(node, self.vector(node))
+        return download(self._wrapped(node, self.vector(node)))
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(dict(self.states), self.clock, self.tally.copy())
+        states = {node: _downloaded(state) for node, state in self.states.items()}
+        return Snapshot(states, self.clock, self.tally.copy())
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.states = {node: snapshot.states[node] for node in self.neighbourhoods}
+        self.states = {node: self._uploaded(snapshot.states[node]) for node in self.neighbourhoods}
         self.clock, self.tally = snapshot.clock, snapshot.tally.copy()
 
     def honest_models(self) -> dict[int, Vector]:
         faulty = self.adversary.faulty
         return {node: state["w"] for node, state in self.states.items() if node not in faulty}
 
-    def _step(self, node: int, own: Vector, mail: Mail, turn: Turn) -> None:
-        state, network, neighbourhood = self.states[node], self.network, self.neighbourhoods[node]
+    @property
+    def _at_once(self) -> int:
+        return max(1, _BYTES_AT_ONCE // max(1, next(iter(self.states.values()))["w"].nbytes))
+
+    def _visit(self, node: int, own: Vector, mail: Mail, turn: Turn) -> Visit:
+        network, neighbourhood = self.network, self.neighbourhoods[node]
         links = network.links(node, self.clock) if network else Links.all_of(neighbourhood)
-
-        def outcome(lies: Lies) -> Vector:
-            later, _ = self._advance(state, mail.inbox(own, links, lies), turn)
-            return self.algorithm.send(later, self._turn(node, self.algorithm.after(self.clock)))
-
-        lies = Lies()
-        if self.adversary.tailors and self.algorithm.communicates:
-            senders = links.senders.tolist()
-            victim = Victim(node, state, own, senders, lambda: mail.heard(links), outcome)
-            lies = self.adversary.tailor(victim, self.clock)
-        inbox = mail.inbox(own, links, lies)
-        later, starved = self._advance(state, inbox, turn)
-        self.states[node] = later | network.remember(state, own) if network else later
-        if self.algorithm.communicates and node not in self.adversary.faulty:
+        lies = self._lies(node, own, mail, links, turn) if self.adversary.tailors else {}
+        inbox = mail.inbox(node, own, links, lies)
+        if self._counts(node):
             self.tally["bytes_sent"] += own.nbytes * links.listeners
             self.tally["dropped"] += len(inbox.rejected)
             self.tally["missing"] += (
                 len(links.seats) + links.lost - len(inbox) - len(inbox.rejected)
             )
-            self.tally["unscreened"] += starved
+        state, inbox = self._watched(self.states[node], inbox)
+        return state, inbox, turn
 
-    def _advance(self, state: State, inbox: Inbox, turn: Turn) -> tuple[State, bool]:
-        """Return a node's next state, and whether it heard too few. Nothing is changed."""
-        if self.detector:
-            changes, inbox = self.detector.watch(state, inbox, turn.clock)
-            state = state | changes
+    def _lies(self, node: int, own: Vector, mail: Mail, links: Links, turn: Turn) -> Lies:
+        """An attack sees arrays, even where the nodes are on a GPU."""
+        if not self.algorithm.communicates:
+            return {}
+        state = self.states[node]
+
+        def outcome(lies: Lies) -> Vector:
+            later = self._advance(*self._watched(state, mail.inbox(node, own, links, lies)), turn)
+            following = self._turn(node, self.algorithm.after(self.clock))
+            return download(self.algorithm.send(later, following))
+
+        def heard() -> dict[int, Vector]:
+            return _downloaded(mail.heard(links)) if self.gpu else mail.heard(links)
+
+        senders = links.senders.tolist()
+        victim = Victim(node, _downloaded(state), download(own), senders, heard, outcome)
+        return self.adversary.tailor(victim, self.clock)
+
+    def _step(self, node: int, state: State, inbox: Inbox, turn: Turn) -> None:
+        later = self._advance(state, inbox, turn)
+        if self.network:
+            later |= self.network.remember(state, inbox.own[0][0])
+        self.states[node] = later
+        if self._counts(node):
+            self.tally["unscreened"] += inbox.starved
+
+    def _watched(self, state: State, inbox: Inbox) -> tuple[State, Inbox]:
+        if not self.detector:
+            return state, inbox
+        changes, inbox = self.detector.watch(state, inbox, self.clock)
+        return state | changes, inbox
+
+    def _advance(self, state: State, inbox: Inbox, turn: Turn) -> State:
+        """Return a node's next state. Nothing is changed."""
         later = state | self.algorithm.step(state, inbox, turn)
         later["w"] = shaped(later["w"], state["w"], self.algorithm)
-        return later, inbox.starved
+        return later
+
+    def _counts(self, node: int) -> bool:
+        return self.algorithm.communicates and node not in self.adversary.faulty
+
+    def _uploaded(self, state: State) -> State:
+        """The detector's few scores for each neighbour stay with NumPy."""
+        return {
+            k: v if k.startswith("detector.") else upload(v, self.gpu) for k, v in state.items()
+        }
 
     def _turn(self, node: int, clock: Clock) -> Turn:
         round, degree = clock.round, len(self.neighbourhoods[node].senders)
@@ -131,7 +188,7 @@ class Host:
         if boost := self.adversary.boost(node, turn.clock.round):
             w = state["w"]
             state = state | {"w": w - boost * turn.rate * turn.objective.gradient(w)}
-        return self.algorithm.send(state, turn).astype(state["w"].dtype, copy=False)
+        return typed_as(self.algorithm.send(state, turn), state["w"])
 
     def _wrapped(self, node: int, vector: Vector) -> Vector:
         return self.network.packet(self.states[node], vector) if self.network else vector
@@ -143,3 +200,7 @@ class Host:
             node: self.adversary.packet(node, self._wrapped(node, vector), self.clock)
             for node, vector in vectors.items()
         }
+
+
+def _downloaded(vectors: Mapping[Key, Vector]) -> dict[Key, Vector]:
+    return {key: download(vector) for key, vector in vectors.items()}

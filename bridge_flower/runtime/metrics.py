@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common import Vector
+from bridge_flower.gpu import download, library_of
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.snapshot import TALLIES
@@ -50,9 +51,12 @@ def measure(plan: Plan, host: Host) -> Report:
     models = list(host.honest_models().values())
     losses, accuracies = evaluate(plan, host, models)
     with np.errstate(all="ignore"):
-        centre = sum(models, np.zeros(plan.task.initial().shape)) / max(1, len(models))
+        like = next(iter(host.states.values()))["w"]
+        library = library_of(like)
+        centre = sum(models, library.zeros_like(like, dtype=library.float64)) / max(1, len(models))
         scatter = np.array(sum(_squared_norm(w - centre) for w in models), np.float64)
-    return Report(losses, accuracies, centre, scatter, np.array([host.tally[t] for t in TALLIES]))
+    tally = np.array([host.tally[name] for name in TALLIES])
+    return Report(losses, accuracies, download(centre), scatter, tally)
 
 
 def combine(round: int, reports: Sequence[Report]) -> Row:
@@ -73,4 +77,4 @@ def combine(round: int, reports: Sequence[Report]) -> Row:
 
 
 def _squared_norm(vector: Vector) -> float:
-    return float(np.square(vector).sum())
+    return float((vector * vector).sum())

@@ -8,6 +8,7 @@ import numpy as np
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.algorithms.optimiser import State
 from bridge_flower.common import Indices, Mask, Purpose, Vector, stream
+from bridge_flower.gpu import library_of
 from bridge_flower.topology.graph import Neighbourhood, Topology
 
 
@@ -54,11 +55,18 @@ class Network:
         return Links(senders, seats, weights, links.listeners, len(kept) - len(senders), ages)
 
     def start(self, vector: Vector) -> State:
-        return {"network.sent": np.tile(vector, (self.max_delay, 1))} if self.max_delay else {}
+        return (
+            {"network.sent": library_of(vector).tile(vector, (self.max_delay, 1))}
+            if self.max_delay
+            else {}
+        )
 
     def packet(self, state: State, vector: Vector) -> Vector:
         """Put a node's earlier vectors under its latest, for each receiver to take one."""
-        return np.vstack([vector, state["network.sent"]]) if self.max_delay else vector
+        if not self.max_delay:
+            return vector
+        stacked: Vector = library_of(vector).vstack([vector, state["network.sent"]])
+        return stacked
 
     def remember(self, state: State, vector: Vector) -> State:
         return {"network.sent": self.packet(state, vector)[:-1]} if self.max_delay else {}

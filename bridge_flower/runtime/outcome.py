@@ -12,8 +12,12 @@ RUNAWAY = 1e6
 
 
 def diverged(rows: list[Row]) -> bool:
-    last, limit = rows[-1], RUNAWAY * (abs(rows[0].loss) or 1)
-    return not (last.loss <= limit and math.isfinite(last.consensus_distance))
+    return has_run_away(rows[-1], rows[0].loss)
+
+
+def has_run_away(row: Row, first_loss: float) -> bool:
+    limit = RUNAWAY * (abs(first_loss) or 1)
+    return not (row.loss <= limit and math.isfinite(row.consensus_distance))
 
 
 def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:

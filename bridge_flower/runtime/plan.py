@@ -18,6 +18,7 @@ from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison
 from bridge_flower.common import ConfigError, spelled
+from bridge_flower.gpu import open_gpu
 from bridge_flower.runtime.config import CIRCUMSTANCES, DEFAULTS, Config
 from bridge_flower.runtime.conflicts import idle_keys, refuse_conflicts
 from bridge_flower.runtime.faults import attacks_of, make_adversary, settled_scales
@@ -174,6 +175,7 @@ class Plan:
             self.adversary,
             self.detector,
             self.network,
+            open_gpu(config.device),
         )
         if snapshot:
             host.restore(snapshot)
@@ -182,6 +184,17 @@ class Plan:
             for node in host.neighbourhoods:
                 host.start(node, initial)
         return host
+
+    def evaluates(self, round: int) -> bool:
+        return round % self.eval_every == 0 or round == self.config.rounds
+
+    def saves(self, round: int) -> bool:
+        return bool(self.config.checkpoint_every) and round % self.config.checkpoint_every == 0
+
+    def next_stop(self, round: int) -> int:
+        """Return the first round after this one that has an evaluation or a checkpoint."""
+        steps = self.eval_every, self.config.checkpoint_every
+        return min(self.config.rounds, *((round // step + 1) * step for step in steps if step))
 
     def evaluations(self) -> Iterator[int]:
         """Yield the rounds after which the models are evaluated, from 0 to the last."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.gpu import download
 from bridge_flower.runtime.course import Course, check_unfinished, open_course
 from bridge_flower.runtime.findings import findings
 from bridge_flower.runtime.metrics import Row, combine, measure
@@ -49,7 +50,7 @@ class InProcess:
         return combine(self.host.clock.round, [measure(self.plan, self.host)])
 
     def models(self) -> dict[int, Vector]:
-        return self.host.honest_models()
+        return {node: download(w) for node, w in self.host.honest_models().items()}
 
     def snapshot(self) -> Snapshot:
         return self.host.snapshot()
@@ -92,5 +93,4 @@ def follow(course: Course, engine: Engine, watch: Watch) -> Result:
         if course.over:
             seconds = time.perf_counter() - started
             return conclude(course, engine, seconds=seconds)
-        stops = [(round // step + 1) * step for step in (course.plan.eval_every, every) if step]
-        round = engine.advance(min(config.rounds, *stops))
+        round = engine.advance(course.plan.next_stop(round))

@@ -44,6 +44,12 @@ def auto(value: object) -> object:
     return AUTO if isinstance(value, str) and spelled(value) == AUTO else value
 
 
+def device(value: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name := spelled(value)):
+        raise ValueError("Choose cpu, cuda, or one GPU such as cuda:1.")
+    return name
+
+
 def topology(value: str) -> str:
     return absolute(value) if names_a_file(value) else one_of(FAMILIES, value)
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from bridge_flower.common import ConfigError, Indices, Vector
+from bridge_flower.gpu import as_tensor, held_as
 from bridge_flower.tasks.models import Draw, ImageShape, cross_entropy
 from bridge_flower.tasks.samples import Labels, Samples
 from bridge_flower.tasks.torch_state import one_thread
@@ -47,16 +48,17 @@ class Cnn:
     def add_gradient(
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
-        flat = torch.tensor(w, requires_grad=True)
+        flat = as_tensor(w).requires_grad_()
         for x, y in samples.batches(rows):
+            labels = torch.from_numpy(y).to(flat.device)
             with torch.enable_grad():
                 scores = self._forward(flat, x)
-                loss = functional.cross_entropy(scores, torch.from_numpy(y), reduction="sum")
-            total += torch.autograd.grad(loss, flat)[0].numpy() / len(rows)
+                loss = functional.cross_entropy(scores, labels, reduction="sum")
+            total += held_as(torch.autograd.grad(loss, flat)[0], total) / len(rows)
 
     @one_thread()
     def scores(self, ws: Vector, x: Vector) -> Vector:
-        return np.stack([self._forward(torch.tensor(w), x).numpy().T for w in ws])
+        return np.stack([self._forward(as_tensor(w), x).cpu().numpy().T for w in ws])
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         return cross_entropy(scores, y)
@@ -65,7 +67,8 @@ class Cnn:
         pieces = torch.split(flat, [math.prod(shape) for shape in self._shapes])
         p = [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
         # Pooling is several times as fast on the CPU with the channels last.
-        h = torch.from_numpy(x).reshape(-1, *self._image).to(memory_format=torch.channels_last)
+        h = torch.from_numpy(x).to(flat.device).reshape(-1, *self._image)
+        h = h.to(memory_format=torch.channels_last)
         for weight, bias in (p[0:2], p[2:4]):
             h = functional.max_pool2d(functional.conv2d(h, weight, bias, padding=1), 2).relu()
         h = functional.linear(h.flatten(1), p[4], p[5]).relu()

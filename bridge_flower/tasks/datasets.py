@@ -1,5 +1,6 @@
 """The data sets that a config can name."""
 
+import fcntl
 import gzip
 import hashlib
 import os
@@ -170,7 +171,10 @@ def _decoded(source: Source, files: list[Path]) -> Arrays:
             f"Cannot write to the cache {cache} ({error.strerror}). "
             "Point XDG_CACHE_HOME at a folder that you can write to."
         ) from error
-    with scratch as folder:
+    with scratch as folder, (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with suppress(OSError, EOFError, ValueError):  # another host has made it meanwhile
+            return _mapped(paths)
         for path, array in zip(paths, _decode(source, files, Path(folder)), strict=True):
             np.save(Path(folder, path.name), np.ascontiguousarray(array))
             Path(folder, path.name).replace(path)  # atomic: other hosts may be reading

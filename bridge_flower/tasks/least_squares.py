@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.gpu import is_tensor
 from bridge_flower.tasks.models import Draw, affine, squared_error
 from bridge_flower.tasks.samples import Labels, Samples
 
@@ -22,6 +23,11 @@ class LeastSquares:
     def add_gradient(
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
+        if is_tensor(w):
+            from bridge_flower.tasks import gpu_linear
+
+            gpu_linear.add_gradient(gpu_linear.squared_error, self.outputs, w, samples, rows, total)
+            return
         for x, y in samples.batches(rows):
             slopes = 2 * (self.scores(w[None], x)[0] - y.T) / len(rows)
             total[: -self.outputs] += (slopes @ x.reshape(len(x), -1)).ravel()

@@ -8,6 +8,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.gpu import is_tensor
 from bridge_flower.tasks.models import Draw, affine, cross_entropy, squared_hinge
 from bridge_flower.tasks.samples import Labels, Samples
 
@@ -26,6 +27,12 @@ class Linear:
     def add_gradient(
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
+        if is_tensor(w):
+            from bridge_flower.tasks import gpu_linear
+
+            slopes = gpu_linear.squared_hinge if self.hinge else gpu_linear.cross_entropy
+            gpu_linear.add_gradient(slopes, self.classes, w, samples, rows, total)
+            return
         if not w.size == total.size == (self.features + 1) * self.classes:
             raise ValueError(f"a vector of {w.size} parameters does not fit {self}")
         images = samples.inputs.reshape(len(samples), self.features)

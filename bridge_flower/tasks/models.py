@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.gpu import download, is_tensor, upload
 from bridge_flower.tasks.samples import Labels, Samples
 
 Draw = tuple[int, int]
@@ -39,9 +40,11 @@ class Sweeping(Protocol):
 
 
 def affine(ws: Vector, x: Vector, outputs: int) -> Vector:
+    if is_tensor(ws):
+        x = upload(x, ws.device)
     weights, biases = ws[:, :-outputs], ws[:, -outputs:]
     products = weights.reshape(len(ws) * outputs, -1) @ x.reshape(len(x), -1).T
-    return products.reshape(len(ws), outputs, -1) + biases[:, :, None]
+    return download(products.reshape(len(ws), outputs, -1) + biases[:, :, None])
 
 
 def squared_error(scores: Vector, y: Labels) -> Vector:

@@ -9,6 +9,7 @@ import numpy as np
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
+from bridge_flower.gpu import download, library_of
 from bridge_flower.tasks.models import Model, Sweeping, squared_error
 from bridge_flower.tasks.samples import Dataset, Samples
 
@@ -77,7 +78,7 @@ class Task:
         loss, correct, error = np.zeros((3, len(ws)))
         for start in range(0, len(ws), _MODELS_AT_ONCE):
             group = slice(start, start + _MODELS_AT_ONCE)
-            stacked = np.stack(ws[group])
+            stacked = library_of(ws[start]).stack(ws[group])
             for x, y in test.batches(np.sort(rows)):
                 scores = self.model.scores(stacked, x)
                 loss[group] += self.model.losses(scores, y).sum(axis=1, dtype=np.float64)
@@ -126,7 +127,7 @@ class Batch(Objective):
         model, total = self._task.model, np.zeros(len(ws))
         for x, y in self._task.data.train.batches(self._rows):
             total += model.losses(model.scores(ws, x), y).sum(axis=1)
-        squares = np.einsum("ik,ik->i", ws, ws)
+        squares = download(library_of(ws).einsum("ik,ik->i", ws, ws))
         losses: Vector = total / len(self._rows) + self._task.weight_decay * squares / 2
         return losses
 

@@ -1,7 +1,8 @@
 """A user's torch module, over a flat vector of its trainable parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, users_code
+from bridge_flower.gpu import as_tensor, download, held_as, is_tensor
 from bridge_flower.tasks.models import Draw
 from bridge_flower.tasks.samples import Dataset, Labels, Samples
 from bridge_flower.tasks.torch_state import repeatable
@@ -37,7 +39,8 @@ class TorchModel:
         self._one_logit = data.classes == 2 and math.prod(self._shape) == 1
         self._check_outputs(data.outputs)
         self._loss = task.loss or self._usual_loss()
-        self._trained = {n: p for n, p in self._module.named_parameters() if p.requires_grad}
+        self._device = torch.device("cpu")
+        self._trained = self._trainable()
         if not self._trained:
             raise ConfigError("The task's model has no parameter to train.")
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
@@ -57,26 +60,26 @@ class TorchModel:
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
         x, y = samples.take(rows)
-        with repeatable(int(stream(self._seed, Purpose.MODULE, *draw, 1).integers(2**63))):
+        with self._beside(w, int(stream(self._seed, Purpose.MODULE, *draw, 1).integers(2**63))):
             self._load(w)
             with torch.enable_grad():
-                loss = self._loss_of(self._module.train()(torch.from_numpy(x)), y)
+                loss = self._loss_of(self._module.train()(self._placed(x)), y)
             grads = torch.autograd.grad(loss, [*self._trained.values()], materialize_grads=True)
-        total += torch.cat([grad.to_dense().flatten() for grad in grads]).numpy()
+        total += held_as(torch.cat([grad.to_dense().flatten() for grad in grads]), total)
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
         outputs = []
         for w in ws:
-            with repeatable(self._seed), torch.no_grad():
+            with self._beside(w, self._seed), torch.no_grad():
                 self._prepare(w)
-                outputs.append(self._module(torch.tensor(x)).reshape(len(x), -1).numpy().T.copy())
+                outputs.append(download(self._module(self._placed(x))).reshape(len(x), -1).T.copy())
         scores = np.stack(outputs)
         return np.hstack([np.zeros_like(scores), scores]) if self._one_logit else scores
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         """The user's loss is a batch's mean, so each sample is given that."""
-        outputs = torch.tensor(scores[:, int(self._one_logit) :].swapaxes(1, 2))
-        with repeatable(self._seed), torch.no_grad():
+        outputs = self._placed(scores[:, int(self._one_logit) :].swapaxes(1, 2))
+        with repeatable(self._seed, self._device), torch.no_grad():
             means = [float(self._loss_of(o.reshape(len(y), *self._shape), y)) for o in outputs]
         return np.repeat(np.array(means)[:, None], len(y), axis=1)
 
@@ -86,13 +89,32 @@ class TorchModel:
 
     def untrained(self, w: Vector) -> dict[str, Any]:
         """Return the rest of the module's state: its frozen parameters and its buffers."""
-        with repeatable(self._seed), torch.no_grad():
+        with self._beside(w, self._seed), torch.no_grad():
             self._prepare(w)
             state = self._module.state_dict(keep_vars=True)
             return {name: t.numpy().copy() for name, t in state.items() if not t.requires_grad}
 
+    @contextmanager
+    def _beside(self, w: Any, seed: int) -> Iterator[None]:
+        """Run the module where a vector is. Made on the CPU, it starts the same on any device."""
+        device = w.device if is_tensor(w) else torch.device("cpu")
+        with repeatable(seed, device):
+            if device != self._device:
+                for part in (self._module, self._loss):
+                    if isinstance(part, nn.Module):
+                        part.to(device)
+                self._device, self._trained = device, self._trainable()
+                self._buffers = {name: held.to(device) for name, held in self._buffers.items()}
+            yield
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self._module.named_parameters() if p.requires_grad}
+
+    def _placed(self, values: Any) -> Any:
+        return as_tensor(values).to(self._device)
+
     def _load(self, w: Vector) -> None:
-        pieces = torch.tensor(w).split(self._sizes)  # type: ignore[no-untyped-call]
+        pieces = as_tensor(w).split(self._sizes)
         with torch.no_grad():
             for parameter, piece in zip(self._trained.values(), pieces, strict=True):
                 parameter.copy_(piece.view(parameter.shape))
@@ -105,11 +127,11 @@ class TorchModel:
         if self._norms:
             for norm in self._norms:
                 norm.train()
-            self._module(torch.tensor(self._calibration))
+            self._module(self._placed(self._calibration))
             self._module.eval()
 
     def _loss_of(self, output: torch.Tensor, y: Labels) -> torch.Tensor:
-        labels = torch.from_numpy(y)
+        labels = self._placed(y)
         if self._one_logit or not self._classes:  # or torch would broadcast them
             labels = labels.float().reshape(output.shape)
         loss: torch.Tensor = self._loss(output, labels).mean()

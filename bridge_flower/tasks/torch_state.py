@@ -21,8 +21,12 @@ def one_thread() -> Iterator[None]:
 
 
 @contextmanager
-def repeatable(seed: int) -> Iterator[None]:
-    """Run the user's code so that it gives the same bits in every process."""
-    with _LOCK, one_thread(), torch.random.fork_rng(devices=[]):
+def repeatable(seed: int, gpu: torch.device | None = None) -> Iterator[None]:
+    """Run the user's code so that it draws the same numbers in every process."""
+    gpus = [gpu] if gpu and gpu.type == "cuda" else []
+    with _LOCK, one_thread(), torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        for each in gpus:
+            with torch.cuda.device(each):
+                torch.cuda.manual_seed(seed)
         yield

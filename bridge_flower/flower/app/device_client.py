@@ -74,7 +74,7 @@ def _exchange(plan: Plan, folder: RunFolder, message: Message, reply: Message) -
         course.save(device.snapshot())
         if course.over:
             conclude(course, device)
-    signed(reply, round=host.clock.round, dimension=host.states[device.node]["w"].size)
+    signed(reply, round=host.clock.round, dimension=len(host.states[device.node]["w"]))
     if (packet := host.send().get(device.node)) is not None:
         reply.content.update(address({device.node: seal(packet)}))
 

@@ -1,5 +1,6 @@
 """A simulated SuperNode: a host of many nodes, kept in `context.state` between messages."""
 
+import time
 from dataclasses import asdict
 from typing import Any
 
@@ -20,43 +21,77 @@ from bridge_flower.flower.records import (
 from bridge_flower.overlay.direct import Direct
 from bridge_flower.overlay.wiring import Wiring
 from bridge_flower.runtime.host import Host
-from bridge_flower.runtime.metrics import measure
+from bridge_flower.runtime.metrics import combine, measure
+from bridge_flower.runtime.outcome import has_run_away
+from bridge_flower.runtime.plan import Plan
 from bridge_flower.runtime.snapshot import Snapshot
 
 SNAPSHOT, REPORT = "snapshot", "report"
 
+SECONDS_AHEAD = 5.0
+"""A message costs about 0.1 s, so a run's only host goes on for this long before it replies."""
+_SNAPSHOTS_AHEAD = 8
+
 
 def train(message: Message, context: Context) -> Message:
-    """Step towards the round `until`: by one exchange through the relay, or else all the way."""
-    plan = plan_in(message.content)
+    """Step towards the round `until`: by one exchange through the relay, or else all the way.
+
+    The reply has the report and the snapshot of each stop that was reached, where they are due.
+    """
     note: Any = message.content[NOTE]
-    saved = message.content.array_records.get(SNAPSHOT) or context.state.array_records.get(SNAPSHOT)
-    host = plan.host(note["nodes"], Snapshot.of(arrays_of(saved)) if saved else None)
-    if "wiring" in note and host.clock.round < note["until"]:
-        _train_directly(host, note, context)
-    while host.clock.round < note["until"]:
-        arrived = packets_from(plan.nodes, message.content)
-        host.step({sender: unseal(record) for sender, record in arrived.items()})
-        if note["relayed"]:
+    plan = plan_in(message.content, shared=note["shared"])
+    host, content = _host(plan, message, context), RecordDict()
+    until, started = note["until"], time.monotonic()
+    while _advance(host, until, message, context):
+        report = measure(plan, host) if plan.evaluates(until) else None
+        if report:
+            content[f"{REPORT}.{until}"] = record_of(asdict(report))
+        if (
+            "first-loss" not in note
+            or until == plan.config.rounds
+            or time.monotonic() > started + SECONDS_AHEAD
+            or sum(key.startswith(SNAPSHOT) for key in content) >= _SNAPSHOTS_AHEAD
+            or (report and has_run_away(combine(until, [report]), note["first-loss"]))
+        ):
             break
+        if plan.saves(until):
+            content[f"{SNAPSHOT}.{until}"] = record_of(host.snapshot().arrays())
+        until = plan.next_stop(until)
     context.state[SNAPSHOT] = record_of(host.snapshot().arrays())
 
     packets = host.send() if note["exports"] else {}
     sent = {node: seal(p) for node in note["exports"] if (p := packets.get(node)) is not None}
-    content = RecordDict({**address(sent)})
-    done = host.clock.round == note["until"]
-    if done and note["measure"]:
-        content[REPORT] = record_of(asdict(measure(plan, host)))
-    return signed(Message(content, reply_to=message), done=done)
+    content.update(address(sent))
+    return signed(Message(content, reply_to=message), round=host.clock.round)
 
 
 def snapshot(message: Message, context: Context) -> Message:
     return signed(Message(RecordDict({SNAPSHOT: context.state[SNAPSHOT]}), reply_to=message))
 
 
-def _train_directly(host: Host, note: Any, context: Context) -> None:
-    wiring, endpoint = Wiring.read(note["wiring"]), endpoint_of(note, context)
-    with Direct(wiring, endpoint, host.like().nbytes, note["until"]) as direct:
-        while host.clock.round < note["until"]:
-            direct.step(host)
-        direct.leave(host)
+def _host(plan: Plan, message: Message, context: Context) -> Host:
+    note: Any = message.content[NOTE]
+    saved = message.content.array_records.get(SNAPSHOT) or context.state.array_records.get(SNAPSHOT)
+    context.state.pop(SNAPSHOT, None)  # it may be large, and another will take its place
+    return plan.host(note["nodes"], Snapshot.of(arrays_of(saved)) if saved else None)
+
+
+def _advance(host: Host, until: int, message: Message, context: Context) -> bool:
+    """Go as far towards a round as this message allows, and say whether it is reached."""
+    note: Any = message.content[NOTE]
+    if host.clock.round >= until:
+        return True
+    if note["relayed"]:
+        senders = {s for each in host.neighbourhoods.values() for s in each.senders.tolist()}
+        arrived = packets_from(list(senders), message.content)
+        host.step({sender: unseal(record) for sender, record in arrived.items()})
+    elif "wiring" in note:
+        wiring, endpoint = Wiring.read(note["wiring"]), endpoint_of(note, context)
+        with Direct(wiring, endpoint, host.like().nbytes, until) as direct:
+            while host.clock.round < until:
+                direct.step(host)
+            direct.leave(host)
+    else:
+        while host.clock.round < until:
+            host.step({})
+    return host.clock.round >= until

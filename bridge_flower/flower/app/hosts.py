@@ -15,16 +15,19 @@ from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
 from bridge_flower.flower.records import NOTE, PROTOCOL, arrays_of, entry, packets_from, record_of
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.seating import Hello, problem_with
-from bridge_flower.overlay.relay import Relay, place
+from bridge_flower.overlay.relay import Relay
+from bridge_flower.runtime.course import check_unfinished, open_course
 from bridge_flower.runtime.metrics import Report, Row, combine
 from bridge_flower.runtime.plan import Plan
+from bridge_flower.runtime.results import Result, RunFolder
+from bridge_flower.runtime.run import Watch, follow
 from bridge_flower.runtime.snapshot import Snapshot
+from bridge_flower.topology.placement import place
 
 
 class Hosts(RelayStrategy):
     def __init__(self, plan: Plan, grid: AskedGrid) -> None:
         self._plan, self._grid, self._plan_records = plan, grid, plan_records(plan)
-        self._evaluations = set(plan.evaluations())
         node_ids = wait_for_nodes(grid, expected=plan.config.hosts)
         hosts = plan.config.hosts or min(len(node_ids), len(plan.nodes))
         if hosts > len(node_ids):
@@ -32,15 +35,23 @@ class Hosts(RelayStrategy):
                 f"hosts={hosts}, but the federation has {len(node_ids)} SuperNodes. Lower hosts, "
                 f"or add --federation-config 'num-supernodes={hosts}'."
             )
-        self._seat(Relay(plan.topology, place(plan.nodes, hosts)), node_ids[:hosts])
+        self._seat(Relay(plan.topology, place(plan.topology, plan.nodes, hosts)), node_ids[:hosts])
         self._crossing = plan.algorithm.communicates and not self._relay.idle
         self._crew: Crew | None = None
         self._restored: Snapshot | None = None
-        self._round = 0
+        self._round, self._reached = 0, -1
+        """The round that the run's record is at, and that of the hosts, which may be ahead."""
+        self._rows: list[Row] = []
         self._answers: list[RecordDict] = []
 
     def summary(self) -> None:
         logger.info("%s; SuperNodes: %d", self._plan.describe(), len(self._node_ids))
+
+    def run(self, folder: RunFolder, watch: Watch) -> Result:
+        check_unfinished(folder)
+        with open_course(self._plan, folder) as course:
+            self._rows = course.rows
+            return follow(course, self, watch)
 
     def advance(self, round: int) -> int:
         plan = self._plan
@@ -48,12 +59,12 @@ class Hosts(RelayStrategy):
             hello = Hello(self._grid, list(self._node_ids), {}, 0, plan.config.join_timeout)
             run = secrets.token_hex(8)
             self._crew = muster(hello, run, plan.topology, self._relay.placement, plan.config)
-        while True:
+        while self._reached < round:
             messages = self.configure_train(round, ArrayRecord(), ConfigRecord(), self._grid)
             self.aggregate_train(round, self._grid.send_and_receive(messages))
-            if all(entry(content, NOTE, "done") for content in self._answers):
-                self._round = round
-                return round
+            self._reached = min(entry(content, NOTE, "round") for content in self._answers)
+        self._round = round
+        return round
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, None]:
         self._answers, self._restored = self._all(replies), None
@@ -62,21 +73,21 @@ class Hosts(RelayStrategy):
         return None, None
 
     def row(self) -> Row:
-        reports = [Report(**arrays_of(content.array_records[REPORT])) for content in self._answers]
-        return combine(self._round, reports)
+        records = [content.array_records[f"{REPORT}.{self._round}"] for content in self._answers]
+        return combine(self._round, [Report(**arrays_of(record)) for record in records])
 
     def models(self) -> dict[int, Vector]:
         faulty = self._plan.adversary.faulty
         return {n: state["w"] for n, state in self.snapshot().states.items() if n not in faulty}
 
     def snapshot(self) -> Snapshot:
-        records = {
-            host: {NOTE: ConfigRecord({"protocol": PROTOCOL})}
-            for host in range(len(self._node_ids))
-        }
-        replies = self._grid.send_and_receive(self._ask(records, MessageType.QUERY))
-        parts = [Snapshot.of(arrays_of(c.array_records[SNAPSHOT])) for c in self._all(replies)]
-        states = {node: state for part in parts for node, state in part.states.items()}
+        contents, key = self._answers, f"{SNAPSHOT}.{self._round}"
+        if self._round == self._reached:
+            note = {NOTE: ConfigRecord({"protocol": PROTOCOL})}
+            asked = self._ask(dict.fromkeys(range(len(contents)), note), MessageType.QUERY)
+            contents, key = self._all(self._grid.send_and_receive(asked)), SNAPSHOT
+        parts = [Snapshot.of(arrays_of(content.array_records[key])) for content in contents]
+        states = dict(sorted(pair for part in parts for pair in part.states.items()))
         return Snapshot(states, parts[0].clock, sum((part.tally for part in parts), Counter()))
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -90,11 +101,13 @@ class Hosts(RelayStrategy):
             "protocol": PROTOCOL,
             "nodes": nodes,
             "until": server_round,
-            "measure": server_round in self._evaluations,
+            "shared": len(self._node_ids) > 1,
             "relayed": relayed,
             "exports": self._relay.exports(host) if relayed else [],
             **(self._crew.note(host, server_round) if self._crew else {}),
         }
+        if len(self._node_ids) == 1 and self._reached >= 0:
+            note["first-loss"] = self._rows[0].loss  # with this it can go ahead, and stop in time
         records = self._plan_records | {NOTE: ConfigRecord(note)}
         if whole := self._restored:
             tally = Counter[str]() if host else whole.tally

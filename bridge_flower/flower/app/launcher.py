@@ -1,5 +1,6 @@
 """`flwr run` on a SuperLink of its own, or a Ray of its own. Each is gone when the work is."""
 
+import math
 import os
 import site
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from bridge_flower.flower.app.app_file import app_file
+from bridge_flower.gpu import CPU
+from bridge_flower.rules.threads import cores
 from bridge_flower.runtime.course import check_unfinished, open_course
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.plan import Plan
@@ -24,7 +27,9 @@ _LAST_WORDS = 10.0
 """Seconds that Flower gets to log the traceback of a run that failed."""
 
 
-def run_in_flower(plan: Plan, folder: RunFolder, watch: Callable[[Row], None]) -> dict[str, Any]:
+def run_in_flower(
+    plan: Plan, folder: RunFolder, watch: Callable[[Row], None], ray_address: str = ""
+) -> dict[str, Any]:
     """Run a plan in Flower's simulation engine, and return its summary.
 
     The outcome is read from the results, because `flwr run` exits with 0 whatever happens.
@@ -37,7 +42,8 @@ def run_in_flower(plan: Plan, folder: RunFolder, watch: Callable[[Row], None]) -
     with folder.open_log(again=bool(config.resume)) as log, tempfile.TemporaryDirectory() as app:
         Path(app, "pyproject.toml").write_text(app_file(config), encoding="utf-8")
         try:
-            with flwr_run([app, *federation(max(1, config.hosts))], log) as flower:
+            flags = federation(max(1, config.hosts), config.device != CPU, bool(ray_address))
+            with flwr_run([app, *flags], log, ray_address=ray_address) as flower:
                 _follow(flower, folder, watch)
         except KeyboardInterrupt:
             if _unfinished(folder):
@@ -51,22 +57,38 @@ def run_in_flower(plan: Plan, folder: RunFolder, watch: Callable[[Row], None]) -
     return summary
 
 
-def federation(supernodes: int) -> list[str]:
-    """Return the flags of `flwr run` for so many SuperNodes, as many at once as there are cores."""
-    return ["--federation-config", f"num-supernodes={supernodes} client-resources-num-cpus=1"]
+def federation(supernodes: int, gpu: bool = False, cluster: bool = False) -> list[str]:
+    """Return the flags of `flwr run` for so many SuperNodes, which share this machine evenly.
+
+    On a cluster each takes one core, and one GPU if it needs any.
+    """
+    cpus = 1 if cluster else max(1, cores() // supernodes)
+    keys = f"num-supernodes={supernodes} client-resources-num-cpus={cpus}"
+    if not cluster:
+        keys += f" init-args-num-cpus={cores()}"
+    if gpu:
+        import torch
+
+        sharing = 1 if cluster else math.ceil(supernodes / torch.cuda.device_count())
+        keys += f" client-resources-num-gpus={max(1, 1000 // sharing) / 1000}"
+    return ["--federation-config", keys]
 
 
 @contextmanager
 def flwr_run(
-    arguments: Sequence[str], log: IO[bytes], node_configs: Sequence[str] = ()
+    arguments: Sequence[str],
+    log: IO[bytes],
+    node_configs: Sequence[str] = (),
+    ray_address: str = "",
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Start `flwr run --stream`. All its processes end with the block, or with this process.
 
-    With `node_configs` it runs on real SuperNodes, one for each, and not in a simulation.
+    With `node_configs` it runs on real SuperNodes, one for each, and not in a simulation. With
+    `ray_address` the simulation runs on that cluster, and not on a Ray of its own.
     """
     home = _private_home()
     (home / "supernodes").write_text("\n".join(node_configs))
-    with _kept(home, ["flwr", *arguments], log, {}) as keeper:
+    with _kept(home, ["flwr", *arguments], log, {}, ray_address) as keeper:
         yield keeper
 
 
@@ -95,14 +117,18 @@ def _private_home() -> Path:
 
 @contextmanager
 def _kept(
-    home: Path, arguments: Sequence[str], log: IO[bytes], variables: Mapping[str, str]
+    home: Path,
+    arguments: Sequence[str],
+    log: IO[bytes],
+    variables: Mapping[str, str],
+    ray_address: str = "",
 ) -> Iterator["subprocess.Popen[bytes]"]:
     keeper = subprocess.Popen(
         [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(home), *arguments],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
-        env={**_environment(home), **variables},
+        env={**_environment(home, ray_address), **variables},
         start_new_session=True,  # Ctrl-C comes to us alone
     )
     try:
@@ -111,24 +137,24 @@ def _kept(
         keeper.communicate()  # closes its input, which is its sign to end everything
 
 
-def _environment(home: Path) -> dict[str, str]:
+def _environment(home: Path, ray_address: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
 
     def first(name: str, entry: str, separator: str = os.pathsep) -> dict[str, str]:
         return {name: separator.join(filter(None, [entry, inherited.get(name)]))}
 
+    own_ray = {"RAY_TMPDIR": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on loopback
     return inherited | {
         "HOME": str(home),
         "FLWR_HOME": str(home),
-        "RAY_TMPDIR": str(home),
         # What would have been found through the real home.
         "XDG_CACHE_HOME": str(cache_home()),
         "PYTHONUSERBASE": site.getuserbase(),
-        # Nothing leaves this machine.
+        # Nothing is reported to anyone.
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        **({"RAY_ADDRESS": ray_address} if ray_address else own_ray),
         **first("NO_PROXY", "127.0.0.1,localhost", ","),
         **first("no_proxy", "127.0.0.1,localhost", ","),
         **first("PATH", sysconfig.get_path("scripts")),

@@ -1,12 +1,14 @@
 """How a plan travels: as its config and, if it is the user's own, its graph."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import networkx as nx
 from flwr.app import ConfigRecord, RecordDict
 
+from bridge_flower.flower.app.shared_data import shared_data
 from bridge_flower.flower.records import entry
 from bridge_flower.runtime.config import Config, make_config
 from bridge_flower.runtime.plan import Plan, sketch_plan
@@ -22,16 +24,17 @@ def plan_records(plan: Plan) -> dict[str, Any]:
     return records
 
 
-def plan_in(content: RecordDict) -> Plan:
-    return _plan(make_config(content.config_records[_KEYS]), entry(content, _GRAPH, "json"))
+def plan_in(content: RecordDict, shared: bool = False) -> Plan:
+    """With `shared`, other hosts of a simulation need the same data."""
+    return _plan(make_config(content.config_records[_KEYS]), entry(content, _GRAPH, "json"), shared)
 
 
 @lru_cache(maxsize=1)
-def _plan(config: Config, graph_text: str | None) -> Plan:
+def _plan(config: Config, graph_text: str | None, shared: bool) -> Plan:
     """Cached, with its data, in the process: `context.state` is pickled with every message."""
     graph = None
     if graph_text:
         nodes, edges = json.loads(graph_text)
         graph = nx.empty_graph(nodes, nx.DiGraph)
         graph.add_edges_from(edges)
-    return sketch_plan(config, graph)
+    return replace(sketch_plan(config, graph), loaded=shared_data(config) if shared else None)

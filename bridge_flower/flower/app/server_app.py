@@ -14,7 +14,6 @@ from bridge_flower.runtime.config_text import config_of
 from bridge_flower.runtime.metrics import Row
 from bridge_flower.runtime.plan import Plan, make_plan, sketch_plan
 from bridge_flower.runtime.results import RunFolder
-from bridge_flower.runtime.run import run
 
 app = ServerApp()
 
@@ -36,11 +35,7 @@ def _main(grid: AskedGrid, context: Context) -> None:
     engine.summary()
     for warning in plan.warnings:
         logger.warning(warning)
-    log = partial(_log, plan)
-    result = (
-        engine.run(folder, log) if isinstance(engine, Devices) else run(plan, engine, folder, log)
-    )
-    summary = result.summary
+    summary = engine.run(folder, partial(_log, plan)).summary
     for warning in summary["warnings"][len(plan.warnings) :]:
         logger.warning(warning)
     logger.info("Mean %s. Results are in %s", plan.worded(summary["accuracy"]["mean"]), folder.path)

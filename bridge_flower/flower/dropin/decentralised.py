@@ -22,7 +22,6 @@ from bridge_flower.flower.records import NOTE
 from bridge_flower.flower.reported import Aggregator, aggregate_metrics
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.screening import (
-    admit,
     decide,
     form_of,
     last_model,
@@ -133,9 +132,8 @@ class Decentralised(RelayStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         contents = {self._node_ids[node]: c for node, c in self._contents(replies).items()}
-        good = admit(
-            self._form, {id: model_in(c, self.arrayrecord_key) for id, c in contents.items()}
-        )
+        models = {id: model_in(c, self.arrayrecord_key) for id, c in contents.items()}
+        consensus, good = decide(self._consensus_rule, self._form, models, len(self._node_ids))
         self._has_model = set(good)
         for node, id in enumerate(self._node_ids):
             if id in good:
@@ -146,9 +144,6 @@ class Decentralised(RelayStrategy):
         if starved := [id for id in good if not contents[id][NOTE].get("screened", True)]:
             logger.warning("Nodes %s heard too few neighbours to screen, and kept theirs.", starved)
         dropped = len(contents) - len(good)
-        consensus = decide(
-            self._consensus_rule, self._form, list(good.values()), dropped, len(self._node_ids)
-        )
         if consensus is None:
             return None, None
         return consensus, self._metrics(

@@ -99,10 +99,9 @@ class ScreenedFedAvg(FedAvg):
             logger.warning("Kept the last model: a client failed, and accept_failures is off.")
             return None, {}
         replies = _one_each(results)
-        good = admit(self._form, {name: _decoded(res.parameters) for name, res in replies.items()})
-        dropped, asked = len(replies) - len(good), len(replies) + len(failures)
+        models = {name: _decoded(res.parameters) for name, res in replies.items()}
         rule = self.rule._keyed([server_round])
-        arrays = decide(rule, self._form, list(good.values()), dropped, asked)
+        arrays, good = decide(rule, self._form, models, len(replies) + len(failures))
         if arrays is None:
             return None, {}
         metrics = self._metrics([replies[name] for name in good], self.fit_metrics_aggregation_fn)

@@ -11,7 +11,6 @@ from bridge_flower.flower.dropin.models import local_keys, model_in
 from bridge_flower.flower.federation import AskedGrid, Questions, logger, wait_for_nodes
 from bridge_flower.flower.reported import aggregate_metrics
 from bridge_flower.flower.screening import (
-    admit,
     checked_rule,
     contents_of,
     decide,
@@ -86,14 +85,12 @@ class ScreenedFedAvg(FedAvg):
         if self.fraction_train == 0:
             return None, None
         contents = contents_of(self._questions.answers(replies))
-        good = admit(
-            self._form, {s: model_in(c, self.arrayrecord_key) for s, c in contents.items()}
-        )
+        models = {s: model_in(c, self.arrayrecord_key) for s, c in contents.items()}
+        rule = self.rule._keyed([server_round])
+        arrays, good = decide(rule, self._form, models, self._questions.count)
         for sender, parts in good.items():
             self._local[sender.node_id] = {key: parts.source[key] for key in self._first_local}
         dropped = len(contents) - len(good)
-        rule = self.rule._keyed([server_round])
-        arrays = decide(rule, self._form, list(good.values()), dropped, self._questions.count)
         if arrays is None:
             return None, None
         return arrays, self._metrics(

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.launcher import private_ray
+from bridge_flower.gpu import CPU
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.users_files import users_names
 from bridge_flower.lab.sweep.worker import Files, failure, run_cell
@@ -80,11 +81,14 @@ def results(cells: Sequence[Cell], jobs: int) -> Iterator[tuple[Cell, Files]]:
 
     # A cell that kills its worker would do so again.
     task = ray.remote(num_cpus=1, max_retries=0)(run_cell)
+    has_gpus = "GPU" in ray.cluster_resources()  # type: ignore[no-untyped-call]
     waiting = iter(cells)
     running: dict[Any, Cell] = {}
     while True:
         for cell in itertools.islice(waiting, jobs - len(running)):
-            running[task.remote(cell.keys)] = cell
+            # Where there is none to wait for, the cell runs and says so.
+            gpus = int(has_gpus and cell.keys.get("device", CPU) != CPU)
+            running[task.options(num_gpus=gpus).remote(cell.keys)] = cell
         if not running:
             return
         for ended in ray.wait(list(running), timeout=1)[0]:

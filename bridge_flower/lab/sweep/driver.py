@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import psutil
-
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
 from bridge_flower.lab.sweep.table import write_table
 from bridge_flower.lab.sweep.worker import Files, failure
+from bridge_flower.rules.threads import cores
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.learning import load_data
 
@@ -49,7 +48,7 @@ class Sweep:
 
         self.folder.write_listing(self.title, self.cells)
         runnable = [cell for cell in self.unfinished if not cell.refusal]
-        jobs = min(len(runnable), jobs or (len(runnable) if address else _cores()))
+        jobs = min(len(runnable), jobs or (len(runnable) if address else cores()))
         try:
             for cell in self.unfinished:
                 if cell.refusal:
@@ -73,9 +72,3 @@ class Sweep:
     def _write_table(self) -> float:
         write_table(self.folder, self.title, self.cells, self.summaries)
         return time.monotonic()
-
-
-def _cores() -> int:
-    process = psutil.Process()
-    usable = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None
-    return usable or psutil.cpu_count() or 1

@@ -2,14 +2,13 @@
 
 import statistics
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from bridge_flower.flower.app.app_file import app_file
 from bridge_flower.flower.app.launcher import flwr_run
 from bridge_flower.flower.crew import free_addresses
-from bridge_flower.lab.timing import Cost
+from bridge_flower.lab.bench.timing import Contests, Cost
 from bridge_flower.overlay.authority import write_federation
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.results import RunFolder
@@ -18,7 +17,7 @@ NODES = 7
 _DIRECT_ROUNDS, _RELAYED_ROUNDS = 500, 3
 
 
-def bench_overlays() -> Iterator[tuple[str, dict[str, Cost]]]:
+def bench_overlays() -> Contests:
     """Yield the time of a round of the digits task, on SuperNodes that are started for it."""
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)

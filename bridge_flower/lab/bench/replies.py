@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -11,13 +10,13 @@ from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, Strategy
 
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.dropin.screened_fedavg import ScreenedFedAvg
-from bridge_flower.lab.timing import OURS, Cost, check_memory, race
+from bridge_flower.lab.bench.timing import OURS, Contests, check_memory, race
 from bridge_flower.rules import Median, TrimmedMean
 
 _BYTES = 47_000_000
 
 
-def bench_replies(replies: int, b: int, repeats: int) -> Iterator[tuple[str, dict[str, Cost]]]:
+def bench_replies(replies: int, b: int, repeats: int) -> Contests:
     """Yield each rule's name, and the cost of `aggregate_train` from bytes to bytes."""
     if replies <= 2 * b:
         raise ConfigError(f"b={b} needs {2 * b + 1} replies; got {replies}.")

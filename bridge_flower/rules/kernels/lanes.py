@@ -107,20 +107,45 @@ def _call(builder: Any, name: str, operands: list[Any], flags: tuple[str, ...] =
     return builder.call(function, operands, fastmath=flags)
 
 
+def _sums(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Sum each vector by halves, several side by side. Their number is a power of two."""
+    count, sums = vectors[0].type.count, len(vectors)
+    while count := count // 2:
+        if len(vectors) > 1:
+            pairs, width = zip(vectors[::2], vectors[1::2], strict=True), 2 * vectors[0].type.count
+        else:
+            pairs, width = zip(vectors, vectors, strict=True), vectors[0].type.count
+        low = [lane for lane in range(width) if lane % (2 * count) < count]
+        halves = [ir.VectorType(_INT, len(low))([k + skip for k in low]) for skip in (0, count)]
+        vectors = [
+            builder.fadd(*(builder.shuffle_vector(*pair, half) for half in halves))
+            for pair in pairs
+        ]
+    return [builder.extract_element(vectors[0], _INT(k)) for k in range(sums)]
+
+
 @intrinsic
 def total(_typing: Any, lanes: Any) -> Any:
     """Return the sum of the lanes."""
+    return lanes.dtype(lanes), lambda context, builder, signature, x: _sums(builder, list(x))[0]
+
+
+@intrinsic
+def totals(_typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Return four totals, for little more than the cost of one."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values, count = arguments[0], lanes.count
-        while count := count // 2:
-            halves = [
-                ir.VectorType(_INT, count)([*range(start, start + count)]) for start in (0, count)
-            ]
-            values = builder.fadd(*(builder.shuffle_vector(values, values, h) for h in halves))
-        return builder.extract_element(values, _INT(0))
+        return context.make_tuple(builder, signature.return_type, _sums(builder, list(arguments)))
 
-    return lanes.dtype(lanes), emit
+    return types.UniTuple(a.dtype, 4)(a, b, c, d), emit
+
+
+@intrinsic
+def add_product(_typing: Any, total: Any, x: Any, y: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "fmuladd", [*arguments[1:], arguments[0]])
+
+    return total(total, x, y), emit
 
 
 add = _lanewise(ir.IRBuilder.fadd)

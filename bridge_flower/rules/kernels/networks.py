@@ -8,17 +8,26 @@ from numpy.typing import NDArray
 
 
 def _sorter(wires: int) -> Iterator[tuple[int, int]]:
-    """Yield Batcher's odd-even merge sort for any number of wires."""
-    run = 1
-    while run < wires:
-        gap = run
-        while gap:
-            for first in range(gap % run, wires - gap, 2 * gap):
-                for low in range(first, min(first + gap, wires - gap)):
-                    if low // (2 * run) == (low + gap) // (2 * run):
-                        yield low, low + gap
-            gap //= 2
-        run *= 2
+    """Yield Batcher's odd-even merge sort, of about n log² n / 4 swaps, for any number of wires.
+
+    Depth first, a part of it is finished while its rows are in the cache.
+    """
+
+    def sort(span: range) -> Iterator[tuple[int, int]]:
+        if len(span) > 1 and span[1] < wires:
+            yield from sort(span[: len(span) // 2])
+            yield from sort(span[len(span) // 2 :])
+            yield from merge(span)
+
+    def merge(span: range) -> Iterator[tuple[int, int]]:
+        if len(span) == 2:
+            yield span[0], span[1]
+        else:
+            yield from merge(span[::2])
+            yield from merge(span[1::2])
+            yield from zip(span[1:-1:2], span[2::2], strict=True)
+
+    return (swap for swap in sort(range(2 ** (wires - 1).bit_length())) if swap[1] < wires)
 
 
 def _table(swaps: list[tuple[int, int]]) -> NDArray[np.uint32]:

@@ -1,0 +1,1 @@
+"""What `bridge-flower bench` measures. Each suite yields contests: rivals, side by side."""

@@ -1,0 +1,66 @@
+"""The parts of a round on one host, and a round beside the loop that one would write first."""
+
+import statistics
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from flwr.server.strategy.aggregate import aggregate_trimmed_avg
+
+from bridge_flower.common import Vector
+from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
+from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.plan import Plan, make_plan
+
+_ROUNDS = 300
+
+
+def bench_host(data: dict[str, Any], repeats: int) -> Contests:
+    for algorithm, b in (("bridge-t", 2), ("bridge-t", 4), ("bridge-b", 2)):
+        plan = make_plan(make_config(data, {"algorithm": algorithm, "b": b, "byzantine": b}))
+        yield f"{algorithm}, b={b}", parts_of_a_round(plan, _ROUNDS)
+    plan = make_plan(make_config(data))
+    host = plan.host(plan.nodes)
+    models = [plan.task.initial() for _ in plan.nodes]
+    rivals = {OURS: partial(host.step, {}), "torch and Flower": partial(_loop, plan, models)}
+    yield "A bridge-t round", race(rivals, 5 * repeats)
+
+
+def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:
+    """Return medians over a run. Each round is done in parts, which are thrown away, then whole."""
+    host, seconds = plan.host(plan.nodes), defaultdict(list)
+    host.step({})
+    visits: list[Any] = []
+
+    def deliver() -> None:
+        visits.extend(host.deliver({}).values())
+
+    def gradients() -> None:
+        for state, _, turn in visits:
+            turn.objective.gradient(state["w"])
+
+    for _ in range(rounds):
+        seconds["sending, validating, inboxes"].append(timed(deliver))
+        seconds["screening"].append(timed(partial(host.algorithm._foresee, visits)))
+        seconds["gradients"].append(timed(gradients))
+        visits.clear()
+        seconds["the whole round"].append(timed(partial(host.step, {})))
+    first = {"gradients": seconds["gradients"]}
+    return {name: Cost(statistics.median(times)) for name, times in (first | seconds).items()}
+
+
+def _loop(plan: Plan, models: list[Vector]) -> None:
+    """Step each node in turn. Flower's rule has no own vector, so it ranks that too."""
+    task, config, later = plan.task, plan.config, []
+    for node, neighbourhood in enumerate(plan.topology.neighbourhoods):
+        heard = [([models[sender]], 1) for sender in [*neighbourhood.senders, node]]
+        [y] = aggregate_trimmed_avg(heard, (config.b + 0.5) / len(heard))
+        x, labels = map(torch.from_numpy, task.data.train.take(task.rows(node, 0)))
+        w, classes = torch.tensor(models[node], requires_grad=True), task.data.classes
+        scores = x.flatten(1) @ w[:-classes].view(classes, -1).T + w[-classes:]
+        signs = 2 * torch.nn.functional.one_hot(labels, classes) - 1
+        loss = (1 - signs * scores).clamp(min=0).square().sum(dim=1).mean()
+        gradient = torch.autograd.grad(loss, w)[0].numpy() + config.weight_decay * models[node]
+        later.append(y - plan.rate(0) * gradient)
+    models[:] = later

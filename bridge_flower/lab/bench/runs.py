@@ -1,0 +1,76 @@
+"""Whole runs, each in processes of its own. The times leave out the start of Flower and Ray."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import tomli_w
+
+from bridge_flower.lab.bench.host import parts_of_a_round
+from bridge_flower.lab.bench.timing import Contests, Cost
+from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.plan import make_plan
+from bridge_flower.runtime.results import RunFolder
+
+_COMMAND = [sys.executable, "-c", "from bridge_flower.cli import main; main()", "run"]
+_LOOK_SECONDS = 0.25
+
+
+def bench_hosts(data: dict[str, Any]) -> Contests:
+    linear = data | {"rounds": 1500}
+    _run(linear | {"rounds": 1}, "--in-process")  # compiles the kernels, if need be
+    yield (
+        "The linear model, 1,500 rounds",
+        {"in process": _run(linear, "--in-process"), "flwr run": _run(linear)},
+    )
+    cnn = data | {"model": "cnn", "rounds": 60, "eval-every": 60}
+    yield (
+        "The CNN, 60 rounds",
+        {
+            "2 hosts, relay": _run(cnn | {"hosts": 2}),
+            "2 hosts, direct": _run(cnn | {"hosts": 2, "overlay": "direct"}),
+            "1 host": _run(cnn),
+        },
+    )
+
+
+def bench_scale(data: dict[str, Any]) -> Contests:
+    shape = {"topology": "random-regular", "degree": 20, "rounds": 40, "eval-every": 40}
+    sizes = {f"{nodes:,} nodes": data | shape | {"nodes": nodes} for nodes in (1000, 10_000)}
+    parts = {n: parts_of_a_round(make_plan(make_config(keys)), 5) for n, keys in sizes.items()}
+    for part in ("screening", "the whole round"):
+        yield f"In process, {part}", {name: costs[part] for name, costs in parts.items()}
+    for hosts in (1, 2):
+        runs = {name: _run(keys | {"hosts": hosts}, weigh=True) for name, keys in sizes.items()}
+        yield f"flwr run, 40 rounds, hosts={hosts}", runs
+
+
+def _run(keys: dict[str, Any], *flags: str, weigh: bool = False) -> Cost:
+    make_plan(make_config(keys, {"nodes": 50}))  # says so in one line if the data is missing
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
+        config, out, peak = Path(scratch, "keys.toml"), Path(scratch, "out"), 0
+        config.write_text(tomli_w.dumps(keys | {"out": str(out)}), encoding="utf-8")
+        with psutil.Popen([*_COMMAND, str(config), *flags], stdout=log, stderr=log) as process:
+            while weigh and process.poll() is None:
+                peak = max(peak, _memory_of(process))
+                with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                    process.wait(_LOOK_SECONDS)
+        if (summary := RunFolder(out).summary()).get("status") != "completed":
+            log.seek(0)
+            raise RuntimeError(f"A run failed:\n{log.read()[-2000:]}")
+        return Cost(summary["seconds"], total_bytes=peak or None)
+
+
+def _memory_of(process: psutil.Process) -> int:
+    """Count a page that several of its descendants share once, where the system can."""
+    total = 0
+    with suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                memory = member.memory_full_info()
+                total += getattr(memory, "pss", memory.rss)
+    return total

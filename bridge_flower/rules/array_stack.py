@@ -1,0 +1,218 @@
+"""A stack of NumPy arrays, for the compiled kernels."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from bridge_flower.common import Indices, Vector
+from bridge_flower.rules.calls import Call, near_median_calls, pieces, trimming_calls
+from bridge_flower.rules.distances import Distances, all_strips, strips_within
+from bridge_flower.rules.kernels import pairs, sums
+from bridge_flower.rules.stack import VAST, Layers, NotFiniteError, Stack
+from bridge_flower.rules.threads import spread
+
+Layout = tuple[tuple[int, int], ...]
+
+
+class ArrayStack(Stack):
+    __slots__ = ("_addresses", "_layout", "_sharing", "_unchecked")
+
+    def __init__(
+        self,
+        vectors: list[Layers],
+        addresses: Indices,
+        layout: Layout,
+        unchecked: bool = False,
+        sharing: "_Sharing | None" = None,
+    ) -> None:
+        self._vectors = vectors  # also keeps alive the memory that the addresses point to
+        self._addresses = addresses  # one row for each layer, one column for each vector
+        self._layout, self._unchecked, self._sharing = layout, unchecked, sharing
+
+    @classmethod
+    def holding(cls, vectors: list[Sequence[Vector]], unchecked: bool) -> Self:
+        readable = [[_readable(layer) for layer in vector] for vector in vectors]
+        layouts = set(map(_layout_of, readable))
+        if len(layouts) != 1:
+            raise ValueError("a stack needs one or more vectors of the same layout")
+        addresses = [[layer.ctypes.data for layer in vector] for vector in readable]
+        return cls(readable, np.array(addresses, np.intp).T.copy(), layouts.pop(), unchecked)
+
+    @staticmethod
+    def is_finite(layer: Vector) -> bool:
+        return sums.all_finite(_readable(layer))
+
+    def __add__(self, other: Stack) -> Self:
+        if not isinstance(other, ArrayStack) or self._layout != other._layout:
+            raise ValueError("only stacks of the same layout can be joined")
+        return type(self)(
+            self._vectors + other._vectors,
+            np.concatenate([self._addresses, other._addresses], axis=1),
+            self._layout,
+            self._unchecked or other._unchecked,
+            self._sharing if self._sharing is other._sharing else None,
+        )
+
+    def take(self, indices: Indices) -> Self:
+        vectors = [self._vectors[index] for index in indices.tolist()]
+        addresses = self._addresses.take(indices, axis=1)
+        return type(self)(vectors, addresses, self._layout, self._unchecked, self._sharing)
+
+    def copy_of(self, index: int) -> Layers:
+        return [layer.copy() for layer in self[index]]
+
+    def matrix(self) -> Vector:
+        shape = len(self), self._size
+        layers = [layer for vector in self._vectors for layer in vector]
+        return np.concatenate(layers or [np.empty(0, np.float32)]).reshape(shape)
+
+    @classmethod
+    def share_distances(cls, groups: Sequence[Sequence[Any]]) -> None:
+        sharing = _Sharing(groups)
+        for group in groups:
+            for stack in group:
+                stack._sharing = sharing
+
+    @classmethod
+    def _trimmed_means(cls, trims: Sequence[Any]) -> list[Layers]:
+        tables, columns, end = [], [], 0
+        first = trims[0].ranked
+        for ranked, trim, exempt in trims:
+            start = end
+            for stack in (ranked, exempt) if exempt is not None else (ranked,):
+                if stack._layout != first._layout:
+                    raise ValueError("only stacks of the same layout can be averaged")
+                tables.append(stack._addresses)
+                end += len(stack._vectors)
+            columns.append((start, start + len(ranked._vectors), end, trim))
+        like = (trims[0].exempt or first)[0]
+        means = [np.empty((len(trims), layer.size), layer.dtype) for layer in like]
+        first._run(trimming_calls(np.concatenate(tables, axis=1), columns, means), end)
+        return [[mean[row] for mean in means] for row in range(len(trims))]
+
+    def mean_near_median(self, count: int) -> Layers:
+        if not 0 < count <= len(self):
+            raise ValueError(f"cannot average {count} of {len(self)} vectors")
+        result = self._blank()
+        self._run(near_median_calls(self._addresses, count, result), len(self))
+        return result
+
+    def weighted_sum(self, weights: Vector) -> Layers:
+        if weights.shape != (len(self),):
+            raise ValueError(f"{len(self)} vectors need as many weights, not {weights.shape}")
+        result = self._blank()
+        calls = [
+            partial(sums.weighted_sum, weights, *piece) for piece in pieces(self._addresses, result)
+        ]
+        list(spread(calls, len(self) * self._size))
+        return result
+
+    def deviation_from(self, centre: Layers) -> Layers:
+        result = self._blank()
+        for layers in zip(self._addresses, self._alike(centre), result, strict=True):
+            sums.deviation(*layers)
+        return result
+
+    def squared_distances(self) -> Vector:
+        if self._sharing and (shared := self._sharing.among(self._addresses[0])) is not None:
+            return shared
+        distances = Distances.measured(len(self), all_strips(len(self)), self._strip_distances)
+        return distances.among(np.arange(len(self)))
+
+    def distances_to(self, point: Layers) -> Vector:
+        squares, point = np.zeros(len(self)), self._alike(point)
+        for addresses, layer in zip(self._addresses, point, strict=True):
+            sums.add_squared_distances_to(addresses, layer, squares)
+        for row in np.flatnonzero((squares < pairs.TINY) | np.isinf(squares)).tolist():
+            squares[row] = sum(map(pairs.wide_squared_distance, self[row], point))
+        return np.sqrt(squares)
+
+    def bearings(self, centre: Layers, u: Layers, v: Layers) -> Vector:
+        products = np.zeros((len(self) + 1, 3))
+        for layers in zip(self._addresses, *map(self._alike, (centre, u, v)), strict=True):
+            sums.add_bearings(*layers, products)
+        return products
+
+    def max_differences_from(self, point: Layers) -> Vector:
+        largest = np.zeros(len(self))
+        for addresses, layer in zip(self._addresses, self._alike(point), strict=True):
+            sums.raise_to_max_differences(addresses, layer, largest)
+        return largest
+
+    @property
+    def _size(self) -> int:
+        return sum(size for size, _ in self._layout)
+
+    def _strip_distances(self, strips: Indices) -> Vector:
+        calls = [
+            partial(pairs.strip_distances, strips, *piece)
+            for piece in pieces(self._addresses, self[0])
+        ]
+        squares = np.zeros((len(strips), pairs.STRIP))
+        for part, finite in spread(calls, self._size * max(len(self), len(strips))):
+            if self._unchecked and not finite:
+                raise NotFiniteError
+            squares += part
+        for strip, k in pairs.out_of_range(strips, squares).tolist():
+            first, one = strips[strip].tolist()
+            squares[strip, k] = sum(map(pairs.wide_squared_distance, self[one], self[first + k]))
+        return np.minimum(squares, VAST, out=squares)
+
+    def _run(self, calls: Sequence[Call], vectors: int) -> None:
+        for finite in spread(calls, vectors * self._size):
+            if self._unchecked and not finite:
+                raise NotFiniteError
+
+    def _alike(self, vector: Layers) -> Layers:
+        readable = [_readable(layer) for layer in vector]
+        if _layout_of(readable) != self._layout:
+            raise ValueError("the vector does not have the layout of the stack")
+        return readable
+
+    def _blank(self) -> Layers:
+        return [np.empty_like(layer) for layer in self[0]]
+
+
+class _Sharing:
+    """The distances within some groups of flat vectors, each of which is known by its address."""
+
+    def __init__(self, groups: Sequence[Sequence[ArrayStack]]) -> None:
+        # Not the stacks themselves, or only the cycle collector could free a round's vectors.
+        self._groups = [[(stack._addresses, stack._vectors) for stack in group] for group in groups]
+        self._layout = groups[0][0]._layout
+
+    def among(self, addresses: Indices) -> Vector | None:
+        """Return the distances of a part of one group, unless each had better measure its own."""
+        if self._measured is None:
+            return None
+        known, rows, distances = self._measured
+        return distances.among(rows[known.searchsorted(addresses)])
+
+    @cached_property
+    def _measured(self) -> tuple[Indices, Indices, Distances] | None:
+        groups = [np.concatenate([table[0] for table, _ in group]) for group in self._groups]
+        known, firsts = np.unique(np.concatenate(groups), return_index=True)
+        # In order of appearance, those that are heard together mostly lie in one strip.
+        order = firsts.argsort()
+        rows = order.argsort()
+        keys = strips_within([rows[known.searchsorted(group)] for group in groups], len(rows))
+        # A shared pair costs more, since its rows are seldom in the nearest cache.
+        if 2 * len(keys) > sum(len(all_strips(len(group))) for group in groups):
+            return None
+        vectors = [vector for group in self._groups for _, held in group for vector in held]
+        distinct = [vectors[first] for first in firsts[order].tolist()]
+        measure = ArrayStack(distinct, known[None, order], self._layout)._strip_distances
+        return known, rows, Distances.measured(len(rows), np.sort(keys), measure)
+
+
+def _readable(layer: Vector) -> Vector:
+    """Return a layer as the kernels read it: flat, aligned, and float32 or float64."""
+    flat: Vector = np.ascontiguousarray(layer, np.float64 if layer.itemsize > 4 else np.float32)
+    flat = flat if flat.ndim == 1 else flat.ravel()
+    return flat if flat.flags.aligned else flat.copy()
+
+
+def _layout_of(vector: Layers) -> Layout:
+    return tuple([(layer.size, layer.itemsize) for layer in vector])

@@ -1,0 +1,198 @@
+"""Means of each coordinate's middle values, many in one call.
+
+A job is where its rows start in `table`, where the ranked ones end, where all end, and the address
+of its result. A call does as many coordinates as `like` has, from `first` on, and says whether all
+that it read was finite.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import carray  # type: ignore[attr-defined]
+from numpy.typing import NDArray
+
+from bridge_flower.common import Indices, Vector
+from bridge_flower.rules.kernels import lanes
+from bridge_flower.rules.kernels.blocks import BLOCK, compiled, inlined, load, scratch, upcoming
+from bridge_flower.rules.kernels.lanes import LINE
+
+Wires = NDArray[np.uint32]
+
+MAX_SIEVE_TRIM = 4
+_AHEAD = 8 * LINE  # rows outnumber the streams that the processor follows by itself
+
+
+@inlined
+def _compare(network: Wires, block: Vector, addresses: Indices, start: int) -> None:
+    base, row, like = np.intp(block.ctypes.data), BLOCK * block.itemsize, lanes.splat(block[0, 0])
+    for step in range(len(network)):
+        low, high = base + network[step, 0] * row, base + network[step, 1] * row
+        later = upcoming(addresses, start, step, len(network), block)
+        for offset in range(0, row, LINE):
+            lanes.prefetch(later + offset)
+            x, y = lanes.load(low + offset, like), lanes.load(high + offset, like)
+            lanes.store(low + offset, lanes.lesser(x, y))
+            lanes.store(high + offset, lanes.greater(x, y))
+
+
+@inlined
+def _keep_nearest_median(count: int, block: Vector, median: Vector) -> None:
+    """Move the `count` values nearest each sorted column's median into its first rows.
+
+    They form a window of the column, and a window holds one row of each remainder modulo its
+    length. So it is enough to keep the nearest row of each remainder. A tie keeps the lower.
+    """
+    rows = len(block)
+    half = block.dtype.type(0.5)
+    for k in range(BLOCK):
+        median[k] = block[(rows - 1) // 2, k] * half + block[rows // 2, k] * half
+    for row in range(count, rows):
+        slot = row % count
+        for k in range(BLOCK):
+            x, y = block[slot, k], block[row, k]
+            block[slot, k] = y if abs(y - median[k]) < abs(x - median[k]) else x
+
+
+@inlined
+def _headroom(count: int) -> float:
+    """Return a power of two, which scales exactly, that keeps a sum of `count` floats finite."""
+    return math.ldexp(1.0, -math.ceil(math.log2(count)))
+
+
+@inlined
+def _average(kept: Wires, block: Vector, work: Vector, out: Vector) -> None:
+    """Average some rows. The result lies within their range, whatever the rounding."""
+    base, number = np.intp(block.ctypes.data), block.dtype.type
+    scale = lanes.splat(number(_headroom(len(kept))))
+    divisor = lanes.multiply(scale, lanes.splat(number(len(kept))))
+    for offset in range(0, BLOCK * block.itemsize, LINE):
+        total = lanes.splat(number(0))
+        least, most = lanes.splat(number(np.inf)), lanes.splat(number(-np.inf))
+        for row in kept:
+            x = lanes.load(base + row * BLOCK * block.itemsize + offset, total)
+            total = lanes.add(total, lanes.multiply(x, scale))
+            least, most = lanes.lesser(least, x), lanes.greater(most, x)
+        mean = lanes.lesser(lanes.greater(lanes.divide(total, divisor), least), most)
+        lanes.store(np.intp(work.ctypes.data) + offset, mean)
+    for k in range(len(out)):
+        out[k] = work[0, k]
+
+
+@compiled
+def ranked_means(
+    network: Wires,
+    kept: Wires,
+    near_median: bool,
+    table: Indices,
+    jobs: Indices,
+    first: int,
+    like: Vector,
+) -> bool:
+    """Pass each coordinate through a comparator network, and average the `kept` wires."""
+    block, work, finite = scratch(jobs[0, 2] - jobs[0, 0], like), scratch(1, like), True
+    for job in jobs:
+        addresses = table[job[0] : job[2]]
+        out = carray(lanes.pointer(job[3]), first + len(like), like.dtype)
+        for start in range(first, len(out), BLOCK):
+            width = min(BLOCK, len(out) - start)
+            finite &= load(addresses, start, width, block)
+            _compare(network, block, addresses, start)
+            if near_median:
+                _keep_nearest_median(len(kept), block, work[0])
+            _average(kept, block, work, out[start : start + width])
+    return finite
+
+
+@compiled
+def _ordered(x: Any, y: Any) -> tuple[Any, Any]:
+    return lanes.lesser(x, y), lanes.greater(x, y)
+
+
+@compiled
+def _past_least(trim: int, least: Any, x: Any) -> tuple[Any, Any]:
+    """Pass a value through the `trim` least so far. Return them, and the one that falls out."""
+    first, second, third, fourth = least
+    if trim > 0:
+        first, x = _ordered(first, x)
+    if trim > 1:
+        second, x = _ordered(second, x)
+    if trim > 2:
+        third, x = _ordered(third, x)
+    if trim > 3:
+        fourth, x = _ordered(fourth, x)
+    return (first, second, third, fourth), x
+
+
+@compiled
+def _past_greatest(trim: int, greatest: Any, x: Any) -> tuple[Any, Any]:
+    first, second, third, fourth = greatest
+    if trim > 0:
+        x, first = _ordered(x, first)
+    if trim > 1:
+        x, second = _ordered(x, second)
+    if trim > 2:
+        x, third = _ordered(x, third)
+    if trim > 3:
+        x, fourth = _ordered(x, fourth)
+    return (first, second, third, fourth), x
+
+
+@compiled
+def _read(address: int, probe: Any, zero: Any) -> tuple[Any, Any]:
+    """Return a line, and a probe that stays zero until it meets NaN or infinity."""
+    lanes.prefetch(address + _AHEAD)
+    x = lanes.load(address, zero)
+    return x, lanes.add_product(probe, x, zero)
+
+
+@compiled
+def _keep(kept: Any, x: Any, scale: Any) -> tuple[Any, Any, Any]:
+    total, least, most = kept
+    return lanes.add_product(total, x, scale), lanes.lesser(least, x), lanes.greater(most, x)
+
+
+@cache
+def sieve(trim: int) -> Callable[[Indices, Indices, int, Vector], bool]:
+    """Return a trimmed mean in registers, for a small `trim` and rows of a cache line or more.
+
+    Each ranked value passes through the `trim` least so far, then the `trim`
+    greatest, and what falls out is kept. The other rows are always kept.
+    """
+
+    def sieved_means(table: Indices, jobs: Indices, first: int, like: Vector) -> bool:
+        number, begin = like.dtype.type, first * like.itemsize
+        top, bottom = lanes.splat(number(np.inf)), lanes.splat(number(-np.inf))
+        probe = zero = lanes.splat(number(0))
+        for job in jobs:
+            ranked, exempt, out = table[job[0] : job[1]], table[job[1] : job[2]], job[3]
+            count = len(ranked) + len(exempt) - 2 * trim
+            scale = lanes.splat(number(_headroom(count)))
+            divisor = lanes.multiply(scale, lanes.splat(number(count)))
+            for line in range(0, like.nbytes, LINE):
+                offset = begin + min(line, like.nbytes - LINE)  # the last may overlap another
+                low, high = (top, top, top, top), (bottom, bottom, bottom, bottom)
+                kept = zero, top, bottom
+                for row in range(2 * trim):  # what falls out is an infinity that it began with
+                    x, probe = _read(ranked[row] + offset, probe, zero)
+                    low, x = _past_least(trim, low, x)
+                    if row >= trim:
+                        high, x = _past_greatest(trim, high, x)
+                for row in range(2 * trim, len(ranked)):
+                    x, probe = _read(ranked[row] + offset, probe, zero)
+                    low, x = _past_least(trim, low, x)
+                    high, x = _past_greatest(trim, high, x)
+                    kept = _keep(kept, x, scale)
+                for row in range(len(exempt)):
+                    x, probe = _read(exempt[row] + offset, probe, zero)
+                    kept = _keep(kept, x, scale)
+                total, least, most = kept
+                mean = lanes.divide(total, divisor)
+                lanes.store(out + offset, lanes.lesser(lanes.greater(mean, least), most))
+        return bool(lanes.total(probe) == 0)
+
+    # The name decides the cache file, and processes that write one file at once can mix it up.
+    sieved_means.__qualname__ = f"sieved_means_{trim}"
+    return compiled(sieved_means)
