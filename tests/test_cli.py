@@ -72,14 +72,15 @@ def test_the_bench_times_every_rule_beside_its_rivals():
     rules = json.loads(done.stdout)["rules"]
     assert list(rules) == ["TrimmedMean", "Median", "Krum", "Bulyan"]
     for costs in rules.values():
-        assert list(costs) == ["bridge-flower", "Flower", "NumPy"]
+        assert {"bridge-flower", "one read", "Flower", "NumPy"} <= set(costs)
         assert all(cost["seconds"] > 0 for cost in costs.values())
+    assert {"ByzFL", "ByzFL, torch"} <= set(rules["Krum"])
 
 
 def test_the_bench_of_replies_prints_a_table():
     done = command("bench", "replies", "--neighbours", "3", "--b", "1", "--repeats", "1")
     assert done.returncode == 0
-    assert done.stdout.count("×") == 2
+    assert done.stdout.count("×") == 4
 
 
 def test_a_bench_too_large_for_the_machine_is_refused():

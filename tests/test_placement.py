@@ -18,6 +18,7 @@ from bridge_flower.flower.app.launcher import federation, flwr_run
 from bridge_flower.overlay.relay import Relay
 from bridge_flower.runtime.results import RunFolder
 from bridge_flower.topology.graph import Topology
+from bridge_flower.topology.placement import place
 
 ROOT = Path(__file__).parent.parent
 SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
@@ -67,9 +68,58 @@ def test_the_direct_overlay_gives_the_same_run_and_no_vector_reaches_the_server(
 
 
 @pytest.mark.usefixtures("server")
-def test_one_host_does_many_rounds_in_a_message():
-    _, grid = run_on(3, **SMALL | {"hosts": 1, "rounds": 50, "eval-every": 25})
-    assert [message.metadata.message_type for message in grid.sent] == ["train", "train", "query"]
+@pytest.mark.parametrize(
+    ("seconds", "every", "messages"), [(1e9, 20, 3), (1e9, 0, 3), (1e9, 4, 5), (0, 0, 7)]
+)
+def test_one_host_runs_ahead_and_leaves_the_same_record(monkeypatch, seconds, every, messages):
+    monkeypatch.setattr("bridge_flower.flower.app.host_client.SECONDS_AHEAD", seconds)
+    saved = []
+    monkeypatch.setattr(
+        "bridge_flower.runtime.course.write_checkpoint", lambda _, each, __: saved.append(each)
+    )
+    keys = SMALL | {"hosts": 1, "rounds": 50, "eval-every": 10, "checkpoint-every": every}
+    folder, grid = run_on(3, **keys)
+    assert len(grid.sent) == messages
+    through_flower, saved[:] = [each.arrays() for each in saved], []
+    assert_same(folder, simulate(**keys))
+    np.testing.assert_equal(through_flower, [each.arrays() for each in saved])
+
+
+@pytest.mark.usefixtures("server")
+def test_a_host_that_runs_ahead_stops_where_the_run_diverges():
+    keys = SMALL | {"hosts": 1, "rounds": 40, "eval-every": 1, "learning-rate": 10}
+    with pytest.warns(UserWarning, match="diverged"):
+        expected = simulate(**keys)
+    assert 1 < expected.summary["rounds"] < 20
+    with pytest.raises(ConfigError, match="diverged"):
+        run_on(1, **keys)
+    assert_same(RunFolder(Path("on1")), expected)
+
+
+def shuffled(graph):
+    names = np.random.default_rng(0).permutation(len(graph)).tolist()
+    return nx.relabel_nodes(graph, dict(zip(graph, names, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("graph", "hosts", "most_cut"),
+    [
+        (nx.circulant_graph(60, [1, 2]), 3, 9),
+        (shuffled(nx.circulant_graph(200, [1, 2])), 4, 20),
+        (shuffled(nx.ring_of_cliques(4, 10)), 4, 4),
+        (shuffled(nx.grid_2d_graph(20, 20, periodic=True)), 2, 60),
+        (shuffled(nx.path_graph(30, nx.DiGraph)), 2, 1),
+        (nx.star_graph(8), 8, 8),
+        (nx.empty_graph(7), 3, 0),
+    ],
+    ids=["lattice", "shuffled lattice", "cliques", "torus", "directed", "star", "no edge"],
+)
+def test_nodes_are_placed_evenly_and_cut_few_edges(graph, hosts, most_cut):
+    placement = place(Topology.of(graph), range(len(graph)), hosts)
+    host_of = {node: host for host, nodes in enumerate(placement) for node in nodes}
+    assert sorted(sum(placement, [])) == sorted(graph)  # noqa: RUF017
+    assert all(0 < len(nodes) < 1.02 * len(graph) / hosts + 1 for nodes in placement)
+    assert sum(host_of[u] != host_of[v] for u, v in graph.edges) <= most_cut
 
 
 @pytest.mark.usefixtures("server")

@@ -53,7 +53,12 @@ def record_of(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
 
 def arrays_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
     """Decode a record that can be trusted."""
-    return {key: view_npy(array.data).copy() for key, array in record.items()}
+    return {key: values.copy() for key, values in views_of(record).items()}
+
+
+def views_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
+    """As `arrays_of`, but read-only, and at no cost in memory."""
+    return {key: view_npy(array.data) for key, array in record.items()}
 
 
 def is_ours(key: str) -> bool:

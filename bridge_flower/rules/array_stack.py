@@ -131,8 +131,10 @@ class ArrayStack(Stack):
 
     def bearings(self, centre: Layers, u: Layers, v: Layers) -> Vector:
         products = np.zeros((len(self) + 1, 3))
-        for layers in zip(self._addresses, *map(self._alike, (centre, u, v)), strict=True):
-            sums.add_bearings(*layers, products)
+        for addresses, *layers in zip(
+            self._addresses, *map(self._alike, (centre, u, v)), strict=True
+        ):
+            sums.add_bearings(addresses, layers[0], layers[1], layers[2], products)
         return products
 
     def max_differences_from(self, point: Layers) -> Vector:

@@ -8,10 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from bridge_flower.common import ConfigError
-from bridge_flower.runtime.results import write_whole
+from bridge_flower.runtime.results import write_tensors
 from bridge_flower.runtime.snapshot import Snapshot
 
 FORMAT = 1
@@ -21,7 +20,7 @@ NAME = "checkpoint.safetensors"
 def write_checkpoint(folder: Path, snapshot: Snapshot, identity: Mapping[str, Any]) -> None:
     arrays, run = snapshot.arrays(), json.dumps(identity)
     metadata = {"format": str(FORMAT), "identity": run, "sha256": _checksum(arrays, run)}
-    write_whole(folder / NAME, save(arrays, metadata))
+    write_tensors(folder / NAME, arrays, metadata)
 
 
 def read_checkpoint(folder: Path, identity: Mapping[str, Any]) -> Snapshot | None:

@@ -31,7 +31,7 @@ from bridge_flower.runtime.schedules import SCHEDULES
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.values import AUTO, options_in
 from bridge_flower.tasks.assembly import CLASSIFICATION, REGRESSION
-from bridge_flower.tasks.rates import LEARNING_RATES, NETWORK_RATE, rate_for
+from bridge_flower.tasks.rates import NETWORK_RATE, rate_for, tuned_rate
 from bridge_flower.tasks.samples import Dataset
 from bridge_flower.tasks.task import Task
 from bridge_flower.tasks.torch_task import find_task
@@ -237,7 +237,8 @@ def sketch_plan(
 
     settled: dict[str, object] = {"nodes": len(topology)}
     if config.learning_rate == AUTO and (config.task or config.builtin_task):
-        rate = NETWORK_RATE if config.task else LEARNING_RATES[config.dataset][config.model]
+        learners = 1 if algorithm.pools_data else len(topology)
+        rate = NETWORK_RATE if config.task else tuned_rate(config.dataset, config.model, learners)
         settled["learning_rate"] = _auto_rate(rate, algorithm)
     if scales is not None:
         settled["attack_scale"] = scales

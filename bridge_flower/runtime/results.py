@@ -6,14 +6,14 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
 import tomli_w
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.config import Config
@@ -112,7 +112,7 @@ class RunFolder:
 
     def write_models(self, models: Mapping[Hashable, Vector]) -> None:
         tensors = {str(name): w for name, w in models.items()}
-        write_whole(self.path / MODELS, save(tensors, {"format": str(FORMAT)}))
+        write_tensors(self.path / MODELS, tensors, {"format": str(FORMAT)})
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"
@@ -148,11 +148,25 @@ class RunFolder:
 
 
 def write_whole(path: Path, data: bytes) -> None:
+    with _replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
+    """Write straight from the arrays, which may be a good part of the machine's memory."""
+    with _replacing(path) as draft:
+        draft.touch()
+        usual = draft.stat().st_mode
+        save_file(tensors, draft, metadata)
+        draft.chmod(usual)  # safetensors would let nobody else read it
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     """Replace a file so that even a power cut leaves either the old one or the new."""
     draft = path.with_name(f"{path.name}.part")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
+    yield draft
+    with draft.open("ab") as file:
         os.fsync(file.fileno())
     draft.replace(path)
 

@@ -1,5 +1,7 @@
 """What `learning-rate=auto` stands for."""
 
+import math
+
 import numpy as np
 
 from bridge_flower.tasks.samples import Samples
@@ -14,8 +16,16 @@ LEARNING_RATES = {
 NETWORK_RATE = 0.05
 """For a network that nobody has tuned on its data."""
 
+_TRAINING_SAMPLES = {"mnist": 60_000, "fashion-mnist": 60_000, "cifar10": 50_000}
+_TUNED_BATCH = 32
 _OVER_CURVATURE = {"linear": 0.4, "softmax": 3.0}
 _SAMPLES, _ITERATIONS = 1000, 20
+
+
+def tuned_rate(dataset: str, model: str, nodes: int) -> float:
+    """Among thousands of nodes, each has less than a batch, and the tuned rate would diverge."""
+    share = _TRAINING_SAMPLES.get(dataset, math.inf) / nodes
+    return LEARNING_RATES[dataset][model] * math.sqrt(min(1, share / _TUNED_BATCH))
 
 
 def rate_for(model: str, samples: Samples, batch: int) -> float:

@@ -12,7 +12,7 @@ from bridge_flower.flower.app.host_client import REPORT, SNAPSHOT
 from bridge_flower.flower.app.plans import plan_records
 from bridge_flower.flower.crew import Crew, muster
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
-from bridge_flower.flower.records import NOTE, PROTOCOL, arrays_of, entry, packets_from, record_of
+from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, record_of, views_of
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.seating import Hello, problem_with
 from bridge_flower.overlay.relay import Relay
@@ -74,7 +74,7 @@ class Hosts(RelayStrategy):
 
     def row(self) -> Row:
         records = [content.array_records[f"{REPORT}.{self._round}"] for content in self._answers]
-        return combine(self._round, [Report(**arrays_of(record)) for record in records])
+        return combine(self._round, [Report(**views_of(record)) for record in records])
 
     def models(self) -> dict[int, Vector]:
         faulty = self._plan.adversary.faulty
@@ -86,7 +86,7 @@ class Hosts(RelayStrategy):
             note = {NOTE: ConfigRecord({"protocol": PROTOCOL})}
             asked = self._ask(dict.fromkeys(range(len(contents)), note), MessageType.QUERY)
             contents, key = self._all(self._grid.send_and_receive(asked)), SNAPSHOT
-        parts = [Snapshot.of(arrays_of(content.array_records[key])) for content in contents]
+        parts = [Snapshot.of(views_of(content.array_records[key])) for content in contents]
         states = dict(sorted(pair for part in parts for pair in part.states.items()))
         return Snapshot(states, parts[0].clock, sum((part.tally for part in parts), Counter()))
 

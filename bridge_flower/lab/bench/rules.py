@@ -44,7 +44,7 @@ def bench_rules(neighbours: int, parameters: int, b: int, repeats: int) -> Conte
             partial(plain, own, rows, b),
         )
         np.testing.assert_allclose(ours(), numpys(), atol=1e-5)
-        rivals = {OURS: ours, "one read": lambda: [row.max() for row in rows], "Flower": flowers}
+        rivals: Rivals = {OURS: ours, "one read": partial(_read, rows), "Flower": flowers}
         yield name, race(rivals | byzfl.get(name, {}) | {"NumPy": numpys}, repeats)
 
 
@@ -97,6 +97,11 @@ def _byzfl(rows: list[Vector], b: int) -> dict[str, Rivals]:
         name: {form: partial(rule, vectors) for form, vectors in forms.items()}
         for name, rule in rules.items()
     }
+
+
+def _read(rows: list[Vector]) -> Any:
+    """The fastest pass that NumPy has: it is ahead of a sum."""
+    return [row.max() for row in rows]
 
 
 def _trimmed_mean(own: Vector, rows: list[Vector], b: int) -> Any:

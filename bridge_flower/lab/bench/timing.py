@@ -48,7 +48,8 @@ def race(rivals: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, 
     rivals[OURS]()
     costs = {name: _first(rival) for name, rival in rivals.items() if name != OURS}
     quick = [name for name in rivals if name == OURS or costs[name].seconds < SLOW]
-    peaks = {name: _peak(rivals[name]) for name in quick}
+    # What torch allocates is not traced.
+    peaks = {name: None if "torch" in name else _peak(rivals[name]) for name in quick}
     turns = [{name: timed(rivals[name]) for name in quick} for _ in range(repeats)]
     costs |= {n: Cost(statistics.median(turn[n] for turn in turns), peaks[n]) for n in quick}
     return {name: costs[name] for name in rivals}

@@ -1,0 +1,215 @@
+"""The torch path: on CPU tensors, on a pretended GPU, and on a real one where there is one."""
+
+from pathlib import Path
+
+import numpy as np
+import oracles
+import pytest
+import torch
+from pretend_gpu import DEVICE, PretendGpu
+from test_methods import METHODS
+from test_placement import assert_same, run_on
+from test_rival_rules import KINDS, cases
+from test_rules import RULES, apply, both_dtypes, both_forms, corrupt, near_consensus, spread, tied
+
+from bridge_flower import ConfigError, simulate
+from bridge_flower.gpu import download, is_tensor
+from bridge_flower.rules import CustomRule, Robust, TrimmedMean
+from bridge_flower.rules.array_stack import ArrayStack
+from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.plan import make_plan
+
+EVERY_KIND = {kind.__name__: kind for kind in RULES} | KINDS
+SMALL = {"nodes": 8, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2, "eval-every": 2}
+ON_ARRAYS_ONLY = {"byrdie", "kuwaranancharoen"}
+D = 650  # the parameters of the linear model on digits
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    monkeypatch.setattr("bridge_flower.runtime.course.draw_curves", lambda *_: None)
+
+
+@pytest.fixture
+def torch_path(monkeypatch):
+    """Sends CPU tensors the way of CUDA ones, in several blocks, and takes the kernels away."""
+    for module in ("containers", "base"):
+        monkeypatch.setattr(f"bridge_flower.rules.{module}.gpu_of", lambda _: torch.device("cpu"))
+    monkeypatch.setattr("bridge_flower.rules.tensor_stack._VALUES_AT_ONCE", 2000)
+    monkeypatch.delattr(ArrayStack, "__init__")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(
+        "bridge_flower.runtime.plan.open_gpu", lambda name: None if name == "cpu" else DEVICE
+    )
+    return PretendGpu()
+
+
+def assert_agrees(rule, form, rows, device="cpu"):
+    tensors = torch.tensor(rows).to(device)
+    result = apply(rule, form, tensors[0], tensors[1:])
+    assert (result.dtype, result.device) == (tensors.dtype, tensors.device)
+    own, rows = rows[0], rows[1:]
+    expected = oracles.screen(rule, own, rows) if form == "node" else oracles.aggregate(rule, rows)
+    tolerance = 32 * np.finfo(own.dtype).eps
+    np.testing.assert_allclose(download(result), expected, tolerance, tolerance, err_msg=repr(rule))
+
+
+def assert_agrees_everywhere(kind, form, dtype, device):
+    for rule, shape, rng in cases(kind, form, (0, 2)):
+        for draw in (spread, near_consensus):
+            assert_agrees(rule, form, draw(rng, shape).astype(dtype), device)
+        assert_agrees(rule, form, tied(rng, (shape[0], 1)).astype(dtype), device)
+
+
+@pytest.mark.usefixtures("torch_path")
+@pytest.mark.parametrize("kind", EVERY_KIND.values(), ids=list(EVERY_KIND))
+@both_forms
+@both_dtypes
+def test_the_torch_path_agrees_with_the_definitions(kind, form, dtype):
+    assert_agrees_everywhere(kind, form, dtype, "cpu")
+
+
+@pytest.mark.usefixtures("torch_path")
+@pytest.mark.parametrize("kind", RULES)
+@both_forms
+@both_dtypes
+def test_the_torch_path_withstands_rows_that_are_huge_or_not_finite(kind, form, dtype):
+    for rule, shape, rng in cases(kind, form, (1, 2, 5), lambda b: 2 * b + 3):
+        rows = spread(rng, shape).astype(dtype)
+        corrupt(rows[1:], rule.b, rng)
+        assert_agrees(rule, form, rows)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_real_gpu_agrees_with_the_definitions_and_with_the_cpu():
+    for kind in EVERY_KIND.values():
+        for form in ("node", "server"):
+            assert_agrees_everywhere(kind, form, np.float32, "cuda")
+    for model in ("linear", "cnn"):
+        assert_close(simulate(**SMALL, model=model, device="cuda"), simulate(**SMALL, model=model))
+
+
+def models_on(device):
+    rng = np.random.default_rng(0)
+    for index in range(13):
+        weight = torch.tensor(spread(rng, (30, 20))).to(device, torch.bfloat16)
+        bias = torch.tensor(spread(rng, 300) + (np.nan if index == 4 else 0)).float().to(device)
+        steps = torch.full((200,), index).to(device)
+        yield {"weight": weight, "bias": bias, "steps": steps, "tied": weight}
+
+
+@pytest.mark.parametrize("kind", [*EVERY_KIND.values(), Robust], ids=[*EVERY_KIND, "robust"])
+@both_forms
+def test_a_rule_copies_no_part_of_a_model_from_the_gpu(gpu, kind, form):
+    own, *others = models_on("cpu")
+    expected = apply(kind(1), form, own, others)
+    with gpu:
+        own, *others = models_on(DEVICE)
+        result = apply(kind(1), form, own, others)
+        assert max(map(np.prod, gpu.downloads), default=0) <= 13 * 13  # the distances
+    assert result["tied"] is result["weight"]
+    for key, tensor in result.items():
+        torch.testing.assert_close(tensor.held, expected[key])
+
+
+def test_neighbours_from_elsewhere_join_a_model_on_the_gpu_or_are_dropped(gpu):
+    good = [np.float32([1]), torch.tensor([2.0]), np.float32([9])]
+    bad = [np.array(["a"]), np.float64([5]), torch.ones(1).to_sparse(), np.ones(1, ">f4"), None]
+    with gpu:
+        result = TrimmedMean(1)(torch.zeros(1).to(DEVICE), [*good, *bad])
+    assert result.held.tolist() == [1]
+
+
+def test_a_rule_of_the_users_still_gets_arrays(gpu):
+    class Last(CustomRule):
+        def combine(self, own, neighbours, b):
+            assert isinstance(neighbours, np.ndarray)
+            return neighbours[-1]
+
+    with gpu:
+        own, *others = torch.arange(4.0)[:, None].to(DEVICE)
+        assert Last(1)(own, others).held.tolist() == [3]
+
+
+def assert_close(result, expected):
+    assert result.summary["loss"] == pytest.approx(expected.summary["loss"], rel=1e-3)
+    for key in ("bytes_sent", "dropped", "missing"):
+        assert result.summary[key] == expected.summary[key]
+    assert result.models.keys() == expected.models.keys()
+    for node, w in expected.models.items():
+        np.testing.assert_allclose(result.models[node], w, atol=2e-4, strict=True)
+
+
+@pytest.mark.parametrize("case", [c for c in METHODS if c.name not in ON_ARRAYS_ONLY], ids=str)
+def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
+    keys = SMALL | {"algorithm": case.name, "options": case.text, "byzantine": 0}
+    hosts = []
+    with gpu:
+        for device in ("cpu", "cuda"):
+            plan = make_plan(make_config(keys, {"device": device}))
+            hosts.append(plan.host(plan.nodes))
+            for _ in range(3):
+                hosts[-1].step({})
+    assert all(shape[-1] < D for shape in gpu.downloads)
+    for node, state in hosts[0].states.items():
+        for name, expected in state.items():
+            np.testing.assert_allclose(hosts[1].states[node][name].held, expected, atol=1e-4)
+
+
+MODULE = """
+from torch import nn
+
+def model():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 10))
+"""
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model": "softmax", "attack": "nan", "momentum": 0.9, "l1": 0.001},
+        {"model": "cnn", "attack": "malformed", "eval-samples": 20},
+        {"task": "module.py:model", "attack": "backdoor"},
+        {"dataset": "line.npz", "attack": "adaptive"},
+        {"detect": "exclude", "max-delay": 2, "faulty-links": 1, "b": 2},
+    ],
+    ids=lambda keys: " ".join(map(str, keys.values())),
+)
+def test_a_run_on_a_gpu_is_that_on_the_cpu(gpu, keys):
+    Path("module.py").write_text(MODULE)
+    x = np.random.default_rng(0).random((200, 3))
+    np.savez("line.npz", x=x, y=x @ [1, 2, 3])
+    with gpu:
+        result = simulate(**SMALL | keys, device="cuda")
+    assert gpu.downloads
+    assert_close(result, simulate(**SMALL | keys))
+
+
+@pytest.mark.usefixtures("server")
+def test_hosts_with_gpus_exchange_and_keep_their_state_there(gpu):
+    keys = SMALL | {"device": "cuda", "detect": "rank", "momentum": 0.5}
+    with gpu:
+        assert_same(run_on(2, **keys)[0], simulate(**keys))
+        plan = make_plan(make_config(keys))
+        restored = plan.host(plan.nodes, plan.host(plan.nodes).snapshot())
+    assert {name for name, v in restored.states[0].items() if is_tensor(v)} == {"w", "velocity"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"device": "cuda:99"}, "device=cuda:99 cannot be honoured: torch finds"),
+        ({"device": "gpu"}, "Choose cpu, cuda"),
+        *(
+            ({"device": "cuda", "algorithm": name}, "written for NumPy")
+            for name in sorted(ON_ARRAYS_ONLY)
+        ),
+    ],
+)
+def test_a_device_that_cannot_be_used_is_an_error(keys, words):
+    with pytest.raises(ConfigError, match=words):
+        simulate(**keys)
+    assert not Path("runs").exists()
