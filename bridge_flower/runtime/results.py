@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
 import tomli_w
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bridge_flower.common import ConfigError, Vector
@@ -157,7 +158,10 @@ def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str])
     with _replacing(path) as draft:
         draft.touch()
         usual = draft.stat().st_mode
-        save_file(tensors, draft, metadata)
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:  # such as a full disk
+            raise OSError(f"Cannot write {path}: {error}") from None
         draft.chmod(usual)  # safetensors would let nobody else read it
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 
 from bridge_flower.flower.app.plans import plan_in
+from bridge_flower.flower.app.snapshots import read_snapshot, record_snapshot
 from bridge_flower.flower.crew import endpoint_of
 from bridge_flower.flower.records import (
     NOTE,
     address,
-    arrays_of,
     packets_from,
     record_of,
     seal,
@@ -24,7 +24,6 @@ from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.metrics import combine, measure
 from bridge_flower.runtime.outcome import has_run_away
 from bridge_flower.runtime.plan import Plan
-from bridge_flower.runtime.snapshot import Snapshot
 
 SNAPSHOT, REPORT = "snapshot", "report"
 
@@ -41,7 +40,7 @@ def train(message: Message, context: Context) -> Message:
     note: Any = message.content[NOTE]
     plan = plan_in(message.content, shared=note["shared"])
     host, content = _host(plan, message, context), RecordDict()
-    until, started = note["until"], time.monotonic()
+    until, saved, started = note["until"], 0, time.monotonic()
     while _advance(host, until, message, context):
         report = measure(plan, host) if plan.evaluates(until) else None
         if report:
@@ -50,14 +49,15 @@ def train(message: Message, context: Context) -> Message:
             "first-loss" not in note
             or until == plan.config.rounds
             or time.monotonic() > started + SECONDS_AHEAD
-            or sum(key.startswith(SNAPSHOT) for key in content) >= _SNAPSHOTS_AHEAD
+            or saved == _SNAPSHOTS_AHEAD
             or (report and has_run_away(combine(until, [report]), note["first-loss"]))
         ):
             break
         if plan.saves(until):
-            content[f"{SNAPSHOT}.{until}"] = record_of(host.snapshot().arrays())
+            saved += 1
+            content[f"{SNAPSHOT}.{until}"] = record_snapshot(host.snapshot(), f"ahead {saved}")
         until = plan.next_stop(until)
-    context.state[SNAPSHOT] = record_of(host.snapshot().arrays())
+    context.state[SNAPSHOT] = record_snapshot(host.snapshot(), f"host {context.node_id}")
 
     packets = host.send() if note["exports"] else {}
     sent = {node: seal(p) for node in note["exports"] if (p := packets.get(node)) is not None}
@@ -72,8 +72,7 @@ def snapshot(message: Message, context: Context) -> Message:
 def _host(plan: Plan, message: Message, context: Context) -> Host:
     note: Any = message.content[NOTE]
     saved = message.content.array_records.get(SNAPSHOT) or context.state.array_records.get(SNAPSHOT)
-    context.state.pop(SNAPSHOT, None)  # it may be large, and another will take its place
-    return plan.host(note["nodes"], Snapshot.of(arrays_of(saved)) if saved else None)
+    return plan.host(note["nodes"], read_snapshot([saved], copy=True) if saved else None)
 
 
 def _advance(host: Host, until: int, message: Message, context: Context) -> bool:

@@ -10,9 +10,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.flower.app.host_client import REPORT, SNAPSHOT
 from bridge_flower.flower.app.plans import plan_records
+from bridge_flower.flower.app.snapshots import read_snapshot, record_snapshot
 from bridge_flower.flower.crew import Crew, muster
 from bridge_flower.flower.federation import AskedGrid, logger, wait_for_nodes
-from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, record_of, views_of
+from bridge_flower.flower.records import NOTE, PROTOCOL, entry, packets_from, views_of
 from bridge_flower.flower.routing import RelayStrategy
 from bridge_flower.flower.seating import Hello, problem_with
 from bridge_flower.overlay.relay import Relay
@@ -86,9 +87,7 @@ class Hosts(RelayStrategy):
             note = {NOTE: ConfigRecord({"protocol": PROTOCOL})}
             asked = self._ask(dict.fromkeys(range(len(contents)), note), MessageType.QUERY)
             contents, key = self._all(self._grid.send_and_receive(asked)), SNAPSHOT
-        parts = [Snapshot.of(views_of(content.array_records[key])) for content in contents]
-        states = dict(sorted(pair for part in parts for pair in part.states.items()))
-        return Snapshot(states, parts[0].clock, sum((part.tally for part in parts), Counter()))
+        return read_snapshot((content.array_records[key] for content in contents), copy=False)
 
     def restore(self, snapshot: Snapshot) -> None:
         self._restored = snapshot
@@ -112,7 +111,7 @@ class Hosts(RelayStrategy):
         if whole := self._restored:
             tally = Counter[str]() if host else whole.tally
             part = Snapshot({node: whole.states[node] for node in nodes}, whole.clock, tally)
-            records[SNAPSHOT] = record_of(part.arrays())
+            records[SNAPSHOT] = record_snapshot(part, f"host {self._node_ids[host]}")
         return records
 
     def _all(self, replies: Iterable[Message]) -> list[RecordDict]:

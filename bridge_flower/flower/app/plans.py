@@ -2,15 +2,16 @@
 
 import json
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import networkx as nx
 from flwr.app import ConfigRecord, RecordDict
 
-from bridge_flower.flower.app.shared_data import shared_data
+from bridge_flower.flower.app import shelf
 from bridge_flower.flower.records import entry
 from bridge_flower.runtime.config import Config, make_config
+from bridge_flower.runtime.learning import load_data
 from bridge_flower.runtime.plan import Plan, sketch_plan
 
 _KEYS, _GRAPH = "keys", "graph"
@@ -37,4 +38,8 @@ def _plan(config: Config, graph_text: str | None, shared: bool) -> Plan:
         nodes, edges = json.loads(graph_text)
         graph = nx.empty_graph(nodes, nx.DiGraph)
         graph.add_edges_from(edges)
-    return replace(sketch_plan(config, graph), loaded=shared_data(config) if shared else None)
+    plan = sketch_plan(config, graph)
+    # A named data set is mapped from the cache, which a machine's hosts share as it is.
+    if shared and not config.builtin_task and shelf.is_there():
+        return replace(plan, loaded=shelf.find("data", partial(load_data, config)))
+    return plan
