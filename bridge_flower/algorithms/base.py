@@ -17,6 +17,7 @@ from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser, State
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.gpu import typed_as
 from bridge_flower.options import check_options
+from bridge_flower.rules.threads import spread
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -116,6 +117,13 @@ class Gossip(Algorithm):
 
     def step(self, state: State, inbox: Inbox, turn: Turn) -> State:
         return turn.descend(state, shaped(self.combine(state["w"], inbox, turn), state["w"], self))
+
+
+def foresee_gradients(visits: Sequence[Visit]) -> None:
+    """Take each node's gradient at its own parameters, on every core, where its model allows."""
+    calls = [call for state, _, turn in visits if (call := turn.objective.ahead(state["w"]))]
+    state, _, turn = visits[0]
+    list(spread(calls, len(calls) * len(state["w"]) * turn.objective.samples))
 
 
 def shaped(result: Vector, w: Vector, algorithm: Algorithm) -> Vector:

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bridge_flower.algorithms.base import Algorithm, Turn, Visit
+from bridge_flower.algorithms.base import Algorithm, Turn, Visit, foresee_gradients
 from bridge_flower.algorithms.inbox import Inbox, screen_all
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
 from bridge_flower.rules import Bulyan, Rule
@@ -38,3 +38,4 @@ class Bridge(Algorithm):
     def _foresee(self, visits: Sequence[Visit]) -> None:
         if self.rule._keyed([0]) is self.rule:  # or each node screens with a rule of its own
             screen_all(self.rule, [inbox for _, inbox, _ in visits])
+        foresee_gradients(visits)

@@ -1,6 +1,7 @@
 """What an algorithm may ask of a node's private data."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,10 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, w: Vector) -> float: ...
+
+    def ahead(self, w: Vector) -> Callable[[], None] | None:
+        """Return the work of the next `gradient(w)`, if any thread may do it. It must be done."""
+        return None
 
     def losses(self, ws: Vector) -> Vector:
         """Return the loss of each row."""

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 Outcome = TypeVar("Outcome")
 
-_WORTH_A_THREAD = 2_000_000
+_WORTH_A_THREAD = 8_000_000
 """Values to read. With fewer, starting the thread takes a good part of the time that it saves."""
 _RUNS_PER_THREAD = 8
 

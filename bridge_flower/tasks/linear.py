@@ -1,6 +1,8 @@
 """One linear score for each class, under the squared hinge or the softmax loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,11 +34,19 @@ class Linear:
 
             slopes = gpu_linear.squared_hinge if self.hinge else gpu_linear.cross_entropy
             gpu_linear.add_gradient(slopes, self.classes, w, samples, rows, total)
-            return
+        else:
+            self.gradient_call(w, samples, rows, total)()
+
+    def gradient_call(
+        self, w: Vector, samples: Samples, rows: Indices, total: Vector
+    ) -> Callable[[], None]:
+        """Return `add_gradient` as a compiled call, which any thread may make."""
         if not w.size == total.size == (self.features + 1) * self.classes:
             raise ValueError(f"a vector of {w.size} parameters does not fit {self}")
         images = samples.inputs.reshape(len(samples), self.features)
-        _add_gradient(w, images, samples.white, samples.labels, rows, self.hinge, total)
+        return partial(
+            _add_gradient, w, images, samples.white, samples.labels, rows, self.hinge, total
+        )
 
     def sweep(
         self, w: Vector, y: Vector, rate: float, decay: float, samples: Samples, rows: Indices

@@ -9,7 +9,7 @@ import numpy as np
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
-from bridge_flower.gpu import download, library_of
+from bridge_flower.gpu import download, is_tensor, library_of
 from bridge_flower.tasks.models import Model, Sweeping, squared_error
 from bridge_flower.tasks.samples import Dataset, Samples
 
@@ -98,6 +98,7 @@ class Batch(Objective):
 
     def __init__(self, task: Task, node: int, number: int | None) -> None:
         self._task, self._node, self._number = task, node, number
+        self._foreseen: tuple[Vector, Vector] | None = None
 
     @cached_property
     def _rows(self) -> Indices:
@@ -115,7 +116,18 @@ class Batch(Objective):
             self if self._number is None else Batch(self._task, self._node, self._number + batches)
         )
 
+    def ahead(self, w: Vector) -> Callable[[], None] | None:
+        task = self._task
+        if is_tensor(w) or not (compiled := getattr(task.model, "gradient_call", None)):
+            return None
+        self._foreseen = w, task.weight_decay * w
+        call: Callable[[], None] = compiled(w, task.data.train, self._rows, self._foreseen[1])
+        return call
+
     def gradient(self, w: Vector) -> Vector:
+        foreseen, self._foreseen = self._foreseen, None
+        if foreseen and foreseen[0] is w:
+            return foreseen[1]
         total, draw = self._task.weight_decay * w, (self._node, self._number or 0)
         self._task.model.add_gradient(w, self._task.data.train, self._rows, total, draw)
         return total
