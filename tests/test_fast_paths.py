@@ -1,4 +1,4 @@
-"""What is done for speed changes no result, and does the work that it claims to. Nothing is timed."""
+"""What is done for speed changes no result, and does the work it claims to. Nothing is timed."""
 
 import gc
 import subprocess

@@ -90,7 +90,8 @@ class Adversary:
         gangs, lies = self._gangs(victim, clock.round), Lies()
         if not gangs:
             return lies
-        rng, corrupt = self._rng(victim.node, clock), self.faulty.union(*gangs.values())
+        rng = self._rng(victim.node, clock)
+        corrupt = self.faulty.intersection(victim.senders).union(*gangs.values())
         for role, gang in sorted(gangs.items()):
             attack = self.attacks[role]
             if isinstance(attack, Broadcast):

@@ -54,7 +54,7 @@ def bench(
 
     host: the parts of a round, and a round beside a loop of torch and Flower.
 
-    hosts: a run under Flower beside one in process, and two hosts beside one. Some minutes.
+    hosts: a run under Flower beside one in process, and two hosts beside one. Ten minutes.
 
     scale: 10,000 nodes beside 1,000. About ten minutes.
 
@@ -74,7 +74,7 @@ def bench(
             replies.bench_replies(neighbours, b, repeats),
         ),
         Suite.HOST: ("A round of 50 nodes on MNIST", host.bench_host(mnist, repeats)),
-        Suite.HOSTS: ("Runs of 50 nodes on MNIST", runs.bench_hosts(mnist)),
+        Suite.HOSTS: ("Runs of 50 nodes on MNIST", runs.bench_hosts(mnist, repeats)),
         Suite.SCALE: ("Nodes of degree 20 on MNIST", runs.bench_scale(mnist)),
         Suite.OVERLAYS: (
             f"{overlays.NODES} real SuperNodes on this machine, with the digits task",

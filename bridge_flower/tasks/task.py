@@ -1,6 +1,6 @@
 """A data set, its partition and a model, as the nodes use them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -23,7 +23,7 @@ _MODELS_AT_ONCE = 64
 class Task:
     data: Dataset
     model: Model
-    shards: list[Indices]
+    shards: Sequence[Indices] | Mapping[int, Indices]
     batch_size: int
     weight_decay: float
     seed: int
@@ -57,7 +57,7 @@ class Task:
             train, rows = self.data.train, self.shards[node]
             own = spoil((train.inputs[rows], train.labels[rows]), self.data.classes, train.white)
             data = replace(self.data, train=Samples(*own, train.white))
-            shards = [np.arange(len(rows))] * len(self.shards)
+            shards = {node: np.arange(len(rows))}
             self._spoiled[node] = replace(self, data=data, shards=shards)
         return self._spoiled[node]
 

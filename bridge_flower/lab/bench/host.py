@@ -3,11 +3,14 @@
 import statistics
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from flwr.server.strategy.aggregate import aggregate_trimmed_avg
 
+from bridge_flower.algorithms.base import Visit, foresee_gradients
+from bridge_flower.algorithms.bridge import Bridge
+from bridge_flower.algorithms.inbox import screen_all
 from bridge_flower.common import Vector
 from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
 from bridge_flower.runtime.config import make_config
@@ -31,19 +34,18 @@ def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:
     """Return medians over a run. Each round is done in parts, which are thrown away, then whole."""
     host, seconds = plan.host(plan.nodes), defaultdict(list)
     host.step({})
-    visits: list[Any] = []
+    rule, visits = cast(Bridge, host.algorithm).rule, list[Visit]()
 
     def deliver() -> None:
         visits.extend(host.deliver({}).values())
 
-    def gradients() -> None:
-        for state, _, turn in visits:
-            turn.objective.gradient(state["w"])
+    def screening() -> None:
+        screen_all(rule, [inbox for _, inbox, _ in visits])
 
     for _ in range(rounds):
         seconds["sending, validating, inboxes"].append(timed(deliver))
-        seconds["screening"].append(timed(partial(host.algorithm._foresee, visits)))
-        seconds["gradients"].append(timed(gradients))
+        seconds["screening"].append(timed(screening))
+        seconds["gradients"].append(timed(partial(foresee_gradients, visits)))
         visits.clear()
         seconds["the whole round"].append(timed(partial(host.step, {})))
     first = {"gradients": seconds["gradients"]}

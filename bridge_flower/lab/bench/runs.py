@@ -1,9 +1,12 @@
 """Whole runs, each in processes of its own. The times leave out the start of Flower and Ray."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +23,21 @@ _COMMAND = [sys.executable, "-c", "from bridge_flower.cli import main; main()", 
 _LOOK_SECONDS = 0.25
 
 
-def bench_hosts(data: dict[str, Any]) -> Contests:
+def bench_hosts(data: dict[str, Any], repeats: int) -> Contests:
     linear = data | {"rounds": 1500}
     _run(linear | {"rounds": 1}, "--in-process")  # compiles the kernels, if need be
-    yield (
-        "The linear model, 1,500 rounds",
-        {"in process": _run(linear, "--in-process"), "flwr run": _run(linear)},
-    )
+    rivals = {
+        "in process": partial(_run, linear, "--in-process"),
+        "flwr run": partial(_run, linear),
+    }
+    yield "The linear model, 1,500 rounds", _by_turns(rivals, repeats)
     cnn = data | {"model": "cnn", "rounds": 60, "eval-every": 60}
-    yield (
-        "The CNN, 60 rounds",
-        {
-            "2 hosts, relay": _run(cnn | {"hosts": 2}),
-            "2 hosts, direct": _run(cnn | {"hosts": 2, "overlay": "direct"}),
-            "1 host": _run(cnn),
-        },
-    )
+    rivals = {
+        "1 host": partial(_run, cnn),
+        "2 hosts, relay": partial(_run, cnn | {"hosts": 2}),
+        "2 hosts, direct": partial(_run, cnn | {"hosts": 2, "overlay": "direct"}),
+    }
+    yield "The CNN, 60 rounds", _by_turns(rivals, repeats)
 
 
 def bench_scale(data: dict[str, Any]) -> Contests:
@@ -47,6 +49,11 @@ def bench_scale(data: dict[str, Any]) -> Contests:
     for hosts in (1, 2):
         runs = {name: _run(keys | {"hosts": hosts}, weigh=True) for name, keys in sizes.items()}
         yield f"flwr run, 40 rounds, hosts={hosts}", runs
+
+
+def _by_turns(rivals: Mapping[str, Callable[[], Cost]], repeats: int) -> dict[str, Cost]:
+    turns = [{name: rival().seconds for name, rival in rivals.items()} for _ in range(repeats)]
+    return {name: Cost(statistics.median(turn[name] for turn in turns)) for name in rivals}
 
 
 def _run(keys: dict[str, Any], *flags: str, weigh: bool = False) -> Cost:
