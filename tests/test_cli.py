@@ -11,8 +11,10 @@ import psutil
 import pytest
 from processes import COMMAND, command, gone, wait_for
 from safetensors.numpy import load_file
+from typer.testing import CliRunner
 
 from bridge_flower import simulate
+from bridge_flower.cli import app
 
 
 def summary(out):
@@ -81,6 +83,23 @@ def test_the_bench_of_replies_prints_a_table():
     done = command("bench", "replies", "--neighbours", "3", "--b", "1", "--repeats", "1")
     assert done.returncode == 0
     assert done.stdout.count("×") == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "--address", "127.0.0.1:1", "--in-process"], "uses no cluster"),
+        (["run", "--address", "127.0.0.1:1", "overlay=direct"], "Use overlay=relay"),
+        (["run", "--address", "ray://127.0.0.1:1"], "starts on a machine of the cluster"),
+        (["run", "--address", "nowhere"], "Write HOST:PORT"),
+        (["run", "device=cuda:99"], "torch finds"),
+        (["bench", "host", "--data-dir", "."], "There is no mnist"),
+    ],
+)
+def test_what_cannot_run_here_is_refused_before_anything_starts(arguments, words):
+    done = CliRunner().invoke(app, arguments)
+    assert (done.exit_code, words in done.stderr) == (2, True)
+    assert not list(Path().iterdir())
 
 
 def test_a_bench_too_large_for_the_machine_is_refused():

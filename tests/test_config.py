@@ -9,7 +9,7 @@ import tomli_w
 from bridge_flower import ConfigError, simulate
 from bridge_flower.runtime.config import make_config
 from bridge_flower.runtime.config_text import parse_assignments, read_keys
-from bridge_flower.runtime.plan import make_plan
+from bridge_flower.runtime.plan import make_plan, sketch_plan
 
 
 def refusal(function, *arguments):
@@ -352,3 +352,16 @@ def test_the_last_assignment_of_a_key_wins():
 
 def test_an_argument_without_an_equals_sign_is_refused():
     assert "'rounds' is not KEY=VALUE" in refusal(parse_assignments, ["rounds", "=", "5"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        ({"nodes": 1875}, 0.02),
+        ({"nodes": 7500}, 0.01),
+        ({"nodes": 7500, "algorithm": "centralized"}, 0.02),
+    ],
+)
+def test_the_automatic_rate_falls_once_a_node_has_less_than_a_batch(keys, rate):
+    config = make_config({"dataset": "mnist", "topology": "ring-lattice"}, keys)
+    assert sketch_plan(config).config.learning_rate == rate

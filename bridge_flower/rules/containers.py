@@ -118,7 +118,7 @@ def _named(key: Hashable) -> str:
     return "the array" if key is _ONLY else f"array {key!r:.60}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Parts:
     """A model's arrays, as views where that is possible. They are never written to.
 
@@ -149,14 +149,20 @@ class Parts:
 
         With `unchecked`, the caller sees to the latter.
         """
-        other = Parts.of(model, self.device)
-        if other.specs != self.specs:
-            self._refuse(other)
-        arrays = {key: other.arrays[key] for key in self.specs}
-        admitted = Parts(model, self.specs, arrays, self.exempt, self.device)
+        admitted = Parts(model, self.specs, self._arrays_in(model), self.exempt, self.device)
         for key in () if unchecked else admitted.not_finite():
             raise MalformedError(f"{_named(key)} holds NaN or infinity")
         return admitted
+
+    def _arrays_in(self, model: Any) -> dict[Hashable, NDArray[Any]]:
+        # For a small model, taking it apart would cost more than screening it.
+        plain = type(model) is type(self.source) is np.ndarray
+        if plain and (model.shape, model.dtype) == (self.source.shape, self.source.dtype):
+            return {_ONLY: model}
+        other = Parts.of(model, self.device)
+        if other.specs != self.specs:
+            self._refuse(other)
+        return {key: other.arrays[key] for key in self.specs}
 
     def _refuse(self, other: "Parts") -> None:
         for key in other.specs.keys() - self.specs.keys():

@@ -43,7 +43,7 @@ class Mail:
         if lies:
             rows, stack = _replaced(rows.tolist(), stack, links.senders.tolist(), lies, own)
         if min(rows.tolist(), default=0) >= 0:
-            return Inbox(mine, stack.take(rows), links.seats, links.weights, _NOBODY)
+            return Inbox(mine, stack.take(rows), links.seats, links.weights.copy(), _NOBODY)
         heard, rejected = rows >= 0, links.seats[rows == _DROPPED]
         return Inbox(
             mine, stack.take(rows[heard]), links.seats[heard], links.weights[heard], rejected
@@ -56,7 +56,7 @@ class Mail:
 
 def _valid(packet: Any, like: Any) -> Vector | None:
     """Return a packet, on the device of `like`, if it has the same form and is finite."""
-    if not hasattr(packet, "shape") or packet.shape != like.shape:
+    if not (isinstance(packet, np.ndarray) or is_tensor(packet)) or packet.shape != like.shape:
         return None
     if isinstance(packet, np.ndarray) and is_tensor(like):
         if f"torch.{packet.dtype}" != str(like.dtype):
