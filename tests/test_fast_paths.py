@@ -158,7 +158,7 @@ def test_one_call_screens_all_of_a_hosts_nodes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["bridge-b", "ios"])
-@pytest.mark.parametrize(("graph", "most"), [("dense", 24 * 24 / 8 + 24), ("lattice", 90 * 6)])
+@pytest.mark.parametrize(("graph", "most"), [("dense", 24 * 24 / 16 + 12), ("lattice", 90 * 3)])
 def test_a_pair_is_measured_once_for_all_its_inboxes(monkeypatch, name, graph, most):
     calls = spy(monkeypatch, pairs, "strip_distances")
     starts = spread(np.random.default_rng(0), (len(GRAPHS[graph]), 20))

@@ -16,7 +16,10 @@ from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.app.launcher import federation, flwr_run
 from bridge_flower.overlay.relay import Relay
+from bridge_flower.runtime.config import make_config
+from bridge_flower.runtime.plan import make_plan
 from bridge_flower.runtime.results import RunFolder
+from bridge_flower.runtime.run import InProcess, run
 from bridge_flower.topology.graph import Topology
 from bridge_flower.topology.placement import place
 
@@ -96,6 +99,25 @@ def test_a_host_that_runs_ahead_stops_where_the_run_diverges():
     assert_same(RunFolder(Path("on1")), expected)
 
 
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize("supernodes", [1, 2])
+def test_hosts_resume_a_run_whose_evaluations_have_changed(supernodes):
+    def cut(row):
+        if row.round:
+            raise KeyboardInterrupt
+
+    keys = SMALL | {"checkpoint-every": 5, "eval-every": 6, "rounds": 12}
+    plan = make_plan(make_config(keys, {"out": "cut"}))
+    with pytest.raises(KeyboardInterrupt):
+        run(plan, InProcess(plan), RunFolder.make(plan.config), cut)
+    grid = LocalGrid([client_app.app] * supernodes)
+    server_app.app(grid, Context(1, 1, {}, RecordDict(), {"resume": "cut", "eval-every": 4}))
+    assert [row.round for row in RunFolder(Path("cut")).rows()] == [0, 5, 8, 12]
+    np.testing.assert_array_equal(
+        load_file("cut/models.safetensors")["0"], simulate(**keys).models[0]
+    )
+
+
 def shuffled(graph):
     names = np.random.default_rng(0).permutation(len(graph)).tolist()
     return nx.relabel_nodes(graph, dict(zip(graph, names, strict=True)))
@@ -145,9 +167,9 @@ def test_the_relay_carries_each_needed_vector_once_and_only_from_its_host():
 def flwr(*arguments):
     with (
         Path("log").open("wb") as log,
-        flwr_run([str(ROOT / "simulations"), *arguments], log) as run,
+        flwr_run([str(ROOT / "simulations"), *arguments], log) as flower,
     ):
-        run.wait(600)
+        flower.wait(600)
     assert "Results are in" in Path("log").read_text(), Path("log").read_text()
     [out] = Path("runs").iterdir()
     return RunFolder(out)

@@ -56,7 +56,7 @@ def bench(
 
     hosts: a run under Flower beside one in process, and two hosts beside one. Ten minutes.
 
-    scale: 10,000 nodes beside 1,000. About ten minutes.
+    scale: 10,000 nodes beside 1,000. It takes some minutes, and 5 GB.
 
     overlays: a direct round beside a relayed one, on real SuperNodes. Some minutes.
 

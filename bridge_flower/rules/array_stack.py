@@ -152,14 +152,15 @@ class ArrayStack(Stack):
             partial(pairs.strip_distances, strips, *piece)
             for piece in pieces(self._addresses, self[0])
         ]
-        squares = np.zeros((len(strips), pairs.STRIP))
-        for part, finite in spread(calls, self._size * max(len(self), len(strips))):
+        squares = np.zeros((len(strips), pairs.SHORT, pairs.LONG))
+        for part, finite in spread(calls, self._size * max(len(self), 2 * len(strips))):
             if self._unchecked and not finite:
                 raise NotFiniteError
             squares += part
-        for strip, k in pairs.out_of_range(strips, squares).tolist():
-            first, one = strips[strip].tolist()
-            squares[strip, k] = sum(map(pairs.wide_squared_distance, self[one], self[first + k]))
+        for place in pairs.out_of_range(strips, squares, len(self)):
+            strip, i, j = np.unravel_index(place, squares.shape)
+            one, other = self[strips[strip, 1] + i], self[strips[strip, 0] + j]
+            squares[strip, i, j] = sum(map(pairs.wide_squared_distance, one, other))
         return np.minimum(squares, VAST, out=squares)
 
     def _run(self, calls: Sequence[Call], vectors: int) -> None:

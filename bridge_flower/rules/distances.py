@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.rules.kernels.pairs import STRIP, key_of, look_up, strips_of
+from bridge_flower.rules.kernels.pairs import LONG, SHORT, key_of, look_up, strips_of
 
 Measure = Callable[[Indices], Vector]
 """From a table of strips to their squared distances."""
@@ -33,8 +33,8 @@ class Distances:
 @lru_cache(maxsize=64)
 def all_strips(total: int) -> Indices:
     """Return the keys that cover every pair, sorted."""
-    firsts, ones = np.nonzero(np.arange(0, total, STRIP)[:, None] < np.arange(total))
-    return np.sort(key_of.py_func(firsts * STRIP, ones, total))
+    long, short = np.nonzero(np.arange(0, total, LONG)[:, None] <= np.arange(0, total, SHORT))
+    return np.sort(key_of.py_func(long * LONG, short * SHORT, total))
 
 
 def strips_within(groups: Sequence[Indices], total: int) -> Indices:
@@ -42,10 +42,10 @@ def strips_within(groups: Sequence[Indices], total: int) -> Indices:
     from scipy import sparse
 
     rows, ends = np.concatenate(groups), np.cumsum([0, *map(len, groups)])
-    ones, fours = (
+    twos, fours = (
         sparse.csr_array((np.ones(len(rows), bool), columns, ends), (len(groups), total))
-        for columns in (rows, rows - rows % STRIP)
+        for columns in (rows - rows % SHORT, rows - rows % LONG)
     )
-    first, one = np.array((fours.T @ ones).nonzero(), np.intp)
-    keys: Indices = key_of.py_func(first, one, total)[one > first]
+    long, short = np.array((fours.T @ twos).nonzero(), np.intp)
+    keys: Indices = key_of.py_func(long, short, total)[long <= short]
     return keys

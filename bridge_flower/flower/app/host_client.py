@@ -42,7 +42,9 @@ def train(message: Message, context: Context) -> Message:
     host, content = _host(plan, message, context), RecordDict()
     until, saved, started = note["until"], 0, time.monotonic()
     while _advance(host, until, message, context):
-        report = measure(plan, host) if plan.evaluates(until) else None
+        # A run that is resumed with another eval-every may want a row at once.
+        due = plan.evaluates(until) or SNAPSHOT in message.content
+        report = measure(plan, host) if due else None
         if report:
             content[f"{REPORT}.{until}"] = record_of(asdict(report))
         if (

@@ -44,8 +44,7 @@ def bench_scale(data: dict[str, Any]) -> Contests:
     shape = {"topology": "random-regular", "degree": 20, "rounds": 40, "eval-every": 40}
     sizes = {f"{nodes:,} nodes": data | shape | {"nodes": nodes} for nodes in (1000, 10_000)}
     parts = {n: parts_of_a_round(make_plan(make_config(keys)), 5) for n, keys in sizes.items()}
-    for part in ("screening", "the whole round"):
-        yield f"In process, {part}", {name: costs[part] for name, costs in parts.items()}
+    yield "A round in process", {name: costs["the whole round"] for name, costs in parts.items()}
     for hosts in (1, 2):
         runs = {name: _run(keys | {"hosts": hosts}, weigh=True) for name, keys in sizes.items()}
         yield f"flwr run, 40 rounds, hosts={hosts}", runs

@@ -16,9 +16,9 @@ from bridge_flower.rules.kernels.blocks import (
 )
 from bridge_flower.rules.kernels.lanes import LINE
 
-STRIP = 4
-"""A strip sets one row against so many that lie together: four sums keep the pipeline full."""
-_TILE = 16  # so many single rows stay in the nearest cache while all the fours go by
+LONG, SHORT = 4, 2
+"""A strip sets four rows that lie together against two: each value read serves several sums."""
+_TILE = 16  # so many rows of the twos stay in the nearest cache while all the fours go by
 
 # Below this, squares of float32 differences have lost digits to underflow.
 TINY = 1e-30
@@ -26,30 +26,46 @@ _EPSILON = np.finfo(np.float64).eps
 
 
 @compiled
+def _add_squares(sums: Any, x: Any, four: Any) -> tuple[Any, Any, Any, Any]:
+    return (
+        lanes.add_square(sums[0], lanes.subtract(x, four[0])),
+        lanes.add_square(sums[1], lanes.subtract(x, four[1])),
+        lanes.add_square(sums[2], lanes.subtract(x, four[2])),
+        lanes.add_square(sums[3], lanes.subtract(x, four[3])),
+    )
+
+
+@compiled
 def strip_distances(strips: Indices, addresses: Indices, like: Vector) -> tuple[Vector, bool]:
     """Return the squared distances of each strip, and whether every value was finite.
 
-    A strip is the first of its four rows, and its one. Differences are taken before squaring, so
-    vectors near consensus keep their digits and a huge row spoils no distance but its own.
+    A strip is the first of its four rows, and of its two. Differences are taken before squaring,
+    so vectors near consensus keep their digits and a huge row spoils no distance but its own.
     """
-    block, out = scratch(len(addresses) + STRIP - 1, like), np.zeros((len(strips), STRIP))
+    block, out = scratch(len(addresses) + LONG - 1, like), np.zeros((len(strips), SHORT, LONG))
     base, size, finite = np.intp(block.ctypes.data), BLOCK * like.itemsize, True
+    zero = lanes.splat(like.dtype.type(0))
     for start in range(0, len(like), BLOCK):
         finite &= load(addresses, start, min(BLOCK, len(like) - start), block)
         for strip in range(len(strips)):
-            four, one = base + strips[strip, 0] * size, base + strips[strip, 1] * size
+            long, short = base + strips[strip, 0] * size, base + strips[strip, 1] * size
             later = upcoming(addresses, start, strip, len(strips), block)
-            a = b = c = d = lanes.splat(like.dtype.type(0))
+            upper = lower = zero, zero, zero, zero
             for offset in range(0, size, LINE):
                 lanes.prefetch(later + offset)
-                x, at = lanes.load(one + offset, a), four + offset
-                a = lanes.add_square(a, lanes.subtract(x, lanes.load(at, x)))
-                b = lanes.add_square(b, lanes.subtract(x, lanes.load(at + size, x)))
-                c = lanes.add_square(c, lanes.subtract(x, lanes.load(at + 2 * size, x)))
-                d = lanes.add_square(d, lanes.subtract(x, lanes.load(at + 3 * size, x)))
-            sums = lanes.totals(a, b, c, d)
-            for k in range(STRIP):
-                out[strip, k] += sums[k]
+                at = long + offset
+                four = (
+                    lanes.load(at, zero),
+                    lanes.load(at + size, zero),
+                    lanes.load(at + 2 * size, zero),
+                    lanes.load(at + 3 * size, zero),
+                )
+                upper = _add_squares(upper, lanes.load(short + offset, zero), four)
+                lower = _add_squares(lower, lanes.load(short + size + offset, zero), four)
+            first, second = lanes.totals(*upper), lanes.totals(*lower)
+            for k in range(LONG):
+                out[strip, 0, k] += first[k]
+                out[strip, 1, k] += second[k]
     return out, finite
 
 
@@ -64,26 +80,28 @@ def wide_squared_distance(x: Vector, y: Vector) -> float:
 
 
 @compiled
-def out_of_range(strips: Indices, squares: Vector) -> Indices:
-    """Return the strip and the place of each distance that has underflowed or overflowed."""
-    found, count = np.empty((squares.size, 2), np.intp), 0
+def out_of_range(strips: Indices, squares: Vector, total: int) -> Indices:
+    """Return the places in `squares` of the distances that have underflowed or overflowed."""
+    found = []
     for strip in range(len(strips)):
-        for k in range(min(STRIP, strips[strip, 1] - strips[strip, 0])):
-            if not TINY <= squares[strip, k] < np.inf:
-                found[count, 0], found[count, 1] = strip, k
-                count += 1
-    return found[:count]
+        long, short = strips[strip]
+        for i in range(min(SHORT, total - short)):
+            for j in range(min(LONG, short + i - long)):
+                if not TINY <= squares[strip, i, j] < np.inf:
+                    found.append((strip * SHORT + i) * LONG + j)
+    return np.array(found, np.intp)
 
 
 @compiled
-def key_of(first: Any, one: Any, total: int) -> Any:
-    """Number a strip of `total` rows, or many. Strips are fastest in the order of their keys."""
-    return (one // _TILE * total + first) * _TILE + one % _TILE
+def key_of(lower: Any, higher: Any, total: int) -> Any:
+    """Number the strip that holds a pair of `total` rows. Strips are fastest in this order."""
+    long, short = lower - lower % LONG, higher - higher % SHORT
+    return (short // _TILE * total + long) * _TILE + short % _TILE
 
 
 def strips_of(keys: Indices, total: int) -> Indices:
-    tile, first = np.divmod(keys // _TILE, total)
-    return np.column_stack([first, tile * _TILE + keys % _TILE])
+    tile, long = np.divmod(keys // _TILE, total)
+    return np.column_stack([long, tile * _TILE + keys % _TILE])
 
 
 @compiled
@@ -93,9 +111,8 @@ def look_up(keys: Indices, squares: Vector, total: int, rows: Indices) -> Vector
     for i in range(len(rows)):
         for j in range(len(rows)):
             if rows[j] < rows[i]:
-                k = rows[j] % STRIP
-                strip = np.searchsorted(keys, key_of(rows[j] - k, rows[i], total))
-                matrix[i, j] = matrix[j, i] = squares[strip, k]
+                strip = np.searchsorted(keys, key_of(rows[j], rows[i], total))
+                matrix[i, j] = matrix[j, i] = squares[strip, rows[i] % SHORT, rows[j] % LONG]
     return matrix
 
 
