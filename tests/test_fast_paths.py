@@ -61,6 +61,14 @@ def test_one_bad_value_is_noticed_in_any_row_and_place(caplog, kind, form, dtype
         np.testing.assert_array_equal(result, apply(kind(b), form, rows[0], others))
 
 
+def test_a_subclass_with_a_formula_of_its_own_is_given_only_finite_vectors():
+    class First(Median):
+        def _screen(self, own, neighbours, b):
+            return neighbours.copy_of(0)
+
+    assert First()(np.zeros(1), np.array([[np.nan], [2.0]])) == [2]
+
+
 @every_rule
 @both_forms
 def test_threads_change_no_bit(monkeypatch, kind, form):

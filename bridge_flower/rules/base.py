@@ -40,6 +40,9 @@ class Rule(ABC):
     """Whether its first pass notices NaN and infinity in any vector, so that no other need look."""
     _takes_tensors: ClassVar[bool] = True
 
+    def __init_subclass__(cls) -> None:
+        cls._validates = vars(cls).get("_validates", False)  # its first pass may be another
+
     def __post_init__(self) -> None:
         if isinstance(self.b, bool) or not isinstance(self.b, Integral) or self.b < 0:
             raise ValueError(f"b is a number of faults, 0 or more; got {self.b!r}")

@@ -18,6 +18,8 @@ class Bulyan(Trimming):
     array([1.])
     """
 
+    _validates = True
+
     def _least_neighbours(self, b: int) -> int:
         return max(4 * b, 3 * b + 2) + 1
 

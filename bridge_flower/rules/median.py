@@ -17,6 +17,7 @@ class Median(Trimming):
     """
 
     b: int = 0
+    _validates = True
 
     def _least_neighbours(self, b: int) -> int:
         return 1

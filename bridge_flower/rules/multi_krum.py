@@ -16,6 +16,8 @@ class MultiKrum(Krum):
     array([4.])
     """
 
+    _validates = True
+
     def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
         distances = np.sqrt((neighbours + own).squared_distances())
         return neighbours.take(_best(distances[:-1], b)).mean()

@@ -17,6 +17,8 @@ class TrimmedMean(Trimming):
     array([1.])
     """
 
+    _validates = True
+
     def _least_neighbours(self, b: int) -> int:
         return 2 * b + 1
 

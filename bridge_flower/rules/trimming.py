@@ -8,13 +8,13 @@ from bridge_flower.rules.stack import Layers, Stack, Trim, trimmed_means
 
 
 class Trimming(Rule):
-    _validates = True
-
     @abstractmethod
     def _trim(self, own: Stack, neighbours: Stack, b: int) -> Trim: ...
 
     def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
-        return self._screen_all([(own, neighbours, b)])[0]
+        return trimmed_means([self._trim(own, neighbours, b)])[0]
 
     def _screen_all(self, cases: Sequence[Case]) -> list[Layers]:
+        if type(self)._screen is not Trimming._screen:  # a subclass has a formula of its own
+            return super()._screen_all(cases)
         return trimmed_means([self._trim(*case) for case in cases])
