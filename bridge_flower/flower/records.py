@@ -51,13 +51,8 @@ def record_of(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
     return ArrayRecord({key: Array(values) for key, values in arrays.items()})
 
 
-def arrays_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
-    """Decode a record that can be trusted."""
-    return {key: values.copy() for key, values in views_of(record).items()}
-
-
 def views_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
-    """As `arrays_of`, but read-only, and at no cost in memory."""
+    """Decode a record that can be trusted, into read-only views of its bytes."""
     return {key: view_npy(array.data) for key, array in record.items()}
 
 

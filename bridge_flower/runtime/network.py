@@ -98,7 +98,6 @@ class Network:
     def _edges(self) -> tuple[Indices, Indices, Indices]:
         """Each edge's two ends, and a number that it shares with its reverse."""
         nodes = len(self.topology)
-        senders = np.concatenate([each.senders for each in self.topology.neighbourhoods])
-        receivers = np.repeat(np.arange(nodes), self.topology.degrees)
+        senders, receivers = self.topology.edges()
         keys = np.minimum(senders, receivers) * nodes + np.maximum(senders, receivers)
         return senders, receivers, np.unique(keys, return_inverse=True)[1]

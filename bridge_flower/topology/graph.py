@@ -68,6 +68,11 @@ class Topology:
             graph.add_edges_from((self.names[sender], name) for sender in neighbourhood.senders)
         return graph
 
+    def edges(self) -> tuple[Indices, Indices]:
+        """Return the sender and the receiver of each edge, in order of receiver."""
+        senders = np.concatenate([each.senders for each in self.neighbourhoods])
+        return senders, np.repeat(np.arange(len(self)), self.degrees)
+
     def digest(self) -> str:
         edges = [neighbourhood.senders.tolist() for neighbourhood in self.neighbourhoods]
         return hashlib.sha256(json.dumps(edges).encode()).hexdigest()[:16]

@@ -19,8 +19,7 @@ def place(topology: Topology, nodes: Sequence[int], hosts: int) -> list[list[int
     """
     owners = np.arange(len(nodes)) * hosts // len(nodes)
     if 1 < hosts < len(nodes):
-        senders = np.concatenate([each.senders for each in topology.neighbourhoods])
-        receivers = np.repeat(np.arange(len(topology)), topology.degrees)
+        senders, receivers = topology.edges()
         proposed = _metis(senders, receivers, len(topology), hosts)
         sizes = np.bincount(proposed, minlength=hosts)
         most = max(math.ceil(len(nodes) / hosts), _SLACK * len(nodes) / hosts)

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from bridge_flower.flower.crew import endpoint_of
 from bridge_flower.flower.dropin.user_node import UserNode
 from bridge_flower.flower.federation import logger
-from bridge_flower.flower.records import NOTE, arrays_of, entry, record_of
+from bridge_flower.flower.records import NOTE, entry, record_of, views_of
 from bridge_flower.overlay.direct import Direct, LostError
 from bridge_flower.overlay.site import Site
 from bridge_flower.overlay.wiring import Wiring
@@ -107,7 +107,7 @@ def _stored(folder: RunFolder, until: int) -> History:
 def _save(
     folder: RunFolder, node: UserNode, history: History, identity: dict[str, str], finished: bool
 ) -> None:
-    arrays = {key: values.copy() for key, values in arrays_of(node.model).items()}
+    arrays = {key: values.copy() for key, values in views_of(node.model).items()}
     write_whole(folder.path / "model.safetensors", save(arrays, {"format": str(FORMAT)}))
     # JSON has no NaN.
     metrics = json.loads(json.dumps(history), parse_constant=lambda _: None)

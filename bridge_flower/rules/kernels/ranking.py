@@ -22,6 +22,7 @@ from bridge_flower.rules.kernels.lanes import LINE
 Wires = NDArray[np.uint32]
 
 MAX_SIEVE_TRIM = 4
+_LEAST, _GREATEST = 0, 1
 _AHEAD = 8 * LINE  # rows outnumber the streams that the processor follows by itself
 
 
@@ -107,36 +108,25 @@ def ranked_means(
 
 
 @compiled
-def _ordered(x: Any, y: Any) -> tuple[Any, Any]:
-    return lanes.lesser(x, y), lanes.greater(x, y)
+def _offer(side: int, held: Any, x: Any) -> tuple[Any, Any]:
+    """Return the one of two values that is more to that side, and then the other."""
+    if side == _LEAST:
+        return lanes.lesser(held, x), lanes.greater(held, x)
+    return lanes.greater(x, held), lanes.lesser(x, held)
 
 
 @compiled
-def _past_least(trim: int, least: Any, x: Any) -> tuple[Any, Any]:
-    """Pass a value through the `trim` least so far. Return them, and the one that falls out."""
-    first, second, third, fourth = least
+def _past(side: int, trim: int, extremes: Any, x: Any) -> tuple[Any, Any]:
+    """Pass a value through the `trim` extremes so far. Return them, and the one that falls out."""
+    first, second, third, fourth = extremes
     if trim > 0:
-        first, x = _ordered(first, x)
+        first, x = _offer(side, first, x)
     if trim > 1:
-        second, x = _ordered(second, x)
+        second, x = _offer(side, second, x)
     if trim > 2:
-        third, x = _ordered(third, x)
+        third, x = _offer(side, third, x)
     if trim > 3:
-        fourth, x = _ordered(fourth, x)
-    return (first, second, third, fourth), x
-
-
-@compiled
-def _past_greatest(trim: int, greatest: Any, x: Any) -> tuple[Any, Any]:
-    first, second, third, fourth = greatest
-    if trim > 0:
-        x, first = _ordered(x, first)
-    if trim > 1:
-        x, second = _ordered(x, second)
-    if trim > 2:
-        x, third = _ordered(x, third)
-    if trim > 3:
-        x, fourth = _ordered(x, fourth)
+        fourth, x = _offer(side, fourth, x)
     return (first, second, third, fourth), x
 
 
@@ -177,13 +167,13 @@ def sieve(trim: int) -> Callable[[Indices, Indices, int, Vector], bool]:
                 kept = zero, top, bottom
                 for row in range(2 * trim):  # what falls out is an infinity that it began with
                     x, probe = _read(ranked[row] + offset, probe, zero)
-                    low, x = _past_least(trim, low, x)
+                    low, x = _past(_LEAST, trim, low, x)
                     if row >= trim:
-                        high, x = _past_greatest(trim, high, x)
+                        high, x = _past(_GREATEST, trim, high, x)
                 for row in range(2 * trim, len(ranked)):
                     x, probe = _read(ranked[row] + offset, probe, zero)
-                    low, x = _past_least(trim, low, x)
-                    high, x = _past_greatest(trim, high, x)
+                    low, x = _past(_LEAST, trim, low, x)
+                    high, x = _past(_GREATEST, trim, high, x)
                     kept = _keep(kept, x, scale)
                 for row in range(len(exempt)):
                     x, probe = _read(exempt[row] + offset, probe, zero)
