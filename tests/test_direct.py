@@ -337,7 +337,7 @@ def test_only_the_watcher_of_this_run_can_follow_and_stop_it(network):
             with Watcher(run, addresses, holder) as other:
                 other.stop()
         wait_for(lambda: watcher.progress() == {"0": {"round": 7}}, 30)
-        assert not direct.outbox.stop_asked
+        assert not direct.stop_asked
         watcher.stop()
         assert isinstance(waiting.exception(30), Stopped)
 

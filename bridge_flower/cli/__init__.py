@@ -13,6 +13,7 @@ from bridge_flower.cli.audit import audit
 from bridge_flower.cli.bench import bench
 from bridge_flower.cli.certs import certs
 from bridge_flower.cli.check import check
+from bridge_flower.cli.fleet import fleet
 from bridge_flower.cli.init import init
 from bridge_flower.cli.listing import list_
 from bridge_flower.cli.peer import peer
@@ -36,6 +37,7 @@ app.command()(report)
 app.command("list")(list_)
 app.command()(peer)
 app.command()(certs)
+app.add_typer(fleet, name="fleet")
 app.command()(bench)
 
 

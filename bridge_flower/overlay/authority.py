@@ -23,7 +23,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from bridge_flower.common import ConfigError
 from bridge_flower.overlay.direct.wire import checked_address
-from bridge_flower.overlay.identity import FILES, WATCHER, Credentials, tls_name
+from bridge_flower.overlay.identity import FILES, WATCHER, Credentials, key_name, tls_name
 
 DAYS = 825
 MAX_NAME = 60
@@ -58,20 +58,27 @@ class Authority:
         )
         return cls(builder.sign(key, hashes.SHA256()), key)
 
-    def node(self, name: str, days: int = DAYS) -> Credentials:
+    def node(self, name: str, days: int = DAYS, named_key: bool = False) -> Credentials:
         subject = x509.Name([*_name("node"), x509.NameAttribute(NameOID.USER_ID, name)])
-        return self._issue(subject, [tls_name(name)], [_CLIENT, _SERVER], days)
+        return self._issue(subject, [tls_name(name)], [_CLIENT, _SERVER], days, named_key)
 
-    def watcher(self, days: int = DAYS) -> Credentials:
-        return self._issue(_name("watcher"), [WATCHER], [_CLIENT], days)
+    def watcher(self, days: int = DAYS, named_key: bool = False) -> Credentials:
+        return self._issue(_name("watcher"), [WATCHER], [_CLIENT], days, named_key)
 
     def superlink(self, hosts: Sequence[str], days: int = DAYS) -> Credentials:
         return self._issue(_name("superlink"), hosts, [_SERVER], days)
 
     def _issue(
-        self, subject: x509.Name, hosts: Sequence[str], uses: list[x509.ObjectIdentifier], days: int
+        self,
+        subject: x509.Name,
+        hosts: Sequence[str],
+        uses: list[x509.ObjectIdentifier],
+        days: int,
+        named_key: bool = False,
     ) -> Credentials:
+        """A peer from before rosters refuses a second host name, so only a roster asks for one."""
         key = ec.generate_private_key(ec.SECP256R1())
+        hosts = [*hosts, key_name(key.public_key())] if named_key else hosts
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
         certificate = (
             _builder(subject, self.certificate.subject, key, days)
@@ -90,8 +97,7 @@ def write_federation(
 ) -> Iterator[Path]:
     """Give a folder to each holder that has none yet, and yield it. Nothing is overwritten."""
     for name in nodes:
-        if not 0 < len(name.encode()) <= MAX_NAME:
-            raise ConfigError(f"{name!r:.80} is not a name. Use 1 to {MAX_NAME} bytes.")
+        check_name(name)
     for host in superlink:
         checked_address(f"[{host}]:1" if host.count(":") > 1 else f"{host}:1")
     try:
@@ -102,19 +108,32 @@ def write_federation(
             new = Authority.new()
             public = new.certificate.public_bytes(Encoding.PEM)
             yield _write(home, {"ca.pem": public, "key.pem": _private(new.key)})
-        authority = _load(home)
+        authority = load_authority(home)
         holders = {"watcher": authority.watcher(days)}
         if superlink:
             holders["superlink"] = authority.superlink(superlink, days)
-        holders |= {f"node-{quote(name, safe='')}": authority.node(name, days) for name in nodes}
+        holders |= {folder_name(name): authority.node(name, days) for name in nodes}
         for holder, credentials in holders.items():
             if holder == "superlink" and (folder / holder).exists():
                 _check_hosts(folder / holder, superlink)
             if not (folder / holder).exists():
-                files = dict(zip(FILES, vars(credentials).values(), strict=True))
-                yield _write(folder / holder, files | (_supernode() if credentials.node else {}))
+                yield write_holder(folder / holder, credentials)
     except OSError as error:
         raise ConfigError(f"Cannot use {error.filename} ({error.strerror}).") from None
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(name.encode()) <= MAX_NAME:
+        raise ConfigError(f"{name!r:.80} is not a name. Use 1 to {MAX_NAME} bytes.")
+
+
+def folder_name(node: str) -> str:
+    return f"node-{quote(node, safe='')}"
+
+
+def write_holder(folder: Path, credentials: Credentials) -> Path:
+    files = dict(zip(FILES, vars(credentials).values(), strict=True))
+    return _write(folder, files | (_supernode() if credentials.node else {}))
 
 
 def _check_hosts(folder: Path, hosts: Sequence[str]) -> None:
@@ -125,7 +144,7 @@ def _check_hosts(folder: Path, hosts: Sequence[str]) -> None:
             raise ConfigError(f"{folder} does not cover {host}. Remove it, and name every host.")
 
 
-def _load(home: Path) -> Authority:
+def load_authority(home: Path) -> Authority:
     try:
         key = load_pem_private_key((home / "key.pem").read_bytes(), None)
         certificate = x509.load_pem_x509_certificate((home / "ca.pem").read_bytes())

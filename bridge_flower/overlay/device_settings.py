@@ -8,7 +8,9 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from bridge_flower.common import ConfigError, spelled
-from bridge_flower.overlay.direct.overlay import Endpoint
+from bridge_flower.overlay.certs_folder import CertsFolder
+from bridge_flower.overlay.direct.addresses import where_to_listen
+from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.runtime.planning.plan import Plan
@@ -41,8 +43,13 @@ class DeviceSettings:
     def endpoint(self) -> Endpoint:
         if not self.address:
             raise ConfigError("overlay=direct needs address='host:port' in the node config.")
-        listen = checked_address(self.listen or self.address)
-        return Endpoint(listen, credentials_from(self.certs, self.insecure, node=True))
+        certs = certs_folder(self.certs, self.insecure, True, Path(self.out or "runs").expanduser())
+        return Endpoint(self.listen_for(self.address), certs.credentials if certs else None, certs)
+
+    def listen_for(self, address: str) -> str:
+        if self.listen:
+            return checked_address(self.listen)
+        return where_to_listen(checked_address(address))
 
     def own_plan(self, plan: Plan, node: int) -> Plan:
         """Return a run's plan as one device sees it, with its data loaded."""
@@ -99,7 +106,14 @@ def check_fit_for_devices(plan: Plan) -> None:
 
 
 def credentials_from(certs: str, insecure: bool, node: bool) -> Credentials | None:
-    """Load a node's or the watcher's credentials. Only an explicit `insecure` goes without."""
+    folder = certs_folder(certs, insecure, node)
+    return folder.credentials if folder else None
+
+
+def certs_folder(
+    certs: str, insecure: bool, node: bool, out: Path | None = None
+) -> CertsFolder | None:
+    """Open a node's or the watcher's folder. Only an explicit `insecure` goes without."""
     folder = "node-NAME" if node else "watcher"
     if bool(certs) == insecure:
         raise ConfigError(
@@ -108,7 +122,7 @@ def credentials_from(certs: str, insecure: bool, node: bool) -> Credentials | No
         )
     if insecure:
         return None
-    credentials = Credentials.load(Path(certs).expanduser())
-    if (credentials.node is not None) != node:
+    opened = CertsFolder(Path(certs).expanduser(), out)
+    if (opened.credentials.node is not None) != node:
         raise ConfigError(f"{certs} is another holder's folder. Set certs to {folder}.")
-    return credentials
+    return opened

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import networkx as nx
 from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.direct.wiring import WaitPolicy, Wiring, wire_up
+from bridge_flower.overlay.roster import Members, Roster
 from bridge_flower.runtime.config.formats import all_renamed, announce, begun_in_first_form
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.reading import read_keys
@@ -20,6 +22,7 @@ from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import read_graph
+from bridge_flower.topology.graph import Topology
 
 _DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts")
 
@@ -30,19 +33,60 @@ class Federation:
     run: str
     """The run's name and a digest of its config: peers that differ in either refuse each other."""
     addresses: dict[str, str]
+    name: str
 
-    def wiring(self, name: str) -> tuple[int, Wiring]:
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """What the digest in `run` is made of, so that peers can say where they differ."""
+        settings = {key: str(value)[:100] for key, value in self.plan.identity.items()}
+        names = hashlib.sha256(json.dumps(self.plan.topology.names).encode()).hexdigest()[:8]
+        graph = f"graph {settings.pop('topology')[:8]}"
+        return {"run": self.name, **settings, "[addresses]": f"list {names}", "topology": graph}
+
+    @cached_property
+    def founders(self) -> Members:
+        """The members as the file has them."""
+        topology = self.plan.topology
+        names = [str(name) for name in topology.names]
+        edges = [(names[u], names[v]) for u, v in zip(*topology.edges(), strict=True)]
+        base = hashlib.sha256(json.dumps([names, topology.digest()]).encode()).hexdigest()[:16]
+        return Members(base=base, addresses={n: self.addresses[n] for n in names}, edges=edges)
+
+    def is_edited_since(self, roster: Roster) -> bool:
+        """Say whether the file's nodes or edges were edited after the roster changed them."""
+        return self.name in roster.runs and roster.runs[self.name].base != self.founders.base
+
+    def members(self, roster: Roster) -> Members:
+        """Return who takes part now. An edited file comes before the roster, but revives nobody."""
+        members = self.founders
+        if self.name in roster.runs and not self.is_edited_since(roster):
+            signed = roster.runs[self.name]
+            written = {
+                name: address
+                for name, address in self.addresses.items()
+                if signed.addresses[name] and name not in signed.moved
+            }
+            members = signed.model_copy(update={"addresses": signed.addresses | written})
+        return members.without({name for name in members.addresses if roster.has_removed(name)})
+
+    def topology(self, members: Members) -> Topology:
+        """Number the members. The founders keep the numbers and the names that the file gives."""
+        graph = nx.empty_graph(members.addresses, nx.DiGraph)
+        graph.add_edges_from(members.edges)
+        founders = self.plan.topology.names
+        return replace(Topology.of(graph), names=[*founders, *list(graph)[len(founders) :]])
+
+    def wiring(self, name: str, roster: Roster | None = None) -> tuple[int, Wiring]:
         """Return a node's number, and its wiring."""
-        names = [str(known) for known in self.plan.topology.names]
-        if name not in names:
-            raise ConfigError(f"The federation has no node {name!r}. {suggest(name, names[:20])}")
-        policy, placement = (
-            WaitPolicy.of(self.plan.config, self.plan.config.b),
-            [[n] for n in self.plan.nodes],
-        )
-        addresses = [self.addresses[known] for known in names]
-        node = names.index(name)
-        return node, wire_up(self.run, self.plan.topology, placement, addresses, policy)[node]
+        members, config = self.members(roster or Roster()), self.plan.config
+        if name not in members.present:
+            raise ConfigError(
+                f"The federation has no node {name!r}. {suggest(name, list(members.present)[:20])}"
+            )
+        policy = WaitPolicy.of(config, config.b, needed=self.plan.algorithm.min_neighbours)
+        names, addresses = list(members.addresses), list(members.addresses.values())
+        placement, node = [[number] for number in range(len(names))], names.index(name)
+        return node, wire_up(self.run, self.topology(members), placement, addresses, policy)[node]
 
 
 def read_federation(path: Path, folder_of: Callable[[str], Path] | None = None) -> Federation:
@@ -86,7 +130,7 @@ def _federation(path: Path, keys: dict[str, Any]) -> Federation:
         plan = plan_without_data(config, graph)
     described = json.dumps([plan.identity, plan.topology.names], sort_keys=True)
     digest = hashlib.sha256(described.encode()).hexdigest()[:8]
-    return Federation(plan, f"{name!s:.60}-{digest}", addresses)
+    return Federation(plan, f"{name!s:.60}-{digest}", addresses, f"{name!s:.60}")
 
 
 def _addresses(path: Path, table: Any) -> dict[str, str]:

@@ -25,6 +25,7 @@ from bridge_flower.attacks.adversary import NOTE, Adversary, MaliciousUpdates, V
 from bridge_flower.attacks.base import Packet, Query
 from bridge_flower.common import Purpose, Vector
 from bridge_flower.gpu import download, typed_as, upload
+from bridge_flower.rules.trimmed_mean import TrimmedMean
 from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.network import Links, Network
 from bridge_flower.runtime.snapshot import Snapshot
@@ -78,13 +79,26 @@ class Host:
 
     @np.errstate(all="ignore")
     def start(self, node: int, w: Vector) -> None:
-        context, w = self._context(node, Clock()), upload(w, self.gpu)
+        context, w = self._context(node, Clock(self.clock.round)), upload(w, self.gpu)
         state = self.optimiser.start(w) | self.algorithm.start(w, context)
         if self.detector:
             state |= self.detector.start(context.degree)
         if self.network:
             state |= self.network.start(self.algorithm.send(state, context))
         self.states[node], self.notes[node] = state, self.adversary.blank_notes(w)
+
+    def adopt(self, remote: Mapping[int, Packet], b: int) -> bool:
+        """Restart a lone node from the trimmed mean of its neighbours' models, if enough came."""
+        [(node, earlier)] = self.states.items()
+        size, like = len(earlier["w"]), self.like()
+        # A packet holds the parameters first.
+        models = [packet.ravel()[:size] for packet in Mail(remote, like).valid.values()]
+        if len(models) < 2 * b + 1 or like.size < size:
+            return False
+        self.start(node, TrimmedMean(b).aggregate(models))
+        opinions = {name: kept for name, kept in earlier.items() if name.startswith("detector.")}
+        self.states[node] = earlier | self.states[node] | opinions
+        return True
 
     def send(self) -> dict[int, Packet]:
         """Return what each node sends in the coming exchange."""

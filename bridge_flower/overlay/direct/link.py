@@ -2,60 +2,97 @@
 
 import queue
 import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import grpc
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
-from bridge_flower.overlay.direct.transport import call, dial, logger
-from bridge_flower.overlay.direct.wire import Answer, bundle_limit, read_answer, request, unbundle
-from bridge_flower.overlay.direct.wiring import Neighbour
+from bridge_flower.overlay.certs_folder import SignedRoster
+from bridge_flower.overlay.direct.control import Greeting
+from bridge_flower.overlay.direct.diagnosis import SILENT, UNREACHABLE, reason_for
+from bridge_flower.overlay.direct.greeter import Greeter
+from bridge_flower.overlay.direct.outbox import FETCH
+from bridge_flower.overlay.direct.speed import Speed
+from bridge_flower.overlay.direct.transport import Route, call
+from bridge_flower.overlay.direct.wire import (
+    OTHER_RUN,
+    Answer,
+    bundle_limit,
+    read_answer,
+    request,
+    unbundle,
+)
+from bridge_flower.overlay.direct.wiring import Neighbour, WaitPolicy
 from bridge_flower.overlay.identity import Credentials, tls_name
+from bridge_flower.overlay.notices import Notices, logger
 from bridge_flower.rules.npy import MalformedError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64
-_MOST_LOGGED = 10
-_UNREACHABLE = "it is not reachable"
+_TIME_TO_START = 10.0
+"""Seconds after which a neighbour that has never been reached is named in the log."""
+_MOST_SKEW = 300.0
+_LEAST_SLOW = 0.25
+"""Seconds on the wire below which a late packet is not blamed on the link."""
+
+
+@dataclass(frozen=True)
+class OwnEnd:
+    """What all the links of a host share."""
+
+    run: bytes
+    name: str
+    policy: WaitPolicy
+    vector_bytes: int
+    end: Clock
+    settings: Mapping[str, str]
+    signed: Callable[[], SignedRoster]
+    changed: threading.Condition
 
 
 class Link:
     """A thread that asks a neighbour for one packet in each exchange, and holds the last.
 
     It reads only when it has asked, so however fast the neighbour sends, the link holds one
-    packet, and one more while that arrives. Its fields are guarded by `changed`.
+    packet, and one more while that arrives. Its fields are guarded by `own.changed`.
     """
 
     def __init__(
-        self,
-        run: bytes,
-        own: str,
-        neighbour: Neighbour,
-        vector_bytes: int,
-        end: Clock,
-        changed: threading.Condition,
+        self, own: OwnEnd, neighbour: Neighbour, expected: str, credentials: Credentials | None
     ) -> None:
-        self._run, self._own, self._name, self._end = run, own, neighbour.name, end
-        self._address, self._nodes = neighbour.address, neighbour.senders
-        self._limit = bundle_limit(len(neighbour.senders), vector_bytes)
-        self._changed = changed
-        self._closed = threading.Event()
-        self._channel: grpc.Channel | None = None
+        self._own, self._changed, self.neighbour = own, own.changed, neighbour
+        self.route = Route(neighbour.address, expected, credentials)
+        self._limit = bundle_limit(len(neighbour.senders), own.vector_bytes)
+        self._closed, self._notices = threading.Event(), Notices()
         self._oldest = self._now = self._asked_in = Clock(-1)
-        self._logged: set[str] = set()
         self._packets: dict[int, Packet] = {}
         self._idle_for = 2  # exchanges since it answered; until it is dialled, too many
         self._misses = self._ignored_for = 0
+        self._made_at = self._held_at = time.monotonic()
+        self._reported = False
+        self.greeter = Greeter(
+            self.route, tls_name(own.name), neighbour.name, own.signed, self._troubled, self._learn
+        )
+        self.speed = Speed()
+        self.greeting: Greeting | None = None
         self.held: Answer | None = None
+        self.heard = False
+        """Whether it was in time for the last exchange."""
+        self.absent = False
+        """Whether it was waited for in vain, and has shown no progress since."""
         self.problem = "it has no address"
-        """Why the neighbour cannot be heard; empty while it can."""
+        """Why the last fetch failed; empty if it did not."""
 
-    def connect(self, credentials: Credentials | None) -> None:
-        if not self._address:  # it could not prove who it is
+    def connect(self) -> None:
+        if not self.neighbour.address:  # it could not prove who it is, or it was removed
             return
-        self._channel = dial(self._address, tls_name(self._name), credentials)
         self._idle_for, self.problem = 0, "it has not answered"
-        threading.Thread(target=self._keep_fetching, args=[self._channel], daemon=True).start()
+        threading.Thread(target=self._keep_fetching, daemon=True).start()
+        if not self._own.policy.lockstep:
+            self.greeter.start()
 
     def want(self, oldest: Clock, now: Clock) -> None:
         self._idle_for += now != self._now
@@ -71,22 +108,45 @@ class Link:
         alike = self.held and self.fresh and self.held.clock.exchange == self._now.exchange
         return self._packets if alike else {}
 
+    def models_since(self, round: int) -> dict[int, Packet]:
+        """Return its packets if they begin a round, as models do, and are no older than `round`."""
+        recent = self.held and self.held.clock.round >= round and not self.held.clock.exchange
+        return self._packets if recent else {}
+
     @property
     def counts(self) -> bool:
         """Whether it counts towards a quorum. An empty answer would leave us short of vectors."""
         said = any(packet is not None for packet in self.packets.values())
-        return said if self._nodes else self.fresh
+        return said if self.neighbour.senders else self.fresh
 
     @property
     def worth_waiting_for(self) -> bool:
         return not self.fresh and self._idle_for <= 1 and not self._ignored_for
 
+    @property
+    def reason(self) -> str:
+        """Why the neighbour is not heard, as well as that is known."""
+        if self.problem.endswith(OTHER_RUN) and self.greeting:
+            return self.greeting.differences(self._own.settings) or self.problem
+        if self.problem and self.problem not in (UNREACHABLE, "it has not answered"):
+            return self.problem
+        if self.greeter.problem:
+            return self.greeter.problem
+        patience = max(self._own.policy.round_grace, _LEAST_SLOW)
+        if slow := self.speed.complaint(self._limit, patience):
+            return slow
+        if self.greeting and self.greeting.round < self._now.round:
+            return f"it is late: it was last in round {self.greeting.round}"
+        return self.problem or SILENT
+
     def end_exchange(self) -> None:
         """Each time that a neighbour misses its grace, it goes without for twice as long."""
+        self.heard = self.fresh
         if self.fresh:
             self._misses = self._ignored_for = 0
+            self.absent = False
         elif self.worth_waiting_for:
-            self._misses += 1
+            self._misses = min(self._misses + 1, _LONGEST_BAN)
             self._ignored_for = min(2**self._misses, _LONGEST_BAN)
         elif self._ignored_for:
             self._ignored_for -= 1
@@ -95,70 +155,118 @@ class Link:
         with self._changed:
             self._closed.set()
             self._changed.notify_all()
-        if self._channel:
-            self._channel.close()
+        self.greeter.close()
+        self.route.close()
 
-    def _keep_fetching(self, channel: grpc.Channel) -> None:
+    def _keep_fetching(self) -> None:
         pause = _FIRST_PAUSE
-        while not self._closed.is_set():
+        while self._await_need():
             before = self.held and self.held.clock
             try:
-                return self._fetch(channel)
+                self._fetch(self.route.channel())
+                continue
             except MalformedError as error:
                 self._note(str(error))
                 pause = _LONGEST_PAUSE
-            except grpc.RpcError as error:
-                self._note(_reason(error))
+            except (grpc.RpcError, OSError) as error:
+                self.route.in_doubt = True
+                self._note(reason_for(error, self.route))
                 worked = before != (self.held and self.held.clock)
                 pause = _FIRST_PAUSE if worked else min(2 * pause, _LONGEST_PAUSE)
             except ValueError:  # the channel was closed under us
-                return None
+                pass
             self._closed.wait(pause)
-        return None
+
+    def _await_need(self) -> bool:
+        """Wait while the neighbour's last packet is held. Return False once the link is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed.is_set() or self._last < self._own.end)
+        return not self._closed.is_set()
 
     def _fetch(self, channel: grpc.Channel) -> None:
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        stream = call(channel, "Fetch", iter(requests.get, b""), tls_name(self._own))
+        stream = call(channel, FETCH, iter(requests.get, b""), tls_name(self._own.name))
         try:
             while wanted := self._next_wanted():
-                requests.put(request(self._run, wanted))
-                self._hold(read_answer(self._run, stream, wanted, self._limit))
+                requests.put(request(self._own.run, wanted))
+                self._hold(read_answer(self._own.run, stream, wanted, self._limit))
         finally:
             requests.put(b"")
             stream.cancel()
 
+    @property
+    def _last(self) -> Clock:
+        return self.held.clock if self.held else Clock(-1)
+
     def _next_wanted(self) -> Clock | None:
         """Wait until a packet is needed. Return None once the neighbour's last one is held."""
         with self._changed:
-            last = self.held.clock if self.held else Clock(-1)
-            while not self._closed.is_set() and last < self._end:
+            while not self._closed.is_set() and (last := self._last) < self._own.end:
                 if last < self._now and (self._asked_in != self._now or not self.fresh):
                     self._asked_in = self._now
-                    return max(Clock(last.round, last.exchange + 1), self._oldest)
+                    wanted = max(Clock(last.round, last.exchange + 1), self._oldest)
+                    self.speed.asked(wanted)
+                    return wanted
                 self._changed.wait()
         return None
 
     def _hold(self, answer: Answer) -> None:
-        packets = dict(zip(self._nodes, unbundle(answer.payload, len(self._nodes)), strict=True))
+        nodes = self.neighbour.senders
+        packets = dict(zip(nodes, unbundle(answer.payload, len(nodes)), strict=True))
         with self._changed:
+            self.speed.answered(answer.clock, len(answer.payload))
             self.held, self._packets, self._idle_for, self.problem = answer, packets, 0, ""
+            self._held_at = time.monotonic()
             self._changed.notify_all()
 
     def _note(self, problem: str) -> None:
         with self._changed:
-            news = problem not in self._logged and len(self._logged) < _MOST_LOGGED
-            news = news and not self._closed.is_set()
-            if news and (self.held or problem != _UNREACHABLE):  # it may start later
-                logger.warning("Node %s is not heard: %s.", self._name, problem)
-                self._logged.add(problem)
             self.problem = problem
+            self.speed.broke()
             self._changed.notify_all()
+        if problem != UNREACHABLE and not problem.endswith(OTHER_RUN):  # the greeter finds out more
+            self._report(problem)
 
+    def _troubled(self) -> bool:
+        return self._last < self._own.end and time.monotonic() > self._held_at + _LONGEST_PAUSE
 
-def _reason(error: grpc.RpcError) -> str:
-    details = str(error.details())
-    if error.code() == grpc.StatusCode.PERMISSION_DENIED:
-        return "".join(filter(str.isprintable, details[:200]))
-    if any(word in details.lower() for word in ("tls", "ssl", "certificate", "hostname")):
-        return "TLS failed, so it is not that node of this federation, or one of us is in plaintext"
-    return _UNREACHABLE
+    def _learn(self, greeting: Greeting | None, asked_at: float) -> None:
+        with self._changed:
+            if greeting:
+                self._take(greeting, asked_at)
+            self.greeting = greeting
+            self._changed.notify_all()
+            if self.fresh or (self.heard and not self.problem and not self.greeter.problem):
+                reason = ""
+            else:
+                reason = self.reason
+        starting = not self.held and time.monotonic() < self._made_at + _TIME_TO_START
+        if not reason and self._reported:
+            self._reported = False
+            logger.info("Node %s is heard again.", self.neighbour.name)
+        elif reason and not (starting and (reason in (UNREACHABLE, SILENT) or greeting)):
+            self._report(reason)
+        elif greeting and greeting.run != self._own.run.hex():
+            self._report(greeting.differences(self._own.settings) or OTHER_RUN)
+
+    def _take(self, greeting: Greeting, asked_at: float) -> None:
+        if abs(skew := greeting.time - time.time()) > _MOST_SKEW:
+            self._notices.warn(
+                f"Clock skew: the clock of node {self.neighbour.name} is {abs(skew) / 60:.0f} "
+                f"minutes {'ahead of' if skew > 0 else 'behind'} ours. Beyond a day, new "
+                "certificates are refused.",
+                "skew",
+            )
+        if greeting.run != self._own.run.hex():
+            return
+        self.speed.learn(greeting.waits, asked_at)
+        if self.greeting is None or greeting.round > self.greeting.round:
+            self.absent = False
+        if self._held_at < asked_at and greeting.round < self._last.round:  # it has gone back
+            self.held, self._packets = None, {}
+
+    def _report(self, reason: str) -> None:
+        if not self._closed.is_set() and self._now < self._own.end:
+            kind = "".join(letter for letter in reason if not letter.isdigit())
+            said = self._notices.warn(f"Node {self.neighbour.name} is not heard: {reason}.", kind)
+            self._reported |= said

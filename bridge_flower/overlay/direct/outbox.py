@@ -1,131 +1,100 @@
-"""What a peer serves: its packets to its neighbours, and its progress to the watcher."""
+"""Serving a host's packets to its neighbours."""
 
-import json
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import grpc
 
 from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.direct.transport import caller, logger, serve
+from bridge_flower.overlay.direct.callers import Callers
 from bridge_flower.overlay.direct.wire import Buffer, frames, read_request
-from bridge_flower.overlay.identity import WATCHER, Credentials, tls_name
+from bridge_flower.overlay.identity import tls_name
 from bridge_flower.rules.npy import MalformedError
 
-STOP = b"stop"
+FETCH = "Fetch"
+WAITS_KEPT = 8
 _REPEAT_PAUSE = 0.1
 """Seconds before a neighbour gets a packet again, so that asking cannot exhaust us."""
 
 Payloads = Mapping[str, Sequence[Buffer]]
+Wait = tuple[int, int, float]
+"""The round and exchange of a packet, and the seconds for which a request waited for it."""
 
 
 class Outbox:
-    """Nobody can push to a node. It hands out its own last packets, to those that ask and may."""
+    """Nobody can push a packet to a node. It hands out its own, to those that ask and may."""
 
     def __init__(
-        self,
-        run: bytes,
-        neighbours: Collection[str],
-        history: int,
-        progress: Callable[[], Mapping[str, Any]],
-        changed: threading.Condition,
+        self, run: bytes, history: int, callers: Callers, changed: threading.Condition
     ) -> None:
-        self._run, self._history, self._progress = run, history, progress
-        self._neighbours = {tls_name(name): name for name in neighbours}
-        self._changed = changed
+        self._run, self._history, self._callers, self._changed = run, history, callers, changed
+        self._neighbours: dict[str, str] = {}
         self._packets: dict[Clock, Payloads] = {}
-        self._streams: dict[str, grpc.ServicerContext] = {}
         self._served: dict[str, Clock] = {}
-        self._logged: set[str] = set()
-        self._closed = False
-        self.stop_asked = False
+        self._waits: dict[str, deque[Wait]] = {}
 
-    def open(self, listen: str, credentials: Credentials | None) -> None:
-        self._secure = credentials is not None
-        methods = {"Fetch": self._fetch, "Watch": self._watch}
-        self._server = serve(listen, credentials, methods, len(self._neighbours) + 1)
+    def serve_only(self, neighbours: Collection[str]) -> None:
+        with self._changed:
+            self._neighbours = {tls_name(name): name for name in neighbours}
+            self._waits = {who: deque(maxlen=WAITS_KEPT) for who in self._neighbours}
+            self._changed.notify_all()
 
     def publish(self, clock: Clock, payloads: Payloads) -> None:
         with self._changed:
+            if clock < self.clock:  # the host has gone back to its neighbours' round
+                self._packets, self._served = {}, {}
             self._packets[clock] = payloads
             self._packets = dict(list(self._packets.items())[-self._history :])
             self._changed.notify_all()
 
+    @property
+    def clock(self) -> Clock:
+        """That of the latest packet."""
+        with self._changed:
+            return max(self._packets, default=Clock())
+
+    def waits_of(self, who: str) -> list[Wait]:
+        """A neighbour takes these from its own timings, and is left with the time on the wire."""
+        with self._changed:
+            return list(self._waits.get(who, ()))
+
     def has_delivered(self, name: str, clock: Clock) -> bool:
         """Say whether a neighbour was sent this packet, and has since hung up."""
-        return self._served.get(name, Clock(-1)) >= clock and tls_name(name) not in self._streams
+        who = tls_name(name)
+        return self._served.get(who, Clock(-1)) >= clock and not self._callers.stream_of(who, FETCH)
 
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        self._server.stop(None).wait()
-
-    def _fetch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        who = self._admit(context, self._neighbours)
-        name = self._neighbours[who]
+    def fetch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        neighbours = self._neighbours
+        who = self._callers.admit(context, FETCH, neighbours)
         try:
             for request in requests:
-                found = self._await(read_request(self._run, request), who, context)
-                if found is None:
-                    return
-                clock, payloads = found
-                if clock <= self._served.get(name, Clock(-1)):
+                asked_at = time.monotonic()
+                if (found := self._await(read_request(self._run, request), who, context)) is None:
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "it has hung up")
+                clock, payload = found
+                if clock <= self._served.get(who, Clock(-1)):
                     time.sleep(_REPEAT_PAUSE)
-                self._served[name] = max(clock, self._served.get(name, clock))
-                yield from frames(self._run, clock, payloads[name])
-                del found, payloads
+                with self._changed:
+                    self._served[who] = max(clock, self._served.get(who, clock))
+                    wait = clock.round, clock.exchange, time.monotonic() - asked_at
+                    self._waits.get(who, deque()).append(wait)
+                yield from frames(self._run, clock, payload)
+                del found, payload
         except MalformedError as error:
-            self._refuse(context, f"node {name}: {error}")
+            self._callers.refuse(context, f"node {neighbours[who]}: {error}")
 
     def _await(
         self, wanted: Clock, who: str, context: grpc.ServicerContext
-    ) -> tuple[Clock, Payloads] | None:
+    ) -> tuple[Clock, Sequence[Buffer]] | None:
         """Return the packet that is wanted or, if that one is gone, the latest."""
         with self._changed:
-            while not self._closed and self._streams.get(who) is context:
-                if self._packets and (latest := max(self._packets)) >= wanted:
-                    clock = wanted if wanted in self._packets else latest
-                    return clock, self._packets[clock]
+            while who in self._neighbours and self._callers.stream_of(who, FETCH) is context:
+                name = self._neighbours[who]
+                ready = [clock for clock, payloads in self._packets.items() if name in payloads]
+                if ready and max(ready) >= wanted:
+                    clock = wanted if wanted in ready else max(ready)
+                    return clock, self._packets[clock][name]
                 self._changed.wait()
         return None
-
-    def _watch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        self._admit(context, [WATCHER])
-        request = next(requests, b"")
-        if request[: len(self._run)] != self._run:
-            self._refuse(context, "a watcher of another run")
-        if request[len(self._run) :] == STOP:
-            with self._changed:
-                self.stop_asked = True
-                self._changed.notify_all()
-        yield json.dumps(self._progress()).encode()
-
-    def _admit(self, context: grpc.ServicerContext, allowed: Collection[str]) -> str:
-        """Return who is calling. Each has one stream: a new one ends the one before."""
-        who = caller(context, self._secure)
-        if who not in allowed:
-            self._refuse(context, "a caller that is not a neighbour in the graph")
-        with self._changed:
-            earlier, self._streams[who] = self._streams.get(who), context
-            self._changed.notify_all()
-        if earlier:
-            earlier.cancel()
-
-        def forget() -> None:
-            with self._changed:
-                if self._streams.get(who) is context:
-                    del self._streams[who]
-                self._changed.notify_all()
-
-        if not context.add_callback(forget):
-            forget()
-        return who
-
-    def _refuse(self, context: grpc.ServicerContext, what: str) -> None:
-        if what not in self._logged:  # once, or a flood would fill the log
-            self._logged.add(what)
-            logger.warning("Refused %s.", what)
-        context.abort(grpc.StatusCode.PERMISSION_DENIED, f"it refused {what}")

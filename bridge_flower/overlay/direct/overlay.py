@@ -1,46 +1,58 @@
 """The direct overlay: a host exchanges packets with its neighbours, and no centre takes part."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError
 from bridge_flower.gpu import download
-from bridge_flower.overlay.direct.link import Link
-from bridge_flower.overlay.direct.outbox import Outbox
-from bridge_flower.overlay.direct.transport import logger
+from bridge_flower.overlay.direct.connections import Connections
+from bridge_flower.overlay.direct.connections import Endpoint as Endpoint
 from bridge_flower.overlay.direct.wire import bundle, encode
-from bridge_flower.overlay.direct.wiring import Wiring, run_id
-from bridge_flower.overlay.identity import Credentials
+from bridge_flower.overlay.direct.wiring import Wiring
+from bridge_flower.overlay.notices import Notices, logger
+from bridge_flower.overlay.roster import Roster
+from bridge_flower.overlay.status import LinkStatus, PeerStatus
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
 from bridge_flower.stopping import raise_if_stopped
 
 _CLOSING_ROUNDS = 10
 """A node that catches up still does so many rounds at the end, to mend its old model."""
+_TICK = 0.5
+"""The longest sleep, in seconds, between two looks at the folder of certificates."""
+_TIME_TO_FOLLOW = 3.0
+"""Seconds that neighbours get to catch up with a node that is ahead, before it goes back."""
+_WHEN_SHORT = {
+    "stop": "It learns from its own data meanwhile",
+    "wait": "It keeps its model and waits",
+    "continue": "It carries on with its own data",
+}
 
 
 class LostError(ConnectionError):
     """Too few neighbours can be heard."""
 
 
+class RemovedError(ConfigError):
+    """The federation's authority has removed this node."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"Node {name} was removed from the federation.")
+
+
 class Stopped(KeyboardInterrupt):
     """The watcher has stopped the run, as Ctrl-C would."""
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    listen: str
-    credentials: Credentials | None
-    """None is plaintext, in which anyone can claim to be any node."""
-
-
 class DirectOverlay(Overlay):
-    """One host's end, until the round `rounds`: an outbox, and a link to each neighbour."""
+    """One host's end, until the round `rounds`. Its neighbours are fixed, as they are under Flower.
+
+    A roster still revokes certificates. `PeerOverlay` also takes its neighbours from it.
+    """
 
     def __init__(
         self,
@@ -49,52 +61,50 @@ class DirectOverlay(Overlay):
         vector_bytes: int,
         rounds: int,
         progress: Callable[[], Mapping[str, Any]] = dict,
+        settings: Mapping[str, str] | None = None,
     ) -> None:
-        if endpoint.credentials and endpoint.credentials.node != wiring.name:
-            raise ConfigError(f"This is node {wiring.name}, but its certificate is another node's.")
-        self._wiring, self._policy, self._end = wiring, wiring.policy, Clock(rounds)
-        self._endpoint = endpoint
-        self._changed = threading.Condition()
-        self._waited_in_vain = 0.0
-        run, names = run_id(wiring.run), [neighbour.name for neighbour in wiring.neighbours]
-        # In step, a neighbour is at most one exchange behind. Out of step, it wants the latest.
-        history = 1 if self._policy.staleness else 2
-        self.outbox = Outbox(run, names, history, progress, self._changed)
-        self._links = {
-            neighbour.name: Link(
-                run, wiring.name, neighbour, vector_bytes, self._end, self._changed
-            )
-            for neighbour in wiring.neighbours
-        }
+        self._name, self._policy, self._end = wiring.name, wiring.policy, Clock(rounds)
+        self._connections = connections = Connections(
+            wiring, endpoint, vector_bytes, self._end, settings or {}, progress, self.status
+        )
+        self.outbox, self._links = connections.outbox, connections.links
+        self._changed, self._notices = connections.changed, Notices()
+        self._state = "joining"
+        self._waited_in_vain, self._round_began = 0.0, -math.inf
+        self._cut_off = True
+        """Whether the host may have missed so many rounds that its model is of little use."""
 
     def __enter__(self) -> Self:
-        self.outbox.open(self._endpoint.listen, self._endpoint.credentials)
-        for link in self._links.values():
-            link.connect(self._endpoint.credentials)
+        self._connections.open()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for link in self._links.values():
-            link.close()
-        self.outbox.close()
+        self._connections.close()
+
+    @property
+    def stop_asked(self) -> bool:
+        return self._connections.control.stop_asked
 
     def join(self, host: HostLike) -> None:
         """Wait for the neighbours to start: long for most of them, and a while for the rest."""
         if host.clock < self._end:
             self._offer(host)
-            self._wait(host.clock, self._policy.join_timeout, self._policy.round_timeout)
+            self._wait(host, self._policy.join_timeout, self._policy.round_timeout)
 
     def exchange(self, host: HostLike) -> Packets:
         policy, received = self._policy, dict[int, Packet]()
-        target = min(self._frontier(), self._end.round - _CLOSING_ROUNDS)
-        if target > host.clock.round + policy.staleness:
-            logger.info("Catching up from round %d to round %d.", host.clock.round, target)
-            host.clock = Clock(target)
+        self._catch_up(host)
         self._offer(host)
         timeout = math.inf if policy.lockstep else policy.round_timeout
-        self._wait(host.clock, timeout, 0 if policy.staleness else policy.round_grace)
+        self._wait(host, timeout, 0 if policy.staleness else policy.round_grace)
+        if policy.round_interval and not host.clock.exchange:
+            rest = self._round_began + policy.round_interval - time.monotonic()
+            self._sleep(host, rest, lambda: self._links.frontier > host.clock.round + 1)
+            self._round_began = time.monotonic()
+        self._pass_roster_on(host)
         with self._changed:
-            for link in self._links.values():
+            self._say_if_short()
+            for link in self._links:
                 received |= link.packets
                 link.end_exchange()
         return received
@@ -102,70 +112,219 @@ class DirectOverlay(Overlay):
     def leave(self, host: HostLike) -> None:
         if host.clock < self._end:  # it diverged, and has nothing to offer
             return
+        # One that was started again after its end is there for those that it has not heard.
+        for_all, self._state = self._state == "joining", "finished"
         self._offer(host)
 
         def settled() -> bool:
-            return self.outbox.stop_asked or all(
-                link.held.clock >= self._end and self.outbox.has_delivered(name, self._end)
-                for name, link in self._links.items()
-                if link.held
+            return self.stop_asked or all(
+                link.fresh and self.outbox.has_delivered(link.neighbour.name, self._end)
+                for link in self._links
+                if link.held or for_all
             )
 
+        self._sleep(host, self._policy.round_timeout, settled)
+
+    def status(self) -> PeerStatus:
+        """Return what the overlay knows. Any thread may ask."""
+        credentials = self._connections.credentials
         with self._changed:
-            self._changed.wait_for(settled, self._policy.round_timeout)
+            neighbours = {}
+            for link in self._links:
+                heard = link.fresh or (link.heard and not link.problem and self._state != "short")
+                neighbours[link.neighbour.name] = LinkStatus(
+                    heard=heard,
+                    problem="" if heard else link.reason,
+                    bytes_per_second=link.speed.bytes_per_second,
+                )
+        return PeerStatus.model_validate(
+            {
+                "state": self._state,
+                "round": self.outbox.clock.round,
+                "rounds": self._end.round,
+                "roster": self._connections.signed().roster.version,
+                "time": time.time(),
+                "certificate_expiry": credentials and credentials.expiry.timestamp(),
+                "neighbours": neighbours,
+            }
+        )
+
+    def _wiring_under(self, roster: Roster, host: HostLike) -> tuple[Wiring, str]:
+        """Return the host's neighbours under a new roster, and where it listens."""
+        return self._connections.wiring, self._connections.listen
 
     def _offer(self, host: HostLike) -> None:
-        clock, packets = host.clock, host.send()
-        heard = {node for neighbour in self._wiring.neighbours for node in neighbour.exports}
+        clock, packets, neighbours = host.clock, host.send(), self._connections.wiring.neighbours
+        heard = {node for neighbour in neighbours for node in neighbour.exports}
         encoded = {node: encode(download(packets[node])) for node in heard & packets.keys()}
         payloads = {
             neighbour.name: bundle(encoded.get(node, []) for node in neighbour.exports)
-            for neighbour in self._wiring.neighbours
+            for neighbour in neighbours
         }
         self.outbox.publish(clock, payloads)
         age = self._policy.staleness
         oldest = Clock(max(0, clock.round - age)) if age and clock < self._end else clock
         with self._changed:
-            for link in self._links.values():
+            for link in self._links:
                 link.want(oldest, clock)
             self._changed.notify_all()
 
-    def _wait(self, clock: Clock, timeout: float, grace: float) -> None:
+    def _catch_up(self, host: HostLike) -> None:
+        """Skip to the neighbours' round. A newcomer, or a node long away, takes their model too."""
+        links, round = self._links, host.clock.round
+        target = min(frontier := links.frontier, self._end.round - _CLOSING_ROUNDS)
+        if target <= round + self._policy.staleness:
+            self._cut_off = self._state == "short"
+            return
+        logger.info("Catching up from round %d to round %d.", round, target)
+        outdated = self._cut_off and (not round or frontier > round + _CLOSING_ROUNDS)
+        if not (outdated and isinstance(host, Host)):
+            host.clock = Clock(target)
+            return
+        b = min(self._policy.faults, (len(links.senders) - 1) // 2)
+
+        def models() -> dict[int, Packet]:
+            since = max(1, frontier - _CLOSING_ROUNDS)
+            return {n: w for link in links for n, w in link.models_since(since).items()}
+
+        def enough() -> bool:
+            found = sum(model is not None for model in models().values())
+            return found >= min(3 * b + 1, len(links.senders))
+
+        self._sleep(host, self._policy.round_grace, enough)
+        host.clock = Clock(target)
+        if host.adopt(models(), b):
+            self._cut_off = False
+            logger.info("Going on from the neighbours' screened models.")
+
+    def _wait(self, host: HostLike, timeout: float, grace: float) -> None:
         """Wait for all but b neighbours, until `timeout`, and then `grace` for the others."""
-        policy, links = self._policy, self._links.values()
-        quorum = min(len(links), max(1, len(links) - policy.faults))
-        deadline = time.monotonic() + timeout
-        with self._changed:
-            while True:
-                raise_if_stopped()
-                if self.outbox.stop_asked:
+        policy, links = self._policy, self._links
+        began = time.monotonic()
+        deadline, short_at = began + timeout, began + min(timeout, policy.round_timeout)
+        while True:
+            self._look_around(host)
+            with self._changed:
+                if self.stop_asked:
                     raise Stopped
-                now, missing = time.monotonic(), [link for link in links if not link.fresh]
+                now, missing = time.monotonic(), links.missing
                 if policy.lockstep and any(link.held and link.problem for link in missing):
                     raise self._lost()
-                if quorate := not missing or sum(link.counts for link in links) >= quorum:
+                if quorate := links.have_quorum:
                     self._waited_in_vain, deadline = 0, min(deadline, now + grace)
                     awaited = any(link.worth_waiting_for for link in missing)
-                    if not awaited or self._frontier() > clock.round + policy.staleness:
+                    if not awaited or links.frontier > host.clock.round + policy.staleness:
                         return
-                if now >= deadline:
-                    break
-                self._changed.wait(min(deadline - now, threading.TIMEOUT_MAX))
-            if not quorate:
-                self._waited_in_vain += timeout
-                if self._waited_in_vain >= policy.join_timeout:
-                    raise self._lost()
+                elif (host.clock.round or links.frontier) and (
+                    links.can_screen or policy.when_short == "continue"
+                ):
+                    deadline = min(deadline, now + policy.round_timeout)  # the run is under way
+                if not quorate and now >= short_at and not policy.lockstep:
+                    self._say_if_short()
+                if now >= deadline and (quorate or self._may_go_on(now - began)):
+                    return
+                if not self._connections.outdated:
+                    self._changed.wait(min(deadline - now, _TICK) if now < deadline else _TICK)
+            if not quorate and now > began + min(_TIME_TO_FOLLOW, timeout / 2):
+                self._go_back_if_ahead(host)
 
-    def _frontier(self) -> int:
-        """Return the latest round that b + 1 neighbours have reached, so that one is honest."""
-        answers = [link.held for link in self._links.values()]
-        rounds = sorted((answer.clock.round for answer in answers if answer), reverse=True)
-        return rounds[self._policy.faults] if len(rounds) > self._policy.faults else 0
+    def _may_go_on(self, waited: float) -> bool:
+        """Decide what to do about a quorum that has not come in time."""
+        policy, links = self._policy, self._links
+        if policy.lockstep:
+            raise self._lost()
+        if links.can_screen:
+            self._waited_in_vain = 0
+            self._notices.warn(
+                f"Node {self._name} goes on without {links.describe_unheard()}. "
+                "The others are enough to screen.",
+                "without",
+            )
+        elif policy.when_short == "wait":
+            return False
+        elif policy.when_short == "stop":
+            self._waited_in_vain += waited
+            if self._waited_in_vain >= policy.join_timeout:
+                raise self._lost()
+        for link in links.missing:
+            link.absent = True
+        return True
+
+    def _say_if_short(self) -> None:
+        links, was_short = self._links, self._state == "short"
+        if links.can_screen:
+            if was_short:
+                self._notices.warn(f"Node {self._name} hears enough neighbours again.")
+            self._state = "training"
+        elif not self._policy.lockstep:
+            self._state, self._cut_off = "short", True
+            self._notices.warn(
+                f"Node {self._name} is short of neighbours: it needs {links.needed} to screen, "
+                f"and cannot hear {links.describe_unheard()}. "
+                f"{_WHEN_SHORT[self._policy.when_short]} (when-short={self._policy.when_short}).",
+                "short",
+            )
+
+    def _go_back_if_ahead(self, host: HostLike) -> None:
+        """Neighbours follow only b + 1 nodes, so one that is ahead alone must come to them."""
+        round, theirs = host.clock.round, self._links.greeted_round
+        if 0 < theirs < round - 1 - self._policy.staleness:
+            logger.warning("Going back from round %d to the neighbours' round %d.", round, theirs)
+            host.clock = Clock(theirs)
+            connections = self._connections
+            self._links.close()  # their requests are for a round that may never come
+            connections.rewire(connections.wiring, connections.listen)
+            self._offer(host)
+
+    def _sleep(self, host: HostLike, seconds: float, until: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._look_around(host)
+            with self._changed:
+                if self._changed.wait_for(
+                    lambda: until() or self.stop_asked or self._connections.outdated,
+                    min(left, _TICK),
+                ) and (until() or self.stop_asked):
+                    return
+
+    def _look_around(self, host: HostLike) -> None:
+        """Act on a signal, a new roster or a new certificate."""
+        raise_if_stopped()
+        connections = self._connections
+        if not (certs := connections.certs):
+            return
+        certs.refresh()
+        if self._links.say_we_were_removed:
+            raise RemovedError(self._name)
+        if not connections.outdated:
+            return
+        roster, known = certs.roster, {link.neighbour.name for link in self._links}
+        if roster.has_removed(self._name):
+            with self._changed:
+                self._changed.wait_for(self._roster_is_passed_on, self._policy.round_timeout)
+            raise RemovedError(self._name)
+        if roster.objection_to(certs.credentials.names):
+            self._notices.warn(
+                f"Roster {roster.version} replaces this node's certificate. Copy its new folder "
+                f"over {certs.path}."
+            )
+        connections.roster = roster
+        for link in connections.rewire(*self._wiring_under(roster, host)):
+            link.absent = link.neighbour.name not in known  # it may not have started yet
+        self._offer(host)
+
+    def _pass_roster_on(self, host: HostLike) -> None:
+        """Hold the round until the neighbours have a new roster, so that it outruns the rounds."""
+        if self._connections.outdated or not self._roster_is_passed_on():
+            self._look_around(host)
+            self._sleep(host, self._policy.round_grace, self._roster_is_passed_on)
+
+    def _roster_is_passed_on(self) -> bool:
+        version = self._connections.signed().roster.version
+        return all(link.greeter.roster >= version for link in self._links if link.heard)
 
     def _lost(self) -> LostError:
-        silent = {name: link.problem for name, link in self._links.items() if not link.fresh}
-        reasons = [f"{name}: {problem or 'it is silent'}" for name, problem in silent.items()]
         return LostError(
-            f"Node {self._wiring.name} cannot hear {len(silent)} of its {len(self._links)} "
-            f"neighbours ({'; '.join(reasons[:3])}). Start them, or raise join-timeout."
+            f"Node {self._name} cannot hear {self._links.describe_unheard()}. Start them, even if "
+            "they have finished, or raise join-timeout, or set when-short."
         )

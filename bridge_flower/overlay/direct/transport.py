@@ -1,6 +1,6 @@
 """gRPC between peers, set up so that what a peer can make us hold is bounded."""
 
-import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,11 +8,10 @@ from typing import Any
 import grpc
 
 from bridge_flower.common import ConfigError
-from bridge_flower.overlay.direct.wire import FRAME, REQUEST_SIZE
+from bridge_flower.overlay.direct.addresses import target_of
+from bridge_flower.overlay.direct.wire import FRAME, MAX_REQUEST
 from bridge_flower.overlay.identity import Credentials
-
-logger = logging.getLogger("flwr.bridge.peer")
-"""Under Flower's logger, so that a SuperNode shows it."""
+from bridge_flower.overlay.notices import logger as logger
 
 SERVICE = "bridge.Peer"
 Method = Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
@@ -32,7 +31,41 @@ _BOTH_ENDS = [
 
 def dial(address: str, expected: str, credentials: Credentials | None) -> grpc.Channel:
     """Return a channel that, under TLS, talks only to the holder of the name `expected`."""
-    target = f"dns:///{address}"
+    return _open(target_of(address), expected, credentials)
+
+
+class Route:
+    """A channel to a peer whose host name may come to mean another address. It is thread-safe."""
+
+    def __init__(self, address: str, expected: str, credentials: Credentials | None) -> None:
+        self.address, self.expected, self.credentials = address, expected, credentials
+        self._lock, self._closed = threading.Lock(), False
+        self._channel: grpc.Channel | None = None
+        self._target = ""
+        self.in_doubt = True
+        """Set it when a call has failed, and the name is looked up again."""
+
+    def channel(self) -> grpc.Channel:
+        """Raise `OSError` if the name does not resolve, and `ValueError` once it is closed."""
+        target = target_of(self.address) if self.in_doubt else self._target
+        with self._lock:
+            if self._closed:
+                raise ValueError("The route is closed.")
+            if self._channel is None or target != self._target:
+                if self._channel:
+                    self._channel.close()
+                self._channel = _open(target, self.expected, self.credentials)
+            self._target, self.in_doubt = target, False
+            return self._channel
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._channel:
+                self._channel.close()
+
+
+def _open(target: str, expected: str, credentials: Credentials | None) -> grpc.Channel:
     options: list[tuple[str, Any]] = [
         *_BOTH_ENDS,
         ("grpc.max_receive_message_length", FRAME),
@@ -42,7 +75,6 @@ def dial(address: str, expected: str, credentials: Credentials | None) -> grpc.C
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
-        ("grpc.service_config_disable_resolution", 1),
     ]
     if credentials is None:
         return grpc.insecure_channel(target, options)
@@ -64,16 +96,17 @@ def call(
     return opener(requests, timeout, [(_CALLER, own_name)])
 
 
-def caller(context: grpc.ServicerContext, secure: bool) -> str:
+def caller(context: grpc.ServicerContext, secure: bool) -> list[str]:
+    """Return the host names in the caller's certificate, of which the first is the holder's."""
     if secure:
-        return b" ".join(context.peer_identities() or []).decode()
-    return str(dict(context.invocation_metadata()).get(_CALLER))
+        return [name.decode() for name in context.peer_identities() or [b""]]
+    return [str(dict(context.invocation_metadata()).get(_CALLER))]
 
 
 def serve(
     address: str, credentials: Credentials | None, methods: Mapping[str, Method], callers: int
 ) -> grpc.Server:
-    streams = 2 * callers + 8
+    streams = 3 * callers + 8
     handlers: dict[str, Any] = {
         name: grpc.stream_stream_rpc_method_handler(m) for name, m in methods.items()
     }
@@ -83,8 +116,8 @@ def serve(
         maximum_concurrent_rpcs=streams,
         options=[
             *_BOTH_ENDS,
-            ("grpc.max_receive_message_length", REQUEST_SIZE + 100),
-            ("grpc.http2.lookahead_bytes", 4096),
+            ("grpc.max_receive_message_length", MAX_REQUEST),
+            ("grpc.http2.lookahead_bytes", 2 * MAX_REQUEST),
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
             ("grpc.max_concurrent_streams", 4),
             ("grpc.max_allowed_incoming_connections", 4 * callers + 256),

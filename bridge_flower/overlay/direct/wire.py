@@ -16,12 +16,14 @@ from bridge_flower.rules.npy import MAX_HEADER, MalformedError, view_npy
 VERSION = 1
 FRAME = 2**20
 """The size of each frame of an answer but the last: well under gRPC's limit for a message."""
+MAX_REQUEST = 2**14
+"""The most that one message to a peer may hold. A roster is sent in pieces of this size."""
+OTHER_RUN = "it is in another run, or has another config"
 
 Buffer = bytes | memoryview
 
 _REQUEST = struct.Struct("!B16sII")  # version, run, round, exchange
 _SIZE = struct.Struct("!Q")
-REQUEST_SIZE = _REQUEST.size
 _HEADER_SIZE = _REQUEST.size + _SIZE.size
 
 
@@ -47,22 +49,22 @@ def read_request(run: bytes, data: bytes) -> Clock:
         raise MalformedError(f"it does not speak version {VERSION} of the wire format")
     _, their_run, round, exchange = _REQUEST.unpack(data)
     if their_run != run:
-        raise MalformedError("it is in another run, or has another config")
+        raise MalformedError(OTHER_RUN)
     return Clock(round, exchange)
 
 
 def frames(run: bytes, clock: Clock, payload: Sequence[Buffer]) -> Iterator[bytes]:
     """Yield an answer, copying one frame of it at a time."""
-    pieces: list[Buffer] = [request(run, clock), _SIZE.pack(sum(map(len, payload)))]
+    parts: list[Buffer] = [request(run, clock), _SIZE.pack(sum(map(len, payload)))]
     room = FRAME - _HEADER_SIZE
     for buffer in payload:
         rest = memoryview(buffer)
         while len(rest) > room:
-            yield b"".join([*pieces, rest[:room]])
-            pieces, rest, room = [], rest[room:], FRAME
-        pieces.append(rest)
+            yield b"".join([*parts, rest[:room]])
+            parts, rest, room = [], rest[room:], FRAME
+        parts.append(rest)
         room -= len(rest)
-    yield b"".join(pieces)
+    yield b"".join(parts)
 
 
 def read_answer(run: bytes, stream: Iterator[bytes], oldest: Clock, limit: int) -> Answer:
@@ -85,6 +87,22 @@ def read_answer(run: bytes, stream: Iterator[bytes], oldest: Clock, limit: int) 
         if filled == size:
             return Answer(clock, payload.toreadonly())
         frame = next(stream, b"")
+
+
+def pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + MAX_REQUEST] for start in range(0, len(data), MAX_REQUEST))
+
+
+def joined(stream: Iterator[bytes], limit: int) -> bytes:
+    """Read what `pieces` made. A short piece is the last, so that none can be dripped."""
+    data = bytearray()
+    for piece in stream:
+        data += piece
+        if len(data) > limit:
+            raise MalformedError("its message is too large")
+        if len(piece) < MAX_REQUEST:
+            break
+    return bytes(data)
 
 
 def encode(packet: Packet) -> list[Buffer]:

@@ -33,11 +33,18 @@ class WaitPolicy:
     staleness: int
     lockstep: bool
     """In a simulation nobody is late, and a host that is lost ends the run."""
+    needed: int = 0
+    """The fewest neighbours with which the algorithm can screen. 0 stands for all but b."""
+    when_short: str = "stop"
+    round_interval: float = 0.0
 
     @classmethod
-    def of(cls, config: Config, faults: int, lockstep: bool = False) -> Self:
+    def of(cls, config: Config, faults: int, lockstep: bool = False, needed: int = 0) -> Self:
         times = config.round_timeout, config.round_grace, config.join_timeout
-        return cls(0 if lockstep else faults, *times, config.staleness, lockstep)
+        if lockstep:
+            return cls(0, *times, config.staleness, lockstep)
+        pace = config.when_short, config.round_interval
+        return cls(faults, *times, config.staleness, lockstep, needed, *pace)
 
 
 @dataclass(frozen=True)

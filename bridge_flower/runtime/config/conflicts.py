@@ -56,6 +56,8 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         refuse("max_delay", f"what {name} sends differs in kind between exchanges")
     if algorithm.exchanges(config.rounds) > 1:
         refuse("staleness", f"{name} has several exchanges in a round")
+    for key in ("when_short", "round_interval") if config.overlay != "direct" else ():
+        refuse(key, "it is for real devices with overlay=direct")
     if config.staleness and config.overlay != "direct":
         raise ConfigError("staleness needs overlay=direct: the relay keeps the nodes in step.")
 

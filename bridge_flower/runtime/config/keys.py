@@ -342,6 +342,17 @@ class Config(BaseModel):
         description="The time, in seconds, after which a device gives up if it cannot hear from "
         "enough neighbours.",
     )
+    when_short: Annotated[str, _choice(["stop", "wait", "continue"])] = Field(
+        "stop",
+        description="What a device does while it hears too few neighbours to screen: `stop` after "
+        "`join-timeout`, `wait` for them with its model unchanged, or `continue` on its own data.",
+    )
+    round_interval: float = Field(
+        0.0,
+        ge=0,
+        le=1e6,
+        description="The shortest time, in seconds, that a round takes on real devices.",
+    )
     staleness: Count = Field(
         0,
         description="How many rounds old a neighbour's vector may be on real devices. 0 keeps the "
@@ -398,6 +409,8 @@ OPERATIONAL_KEYS = frozenset(
         "round-timeout",
         "round-grace",
         "join-timeout",
+        "when-short",
+        "round-interval",
         "checkpoint-every",
         "resume",
         "out",

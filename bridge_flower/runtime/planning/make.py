@@ -10,7 +10,7 @@ from bridge_flower.algorithms.catalogue import Method, find_method
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.conflicts import idle_keys, refuse_conflicts
-from bridge_flower.runtime.config.keys import Config
+from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.runtime.config.values import AUTO, SERVER, WORST, options_in
 from bridge_flower.runtime.planning.adversary import (
     attacks_of,
@@ -38,10 +38,11 @@ from bridge_flower.topology.reading import remarks_on
 
 def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
     """Check the config of a simulation, data and all. `graph` stands in for `config.topology`."""
-    if config.staleness:
-        raise ConfigError(
-            "staleness is for real devices: a simulation keeps in step. Leave it out."
-        )
+    for key in ("staleness", "when_short", "round_interval"):
+        if getattr(config, key) != getattr(DEFAULTS, key):
+            raise ConfigError(
+                f"{spelled(key)} is for real devices: a simulation keeps in step. Leave it out."
+            )
     plan = plan_without_data(config, graph).with_data()
     _ = plan.fitted
     return plan

@@ -113,6 +113,17 @@ class Plan:
             raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
         return replace(self, config=config.model_copy(update=settled), loaded=data)
 
+    def with_members(self, topology: Topology) -> Self:
+        """Return a device's plan on a graph that has changed, without loading its task again.
+
+        Nodes beyond those of the config take the founders' shares of a common data set in turn.
+        """
+        moved, shards = replace(self, topology=topology), self.task.shards
+        founders = self.config.nodes
+        task = replace(self.task, shards=[shards[n % founders] for n in range(len(topology))])
+        vars(moved).update(task=task, fitted=self.fitted)  # where `cached_property` keeps them
+        return moved
+
     @property
     def regression(self) -> bool:
         """If so, every accuracy of the run is an R²."""

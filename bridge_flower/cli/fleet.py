@@ -1,0 +1,223 @@
+"""`bridge-flower fleet`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bridge_flower.cli.exits import FAILED, plain_errors, stop
+from bridge_flower.common import ConfigError
+
+if TYPE_CHECKING:
+    from bridge_flower.overlay.fleet.operator import Fleet
+    from bridge_flower.overlay.fleet.signing import Draft
+
+fleet = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Change a federation's members while its peers train.",
+)
+
+File = Annotated[Path, typer.Argument(metavar="FEDERATION.toml")]
+Node = Annotated[str, typer.Argument(metavar="NODE")]
+Other = Annotated[str, typer.Argument(metavar="OTHER")]
+Certs = Annotated[Path, typer.Option(metavar="DIR", help="The folder of `bridge-flower certs`.")]
+Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate is valid.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Only sign the roster; call no peer.")]
+_CERTS, _DAYS = Path("certs"), 825
+
+
+@fleet.command()
+def add(
+    federation: File,
+    node: Node,
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
+    neighbour: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NODE", help="Repeat it for each. By default, the least connected."),
+    ] = None,
+    certs: Certs = _CERTS,
+    days: Days = _DAYS,
+    offline: Offline = False,
+) -> None:
+    """Admit a node, and make its folder of certificates."""
+    with _changing(federation, certs, offline) as (known, draft):
+        from bridge_flower.overlay.fleet import changes
+
+        plan = known.federation.plan
+        members = changes.add(known.members, plan, node, address, neighbour or [])
+        _warn(changes.check(members, plan, "Name more nodes with --neighbour."))
+        draft.admit(node, days)
+        draft.sign(members)
+        heard = [sender for sender, receiver in members.edges if receiver == node]
+        print(f"Node {node} has the neighbours {', '.join(heard)}.")
+        print(f"Give it {_folder(certs, node)} and {federation}, and start its peer.")
+
+
+@fleet.command()
+def remove(federation: File, node: Node, certs: Certs = _CERTS, offline: Offline = False) -> None:
+    """Remove a node, and revoke its certificate."""
+    with _changing(federation, certs, offline) as (known, draft):
+        from bridge_flower.overlay.fleet import changes
+
+        mend = (
+            "Give them more with `fleet link` or `fleet add` first. To lock a stolen device out "
+            "meanwhile, use `fleet rotate`."
+        )
+        members = changes.remove(known.members, node)
+        _warn(changes.check(members, known.federation.plan, mend))
+        draft.revoke(node)
+        draft.sign(members)
+
+
+@fleet.command()
+def rotate(
+    federation: File,
+    node: Annotated[str, typer.Argument(metavar="[NODE]", show_default=False)] = "",
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Move the node too.", show_default=False)
+    ] = "",
+    watcher: Annotated[bool, typer.Option("--watcher", help="Replace the watcher's.")] = False,
+    certs: Certs = _CERTS,
+    days: Days = _DAYS,
+    offline: Offline = False,
+) -> None:
+    """Give a node a new key and certificate, and revoke all its earlier ones."""
+    with _changing(federation, certs, offline) as (known, draft):
+        from bridge_flower.overlay.fleet import changes
+
+        members = known.members
+        if bool(node) == watcher or (watcher and address):
+            raise ConfigError("Name one node, or else give --watcher alone.")
+        if watcher:
+            draft.replace_watcher(days)
+        else:
+            changes.require(members, node)
+            members = changes.move(members, node, address) if address else members
+            draft.replace(node, days)
+        draft.sign(members)
+        if node:
+            print(f"Copy {_folder(certs, node)} to node {node}. Until then, it is refused.")
+
+
+@fleet.command()
+def link(
+    federation: File, node: Node, other: Other, certs: Certs = _CERTS, offline: Offline = False
+) -> None:
+    """Add an edge. In a directed graph, OTHER hears NODE."""
+    _change_edge(federation, node, other, certs, offline, wanted=True)
+
+
+@fleet.command()
+def unlink(
+    federation: File, node: Node, other: Other, certs: Certs = _CERTS, offline: Offline = False
+) -> None:
+    """Remove an edge."""
+    _change_edge(federation, node, other, certs, offline, wanted=False)
+
+
+@fleet.command()
+def push(
+    federation: File,
+    to: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="Only to this peer. It passes it on.")
+    ] = None,
+    certs: Certs = _CERTS,
+) -> None:
+    """Give the peers the roster in the watcher's folder. It needs no authority."""
+    with plain_errors():
+        from bridge_flower.overlay.fleet.changes import require
+
+        known = _open(federation, certs)
+        if not known.roster.version:
+            raise ConfigError(f"{certs} has no roster. `fleet add`, for one, makes it.")
+        for name in to or []:
+            require(known.members, name)
+        if not _deliver(known, to):
+            stop("Error: No peer took the roster.", FAILED)
+
+
+@fleet.command()
+def show(federation: File, certs: Certs = _CERTS) -> None:
+    """List the members and their neighbours, by the roster in the watcher's folder."""
+    with plain_errors():
+        known = _open(federation, certs)
+        members = known.members
+        heard: dict[str, list[str]] = {name: [] for name in members.present}
+        for sender, receiver in members.edges:
+            heard[receiver].append(sender)
+        print(f"Roster {known.roster.version}")
+        for name, address in members.addresses.items():
+            print(
+                f"{name} at {address} hears {', '.join(heard[name])}"
+                if address
+                else f"{name} was removed"
+            )
+
+
+def _change_edge(
+    federation: Path, node: str, other: str, certs: Path, offline: bool, wanted: bool
+) -> None:
+    with _changing(federation, certs, offline) as (known, draft):
+        from bridge_flower.overlay.fleet import changes
+
+        plan = known.federation.plan
+        members = changes.link(known.members, plan, node, other, wanted)
+        # More edges never harm, and may be the first of several that a node lacks.
+        _warn([] if wanted else changes.check(members, plan, "Add others with `fleet link` first."))
+        draft.sign(members)
+
+
+@contextmanager
+def _changing(federation: Path, certs: Path, offline: bool) -> Iterator[tuple["Fleet", "Draft"]]:
+    """Let the block sign the next roster, and then hand that to the peers."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from bridge_flower.overlay.fleet.signing import drafting
+    from bridge_flower.overlay.roster import NAME
+
+    with plain_errors():
+        with drafting(federation, certs.expanduser(), offline) as (known, draft):
+            if known.federation.is_edited_since(known.roster):
+                _warn([f"{federation} was edited, so this roster starts from its nodes and edges."])
+            yield known, draft
+        known = _open(federation, certs)
+        print(f"Signed roster {known.roster.version}, in {certs / NAME}.")
+        if offline or not _deliver(known):
+            print(
+                "It is not in force yet. Copy it into one running peer's folder of certificates, "
+                "or use `fleet push`."
+            )
+
+
+def _open(federation: Path, certs: Path) -> "Fleet":
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from bridge_flower.overlay.fleet.operator import Fleet
+
+    return Fleet.open(federation, str(certs))
+
+
+def _deliver(known: "Fleet", only: list[str] | None = None) -> bool:
+    assert known.certs
+    with known.watcher(only) as watcher:
+        answers = watcher.give(known.certs.signed.data)
+    version = known.roster.version
+    others = {name: answer for name, answer in answers.items() if answer != version}
+    print(f"{len(answers) - len(others)} of {len(answers)} peers say that they have it.")
+    for name, answer in list(others.items())[:10]:
+        print(f"  {name}: {answer if isinstance(answer, str) else f'it has roster {answer}'}")
+    return len(others) < len(answers)
+
+
+def _folder(certs: Path, node: str) -> Path:
+    from bridge_flower.overlay.authority import folder_name
+
+    return certs / folder_name(node)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

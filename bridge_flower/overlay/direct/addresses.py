@@ -1,0 +1,64 @@
+"""From a peer's address to the sockets that it means."""
+
+import ipaddress
+import socket
+from urllib.parse import quote
+
+
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def target_of(address: str) -> str:
+    """Return gRPC's name for all of a host's addresses. Raise `OSError` if it has none.
+
+    The system looks the name up, since gRPC's own resolver knows nothing of mDNS and `.local`.
+    A target has only one family, so IPv4 addresses are written as IPv6.
+    """
+    host, port = split(address)
+    written = [f"[::ffff:{ip}]" if ":" not in ip else f"[{ip}]" for ip in _look_up(host)]
+    return "ipv6:" + ",".join(f"{quote(ip, safe='[]:')}:{port}" for ip in written)
+
+
+def where_to_listen(address: str) -> str:
+    """Return where a node listens if it is told only the address at which others reach it.
+
+    A host name means every interface, unless it leads to an address of this machine that others
+    can reach. Debian, for one, gives a machine's own name the loopback address 127.0.1.1.
+    """
+    host, port = split(address)
+    if host.lower().rstrip(".").rpartition(".")[2] == "localhost" or _is_ip(host):
+        return address
+    try:
+        own = [ip for ip in _look_up(host) if _is_reachable_here(ip)]
+    except OSError:
+        own = []
+    return f"{own[0]}:{port}" if len(own) == 1 and ":" not in own[0] else f"[::]:{port}"
+
+
+def _look_up(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:  # such as an empty label
+        raise socket.gaierror(socket.EAI_NONAME, "It is not a host name") from None
+    # A link-local IPv6 address needs the number of its interface.
+    scoped = {(at[0], at[-1] if family == socket.AF_INET6 else 0) for family, *_, at in found}
+    return sorted(f"{ip}%{scope}" if scope else str(ip) for ip, scope in scoped)
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_reachable_here(ip: str) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+        try:
+            probe.bind((ip, 0))
+        except OSError:
+            return False
+    return not ipaddress.ip_address(ip).is_loopback

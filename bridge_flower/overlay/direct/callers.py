@@ -1,0 +1,70 @@
+"""Who may call a peer, and the streams that each has open."""
+
+import threading
+from collections.abc import Callable, Container
+from typing import NoReturn
+
+import grpc
+
+from bridge_flower.overlay.direct.transport import caller
+from bridge_flower.overlay.identity import WATCHER
+from bridge_flower.overlay.notices import Notices
+from bridge_flower.overlay.roster import Roster
+
+
+class Callers:
+    """A node has one stream of each method: a new one ends the one before."""
+
+    def __init__(
+        self, secure: bool, roster: Callable[[], Roster], changed: threading.Condition
+    ) -> None:
+        self._secure, self._roster, self._changed = secure, roster, changed
+        self._streams: dict[tuple[str, str], tuple[grpc.ServicerContext, list[str]]] = {}
+        self._notices = Notices()
+
+    def admit(
+        self, context: grpc.ServicerContext, method: str, allowed: Container[str] | None = None
+    ) -> str:
+        """Return who is calling. By default, any holder whose certificate is not revoked may."""
+        names = caller(context, self._secure)
+        key = names[0], method
+        with self._changed:  # so that a roster cannot arrive between the check and the entry
+            objection = self._roster().objection_to(names)
+            if not objection and allowed is not None and names[0] not in allowed:
+                objection = "a caller that is not a neighbour in the graph"
+            if objection or names[0] == WATCHER:  # several operators may watch at once
+                earlier = None
+            else:
+                earlier, self._streams[key] = self._streams.get(key), (context, names)
+                self._changed.notify_all()
+        if objection:
+            self.refuse(context, objection)
+        if earlier:
+            earlier[0].cancel()
+
+        def forget() -> None:
+            with self._changed:
+                if self.stream_of(*key) is context:
+                    del self._streams[key]
+                self._changed.notify_all()
+
+        if not context.add_callback(forget):
+            forget()
+        return names[0]
+
+    def stream_of(self, who: str, method: str) -> grpc.ServicerContext | None:
+        return self._streams.get((who, method), (None,))[0]
+
+    def end_revoked(self) -> None:
+        """End the streams that were opened with a certificate that is now revoked."""
+        with self._changed:
+            objects = self._roster().objection_to
+            keys = [key for key, (_, names) in self._streams.items() if objects(names)]
+            ended = [self._streams.pop(key)[0] for key in keys]
+            self._changed.notify_all()
+        for context in ended:
+            context.cancel()
+
+    def refuse(self, context: grpc.ServicerContext, what: str) -> NoReturn:
+        self._notices.warn(f"Refused {what}.")
+        context.abort(grpc.StatusCode.PERMISSION_DENIED, f"it refused {what}")

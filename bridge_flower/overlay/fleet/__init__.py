@@ -1,0 +1,1 @@
+"""A federation of peers whose members change: the operator's side, and a member's."""
