@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -21,12 +21,40 @@ def one_thread() -> Iterator[None]:
 
 
 @contextmanager
+def exact_cudnn(device: torch.device) -> Iterator[None]:
+    """Make our own convolutions repeatable, and keep cuDNN from rounding their inputs to TF32."""
+    if device.type == "cpu":
+        yield
+        return
+    cudnn = torch.backends.cudnn
+    with _LOCK, cudnn.flags(cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=False):
+        yield
+
+
+@contextmanager
 def repeatable(seed: int, gpu: torch.device | None = None) -> Iterator[None]:
-    """Run the user's code so that it draws the same numbers in every process."""
+    """Run the user's code so that it draws and computes the same numbers in every process."""
     gpus = [gpu] if gpu and gpu.type == "cuda" else []
     with _LOCK, one_thread(), torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
         for each in gpus:
             with torch.cuda.device(each):
                 torch.cuda.manual_seed(seed)
+        with _fixed_kernels() if gpu and gpu.type != "cpu" else nullcontext():
+            yield
+
+
+@contextmanager
+def _fixed_kernels() -> Iterator[None]:
+    """Have torch and cuDNN use repeatable kernels, and not choose among them by timing.
+
+    Torch warns of an operation that has none. The precision stays the user's to set.
+    """
+    mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    torch.set_deterministic_debug_mode(mode or "warn")
+    torch.backends.cudnn.benchmark = False
+    try:
         yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch.backends.cudnn.benchmark = benchmark

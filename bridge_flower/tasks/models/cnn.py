@@ -10,7 +10,7 @@ from bridge_flower.common import ConfigError, Indices, Vector
 from bridge_flower.gpu import as_tensor, held_as
 from bridge_flower.tasks.data.samples import Labels, Samples
 from bridge_flower.tasks.models.base import Draw, ImageShape, cross_entropy
-from bridge_flower.tasks.torch_state import one_thread
+from bridge_flower.tasks.torch_state import exact_cudnn, one_thread
 
 CHANNELS = (8, 16)
 HIDDEN = 32
@@ -50,15 +50,17 @@ class Cnn:
     ) -> None:
         flat = as_tensor(w).requires_grad_()
         for x, y in samples.batches(rows):
-            labels = torch.from_numpy(y).to(flat.device)
-            with torch.enable_grad():
+            labels = torch.from_numpy(y).to(flat.device, non_blocking=True)
+            with exact_cudnn(flat.device), torch.enable_grad():
                 scores = self._forward(flat, x)
                 loss = functional.cross_entropy(scores, labels, reduction="sum")
-            total += held_as(torch.autograd.grad(loss, flat)[0], total) / len(rows)
+                total += held_as(torch.autograd.grad(loss, flat)[0], total) / len(rows)
 
     @one_thread()
     def scores(self, ws: Vector, x: Vector) -> Vector:
-        return np.stack([self._forward(as_tensor(w), x).cpu().numpy().T for w in ws])
+        flats = [as_tensor(w) for w in ws]
+        with exact_cudnn(flats[0].device):
+            return np.stack([self._forward(flat, x).cpu().numpy().T for flat in flats])
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         return cross_entropy(scores, y)
@@ -67,7 +69,7 @@ class Cnn:
         pieces = torch.split(flat, [math.prod(shape) for shape in self.shapes])
         p = [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
         # Pooling is several times as fast on the CPU with the channels last.
-        h = torch.from_numpy(x).to(flat.device).reshape(-1, *self._image)
+        h = torch.from_numpy(x).to(flat.device, non_blocking=True).reshape(-1, *self._image)
         h = h.to(memory_format=torch.channels_last)
         for weight, bias in (p[0:2], p[2:4]):
             h = functional.max_pool2d(functional.conv2d(h, weight, bias, padding=1), 2).relu()

@@ -38,7 +38,7 @@ class TorchModel:
         self._classes = data.classes
         self._one_logit = data.classes == 2 and math.prod(self._shape) == 1
         self._check_outputs(data.outputs)
-        self._loss = task.loss or self._usual_loss()
+        self._loss, self._users_loss = task.loss or self._usual_loss(), bool(task.loss)
         self._device = torch.device("cpu")
         self._trained = self._trainable()
         if not self._trained:
@@ -81,8 +81,8 @@ class TorchModel:
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         """The user's loss is a batch's mean, so each sample is given that."""
-        outputs = self._placed(scores[:, int(self._one_logit) :].swapaxes(1, 2))
-        with repeatable(self._seed, self._device), torch.no_grad():
+        outputs = as_tensor(scores[:, int(self._one_logit) :].swapaxes(1, 2))
+        with repeatable(self._seed), torch.no_grad():
             means = [float(self._loss_of(o.reshape(len(y), *self._shape), y)) for o in outputs]
         return np.repeat(np.array(means)[:, None], len(y), axis=1)
 
@@ -95,7 +95,7 @@ class TorchModel:
         with self._on_device_of(w, self._seed), torch.no_grad():
             self._prepare(w)
             state = self._module.state_dict(keep_vars=True)
-            return {name: t.numpy().copy() for name, t in state.items() if not t.requires_grad}
+            return {name: download(t).copy() for name, t in state.items() if not t.requires_grad}
 
     @contextmanager
     def _on_device_of(self, w: Any, seed: int) -> Iterator[None]:
@@ -103,9 +103,7 @@ class TorchModel:
         device = w.device if is_tensor(w) else torch.device("cpu")
         with repeatable(seed, device):
             if device != self._device:
-                for part in (self._module, self._loss):
-                    if isinstance(part, nn.Module):
-                        part.to(device)
+                self._module.to(device)
                 self._device, self._trained = device, self._trainable()
                 self._buffers = {name: held.to(device) for name, held in self._buffers.items()}
             yield
@@ -114,7 +112,7 @@ class TorchModel:
         return {name: p for name, p in self._module.named_parameters() if p.requires_grad}
 
     def _placed(self, values: Any) -> Any:
-        return as_tensor(values).to(self._device)
+        return as_tensor(values).to(self._device, non_blocking=True)
 
     def _load(self, w: Vector) -> None:
         pieces = as_tensor(w).split(self._sizes)
@@ -134,7 +132,9 @@ class TorchModel:
             self._module.eval()
 
     def _loss_of(self, output: torch.Tensor, y: Labels) -> torch.Tensor:
-        labels = self._placed(y)
+        if self._users_loss:  # it may hold tensors, such as class weights, that nothing can move
+            output = output.cpu()
+        labels = as_tensor(y).to(output.device, non_blocking=True)
         if self._one_logit or not self._classes:  # or torch would broadcast them
             labels = labels.float().reshape(output.shape)
         loss: torch.Tensor = self._loss(output, labels).mean()
