@@ -27,6 +27,7 @@ class Suite(StrEnum):
     OVERLAYS = "overlays"
     APP = "app"
     GPU = "gpu"
+    GPU_ROUND = "gpu-round"
 
 
 def bench(
@@ -41,7 +42,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 3,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="For each rival or host.")] = 1,
     data_dir: Annotated[
-        Path | None, typer.Option(help="Holds MNIST, for host, hosts and scale.")
+        Path | None, typer.Option(help="Holds MNIST, for host, hosts, scale and gpu-round.")
     ] = None,
     app: Annotated[Path | None, typer.Option(help="The Flower app, for app.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -64,9 +65,11 @@ def bench(
 
     app: a Flower app in process, beside its own functions and `flwr run`. Some minutes.
 
-    gpu: the rules on CUDA tensors, beside a trip to the CPU.
+    gpu: the rules on CUDA tensors, beside torch's sort and median, and a trip to the CPU.
+
+    gpu-round: a round of the CNN on a GPU, beside one on the CPU. About a minute.
     """
-    from bridge_flower.lab.bench import host, overlays, replies, rules, runs, timing
+    from bridge_flower.lab.bench import gpu, host, overlays, replies, rules, runs, timing
     from bridge_flower.lab.bench.app import NODES, bench_app
 
     size = f"{neighbours} neighbours of {parameters:,} float32 parameters, b={b}"
@@ -88,8 +91,9 @@ def bench(
         Suite.APP: (f"An app on {NODES} nodes", bench_app(app, repeats)),
         Suite.GPU: (
             f"Screening {size} on a GPU",
-            rules.bench_gpu(neighbours, parameters, b, repeats),
+            gpu.bench_rules(neighbours, parameters, b, repeats),
         ),
+        Suite.GPU_ROUND: ("A round of 50 CNN nodes on MNIST", gpu.bench_round(mnist)),
     }
     suites, results, status = suites or [Suite.RULES, Suite.REPLIES], {}, Console(stderr=True)
     if {Suite.RULES, Suite.SIZES} & {*suites} and not rules.has_byzfl():

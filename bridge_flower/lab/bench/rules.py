@@ -9,7 +9,6 @@ import numpy as np
 from flwr.server.strategy import aggregate as flower
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.gpu import download, open_gpu, upload
 from bridge_flower.lab.bench.timing import OURS, Contests, check_memory, race
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
 
@@ -23,7 +22,7 @@ Rivals = dict[str, Callable[[], object]]
 
 def bench_rules(neighbours: int, parameters: int, b: int, repeats: int) -> Contests:
     """Only ours validates its input. The peers have no own vector, so they get one vector less."""
-    own, *rows = _vectors(neighbours, parameters, b)
+    own, *rows = random_vectors(neighbours, parameters, b)
     byzfl = _byzfl(rows, b)
     results = [([row], 1) for row in rows]
     cut = (b + 0.5) / neighbours  # Flower rounds the count down
@@ -54,24 +53,7 @@ def bench_sizes(repeats: int) -> Contests:
             yield f"{name}, {neighbours:,} × {parameters:,}, b={b}", costs
 
 
-def bench_gpu(neighbours: int, parameters: int, b: int, repeats: int) -> Contests:
-    """Time the rules on CUDA tensors, beside a trip to the CPU's kernels and back."""
-    gpu = open_gpu("cuda")
-    own, *rows = (upload(vector, gpu) for vector in _vectors(neighbours, parameters, b))
-
-    def there(rule: Rule) -> float:
-        return float(rule(own, rows)[0])  # reading a value waits for the device
-
-    def by_the_cpu(rule: Rule) -> Any:
-        return upload(rule(download(own), map(download, rows)), gpu)
-
-    for rule in (TrimmedMean(b), Median(b), Krum(b), Bulyan(b)):
-        np.testing.assert_allclose(download(rule(own, rows)), download(by_the_cpu(rule)), atol=1e-5)
-        rivals: Rivals = {OURS: partial(there, rule), "by the CPU": partial(by_the_cpu, rule)}
-        yield type(rule).__name__, race(rivals, repeats)
-
-
-def _vectors(neighbours: int, parameters: int, b: int) -> list[Vector]:
+def random_vectors(neighbours: int, parameters: int, b: int) -> list[Vector]:
     if neighbours < (least := Bulyan(b).min_vectors):
         raise ConfigError(f"Flower's Bulyan with b={b} needs {least} neighbours; got {neighbours}.")
     check_memory(_COPIES * 4 * neighbours * parameters)
