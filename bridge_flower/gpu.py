@@ -44,7 +44,15 @@ def upload(array: Any, gpu: Any) -> Any:
     """Return an array or a tensor on a device. With None for the device, it stays as it is."""
     if gpu is None:
         return array
-    return (array if is_tensor(array) else sys.modules["torch"].from_numpy(array.copy())).to(gpu)
+    if is_tensor(array):
+        return array.to(gpu)
+    # Nobody else holds the copy, so there is no need to wait for the device to take it.
+    return sys.modules["torch"].from_numpy(array.copy()).to(gpu, non_blocking=True)
+
+
+def beside(array: Any, like: Any) -> Any:
+    """Return an array on the device of `like`, or as it is if that is an array too."""
+    return upload(array, like.device if is_tensor(like) else None)
 
 
 def as_tensor(values: Any) -> Any:

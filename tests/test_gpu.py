@@ -1,4 +1,4 @@
-"""The torch path: on CPU tensors, on a pretended GPU, and on a real one where there is one."""
+"""The torch path: on CPU tensors and on a pretended GPU. test_cuda.py has a real one."""
 
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from bridge_flower import ConfigError, simulate
 from bridge_flower.gpu import download, is_tensor
 from bridge_flower.rules import CustomRule, Robust, RobustV1, TrimmedMean
 from bridge_flower.rules.array_stack import ArrayStack
+from bridge_flower.rules.backends import stack_of
+from bridge_flower.rules.robust import clipped_mean
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 
@@ -65,6 +67,13 @@ def assert_agrees_everywhere(kind, form, dtype, device):
         assert_agrees(rule, form, tied(rng, (shape[0], 1)).astype(dtype), device)
 
 
+def assert_withstands(kind, form, dtype, device):
+    for rule, shape, rng in cases(kind, form, (1, 2, 5), lambda b: 2 * b + 3):
+        rows = spread(rng, shape).astype(dtype)
+        corrupt(rows[1:], rule.b, rng)
+        assert_agrees(rule, form, rows, device)
+
+
 @pytest.mark.usefixtures("torch_path")
 @pytest.mark.parametrize("kind", EVERY_KIND.values(), ids=list(EVERY_KIND))
 @both_forms
@@ -78,19 +87,7 @@ def test_the_torch_path_agrees_with_the_definitions(kind, form, dtype):
 @both_forms
 @both_dtypes
 def test_the_torch_path_withstands_rows_that_are_huge_or_not_finite(kind, form, dtype):
-    for rule, shape, rng in cases(kind, form, (1, 2, 5), lambda b: 2 * b + 3):
-        rows = spread(rng, shape).astype(dtype)
-        corrupt(rows[1:], rule.b, rng)
-        assert_agrees(rule, form, rows)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_a_real_gpu_agrees_with_the_definitions_and_with_the_cpu():
-    for kind in EVERY_KIND.values():
-        for form in ("node", "server"):
-            assert_agrees_everywhere(kind, form, np.float32, "cuda")
-    for model in ("linear", "mlp", "cnn"):
-        assert_close(simulate(**SMALL, model=model, device="cuda"), simulate(**SMALL, model=model))
+    assert_withstands(kind, form, dtype, "cpu")
 
 
 def models_on(device):
@@ -112,11 +109,49 @@ def test_a_rule_copies_no_part_of_a_model_from_the_gpu(gpu, kind, form):
     with gpu:
         own, *others = models_on(DEVICE)
         result = apply(kind(1), form, own, others)
-        most = 13 * 30 * 16 if kind is Robust else 13 * 13
-        assert max(map(np.prod, gpu.downloads), default=0) <= most  # the moments, or the distances
+        if kind is not Robust:  # which has a test of its own
+            assert max(map(np.prod, gpu.downloads), default=0) <= 13 * 13  # the distances
     assert result["tied"] is result["weight"]
     for key, tensor in result.items():
         torch.testing.assert_close(tensor.held, expected[key])
+
+
+def test_robust_copies_little_of_a_matrix_and_waits_no_more_for_a_model_of_many_arrays(gpu):
+    rows = torch.randn(9, 256 * 256, generator=torch.Generator().manual_seed(0))
+
+    def downloads(shapes):
+        with gpu:
+            pool, axes = stack_of([row] for row in rows.to(DEVICE)), {}
+            clipped_mean(pool, 8, 1, shapes, axes)
+            gpu.downloads.clear()
+            clipped_mean(pool, 8, 1, shapes, axes)
+        return gpu.downloads.copy()
+
+    one = downloads([(256, 256)])
+    assert sum(map(np.prod, one)) < rows.numel() / 50
+    assert len(downloads([(64, 256)] * 4)) == len(one) == 2
+
+
+def test_a_module_runs_on_repeatable_kernels_and_torchs_settings_are_restored(gpu, monkeypatch):
+    cudnn, seen, convolve = torch.backends.cudnn, set(), torch.nn.functional.conv2d
+
+    def settings():
+        return cudnn.deterministic or torch.are_deterministic_algorithms_enabled(), cudnn.benchmark
+
+    def watched(x, *arguments, **options):
+        seen.update([settings()] if x.is_cuda else [])
+        return convolve(x, *arguments, **options)
+
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.nn.functional, "conv2d", watched)
+    layers = "nn.Conv2d(1, 10, 8), nn.Flatten()"
+    Path("conv.py").write_text(f"from torch import nn\nmodel = lambda: nn.Sequential({layers})")
+    for keys in ({"model": "cnn"}, {"task": "conv.py:model"}):
+        seen.clear()
+        with gpu:
+            plan = make_plan(make_config(SMALL, keys, {"device": "cuda"}))
+            plan.host(plan.nodes).step({})
+        assert (seen, settings()) == ({(True, False)}, (False, True))
 
 
 def test_neighbours_from_elsewhere_join_a_model_on_the_gpu_or_are_dropped(gpu):
@@ -157,7 +192,8 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
             hosts.append(plan.host(plan.nodes))
             for _ in range(3):
                 hosts[-1].step({})
-    assert all(shape[-1] < D for shape in gpu.downloads)
+    most = 8 * D if case.name == "robust" else D  # its sums over all the inbox come in one piece
+    assert all(shape[-1] < most and shape[-1] != D for shape in gpu.downloads)
     for node, state in hosts[0].states.items():
         for name, expected in state.items():
             if name != "axes":  # those of robust stay in the host's memory, and have either sign
@@ -165,10 +201,21 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
 
 
 MODULE = """
+import torch
 from torch import nn
+
+from bridge_flower import TorchTask
+
+WEIGHTS = torch.linspace(0.2, 2, 10)
 
 def model():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 10))
+
+def by_class(scores, labels):
+    return nn.functional.cross_entropy(scores, labels, weight=WEIGHTS)
+
+weighted = TorchTask(model, by_class)
+weighted_by_module = TorchTask(model, nn.CrossEntropyLoss(WEIGHTS))
 """
 
 
@@ -180,6 +227,8 @@ def model():
         {"model": "mlp", "attack": "backdoor-projected"},
         {"model": "cnn", "attack": "malformed", "eval-samples": 20},
         {"task": "module.py:model", "attack": "backdoor"},
+        {"task": "module.py:weighted"},
+        {"task": "module.py:weighted_by_module", "algorithm": "mozi"},
         {"dataset": "line.npz", "attack": "adaptive"},
         {"detect": "exclude", "max-delay": 2, "faulty-links": 1, "b": 2},
     ],

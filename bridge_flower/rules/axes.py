@@ -11,7 +11,7 @@ import numpy as np
 
 from bridge_flower.blas import one_thread
 from bridge_flower.common import Vector
-from bridge_flower.gpu import download, is_tensor, library_of, upload
+from bridge_flower.gpu import beside, download
 
 INPUT_AXES, OUTPUT_AXES = 16, 32
 ITERATIONS = 2
@@ -42,24 +42,25 @@ def principal_axes(offsets: Vector) -> Axes:
     by_output = projected.reshape(count, height, -1).swapaxes(1, 2).reshape(-1, height)
     outputs, _ = _leading(by_output, OUTPUT_AXES)
     padded = np.zeros((width, INPUT_AXES), np.float32)
-    padded[:, : inputs.shape[1]] = download(inputs)
-    return Axes(padded, np.ascontiguousarray(download(outputs).T, np.float32))
+    padded[:, : inputs.shape[1]] = inputs
+    return Axes(padded, np.ascontiguousarray(outputs.T, np.float32))
 
 
 def _leading(rows: Vector, count: int) -> tuple[Vector, Vector]:
-    """Return the leading right singular vectors as columns, and the rows' components on them."""
-    library = library_of(rows)
+    """Return the leading right singular vectors as columns, and the rows' components on them.
+
+    A GPU takes the products, and NumPy factors the small results, which it does much faster.
+    """
     if rows.shape[1] <= 2 * count:
-        axes = library.linalg.eigh(rows.T @ rows)[1][:, -count:]
-        return axes, rows @ axes
+        axes = np.linalg.eigh(download(rows.T @ rows))[1][:, -count:]
+        return axes, rows @ beside(axes, rows)
     # Subspace iteration, whose cost is linear in the size of the matrix.
-    basis = upload(_random_basis(rows.shape[1], count), rows.device if is_tensor(rows) else None)
-    basis = library.asarray(basis, dtype=rows.dtype)
+    basis = np.asarray(_random_basis(rows.shape[1], count), f"f{rows.itemsize}")
     for _ in range(ITERATIONS):
-        basis = library.linalg.qr(((rows @ basis).T @ rows).T)[0]
-    projected = rows @ basis
-    rotation = library.linalg.eigh(projected.T @ projected)[1]
-    return basis @ rotation, projected @ rotation
+        basis = np.linalg.qr(download((rows @ beside(basis, rows)).T @ rows).T)[0]
+    projected = rows @ beside(basis, rows)
+    rotation = np.linalg.eigh(download(projected.T @ projected))[1]
+    return basis @ rotation, projected @ beside(rotation, rows)
 
 
 @lru_cache(maxsize=32)

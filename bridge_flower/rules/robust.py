@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.gpu import is_tensor, library_of, typed_as, upload
+from bridge_flower.gpu import beside, library_of, typed_as
 from bridge_flower.rules.axes import NO_AXES, Axes, principal_axes
 from bridge_flower.rules.base import Rule, Shapes
 from bridge_flower.rules.centred import clipping_factors, largest
@@ -133,13 +133,16 @@ def clipped_mean(pool: Stack, judges: int, b: int, shapes: Shapes, axes: dict[in
     result = [library_of(layer).empty_like(layer) for layer in centre]
     found = list(matrices(centre, shapes))
     last = max((number for number, matrix in enumerate(found) if matrix.has_axes), default=None)
+    cases = []
     for number, matrix in enumerate(found):
         part = pool.part(matrix.layer, matrix.place)
         middle = centre[matrix.layer][matrix.place].reshape(matrix.outputs, matrix.inputs)
         if matrix.has_axes and number not in axes:
             axes[number] = principal_axes(_clipped_offsets(part, middle, judges, b))
-        # In units of the radius, squares neither overflow nor vanish.
-        moments = part.moments(middle, 1 / radius, axes.get(number, NO_AXES))
+        cases.append((part, middle, axes.get(number, NO_AXES)))
+    # In units of the radius, squares neither overflow nor vanish.
+    for number, moments in enumerate(pool.all_moments(cases, 1 / radius)):
+        matrix, part = found[number], cases[number][0]
         far = np.maximum(radii_out(*moments, judges, b, number == last), least_far)
         result[matrix.layer][matrix.place] = part.mean(fading / far)[0]
     return result
@@ -149,8 +152,7 @@ def _clipped_offsets(part: Stack, centre: Vector, judges: int, b: int) -> Vector
     """Return the offsets from a matrix, clipped to their radius and in units of it."""
     lengths = part.distances_to([centre.reshape(-1)])
     limits = np.maximum(lengths, max(largest(lengths[:judges], b + 1), _LEAST_LENGTH))
-    limits = upload(limits[:, None], centre.device if is_tensor(centre) else None)
     offsets = typed_as(part.matrix(), centre)
     offsets -= centre.reshape(-1)
-    offsets /= typed_as(limits, centre)
+    offsets /= typed_as(beside(limits[:, None], centre), centre)
     return offsets.reshape(len(part), *centre.shape)

@@ -154,6 +154,13 @@ class Stack(ABC):
     def moments(self, centre: Vector, scale: float, axes: Axes) -> Moments:
         """Sum over `scale` times the offsets of vectors of one layer from a matrix."""
 
+    @classmethod
+    def all_moments(
+        cls, cases: Sequence[tuple["Stack", Vector, Axes]], scale: float
+    ) -> Iterable[Moments]:
+        """Take the `moments` of several stacks, each with its centre and its axes."""
+        return (stack.moments(centre, scale, axes) for stack, centre, axes in cases)
+
     @abstractmethod
     def max_differences_from(self, point: Layers) -> Vector:
         """Return each vector's distance from a point in the ∞-norm."""

@@ -208,9 +208,6 @@ class Host:
             detected = self._detect(state, mail.inbox(node, own, links, malicious), context)
             return (state | step_without_training(self.algorithm, *detected, context))["w"]
 
-        def received() -> dict[int, Vector]:
-            return _downloaded(mail.received(links)) if self.gpu else mail.received(links)
-
         def before_step() -> Vector:
             undone = state | self.algorithm._before_step(state, context)
             return download(self.algorithm.send(undone, context))
@@ -220,7 +217,7 @@ class Host:
             _downloaded(state),
             download(own),
             links.senders.tolist(),
-            received,
+            lambda: mail.received(links),
             outcome,
             context.objective._shapes,
             self.attackers_gradient,

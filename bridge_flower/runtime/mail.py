@@ -8,7 +8,7 @@ import numpy as np
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import Indices, Vector
-from bridge_flower.gpu import is_tensor, upload
+from bridge_flower.gpu import download, is_tensor, upload
 from bridge_flower.rules.backends import is_finite, stack_of
 from bridge_flower.rules.stack import Stack
 from bridge_flower.runtime.network import Links
@@ -29,6 +29,8 @@ class Mail:
     """The rows of the valid packets."""
     _rows: Indices
     """For each sender, its first row in `_stack`, or else `_MISSING` or `_DROPPED`."""
+    _arrays: dict[int, Vector]
+    """The rows that an attack has read. From a GPU each is copied once, for all its receivers."""
 
     def __init__(self, packets: Mapping[int, Packet], like: Vector) -> None:
         checked = {sender: _valid(packet, like) for sender, packet in packets.items()}
@@ -36,16 +38,16 @@ class Mail:
         # `like` comes last so that the stack has a layout even if nothing valid arrived.
         vectors = [*self.valid.values(), like]
         rows = vectors if like.ndim == 1 else [row for vector in vectors for row in vector]
-        self._stack = stack_of([row] for row in rows)
+        self._stack, self._arrays = stack_of([row] for row in rows), {}
         # The last entry stands for every sender beyond those that sent anything.
         self._rows = np.full(max(packets, default=0) + 2, _MISSING)
         self._rows[[sender for sender, packet in packets.items() if packet is not None]] = _DROPPED
         self._rows[list(self.valid)] = np.arange(len(self.valid)) * (len(rows) // len(vectors))
 
     def received(self, links: Links) -> dict[int, Vector]:
-        """Return the valid vectors that reach one node, by sender."""
+        """Return the valid vectors that reach one node, by sender, as arrays."""
         found = zip(links.senders.tolist(), self._rows_of(links).tolist(), strict=True)
-        return {sender: self._stack[row][0] for sender, row in found if row >= 0}
+        return {sender: self._array(row) for sender, row in found if row >= 0}
 
     def inbox(self, node: int, own: Vector, links: Links, malicious: Mapping[int, Packet]) -> Inbox:
         """Return what reaches one node, with the malicious updates in place of their senders'."""
@@ -69,6 +71,11 @@ class Mail:
             rejected,
         )
 
+    def _array(self, row: int) -> Vector:
+        if row not in self._arrays:
+            self._arrays[row] = download(self._stack[row][0])
+        return self._arrays[row]
+
     def _rows_of(self, links: Links) -> Indices:
         rows = self._rows.take(links.senders, mode="clip")
         return rows if links.ages is None else rows + links.ages * (rows >= 0)
@@ -79,9 +86,8 @@ def _valid(packet: Any, like: Any) -> Vector | None:
     if not (isinstance(packet, np.ndarray) or is_tensor(packet)) or packet.shape != like.shape:
         return None
     if isinstance(packet, np.ndarray) and is_tensor(like):
-        if f"torch.{packet.dtype}" != str(like.dtype):
-            return None
-        packet = upload(packet, like.device)
+        alike = f"torch.{packet.dtype}" == str(like.dtype)
+        return upload(packet, like.device) if alike and np.isfinite(packet).all() else None
     return packet if packet.dtype == like.dtype and is_finite(packet) else None
 
 
