@@ -16,6 +16,7 @@ nav:
       - Sweeps and reports: sweeps.md
       - An attack's worst scale: worst-scale.md
       - Real devices: deployment.md
+      - Restarts and recovery: recovery.md
       - Cores, clusters and GPUs: clusters.md
   - Defences and attacks:
       - Methods: methods.md

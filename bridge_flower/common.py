@@ -26,6 +26,10 @@ class ConfigError(ValueError):
     """A run cannot be set up as asked. The message is one line, and says what to change."""
 
 
+class StorageError(OSError):
+    """A run has ended without all its results on the disk. The message says which are missing."""
+
+
 class Purpose(IntEnum):
     """What a random stream is for. The numbers are part of every seeded result."""
 

@@ -147,7 +147,7 @@ def test_the_relay_does_not_pass_on_a_liars_bulk():
     assert {record["vector"].dtype for record in relayed} == {"float32"}
 
 
-def test_a_device_refuses_to_go_on_with_other_data_and_says_when_it_learns_alone(caplog):
+def test_a_device_goes_on_with_other_data_and_says_when_it_learns_alone(caplog):
     grid = devices()
     for node, id in enumerate(grid.ids):
         np.savez(f"{node}.npz", x=np.eye(3 + (node == 2)), y=np.arange(3 + (node == 2)))
@@ -159,7 +159,7 @@ def test_a_device_refuses_to_go_on_with_other_data_and_says_when_it_learns_alone
         RunFolder(path).update_summary(status="interrupted")
     np.savez("0.npz", x=np.ones((3, 3)), y=np.arange(3))
     run(grid, rounds=1, resume="server")
-    assert "is from another config: its data is '3 samples" in caplog.text
+    assert "Changed: this node's data" in caplog.text
 
 
 def test_a_supernode_cannot_take_anothers_place_by_its_word(caplog):

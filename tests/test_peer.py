@@ -51,7 +51,7 @@ def test_the_guides_peers_match_the_run_in_process(guide):
             load_file(folder(node).path / "models.safetensors")[str(node)], w
         )
     again = command("peer", "federation.toml", "--certs", "certs/node-0")
-    assert (again.returncode, "is finished" in again.stderr) == (2, True)
+    assert (again.returncode, "is finished" in again.stderr) == (0, True)
 
 
 def test_a_killed_peer_rejoins_from_its_checkpoint_and_the_others_never_stop(guide):

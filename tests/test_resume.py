@@ -116,13 +116,32 @@ def flip(data, at):
         lambda d: d + b"x",
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_nothing_is_touched(damage):
+def test_damaged_checkpoints_are_named_and_nothing_is_touched(damage):
     interrupted()
-    CHECKPOINT.write_bytes(damage(CHECKPOINT.read_bytes()))
+    for path in Path("cut").glob("checkpoint*"):
+        path.write_bytes(damage(path.read_bytes()))
     before = {path: path.read_bytes() for path in Path("cut").iterdir()}
     with pytest.raises(ConfigError, match=r"cut/checkpoint\.safetensors is damaged"):
         simulate(resume="cut")
     assert before == {path: path.read_bytes() for path in Path("cut").iterdir()}
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(caplog):
+    interrupted()
+    CHECKPOINT.write_bytes(flip(CHECKPOINT.read_bytes(), -5))
+    assert_identical(simulate(resume="cut").out, simulate(**KEYS).out)
+    assert "is damaged. Using the one before it, of round 5" in caplog.text
+    assert list(Path("cut").glob("checkpoint*")) == [CHECKPOINT]
+
+
+@pytest.mark.parametrize("first", [15, 12])
+def test_a_finished_run_goes_on_when_rounds_is_raised(first):
+    simulate(**KEYS | {"rounds": first, "out": "cut"})
+    with pytest.raises(ConfigError, match="its b is 1"):
+        simulate(resume="cut", rounds=20, b=2)
+    assert simulate(resume="cut", rounds=20).summary["rounds"] == 20
+    assert_identical("cut", simulate(**KEYS).out)
+    assert "rounds = 20" in Path("cut/config.toml").read_text()
 
 
 def test_a_checkpoint_of_another_config_is_named():

@@ -1,6 +1,7 @@
 """What a run shows in the terminal."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,9 @@ from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.planning.plan import Plan, format_score, metric_label
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.search.trials import ENTRY
+
+_QUIET_SECONDS = 3600.0
+"""An unlimited run prints a row whenever its round has doubled, and otherwise after so long."""
 
 
 def introduce(plan: Plan) -> None:
@@ -32,15 +36,22 @@ def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
         TimeElapsedColumn(),
         TextColumn("{task.description}"),
     )
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task(opening, total=plan.config.rounds)
+    unlimited, shown_round, shown_at = plan.config.unlimited, 0, time.monotonic()
+    # Rich takes a pipe for a terminal where colours are forced, as in many CI logs.
+    hidden = not (console.is_terminal and sys.stderr.isatty())
+    with Progress(*columns, console=console, disable=hidden) as bar:
+        task = bar.add_task(opening, total=None if unlimited else plan.config.rounds)
 
         def watch(row: Row) -> None:
+            nonlocal shown_round, shown_at
             accuracy = plan.format_accuracy(row.accuracy)
             state = f"{accuracy}, consensus distance {row.consensus_distance:.3g}"
             bar.update(task, completed=row.round, description=state)
-            if bar.disable:
-                sys.stderr.write(f"Round {row.round}/{plan.config.rounds}: {state}\n")
+            due = row.round >= 2 * shown_round or time.monotonic() > shown_at + _QUIET_SECONDS
+            if hidden and (due or not unlimited):
+                of = "" if unlimited else f"/{plan.config.rounds}"
+                sys.stderr.write(f"Round {row.round}{of}: {state}\n")
+                shown_round, shown_at = row.round, time.monotonic()
 
         yield watch
 

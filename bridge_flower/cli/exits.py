@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, StorageError
 from bridge_flower.stopping import stop_on_signals
 
 FAILED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 130
@@ -21,7 +21,7 @@ def plain_errors() -> Iterator[None]:
             yield
     except ConfigError as error:
         stop(f"Error: {error}", BAD_INPUT)
-    except ConnectionError as error:
+    except (ConnectionError, StorageError) as error:
         stop(f"Error: {error}", FAILED)
     except KeyboardInterrupt:
         stop("Interrupted.", INTERRUPTED)

@@ -1,8 +1,6 @@
 """`bridge-flower peer`."""
 
-import logging
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -29,10 +27,12 @@ def peer(
 ) -> None:
     """Join a federation as one node, with no SuperLink.
 
-    Started again after a crash, it goes on from its checkpoint. The exit codes are run's.
+    Started again, it goes on from its checkpoint. The exit codes are run's.
     """
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each handshake that it refuses
     from bridge_flower.cli import display
+    from bridge_flower.cli.peer_log import start_peer_log
+    from bridge_flower.overlay.continuation import first_form_folder, peer_folder
     from bridge_flower.overlay.device import DeviceRecorder, warmed_up_host
     from bridge_flower.overlay.device_settings import DeviceSettings, credentials_from
     from bridge_flower.overlay.direct.overlay import DirectOverlay
@@ -40,22 +40,19 @@ def peer(
     from bridge_flower.overlay.federation_file import read_federation
     from bridge_flower.runtime.loop import run_rounds
 
+    start_peer_log(logger)
     with plain_errors():
         credentials = credentials_from(certs, insecure, node=True)
         if not (name := node or (credentials and credentials.node)):
             raise ConfigError("With --insecure, say which node this is: --node NAME.")
         settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out)
-        shared = read_federation(federation, lambda run: settings.path_of(run, name))
+        shared = read_federation(federation, lambda run: first_form_folder(settings, run, name))
         number, wiring = shared.wiring(name)
         settings = replace(settings, address=shared.addresses[name])
         plan, endpoint = settings.own_plan(shared.plan, number), settings.endpoint()
-        folder = settings.folder(shared.run, name)
-        if folder.finished:
-            raise ConfigError(f"{folder.path} is finished. For a new run, change run in the file.")
+        folder = peer_folder(settings, shared.run, name, plan)
         display.introduce(plan)
         with display.progress(plan, "Waiting for neighbours") as watch:
-            logger.addHandler(logging.StreamHandler(sys.stderr))  # the bar's, which prints above it
-            logger.setLevel(logging.INFO)
             logger.info("Node %s is starting on %s.", name, endpoint.listen)
             host, recorder = warmed_up_host(plan), DeviceRecorder(plan, folder, watch)
             overlay = DirectOverlay(

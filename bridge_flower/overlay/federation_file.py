@@ -108,6 +108,8 @@ def _federation(path: Path, keys: dict[str, Any]) -> Federation:
             raise ConfigError(f"{key} is each device's own affair. Remove it from {path}.")
     if isinstance(file := keys.get("topology"), str) and names_a_file(file):
         keys["topology"] = path.parent / Path(file).expanduser()  # the two travel together
+    if isinstance(file := keys.get("init-model"), str) and file:
+        keys["init-model"] = path.parent / Path(file).expanduser()
     config = make_config({"overlay": "direct", "nodes": len(addresses), "byzantine": 0}, keys)
     if config.overlay != "direct" or config.nodes != len(addresses):
         raise ConfigError(

@@ -9,6 +9,7 @@ from bridge_flower.flower.client import direct_overlay, unpack_all
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DeviceReport, RunDevice
 from bridge_flower.overlay.device import DeviceRecorder, warmed_up_host
+from bridge_flower.overlay.device_folder import DeviceFolder
 from bridge_flower.overlay.device_settings import DeviceSettings
 from bridge_flower.overlay.relay import RelayOverlay
 from bridge_flower.runtime.loop import run_rounds
@@ -22,7 +23,7 @@ def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> Devic
     """Do a whole direct run, or one exchange of a relayed one, and report all the rows so far."""
     settings, node = DeviceSettings.of(context.node_config), request.node
     plan = settings.own_plan(shared_plan, node)
-    folder = settings.folder(request.run, str(plan.topology.names[node]))
+    folder = DeviceFolder(settings.folder(request.run, str(plan.topology.names[node])).path)
     if not folder.summary():
         for warning in plan.warnings:
             logger.warning(warning)

@@ -25,11 +25,10 @@ def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def fingerprints(keys: Mapping[str, Any]) -> list[str]:
-    """Digest the data set and each module that the keys name. They must have been loaded."""
+    """Digest the files and each module that the keys name. They must have been loaded."""
     modules = (name.rpartition(":")[0] for name in users_names([keys]))
     paths = [Path(name if name.endswith(".py") else _origin(name)) for name in modules]
-    if (dataset := Path(keys.get("dataset", ""))).is_absolute():
-        paths.append(dataset)
+    paths += filter(Path.is_absolute, (Path(keys.get(k, "")) for k in ("dataset", "init-model")))
     return list(map(_digest, paths))
 
 

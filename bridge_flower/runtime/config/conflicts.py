@@ -7,7 +7,7 @@ from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
-from bridge_flower.runtime.config.values import SERVER
+from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED, SERVER
 from bridge_flower.tasks.data.datasets import DATASETS, SOURCES
 from bridge_flower.topology.families import FAMILIES
 
@@ -42,6 +42,13 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         refuse("consensus_steps", "the nodes exchange no models with each other")
     if config.staleness and config.consensus_steps:
         refuse("consensus_steps", "nodes that are out of step have no last exchanges in common")
+    if config.unlimited:
+        if config.overlay != "direct":
+            raise ConfigError(ONLY_PEERS_ARE_UNLIMITED)
+        if config.consensus_steps:
+            refuse("consensus_steps", "an unlimited run has no last round")
+        if "balance" in name.split("+"):
+            raise ConfigError("balance narrows its radius over the run. Give a number of rounds.")
     if config.task:
         refuse("model", "the task has a model of its own")
     if not algorithm._takes_tensors:

@@ -232,11 +232,17 @@ class Config(BaseModel):
     model: Annotated[str, _choice(MODELS)] = Field(
         "linear", description=f"The built-in model to train: {_listed(MODELS)}."
     )
-    rounds: int = Field(
+    rounds: Annotated[int, BeforeValidator(values.rounds)] = Field(
         100,
         ge=1,
-        le=2**31 - 1,
-        description="The number of training rounds. With `app`, the default is the app's own.",
+        le=values.MAX_ROUNDS,
+        description="The number of training rounds. With `app`, the default is the app's own. "
+        'Peers also take `"unlimited"`.',
+    )
+    init_model: Location = Field(
+        "",
+        description="A trained model from which the nodes start: a run's folder, its "
+        "`models.safetensors`, or a module's weights as a safetensors file.",
     )
     consensus_steps: Annotated[
         Annotated[int, Field(ge=0, le=1000)] | Literal["auto"], BeforeValidator(values.auto)
@@ -364,7 +370,7 @@ class Config(BaseModel):
     resume: Location = Field(
         "",
         description="The results folder of a run to continue. The run keeps the keys that it was "
-        "started with.",
+        "started with, except that `rounds` may be raised.",
     )
     out: Location = Field(
         "",
@@ -380,7 +386,13 @@ class Config(BaseModel):
 
     def keys(self) -> dict[str, Any]:
         """Return the keys as a TOML file or Flower spells them."""
-        return self.model_dump(by_alias=True)
+        return self.model_dump(by_alias=True) | (
+            {"rounds": values.UNLIMITED} if self.unlimited else {}
+        )
+
+    @property
+    def unlimited(self) -> bool:
+        return self.rounds == values.MAX_ROUNDS
 
     @property
     def builtin_task(self) -> bool:

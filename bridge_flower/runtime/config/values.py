@@ -26,6 +26,12 @@ WORST = "worst"
 SERVER = "server"
 """The topology that is a star, and the name of the node at its centre."""
 MAX_SCALE = 3e38
+UNLIMITED, MAX_ROUNDS = "unlimited", 2**31 - 1
+"""A run without an end has the most rounds that a clock can count."""
+ONLY_PEERS_ARE_UNLIMITED = (
+    "rounds=unlimited is for `bridge-flower peer`: any other run gives its results at its end. "
+    "Give a number of rounds."
+)
 
 _OTHER_NAMES = {
     "ubar": "mozi",
@@ -48,6 +54,14 @@ def absolute(path: str) -> str:
 
 def auto(value: object) -> object:
     return AUTO if isinstance(value, str) and spelled(value) == AUTO else value
+
+
+def rounds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if spelled(value) != UNLIMITED:
+        raise ValueError(f'It must be a whole number or, for peers, "{UNLIMITED}".')
+    return MAX_ROUNDS
 
 
 def device(value: str) -> str:

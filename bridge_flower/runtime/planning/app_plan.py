@@ -19,6 +19,7 @@ from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.config.values import app_config_in
 from bridge_flower.runtime.host import Participants
+from bridge_flower.runtime.planning.init_model import ModelParts
 from bridge_flower.runtime.planning.plan import ModuleParts, Plan, Scores
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.tasks.app.hook import poisoning
@@ -69,9 +70,6 @@ class AppPlan(Plan):
     @property
     def metric(self) -> str:
         return self.config.metric
-
-    def initial(self) -> Vector:
-        return self.app.initial()
 
     def rate(self, round: int) -> float:
         return 1.0  # the app has its own, and no algorithm that runs it asks for this
@@ -136,6 +134,13 @@ class AppPlan(Plan):
     def _task_identity(self) -> dict[str, Any]:
         # `rounds` is here even at its default, which would otherwise stand for the app's own.
         return {"rounds": self.config.rounds, "app's code and config": self.project.digest()}
+
+    def _untrained(self) -> Vector:
+        return self.app.initial()
+
+    def _parts(self) -> ModelParts:
+        shapes = self.app.layout.shapes
+        return ModelParts(list(map(tuple, shapes.values())), list(shapes), {})
 
     def _describe_task(self) -> str:
         return f"the app {self.project.name}"

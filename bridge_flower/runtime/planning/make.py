@@ -11,7 +11,13 @@ from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.conflicts import idle_keys, refuse_conflicts
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
-from bridge_flower.runtime.config.values import AUTO, SERVER, WORST, options_in
+from bridge_flower.runtime.config.values import (
+    AUTO,
+    ONLY_PEERS_ARE_UNLIMITED,
+    SERVER,
+    WORST,
+    options_in,
+)
 from bridge_flower.runtime.planning.adversary import (
     attacks_of,
     make_adversary,
@@ -43,6 +49,8 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
             raise ConfigError(
                 f"{spelled(key)} is for real devices: a simulation keeps in step. Leave it out."
             )
+    if config.unlimited:
+        raise ConfigError(ONLY_PEERS_ARE_UNLIMITED)
     plan = plan_without_data(config, graph).with_data()
     _ = plan.fitted
     return plan

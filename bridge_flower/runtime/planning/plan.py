@@ -1,5 +1,6 @@
 """All that a run needs: its algorithm, graph, adversary and task, and the hosts made of them."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from bridge_flower.runtime.network import Network
 from bridge_flower.runtime.planning.graph import (
     check_degrees,
 )
+from bridge_flower.runtime.planning.init_model import ModelParts, read_init_model
 from bridge_flower.runtime.planning.task import limit_rows, load_data, make_model, partition_rows
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
@@ -140,7 +142,8 @@ class Plan:
     @property
     def server(self) -> int | None:
         """On a star, the node at its centre."""
-        return self.config.nodes if self.topology.names[self.config.nodes :] == [SERVER] else None
+        config, names = self.config, self.topology.names
+        return config.nodes if [config.topology] == names[config.nodes :] == [SERVER] else None
 
     def reported(self, nodes: Iterable[int]) -> list[int]:
         """Return those of the nodes whose models are the result: the honest ones, or the server."""
@@ -149,7 +152,8 @@ class Plan:
         return [node for node in nodes if node not in self.adversary.faulty]
 
     def initial(self) -> Vector:
-        return self.task.initial()
+        """Return the parameters that every node starts from."""
+        return self._trained.copy() if self.config.init_model else self._untrained()
 
     @cached_property
     def fitted(self) -> Algorithm:
@@ -191,9 +195,16 @@ class Plan:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What decides the result. Defaults are left out, so that a new key changes nothing."""
-        usual, ignored = DEFAULTS.keys(), OPERATIONAL_KEYS | {"topology"}
+        usual, ignored = DEFAULTS.keys(), OPERATIONAL_KEYS | {"topology", "init-model"}
         keys = {k: v for k, v in self.config.keys().items() if k not in ignored and v != usual[k]}
         return identity_of(keys) | {"topology": self.topology.digest()} | self._task_identity
+
+    @property
+    def start_identity(self) -> dict[str, Any]:
+        """What a run's folder adds to the identity. Peers need not start from the same model."""
+        if not self.config.init_model:
+            return {}
+        return {"init-model": hashlib.sha256(self._trained.tobytes()).hexdigest()[:16]}
 
     @property
     def eval_every(self) -> int:
@@ -282,6 +293,19 @@ class Plan:
                 host.start(node, initial)
                 host.states[node] |= self._task_state(node)
         return host
+
+    def _untrained(self) -> Vector:
+        return self.task.initial()
+
+    @cached_property
+    def _trained(self) -> Vector:
+        return read_init_model(Path(self.config.init_model), self._untrained(), self._parts())
+
+    def _parts(self) -> ModelParts:
+        model: Any = self.task.model
+        if self.config.task:
+            return ModelParts(model.shapes, list(model.layout()), model.frozen())
+        return ModelParts(model.shapes, [], {})
 
     @cached_property
     def _honest_rows(self) -> Indices:

@@ -2,51 +2,116 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.formats import DETECTOR_KEY, VERSION_KEY
+from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.runtime.results.folder import write_tensors
 from bridge_flower.runtime.snapshot import Snapshot
 
 FORMAT = 1
-NAME = "checkpoint.safetensors"
+NAME, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+
+logger = logging.getLogger(__name__)
 
 
-def write_checkpoint(folder: Path, snapshot: Snapshot, identity: Mapping[str, Any]) -> None:
+class DamagedError(ConfigError):
+    """A folder has checkpoints, but none that can be read."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    snapshot: Snapshot
+    identity: dict[str, Any]
+    neighbours: list[str] | None
+    """The names of those that a device heard. Earlier releases did not store them."""
+
+    def adopt(self, log: logging.Logger = logger) -> None:
+        """Go on from here. If this is the previous checkpoint, it becomes the latest again."""
+        if (latest := self.path.with_name(NAME)) == self.path:
+            return
+        if latest.exists():
+            round = self.snapshot.clock.round
+            log.warning("%s is damaged. Using the one before it, of round %d.", latest, round)
+        self.path.replace(latest)
+
+
+def write_checkpoint(
+    folder: Path,
+    snapshot: Snapshot,
+    identity: Mapping[str, Any],
+    neighbours: list[str] | None = None,
+) -> None:
     arrays, run = snapshot.arrays(), json.dumps(identity)
+    if neighbours is not None:
+        arrays["neighbours"] = np.frombuffer(json.dumps(neighbours).encode(), np.uint8)
     metadata = {"format": str(FORMAT), "identity": run, "sha256": _checksum(arrays, run)}
-    write_tensors(folder / NAME, arrays, metadata)
+    write_tensors(folder / NAME, arrays, metadata, backup=folder / PREVIOUS)
 
 
 def read_checkpoint(folder: Path, identity: Mapping[str, Any]) -> Snapshot | None:
-    """Return the folder's snapshot, if it has one. It is checked whole before any of it is used."""
-    path = folder / NAME
-    if not path.exists():
+    """Return the snapshot from which a run goes on, if its folder has one."""
+    if (checkpoint := find_checkpoint(folder)) is None:
         return None
-    damaged = ConfigError(f"{path} is damaged. Restore it, or delete it to start from round 0.")
+    check_same_run(checkpoint.path, extended(checkpoint.identity, identity), identity)
+    checkpoint.adopt()
+    return checkpoint.snapshot
+
+
+def find_checkpoint(folder: Path) -> Checkpoint | None:
+    """Return the latest checkpoint that is whole. Nothing is changed."""
+    paths = [folder / name for name in (NAME, PREVIOUS) if (folder / name).exists()]
+    for checkpoint in filter(None, map(_read, paths)):
+        return checkpoint
+    if paths:
+        raise DamagedError(
+            f"{paths[0]} is damaged{', and so is the one before it' * (len(paths) - 1)}. Restore "
+            "it, or delete the checkpoints to start from round 0."
+        )
+    return None
+
+
+def _read(path: Path) -> Checkpoint | None:
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         version, run, checksum = int(metadata["format"]), metadata["identity"], metadata["sha256"]
     except (SafetensorError, OSError, KeyError, TypeError, ValueError):
-        raise damaged from None
+        return None
     if version > FORMAT:
         raise ConfigError(f"{path} has format {version}, which is newer. Upgrade bridge-flower.")
     if checksum != _checksum(arrays, run):
-        raise damaged
-    check_same_run(path, json.loads(run), identity)
-    return Snapshot.of(arrays)
+        return None
+    neighbours = json.loads(arrays["neighbours"].tobytes()) if "neighbours" in arrays else None
+    return Checkpoint(path, Snapshot.of(arrays), json.loads(run), neighbours)
+
+
+def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored identity with the `rounds` that are wanted, if those are more."""
+    was, now = (keys.get("rounds", DEFAULTS.rounds) for keys in (stored, wanted))
+    if not (isinstance(was, int) and isinstance(now, int) and now > was):
+        return dict(stored)
+    others = {key: value for key, value in stored.items() if key != "rounds"}
+    return others | ({"rounds": now} if "rounds" in wanted else {})
+
+
+def differing_keys(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**wanted, **stored} if stored.get(key) != wanted.get(key)]
 
 
 def check_same_run(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    differing = [key for key in {**wanted, **stored} if stored.get(key) != wanted.get(key)]
+    differing = differing_keys(stored, wanted)
     if differing[:1] == [VERSION_KEY]:
         was, now = ("robust", "robust-v1") if VERSION_KEY in stored else ("robust-v1", "robust")
         rule = "Robust" if VERSION_KEY in stored else "RobustV1"

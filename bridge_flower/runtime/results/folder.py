@@ -1,12 +1,11 @@
 """The folder that a run leaves behind."""
 
-import csv
 import fcntl
 import itertools
 import json
 import os
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -16,7 +15,7 @@ import tomli_w
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, Vector, read_toml
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.reading import GRAPH
 from bridge_flower.runtime.planning.plan import Plan
@@ -27,7 +26,10 @@ FORMAT = 1
 """The version of the folder: of its summary, its metrics and its models."""
 
 LOG, MODELS = "flower.log", "models.safetensors"
+CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
 APP_METRICS = "app_metrics.jsonl"
+COLUMNS = [field.name for field in fields(Row)]
+_KINDS: list[Any] = [field.type for field in fields(Row)]
 _LOCK_TRIES = 30
 
 
@@ -71,17 +73,31 @@ class RunFolder:
 
     def begin(self, plan: Plan) -> None:
         """Claim the folder, and write what it takes to repeat the run."""
+        with self._open(CONFIG, "xb") as file:
+            tomli_w.dump(self._keys_with_graph(plan), file)
+
+    def rewrite_config(self, plan: Plan) -> None:
+        """Write the keys and the graph with which a run goes on."""
+        keys = self._keys_with_graph(plan)
+        with suppress(ConfigError, KeyError):
+            # A peer tells by this file that its run began before some names changed their meaning.
+            if (stored := read_toml(self.path / CONFIG))["format"] == 1:
+                keys |= {key: stored[key] for key in ("format", "algorithm", "detect")}
+        write_whole(self.path / CONFIG, tomli_w.dumps(keys).encode())
+
+    def _keys_with_graph(self, plan: Plan) -> dict[str, Any]:
+        """Write the user's own graph, if any, and return the keys that go with it."""
         # With `out` left empty, running this config again makes a folder of its own.
         keys = plan.config.keys() | {"out": "", "resume": ""}
         if plan.own_graph:
-            keys["topology"] = str(self.path / GRAPH)
-            write_graph(plan.topology, self.path / GRAPH, plan.config.directed)
-        with self._open("config.toml", "xb") as file:
-            tomli_w.dump(keys, file)
+            keys |= {"topology": str(self.path / GRAPH), "nodes": len(plan.topology)}
+            with _replacing(self.path / GRAPH) as draft:
+                write_graph(plan.topology, draft, plan.config.directed)
+        return keys
 
     def lock(self) -> BinaryIO:
         """Keep other processes from writing here, for as long as the returned file is open."""
-        file = self._open("metrics.csv", "ab")
+        file = self._open(METRICS, "ab")
         for _ in range(_LOCK_TRIES):  # a run that was just killed needs a moment to go
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,10 +109,10 @@ class RunFolder:
     def rewind(self, round: int) -> list[Row]:
         """Keep the rows up to a round, and return them."""
         kept = [row for row in self.rows() if row.round <= round]
-        lines = (self.path / "metrics.csv").read_bytes().splitlines(keepends=True)
-        os.truncate(self.path / "metrics.csv", sum(map(len, lines[: 1 + len(kept)])) * bool(kept))
+        lines = (self.path / METRICS).read_bytes().splitlines(keepends=True)
+        os.truncate(self.path / METRICS, sum(map(len, lines[: 1 + len(kept)])) * bool(kept))
         if not kept:
-            self._append([field.name for field in fields(Row)])
+            self._append(COLUMNS)
         if (self.path / APP_METRICS).exists():
             stored = self.app_metrics()
             text = "".join(json.dumps(line) + "\n" for line in stored if line["round"] <= round)
@@ -120,20 +136,16 @@ class RunFolder:
 
     def rows(self, skip: int = 0) -> list[Row]:
         """Return the rows so far. Another process may be adding to them."""
-        path = self.path / "metrics.csv"
+        path = self.path / METRICS
         complete = path.read_text().split("\n")[1 + skip : -1] if path.exists() else []
-        kinds: list[Any] = [field.type for field in fields(Row)]
         try:
-            return [
-                Row(*(kind(text) for kind, text in zip(kinds, line, strict=True)))
-                for line in csv.reader(complete)
-            ]
+            return list(map(row_in, complete))
         except ValueError:
             raise ConfigError(f"{path} is not as the run wrote it. Restore it.") from None
 
     def sync_metrics(self) -> None:
         """Put the metrics on the disk, which no checkpoint or summary after them may outlive."""
-        for path in filter(Path.exists, (self.path / "metrics.csv", self.path / APP_METRICS)):
+        for path in filter(Path.exists, (self.path / METRICS, self.path / APP_METRICS)):
             with path.open("ab") as file:
                 os.fsync(file.fileno())
 
@@ -142,7 +154,7 @@ class RunFolder:
         write_tensors(self.path / MODELS, tensors, {"format": str(FORMAT)})
 
     def summary(self) -> dict[str, Any]:
-        path = self.path / "summary.json"
+        path = self.path / SUMMARY
         try:
             return dict(json.loads(path.read_text())) if path.exists() else {}
         except (TypeError, ValueError):
@@ -158,11 +170,13 @@ class RunFolder:
         return self.summary().get("status") in ("completed", "diverged")
 
     def update_summary(self, **entries: Any) -> None:
-        summary = {"format": FORMAT} | self.summary() | entries
+        summary = self.summary() | entries
         if summary.get("message", "") is None:
             del summary["message"]
-        text = json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n"
-        write_whole(self.path / "summary.json", text.encode())
+        self.write_summary(summary)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_whole(self.path / SUMMARY, summary_bytes(summary))
 
     def _open(self, name: str, mode: Literal["ab", "xb"]) -> BinaryIO:
         try:
@@ -172,9 +186,23 @@ class RunFolder:
         except OSError as error:
             raise _unwritable(error) from None
 
-    def _append(self, values: tuple[object, ...] | list[str]) -> None:
-        with (self.path / "metrics.csv").open("a", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerow(values)
+    def _append(self, values: Iterable[object]) -> None:
+        with (self.path / METRICS).open("ab") as file:
+            file.write(csv_line(values))
+
+
+def csv_line(values: Iterable[object]) -> bytes:
+    return (",".join(map(str, values)) + "\n").encode()
+
+
+def row_in(line: str) -> Row:
+    """Read a line of `metrics.csv`. One that is not a row is a ValueError."""
+    return Row(*(kind(text.strip('"')) for kind, text in zip(_KINDS, line.split(","), strict=True)))
+
+
+def summary_bytes(summary: Mapping[str, Any]) -> bytes:
+    text = json.dumps({"format": FORMAT, **summary}, indent=2, allow_nan=False, default=str)
+    return f"{text}\n".encode()
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -182,9 +210,11 @@ def write_whole(path: Path, data: bytes) -> None:
         draft.write_bytes(data)
 
 
-def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
+def write_tensors(
+    path: Path, tensors: dict[str, Any], metadata: dict[str, str], backup: Path | None = None
+) -> None:
     """Write straight from the arrays, which may be a good part of the machine's memory."""
-    with _replacing(path) as draft:
+    with _replacing(path, backup) as draft:
         draft.touch()
         usual = draft.stat().st_mode
         try:
@@ -195,13 +225,26 @@ def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str])
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Replace a file so that even a power cut leaves either the old one or the new."""
+def _replacing(path: Path, backup: Path | None = None) -> Iterator[Path]:
+    """Replace a file so that even a power cut leaves either the old one or the new.
+
+    The old one becomes the `backup`. The backup before it goes first, so that the disk never holds
+    more than two copies.
+    """
     draft = path.with_name(f"{path.name}.part")
-    yield draft
-    with draft.open("ab") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        if backup and path.exists():
+            backup.unlink(missing_ok=True)
+        yield draft
+        with draft.open("ab") as file:
+            os.fsync(file.fileno())
+        if backup and path.exists():
+            path.replace(backup)
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def _new_folder(parent: Path, label: str) -> Path:

@@ -16,6 +16,7 @@ from bridge_flower.runtime.snapshot import Snapshot
 
 DEVICE_CHECKPOINT_SECONDS = 60.0
 """A device's rounds may be few and long, so it also checkpoints by the clock."""
+UNLIMITED_EVALUATION_SECONDS = 60.0
 
 
 class Checkpointable(Protocol):
@@ -35,12 +36,20 @@ class Intervals:
 
     rounds: int
     evaluation: int = 1
+    """0 evaluates whenever the round has doubled, and otherwise by the clock."""
     checkpoint: int = 0
     """0 writes no checkpoint."""
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        return cls(plan.config.rounds, plan.eval_every, plan.config.checkpoint_every)
+        config = plan.config
+        if not config.unlimited:
+            return cls(config.rounds, plan.eval_every, config.checkpoint_every)
+        # Fast rounds would wear a disk out over months, so the default is by the clock alone.
+        asked = "checkpoint_every" in config.model_fields_set
+        return cls(
+            config.rounds, config.eval_every, config.checkpoint_every if asked else config.rounds
+        )
 
     def next_due(self, round: int) -> int:
         """Return the first round after this one that has an evaluation or a checkpoint."""
@@ -70,7 +79,7 @@ class Recorder(Generic[H]):
         self.progress: Mapping[str, Any] = {}
         """The latest figures, for whoever follows the run from another machine."""
         self._evaluated_round, self._saved_round = -1, 0
-        self._saved_at = time.monotonic()
+        self._evaluated_at = self._saved_at = time.monotonic()
 
     @contextmanager
     def recording(self, host: H) -> Iterator[None]:
@@ -104,11 +113,9 @@ class Recorder(Generic[H]):
     def record(self, host: H, received: Mapping[int, Packet]) -> None:
         """Evaluate and checkpoint as is due, after the exchange in which a host got `received`."""
         round, every = host.clock.round, self.intervals
-        # A device that catches up with its neighbours may jump past the round that was due.
-        due = min(every.rounds, _next_multiple(self._evaluated_round, every.evaluation))
-        if self._evaluated_round < due <= round:
+        if self._evaluation_is_due(round):
             self._evaluate(host)
-            self._evaluated_round = round
+            self._evaluated_round, self._evaluated_at = round, time.monotonic()
         seconds = DEVICE_CHECKPOINT_SECONDS if self.on_device else math.inf
         if every.checkpoint and (
             round >= _next_multiple(self._saved_round, every.checkpoint)
@@ -131,6 +138,14 @@ class Recorder(Generic[H]):
 
     def _begin(self, folder: RunFolder, checkpointed_round: int) -> None:
         """Take up what the folder holds until its checkpoint, whose round is -1 if it has none."""
+
+    def _evaluation_is_due(self, round: int) -> bool:
+        every, last = self.intervals, self._evaluated_round
+        if not every.evaluation:
+            overdue = time.monotonic() > self._evaluated_at + UNLIMITED_EVALUATION_SECONDS
+            return round > last and (round >= 2 * last or overdue)
+        # A device that catches up with its neighbours may jump past the round that was due.
+        return last < min(every.rounds, _next_multiple(last, every.evaluation)) <= round
 
     def _evaluate(self, host: H) -> None:
         pass

@@ -1,16 +1,16 @@
 """One account of a run, from what each device says of itself. Any b of them may be Byzantine."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, fields
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
 from bridge_flower.common import Vector
+from bridge_flower.runtime.results.folder import COLUMNS
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.snapshot import TALLIES
 
-COLUMNS = [field.name for field in fields(Row)]
 _LARGEST_COUNT = 2.0**62
 _SIGNED, _LEAST_SIGNED = ("loss", "accuracy", "accuracy_min"), -1e300
 

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.gpu import download
+from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.checkpoint import check_same_run
+from bridge_flower.runtime.results.checkpoint import PREVIOUS, check_same_run, extended
 from bridge_flower.runtime.results.findings import findings
-from bridge_flower.runtime.results.folder import Result, RunFolder
+from bridge_flower.runtime.results.folder import CONFIG, Result, RunFolder
 from bridge_flower.runtime.results.metrics import Report, Row, app_metrics, combine, measure
 from bridge_flower.runtime.results.outcome import diverged, outcome_of
 from bridge_flower.runtime.results.plot import draw_curves
@@ -37,10 +39,7 @@ class RunRecorder(Recorder[H]):
         self.plan, self.folder, self._watch = plan, folder, watch
         self.rows: list[Row] = []
         self._started = 0.0
-        if folder.finished:
-            raise ConfigError(f"The run in {folder.path} has ended. A new one needs another out.")
-        if stored := folder.summary().get("identity"):
-            check_same_run(folder.path, stored, self._identity)
+        self._check_folder()
 
     def record(self, host: H, received: Mapping[int, Packet]) -> None:
         self._started = self._started or time.perf_counter()  # so start-up is not timed
@@ -55,32 +54,65 @@ class RunRecorder(Recorder[H]):
             outcome["seconds"] = time.perf_counter() - self._started
         models = self._models(host)
         outcome |= self._findings(host, models)
-        names = self.plan.topology.names
-        named: dict[Hashable, Vector] = {names[node]: w for node, w in sorted(models.items())}
+        named = self._named(models)
         if not self.folder.brief:
             self.folder.write_models(named)
-            try:
-                draw_curves(self.plan, self.rows, self.folder.path / "curves.png")
-            except Exception as error:  # the training is done, and metrics.csv has the figures
-                outcome["warnings"].append(f"curves.png could not be drawn: {error!r:.200}.")
+            outcome["warnings"] += self._draw()
         self.folder.sync_metrics()
         self.folder.update_summary(**outcome)
+        if outcome["status"] == "completed":
+            with suppress(OSError):
+                (self.folder.path / PREVIOUS).unlink()
         self.result = Result(self.folder.summary(), named, self.folder.path)
 
+    def _check_folder(self) -> None:
+        """Refuse a folder in which this run cannot go on."""
+        folder = self.folder
+        if self.plan.config.unlimited:
+            raise ConfigError(ONLY_PEERS_ARE_UNLIMITED)
+        if folder.finished:
+            raise ConfigError(f"The run in {folder.path} has ended. A new one needs another out.")
+        if stored := folder.summary().get("identity"):
+            check_same_run(folder.path, stored, self._identity)
+
     def _begin(self, folder: RunFolder, checkpointed_round: int) -> None:
-        plan, names = self.plan, self.plan.topology.names
-        if not (folder.path / "config.toml").exists():
-            folder.begin(plan)
-        self.rows = folder.rewind(checkpointed_round)
+        if not (folder.path / CONFIG).exists():
+            folder.begin(self.plan)
+        self._rewind(checkpointed_round)
+        folder.update_summary(**self._heading())
+
+    def _rewind(self, round: int) -> None:
+        self.rows = self.folder.rewind(round)
         self._evaluated_round = self.rows[-1].round if self.rows else -1
-        folder.update_summary(
-            version=version("bridge-flower"),
-            algorithm=plan.config.algorithm,
-            nodes=plan.config.nodes,
-            byzantine=[names[node] for node in sorted(plan.adversary.faulty)],
-            warnings=plan.warnings,
-            identity=self._identity,
-        )
+
+    def _heading(self) -> dict[str, Any]:
+        """Return the entries that a summary has from the start."""
+        plan, names = self.plan, self.plan.topology.names
+        return {
+            "version": version("bridge-flower"),
+            "algorithm": plan.config.algorithm,
+            "nodes": plan.config.nodes,
+            "byzantine": [names[node] for node in sorted(plan.adversary.faulty)],
+            "warnings": plan.warnings,
+            "identity": self._identity,
+        }
+
+    def _named(self, models: Mapping[int, Vector]) -> dict[Hashable, Vector]:
+        return {self.plan.topology.names[node]: w for node, w in sorted(models.items())}
+
+    def _draw(self) -> list[str]:
+        """Draw the curves, and return any warning."""
+        path = self.folder.path / "curves.png"
+        try:
+            draw_curves(self.plan, self._all_rows(), path)
+        except Exception as error:  # the training is done, and metrics.csv has the figures
+            with suppress(OSError):
+                path.unlink()
+            return [f"curves.png could not be drawn: {error!r:.200}."]
+        return []
+
+    def _all_rows(self) -> list[Row]:
+        return self.rows
 
     def _evaluate(self, host: H) -> None:
         self.rows.append(row := self._row(host))
@@ -95,8 +127,11 @@ class RunRecorder(Recorder[H]):
     def _findings(self, host: H, models: Mapping[int, Vector]) -> dict[str, Any]:
         """Return the entries of the summary that need the task, and save what its models need."""
         if not self.folder.brief:
-            write_module(self.plan, models, host.snapshot, self.folder.path)
+            self._write_module(host, models)
         return findings(self.plan, models, host.snapshot) | self.plan.legend
+
+    def _write_module(self, host: H, models: Mapping[int, Vector]) -> None:
+        write_module(self.plan, models, host.snapshot, self.folder.path)
 
     def _row(self, host: H) -> Row:
         raise NotImplementedError
@@ -107,6 +142,23 @@ class RunRecorder(Recorder[H]):
 
 class SimulationRecorder(RunRecorder[H]):
     """Makes each row from the reports of hosts that can be trusted."""
+
+    def _check_folder(self) -> None:
+        self._identity = {**self._identity, **self.plan.start_identity}
+        summary = self.folder.summary()
+        stored = summary.get("identity", {})
+        longer = extended(stored, self._identity)
+        self._is_extended = bool(stored) and longer != stored and summary["status"] != "diverged"
+        if self._is_extended:
+            check_same_run(self.folder.path, longer, self._identity)
+        else:
+            super()._check_folder()
+
+    def _begin(self, folder: RunFolder, checkpointed_round: int) -> None:
+        if self._is_extended:
+            folder.rewrite_config(self.plan)
+            folder.write_summary({"status": "running"} | self._heading())  # without the outcome
+        super()._begin(folder, checkpointed_round)
 
     def _row(self, host: H) -> Row:
         reports = self._reports(host)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.runtime.planning.init_model import in_node_order
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import MODELS, write_whole
 from bridge_flower.runtime.snapshot import Snapshot
@@ -44,7 +45,7 @@ def load_model(
     """Put a node's model from a run's folder into a torch module, and return it ready to predict.
 
     Args:
-        run: The folder of a finished run.
+        run: The folder of a finished run, or of a device that has stopped or is running.
         module: A new instance of the module that the run trained.
         node: The node whose model to load. The default is the first honest node, or the server.
         consensus: Load the coordinate-wise median of all the honest nodes' models instead. What is
@@ -60,7 +61,7 @@ def load_model(
         raise ConfigError("load_model takes either a node or consensus=True. Leave one out.")
     folder = Path(run).expanduser()
     with _opened(folder / MODELS) as file:
-        names = sorted(file.keys(), key=lambda name: (not name.isdecimal(), name.zfill(20)))
+        names = in_node_order(file.keys())
         if (node := names[0] if node is None and names else str(node)) not in names:
             raise ConfigError(f"{folder} has no model of node {node}. It has {names!s:.200}.")
         w = (

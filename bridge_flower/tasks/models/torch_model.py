@@ -90,6 +90,11 @@ class TorchModel:
         """Return the name and shape of each parameter of the vector, in order."""
         return {name: list(parameter.shape) for name, parameter in self._trained.items()}
 
+    def frozen(self) -> dict[str, Any]:
+        """Return the parameters that no step changes."""
+        named = self._module.named_parameters()
+        return {name: p.numpy(force=True) for name, p in named if not p.requires_grad}
+
     def untrained(self, w: Vector) -> dict[str, Any]:
         """Return the rest of the module's state: its frozen parameters and its buffers."""
         with self._on_device_of(w, self._seed), torch.no_grad():

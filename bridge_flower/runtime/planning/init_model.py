@@ -1,0 +1,96 @@
+"""A trained model from a file, as the flat vector that a run starts from."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from bridge_flower.common import ConfigError, Vector
+
+_IN_A_FOLDER = ("models.safetensors", "model.safetensors")
+
+
+class ModelParts(NamedTuple):
+    """What a file must match."""
+
+    shapes: Sequence[tuple[int, ...]]
+    """Those of the arrays in the vector, in order."""
+    names: Sequence[str]
+    """Their names. A built-in model has none."""
+    frozen: Mapping[str, Any]
+    """The parameters that are not in the vector, and so cannot be set."""
+
+
+def read_init_model(path: Path, like: Vector, parts: ModelParts) -> Vector:
+    """Read a run's first model, or a module's arrays, as a vector of the type of `like`."""
+    if path.is_dir():
+        path = next(filter(Path.exists, map(path.joinpath, _IN_A_FOLDER)), path / _IN_A_FOLDER[0])
+    try:
+        with safe_open(path, "numpy") as file:
+            w = _vector(file, parts, like.size)
+    except FileNotFoundError:
+        raise ConfigError(f"init-model: there is no file {path}. Correct the path.") from None
+    except ConfigError as error:
+        raise ConfigError(f"init-model: {path} {error}") from None
+    except (OSError, SafetensorError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            f"init-model: cannot read {path} ({error}). Give a run's folder, or a file of float32 "
+            "weights from safetensors.torch.save_model(module, FILE)."
+        ) from None
+    with np.errstate(over="ignore"):
+        w = w.astype(like.dtype)
+    if not np.isfinite(w).all():
+        raise ConfigError(f"init-model: {path} holds NaN or infinity. Give another model.")
+    return w
+
+
+def in_node_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (not name.isdecimal(), name.zfill(20)))
+
+
+def _vector(file: Any, parts: ModelParts, size: int) -> Vector:
+    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    about = file.metadata() or {}
+    if "sha256" in about or "layout" in about or not shapes:
+        raise ConfigError("holds no model. Give the run's folder, or its models.safetensors.")
+    by_name = parts.names and [shapes.get(name) for name in parts.names] == list(parts.shapes)
+    flat = len(set(shapes.values())) == 1 and all(len(shape) == 1 for shape in shapes.values())
+    if flat and not by_name:  # a vector for each node
+        w: Vector = file.get_tensor(in_node_order(shapes)[0])
+        if w.size != size:
+            raise ConfigError(
+                f"has {w.size:,} parameters, and this run's model has {size:,}. Use the model and "
+                "the shape of data that it was trained with."
+            )
+        return w
+    names = parts.names
+    if all(map(str.isdecimal, names)):  # there are no names to go by
+        names = sorted(shapes, key=_layer_order)
+        if len(names) != len(parts.shapes):
+            raise ConfigError(
+                f"has {len(names)} arrays, and this run's model has {len(parts.shapes)}, of shapes "
+                f"{list(map(list, parts.shapes))!s:.200}. Give weights of the same model."
+            )
+    for name, shape in zip(names, parts.shapes, strict=True):
+        if shapes.get(name) != tuple(shape):
+            has = f"{name} of shape {list(shapes[name])}" if name in shapes else f"no {name}"
+            raise ConfigError(
+                f"has {has}, where this run's model needs shape {list(shape)}. Give weights of "
+                "the same model."
+            )
+    for name in parts.frozen.keys() & shapes.keys():
+        if not np.array_equal(file.get_tensor(name), parts.frozen[name]):
+            raise ConfigError(
+                f"has other values for {name}, which is frozen, and so cannot be set from here. "
+                "Load the frozen weights in the task's own code."
+            )
+    return np.concatenate([file.get_tensor(name).ravel() for name in names])
+
+
+def _layer_order(name: str) -> tuple[str, bool]:
+    """A file keeps no order. Layers go by their names and numbers, with each bias last."""
+    layer = re.sub(r"(weight|bias)$", "", name)
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), layer), name.endswith("bias")
