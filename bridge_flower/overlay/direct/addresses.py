@@ -43,8 +43,8 @@ def _look_up(host: str) -> list[str]:
     except UnicodeError:  # such as an empty label
         raise socket.gaierror(socket.EAI_NONAME, "It is not a host name") from None
     # A link-local IPv6 address needs the number of its interface.
-    scoped = {(at[0], at[-1] if family == socket.AF_INET6 else 0) for family, *_, at in found}
-    return sorted(f"{ip}%{scope}" if scope else str(ip) for ip, scope in scoped)
+    scoped = {(str(at[0]), at[-1] if family == socket.AF_INET6 else 0) for family, *_, at in found}
+    return sorted(f"{ip}%{scope!s}" if scope else ip for ip, scope in scoped)
 
 
 def _is_ip(host: str) -> bool:
