@@ -4,7 +4,6 @@ import itertools
 import threading
 import time
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -12,85 +11,24 @@ import grpc
 import networkx as nx
 import numpy as np
 import pytest
-from processes import free_ports, wait_for
+from direct_network import RUN, SIZE, FakeHost, Network
+from processes import wait_for
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.overlay.authority import Authority
 from bridge_flower.overlay.direct import wire
 from bridge_flower.overlay.direct.link import Link
-from bridge_flower.overlay.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
+from bridge_flower.overlay.direct.overlay import LostError, Stopped
 from bridge_flower.overlay.direct.stopper import Stopper
-from bridge_flower.overlay.direct.transport import call, dial, serve
+from bridge_flower.overlay.direct.transport import call, dial
 from bridge_flower.overlay.direct.watcher import Watcher
-from bridge_flower.overlay.direct.wiring import WaitPolicy, run_id, wire_up
+from bridge_flower.overlay.direct.wiring import run_id
 from bridge_flower.overlay.identity import tls_name
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
-from bridge_flower.topology.graph import Topology
-
-RUN = run_id("test")
-SIZE = 1000
-
-
-class FakeHost:
-    """A host that sends (its node, its round, ...), and notes what it hears."""
-
-    def __init__(self, node, work=lambda round: None, size=SIZE):
-        self.node, self.work, self.size = node, work, size
-        self.clock, self.heard = Clock(), {}
-
-    def send(self):
-        return {self.node: np.resize(np.float32([self.node, self.clock.round]), self.size)}
-
-    def step(self, remote):
-        self.heard[self.clock.round] = {
-            sender: int(w[1]) for sender, w in remote.items() if w is not None
-        }
-        self.work(self.clock.round)
-        self.clock = Clock(self.clock.round + 1)
-
-
-class Network:
-    def __init__(self, graph, stack, rounds=20, **policy):
-        self.stack, self.rounds, self.authority = stack, rounds, Authority.new()
-        self.addresses = [f"127.0.0.1:{port}" for port in free_ports(len(graph))]
-        # So long that a test which waited them out in every round would never end.
-        policy = replace(WaitPolicy(1, 30, 30, 60, 0, lockstep=False), **policy)
-        placement = [[node] for node in range(len(graph))]
-        self.wirings = wire_up("test", Topology.of(graph), placement, self.addresses, policy)
-        self.pool = stack.enter_context(ThreadPoolExecutor(len(graph) + 4))
-
-    def open(self, node, size=SIZE, progress=dict):
-        endpoint = Endpoint(self.addresses[node], self.authority.node(str(node)))
-        return DirectOverlay(self.wirings[node], endpoint, 4 * size, self.rounds, progress)
-
-    def start(self, node, host, joined=False):
-        def train():
-            overlay = self.open(node, host.send()[node].size)
-            if joined:
-                overlay.join = lambda host: None
-            run_rounds(host, overlay, Recorder(Intervals(self.rounds)))
-            return host
-
-        return self.pool.submit(train)
-
-    def train(self, nodes, **options):
-        futures = [self.start(node, FakeHost(node), **options) for node in nodes]
-        return [future.result(120) for future in futures]
-
-    def impersonate(self, node, fetch, credentials=None):
-        """Answer at a node's address with a hostile `fetch`."""
-        credentials = credentials or self.authority.node(str(node))
-        self.stack.callback(
-            serve(self.addresses[node], credentials, {"Fetch": fetch}, 9).stop, None
-        )
-
-    def ask(self, node, credentials, request, claim="1", method="Fetch"):
-        with dial(self.addresses[node], tls_name(str(node)), credentials) as channel:
-            return next(call(channel, method, iter([request]), tls_name(claim), timeout=30))
 
 
 @pytest.fixture

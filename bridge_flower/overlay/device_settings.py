@@ -43,8 +43,11 @@ class DeviceSettings:
     def endpoint(self) -> Endpoint:
         if not self.address:
             raise ConfigError("overlay=direct needs address='host:port' in the node config.")
-        certs = certs_folder(self.certs, self.insecure, True, Path(self.out or "runs").expanduser())
+        certs = self.certs_folder()
         return Endpoint(self.listen_for(self.address), certs.credentials if certs else None, certs)
+
+    def certs_folder(self) -> CertsFolder | None:
+        return certs_folder(self.certs, self.insecure, True, Path(self.out or "runs").expanduser())
 
     def listen_for(self, address: str) -> str:
         if self.listen:

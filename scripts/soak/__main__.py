@@ -24,7 +24,12 @@ from testbed import COMMAND, SoakError, Testbed, address_of
 EVENTS = ("add", "kill", "pause", "partition", "fill_disk", "rotate", "remove")
 CONVERGED = 80
 """The round from which accuracy may no longer fall."""
-LIMITS = {"fall_points": 3, "newcomer_gap_points": 2, "revocation_rounds": 3, "memory_growth_mb": 10}
+LIMITS = {
+    "fall_points": 3,
+    "newcomer_gap_points": 2,
+    "revocation_rounds": 3,
+    "memory_growth_mb": 10,
+}
 _INSIDE = "BRIDGE_FLOWER_SOAK"
 _UNSHARE = "unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc"
 
@@ -76,7 +81,9 @@ def soak(minutes: float, seed: int, algorithm: str) -> dict[str, object]:
         "fall_points": 100 * max(map(greatest_fall, curves.values())),
         "newcomer_gap_points": 100 * max(newcomer_gap(node, curves) for node in events.newcomers),
         "revocation_rounds": max(events.revocation_rounds),
-        "memory_growth_mb": max(end - start for start, end in zip(settled, memory[-1], strict=True)),
+        "memory_growth_mb": max(
+            end - start for start, end in zip(settled, memory[-1], strict=True)
+        ),
     }
 
 

@@ -34,6 +34,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64
 _TIME_TO_START = 10.0
 """Seconds after which a neighbour that has never been reached is named in the log."""
+_NO_ANSWER, _LATE = "it has not answered", "it is late, and still in round"
+_USUAL_AT_START = UNREACHABLE, SILENT, _NO_ANSWER, _LATE
 _MOST_SKEW = 300.0
 _LEAST_SLOW = 0.25
 """Seconds on the wire below which a late packet is not blamed on the link."""
@@ -71,7 +73,7 @@ class Link:
         self._packets: dict[int, Packet] = {}
         self._idle_for = 2  # exchanges since it answered; until it is dialled, too many
         self._misses = self._ignored_for = 0
-        self._made_at = self._held_at = time.monotonic()
+        self._made_at = self._held_at = self._greeted_at = time.monotonic()
         self._reported = False
         self.greeter = Greeter(
             self.route, tls_name(own.name), neighbour.name, own.signed, self._troubled, self._learn
@@ -89,7 +91,7 @@ class Link:
     def connect(self) -> None:
         if not self.neighbour.address:  # it could not prove who it is, or it was removed
             return
-        self._idle_for, self.problem = 0, "it has not answered"
+        self._idle_for, self.problem = 0, _NO_ANSWER
         threading.Thread(target=self._keep_fetching, daemon=True).start()
         if not self._own.policy.lockstep:
             self.greeter.start()
@@ -126,18 +128,24 @@ class Link:
     @property
     def reason(self) -> str:
         """Why the neighbour is not heard, as well as that is known."""
-        if self.problem.endswith(OTHER_RUN) and self.greeting:
-            return self.greeting.differences(self._own.settings) or self.problem
-        if self.problem and self.problem not in (UNREACHABLE, "it has not answered"):
+        if self.greeting and self.greeting.run != self._own.run.hex():
+            return self.greeting.differences(self._own.settings) or OTHER_RUN
+        if self.problem and self.problem not in (UNREACHABLE, _NO_ANSWER):
             return self.problem
         if self.greeter.problem:
             return self.greeter.problem
         patience = max(self._own.policy.round_grace, _LEAST_SLOW)
         if slow := self.speed.complaint(self._limit, patience):
             return slow
-        if self.greeting and self.greeting.round < self._now.round:
-            return f"it is late: it was last in round {self.greeting.round}"
+        if self.problem != UNREACHABLE and (round := self.round_said_since(self._held_at)):
+            return f"{_LATE} {round}" if round < self._now.round else SILENT
         return self.problem or SILENT
+
+    def round_said_since(self, moment: float) -> int | None:
+        """Return the round in its last greeting, unless that is older, or from another run."""
+        greeting = self.greeting
+        current = greeting and self._greeted_at > moment and greeting.run == self._own.run.hex()
+        return greeting.round if greeting and current else None
 
     def end_exchange(self) -> None:
         """Each time that a neighbour misses its grace, it goes without for twice as long."""
@@ -234,7 +242,7 @@ class Link:
         with self._changed:
             if greeting:
                 self._take(greeting, asked_at)
-            self.greeting = greeting
+            self.greeting, self._greeted_at = greeting, asked_at
             self._changed.notify_all()
             if self.fresh or (self.heard and not self.problem and not self.greeter.problem):
                 reason = ""
@@ -244,10 +252,8 @@ class Link:
         if not reason and self._reported:
             self._reported = False
             logger.info("Node %s is heard again.", self.neighbour.name)
-        elif reason and not (starting and (reason in (UNREACHABLE, SILENT) or greeting)):
+        elif reason and not (starting and reason.startswith(_USUAL_AT_START)):
             self._report(reason)
-        elif greeting and greeting.run != self._own.run.hex():
-            self._report(greeting.differences(self._own.settings) or OTHER_RUN)
 
     def _take(self, greeting: Greeting, asked_at: float) -> None:
         if abs(skew := greeting.time - time.time()) > _MOST_SKEW:

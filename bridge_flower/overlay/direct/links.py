@@ -81,12 +81,10 @@ class Links:
         rounds = sorted((link.held.clock.round for link in self if link.held), reverse=True)
         return rounds[self._policy.faults] if len(rounds) > self._policy.faults else 0
 
-    @property
-    def greeted_round(self) -> int:
-        """The round that the neighbours say they are in, which b cannot shift; 0 if unknown."""
-        run, faults = self._own.run.hex(), self._policy.faults
-        greetings = [link.greeting for link in self if link.greeting]
-        rounds = sorted((each.round for each in greetings if each.run == run), reverse=True)
+    def round_said_since(self, moment: float) -> int:
+        """Return the round that the neighbours are in, which b cannot shift, or 0 if unknown."""
+        faults, said = self._policy.faults, [link.round_said_since(moment) for link in self]
+        rounds = sorted((round for round in said if round is not None), reverse=True)
         if not rounds or len(rounds) < min(len(self), 2 * faults + 1):
             return 0
         return rounds[min(faults, (len(rounds) - 1) // 2)]

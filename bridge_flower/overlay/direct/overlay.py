@@ -226,7 +226,7 @@ class DirectOverlay(Overlay):
                 if not self._connections.outdated:
                     self._changed.wait(min(deadline - now, _TICK) if now < deadline else _TICK)
             if not quorate and now > began + min(_TIME_TO_FOLLOW, timeout / 2):
-                self._go_back_if_ahead(host)
+                self._go_back_if_ahead(host, since=max(began, now - _TIME_TO_FOLLOW))
 
     def _may_go_on(self, waited: float) -> bool:
         """Decide what to do about a quorum that has not come in time."""
@@ -265,9 +265,9 @@ class DirectOverlay(Overlay):
                 "short",
             )
 
-    def _go_back_if_ahead(self, host: HostLike) -> None:
+    def _go_back_if_ahead(self, host: HostLike, since: float) -> None:
         """Neighbours follow only b + 1 nodes, so one that is ahead alone must come to them."""
-        round, theirs = host.clock.round, self._links.greeted_round
+        round, theirs = host.clock.round, self._links.round_said_since(since)
         if 0 < theirs < round - 1 - self._policy.staleness:
             logger.warning("Going back from round %d to the neighbours' round %d.", round, theirs)
             host.clock = Clock(theirs)

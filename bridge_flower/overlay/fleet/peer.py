@@ -1,30 +1,62 @@
-"""A peer's overlay: the direct one, with the neighbours that the newest roster gives it."""
+"""One member of a federation, from its files to its result."""
 
-import math
-from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
-from bridge_flower.algorithms.detector import opinions
-from bridge_flower.overlay.carry_over import neighbours_in
-from bridge_flower.overlay.device import DeviceRecorder
+from bridge_flower.common import ConfigError
+from bridge_flower.overlay.continuation import first_form_folder, peer_folder
+from bridge_flower.overlay.device import DeviceRecorder, warmed_up_host
 from bridge_flower.overlay.device_settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
-from bridge_flower.overlay.direct.overlay import DirectOverlay, RemovedError
-from bridge_flower.overlay.direct.wiring import Wiring
-from bridge_flower.overlay.federation_file import Federation
+from bridge_flower.overlay.direct.overlay import RemovedError
+from bridge_flower.overlay.federation_file import Federation, read_federation
+from bridge_flower.overlay.fleet.peer_overlay import EDITED, PeerOverlay
 from bridge_flower.overlay.notices import logger
+from bridge_flower.overlay.prometheus import serving_metrics
 from bridge_flower.overlay.roster import Roster
-from bridge_flower.overlay.status import PeerStatus
-from bridge_flower.runtime.host import Host
-from bridge_flower.runtime.loop import HostLike, Packets
+from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.plan import Plan
-
-_EDITED = (
-    "The nodes or edges in the federation file are not those from which roster {} has grown. "
-    "Only its revocations apply, and not the nodes and edges that it added."
-)
+from bridge_flower.runtime.results.folder import Result, RunFolder
+from bridge_flower.runtime.results.run_recorder import Watch
 
 
-def member_plan(
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    federation: Federation
+    settings: DeviceSettings
+    endpoint: Endpoint
+    plan: Plan
+    folder: RunFolder
+
+    @classmethod
+    def open(cls, file: Path, settings: DeviceSettings, node: str = "") -> Self:
+        """Check all that can be checked without the network, and load the data."""
+        certs = settings.certs_folder()
+        credentials, roster = (certs.credentials, certs.roster) if certs else (None, Roster())
+        if not (name := node or (credentials and credentials.node)):
+            raise ConfigError("With --insecure, say which node this is: --node NAME.")
+        federation = read_federation(file, lambda run: first_form_folder(settings, run, name))
+        plan = _member_plan(federation, roster, settings, name)
+        listen = settings.listen_for(federation.members(roster).addresses[name])
+        folder = peer_folder(settings, federation.run, name, plan)
+        return cls(name, federation, settings, Endpoint(listen, credentials, certs), plan, folder)
+
+    def run(self, watch: Watch = lambda row: None, stay: bool = False, metrics: str = "") -> Result:
+        """Train to the end. `metrics` is where Prometheus may scrape it meanwhile."""
+        logger.info("Node %s is starting on %s.", self.name, self.endpoint.listen)
+        host, recorder = warmed_up_host(self.plan), DeviceRecorder(self.plan, self.folder, watch)
+        overlay = PeerOverlay(self.federation, self.settings, self.endpoint, host, recorder, stay)
+        with ExitStack() as stack:
+            if metrics:
+                stack.enter_context(serving_metrics(metrics, overlay.status))
+            run_rounds(host, overlay, recorder)
+        return recorder.result
+
+
+def _member_plan(
     federation: Federation, roster: Roster, settings: DeviceSettings, name: str
 ) -> Plan:
     """Return the plan of one member, on the graph that the roster gives, with its data loaded."""
@@ -33,88 +65,10 @@ def member_plan(
     number, _ = federation.wiring(name, roster)
     plan, members = settings.own_plan(federation.plan, number), federation.members(roster)
     if federation.is_edited_since(roster):
-        plan.warnings.append(_EDITED.format(roster.version))
+        plan.warnings.append(EDITED.format(roster.version))
     if number >= plan.config.nodes and not settings.data:
         shared_with = plan.topology.names[number % plan.config.nodes]
         plan.warnings.append(f"With no --data, this node has the same samples as {shared_with}.")
     if members == federation.founders:
         return plan
     return plan.with_members(federation.topology(members))
-
-
-class PeerOverlay(DirectOverlay):
-    def __init__(
-        self,
-        federation: Federation,
-        settings: DeviceSettings,
-        endpoint: Endpoint,
-        host: Host,
-        recorder: DeviceRecorder,
-        stay: bool = False,
-    ) -> None:
-        """With `stay`, a finished peer serves its last model until it is stopped."""
-        self._federation, self._settings, self._stay = federation, settings, stay
-        self._host, self._recorder = host, recorder
-        self._opinions: Mapping[str, Mapping[str, object]] = {}
-        plan = recorder.plan
-        roster = endpoint.certs.roster if endpoint.certs else Roster()
-        _, wiring = federation.wiring(str(plan.topology.names[plan.nodes[0]]), roster)
-        super().__init__(
-            wiring,
-            endpoint,
-            host.like().nbytes,
-            plan.config.rounds,
-            lambda: recorder.progress,
-            federation.settings,
-        )
-
-    def exchange(self, host: HostLike) -> Packets:
-        self._note_opinions()
-        return super().exchange(host)
-
-    def leave(self, host: HostLike) -> None:
-        self._note_opinions()
-        super().leave(host)
-        if self._stay and self._state == "finished":
-            logger.info("Finished. Staying online for latecomers, until it is stopped.")
-            self._sleep(host, math.inf, lambda: False)
-
-    def status(self) -> PeerStatus:
-        plan, progress = self._recorder.plan, self._recorder.progress
-        status = super().status().model_dump()
-        status |= {key: progress[key] for key in ("accuracy", "loss", "storage") if key in progress}
-        status |= {"metric": plan.metric} | ({"rounds": None} if plan.config.unlimited else {})
-        for name, link in status["neighbours"].items():
-            link |= self._opinions.get(name, {})
-        return PeerStatus.model_validate(status)
-
-    def _note_opinions(self) -> None:
-        """Another thread answers the watcher, and must not read a state that is half changed."""
-        if (plan := self._recorder.plan).detector:
-            [(node, state)] = self._host.states.items()
-            judged = zip(neighbours_in(plan.topology, node), opinions(state).tolist(), strict=True)
-            self._opinions = {
-                name: {"score": score, "suspect": bool(flagged)}
-                for name, (score, flagged) in judged
-                if math.isfinite(score)
-            }
-
-    def _wiring_under(self, roster: Roster, host: HostLike) -> tuple[Wiring, str]:
-        federation, before = self._federation, self._connections.wiring
-        if federation.is_edited_since(roster):
-            self._notices.warn(_EDITED.format(roster.version))
-            return super()._wiring_under(roster, host)
-        members, (_, wiring) = federation.members(roster), federation.wiring(self._name, roster)
-        plan, topology = self._recorder.plan, federation.topology(members)
-        if (topology.names, topology.digest()) != (plan.topology.names, plan.topology.digest()):
-            self._recorder.replan(self._host, plan.with_members(topology))
-        was, now = ({each.name for each in w.neighbours} for w in (before, wiring))
-        changes = [f"gains {name}" for name in now - was] + [f"loses {name}" for name in was - now]
-        logger.info(
-            "Round %d: roster %d is in force, with %d members.%s",
-            host.clock.round,
-            roster.version,
-            len(members.present),
-            f" This node {', '.join(sorted(changes))}." * bool(changes),
-        )
-        return wiring, self._settings.listen_for(members.addresses[self._name])

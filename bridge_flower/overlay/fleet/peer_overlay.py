@@ -1,0 +1,102 @@
+"""A peer's overlay: the direct one, with the neighbours that the newest roster gives it."""
+
+import math
+from collections.abc import Mapping
+
+from bridge_flower.algorithms.detector import opinions
+from bridge_flower.overlay.carry_over import neighbours_in
+from bridge_flower.overlay.device import DeviceRecorder
+from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.direct.connections import Endpoint
+from bridge_flower.overlay.direct.overlay import DirectOverlay, RemovedError
+from bridge_flower.overlay.direct.wiring import Wiring
+from bridge_flower.overlay.federation_file import Federation
+from bridge_flower.overlay.notices import logger
+from bridge_flower.overlay.roster import Roster
+from bridge_flower.overlay.status import PeerStatus
+from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.loop import HostLike, Packets
+from bridge_flower.runtime.planning.plan import Plan
+
+EDITED = (
+    "The nodes or edges in the federation file are not those from which roster {} has grown. "
+    "Only its revocations apply, and not the nodes and edges that it added."
+)
+
+
+class PeerOverlay(DirectOverlay):
+    def __init__(
+        self,
+        federation: Federation,
+        settings: DeviceSettings,
+        endpoint: Endpoint,
+        host: Host,
+        recorder: DeviceRecorder,
+        stay: bool = False,
+    ) -> None:
+        """With `stay`, a finished peer serves its last model until it is stopped."""
+        self._federation, self._settings, self._stay = federation, settings, stay
+        self._host, self._recorder = host, recorder
+        self._opinions: Mapping[str, Mapping[str, object]] = {}
+        plan = recorder.plan
+        roster = endpoint.certs.roster if endpoint.certs else Roster()
+        _, wiring = federation.wiring(str(plan.topology.names[plan.nodes[0]]), roster)
+        super().__init__(
+            wiring,
+            endpoint,
+            host.like().nbytes,
+            plan.config.rounds,
+            lambda: recorder.progress,
+            federation.settings,
+        )
+
+    def exchange(self, host: HostLike) -> Packets:
+        self._note_opinions()
+        return super().exchange(host)
+
+    def leave(self, host: HostLike) -> None:
+        self._note_opinions()
+        super().leave(host)
+        if self._stay and self._state == "finished":
+            logger.info("Finished. Staying online for latecomers, until it is stopped.")
+            self._sleep(host, math.inf, lambda: False)
+
+    def status(self) -> PeerStatus:
+        plan, progress = self._recorder.plan, self._recorder.progress
+        status = super().status().model_dump()
+        status |= {key: progress[key] for key in ("accuracy", "loss", "storage") if key in progress}
+        status |= {"metric": plan.metric} | ({"rounds": None} if plan.config.unlimited else {})
+        for name, link in status["neighbours"].items():
+            link |= self._opinions.get(name, {})
+        return PeerStatus.model_validate(status)
+
+    def _note_opinions(self) -> None:
+        """Another thread answers the watcher, and must not read a state that is half changed."""
+        if (plan := self._recorder.plan).detector:
+            [(node, state)] = self._host.states.items()
+            judged = zip(neighbours_in(plan.topology, node), opinions(state).tolist(), strict=True)
+            self._opinions = {
+                name: {"score": score, "suspect": bool(flagged)}
+                for name, (score, flagged) in judged
+                if math.isfinite(score)
+            }
+
+    def _wiring_under(self, roster: Roster, host: HostLike) -> tuple[Wiring, str]:
+        federation, before = self._federation, self._connections.wiring
+        if federation.is_edited_since(roster):
+            self._notices.warn(EDITED.format(roster.version))
+            return super()._wiring_under(roster, host)
+        members, (_, wiring) = federation.members(roster), federation.wiring(self._name, roster)
+        plan, topology = self._recorder.plan, federation.topology(members)
+        if (topology.names, topology.digest()) != (plan.topology.names, plan.topology.digest()):
+            self._recorder.replan(self._host, plan.with_members(topology))
+        was, now = ({each.name for each in w.neighbours} for w in (before, wiring))
+        changes = [f"gains {name}" for name in now - was] + [f"loses {name}" for name in was - now]
+        logger.info(
+            "Round %d: roster %d is in force, with %d members.%s",
+            host.clock.round,
+            roster.version,
+            len(members.present),
+            f" This node {', '.join(sorted(changes))}." * bool(changes),
+        )
+        return wiring, self._settings.listen_for(members.addresses[self._name])
