@@ -13,9 +13,10 @@ from pathlib import Path
 import grpc
 import pytest
 from processes import free_ports, wait_for
+from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
-from bridge_flower import ConfigError, load_model
+from bridge_flower import ConfigError
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.cli import app
 from bridge_flower.overlay.authority import Authority, load_authority
@@ -149,7 +150,7 @@ def test_a_removed_node_is_refused_by_all_though_only_one_was_told(federation, c
     assert "1 of 1 peers" in fleet("push", "--to", "a")
 
     assert isinstance(peers.runs["f"].exception(60), RemovedError)
-    assert load_model(next(Path("runs").glob("*-node-f")))
+    assert load_file(next(Path("runs").glob("*-node-f/models.safetensors")))["f"].any()
     peers.await_hearing({"a": "cde", "b": "cde", "e": "abcd"})
     rounds = list(map(int, re.findall(r"Round (\d+): roster 1 is in force", caplog.text)))
     assert len(rounds) == 5

@@ -132,7 +132,7 @@ class Link:
             return self.greeting.differences(self._own.settings) or OTHER_RUN
         if self.problem and self.problem not in (UNREACHABLE, _NO_ANSWER):
             return self.problem
-        if self.greeter.problem:
+        if self.greeter.problem and self._greeted_at >= self._held_at:
             return self.greeter.problem
         patience = max(self._own.policy.round_grace, _LEAST_SLOW)
         if slow := self.speed.complaint(self._limit, patience):
@@ -244,11 +244,8 @@ class Link:
                 self._take(greeting, asked_at)
             self.greeting, self._greeted_at = greeting, asked_at
             self._changed.notify_all()
-            if self.fresh or (self.heard and not self.problem and not self.greeter.problem):
-                reason = ""
-            else:
-                reason = self.reason
-        starting = not self.held and time.monotonic() < self._made_at + _TIME_TO_START
+            reason = "" if self.fresh or (self.heard and not self.problem) else self.reason
+        starting = time.monotonic() < self._made_at + _TIME_TO_START
         if not reason and self._reported:
             self._reported = False
             logger.info("Node %s is heard again.", self.neighbour.name)

@@ -8,7 +8,7 @@ from bridge_flower.overlay.carry_over import neighbours_in
 from bridge_flower.overlay.device import DeviceRecorder
 from bridge_flower.overlay.device_settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
-from bridge_flower.overlay.direct.overlay import DirectOverlay, RemovedError
+from bridge_flower.overlay.direct.overlay import DirectOverlay
 from bridge_flower.overlay.direct.wiring import Wiring
 from bridge_flower.overlay.federation_file import Federation
 from bridge_flower.overlay.notices import logger
@@ -16,7 +16,6 @@ from bridge_flower.overlay.roster import Roster
 from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import HostLike, Packets
-from bridge_flower.runtime.planning.plan import Plan
 
 EDITED = (
     "The nodes or edges in the federation file are not those from which roster {} has grown. "
