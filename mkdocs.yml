@@ -10,6 +10,7 @@ nav:
   - Guides:
       - Audit your Flower app: audit.md
       - Your own model and data: own-task.md
+      - Your own data files: own-data.md
       - Your own graph: graphs.md
       - Simulate your Flower app: own-app.md
       - Add screening to your app: drop-in.md

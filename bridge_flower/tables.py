@@ -46,15 +46,16 @@ def read_text(path: Path, limit: int) -> str:
     return text
 
 
-def read_table(path: Path, limit: int) -> Iterator[Line]:
+def read_table(path: Path, limit: int, trim: bool = True) -> Iterator[Line]:
     """Yield the lines that hold anything, split at the separator that fits the file best.
 
     Titles, headers and comments are the caller's to judge. Excel's `sep=` line is left out.
+    Without `trim`, a line keeps the empty cells at its end.
     """
-    yield from split_table(read_text(path, limit), path)
+    yield from split_table(read_text(path, limit), path, trim)
 
 
-def split_table(text: str, path: Path) -> Iterator[Line]:
+def split_table(text: str, path: Path, trim: bool = True) -> Iterator[Line]:
     """As `read_table`, for the text of a file."""
     if declared := re.match(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', text):
         separator, text = declared[1], text[declared.end() :]
@@ -62,7 +63,7 @@ def split_table(text: str, path: Path) -> Iterator[Line]:
         separator = _separator(text[:_SAMPLE_SIZE])
     try:
         for line in _lines(text, separator):
-            while not line.cells[-1]:
+            while trim and not line.cells[-1]:
                 line.cells.pop()
             yield line
     except csv.Error as error:

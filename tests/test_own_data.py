@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.linear_model import LinearRegression
 
-from bridge_flower import ConfigError, simulate
+from bridge_flower import ConfigError, load_model, simulate
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.task import load_data
@@ -25,6 +27,8 @@ ROWS = [
     [3.5, 0, 0, 1, 0],
     [4, 7, 1, 0, 0],
 ]
+NUMBERS = "6,2,9,0,1\n5,1,8,1,0\n7,3,9,4,1\n5,2,8,0,0\n6,1,9,1,1\n"
+STRICT = {"missing": "refuse"}
 SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1}
 
 
@@ -97,8 +101,17 @@ def test_a_table_as_people_save_it_reads_the_same(text, encoding):
 @pytest.mark.parametrize(
     ("text", "keys", "words"),
     [
-        (TABLE.replace("-3", ""), {}, "line 3: the cell in column 'depth' is empty"),
-        (TABLE.replace("40", "n/a"), {}, "line 4: 'n/a' in column 'depth' is not a number"),
+        (TABLE.replace("-3", ""), STRICT, "line 3: the cell in column 'depth' is missing"),
+        (TABLE.replace("40", "n/a"), STRICT, "line 4: 'n/a' in column 'depth' is missing"),
+        (TABLE.replace("oak", "", 1), STRICT, "line 3: the cell in column 'kind' is missing"),
+        (TABLE.replace("40", "deep"), {}, "line 4: 'deep' in column 'depth' is not a number"),
+        (TABLE.replace("40,", ""), {}, "line 4: only 3 of 4 cells"),
+        (NUMBERS, {"label": 2}, "line 1: '6,2,9,0,1' looks like data.* header=false"),
+        (NUMBERS, {"label": 4}, "line 3: .* looks like data"),
+        (NUMBERS, {"label": ""}, "line 1: .* looks like data"),
+        (TABLE.split("\n", 1)[1], {"label": "fir"}, "line 1: .* looks like data"),
+        (NUMBERS, {"label": 5, "header": False}, "from 0 to 4, or -1"),
+        (TABLE, {"label": -1, "header": False}, "line 1: 'width' in column '0' is not a number"),
         (TABLE.replace("40", "1e99"), {}, "line 4: '1e99' in column 'depth' is too large"),
         (TABLE.replace("4,7", "4,7,7"), {}, "line 5: 5 cells"),
         (TABLE.replace("depth", "Width"), {}, "line 1: 'width' names 2 columns"),
@@ -115,6 +128,101 @@ def test_a_table_as_people_save_it_reads_the_same(text, encoding):
 def test_a_doubtful_table_is_refused_with_the_cause(text, keys, words):
     with pytest.raises(ConfigError, match=words):
         table(text, **keys)
+
+
+def test_without_a_header_columns_go_by_position_and_the_first_row_counts():
+    data = table(NUMBERS, header=False, label=2, ignore=[1, -1])
+    assert rows(data) == [[5, 0, 0], [5, 1, 0], [6, 0, 1], [6, 1, 1], [7, 4, 1]]
+    assert data.legend == {"classes": ["8", "9"], "features": ["0", "3"]}
+
+
+def test_numbers_may_name_the_columns():
+    body = TABLE.split("\n", 1)[1]
+    assert rows(table("2019,2020,colour,kind\n" + body)) == ROWS
+    assert rows(table("7,3,5,1\n" + body, label=1, header=True)) == ROWS
+    by_pandas = table("0,1,2,3\n" + body, label=3)
+    assert (rows(by_pandas), "taken for its header" in by_pandas.warnings[0]) == (ROWS, True)
+
+
+@pytest.mark.parametrize("gap", ["", " ", "NA", "?", "nan"])
+@pytest.mark.parametrize("european", [False, True])
+def test_missing_cells_get_the_training_mean_and_rows_without_a_label_go(gap, european):
+    Path("d").mkdir()
+    files = {
+        "train": f"1.5,red,a\n{gap},red,b\n4.5,{gap},a\n6,blue,b\n9,red,b\n90,blue,{gap}\n",
+        "test": f"{gap},red,b\n70,blue,a\n",
+    }
+    for name, text in files.items():
+        text = "age,colour,y\n" + text
+        Path(f"d/{name}.csv").write_text(text.translate({44: 59, 46: 44}) if european else text)
+    data = load("d", standardise=False)
+    assert data.train.inputs.tolist() == [
+        [1.5, 0, 1],
+        [5.25, 0, 1],
+        [4.5, 0.25, 0.75],
+        [6, 1, 0],
+        [9, 0, 1],
+    ]
+    assert data.test.inputs.tolist() == [[5.25, 0, 1], [70, 1, 0]]
+    assert data.legend["classes"] == ["a", "b"]
+    assert data.warnings[0].endswith("left out: 1.")
+    assert data.warnings[1].endswith("3 in all: 2 in 'age', 1 in 'colour'.")
+
+
+def test_a_word_for_a_gap_is_a_value_where_no_number_is_missing():
+    data = table(TABLE.replace("blue", "None").replace("oak", "NA"))
+    assert data.legend["features"][2:] == ["colour=None", "colour=red"]
+    assert "'NA' in" in data.warnings[0]
+
+
+@pytest.mark.parametrize("standardise", [True, False])
+def test_a_loaded_model_imputes_as_the_run_did(standardise):
+    import torch
+
+    Path("d").mkdir()
+    Path("d/train.csv").write_text("a,b,y\n" + "1,,0.5\n2,4,1.5\n3,8,2.5\n" * 2)
+    Path("d/test.csv").write_text("a,b,y\n1,5,0.5\n3,9,2.5\n")
+    with pytest.warns(UserWarning, match="2 in all: 2 in 'b'"):
+        run = simulate(dataset="d", standardise=standardise, rounds=3, **SMALL)
+    model = load_model(run.out, torch.nn.Linear(2, 1))
+    gap, mean, other = model(torch.tensor([[1, np.nan], [1, 6], [1, 0]])).ravel().tolist()
+    assert gap == mean != other
+
+
+def test_parquet_reads_as_the_same_table_in_csv_does():
+    text = TABLE.replace("-3", "").replace("1.5", "1.234").replace("2.25", "2")
+    text = text.replace("0.5", "5").replace("3.5", "3")
+    expected = table(text)
+    columns = "*, 7 as __index_level_0__"
+    duckdb.sql(f"copy (select {columns} from 't.csv') to 't[1].parquet'")
+    data = load("t[1].parquet", label="kind", standardise=False)
+    assert (rows(data), data.legend) == (rows(expected), expected.legend)
+
+    # A decimal comma in a column of text says nothing about a column of real numbers.
+    duckdb.sql("copy (select *, '0,5' as price from 't.csv') to 'u.parquet'")
+    assert rows(load("u.parquet", label="kind", standardise=False))[0][0] == pytest.approx(1.234)
+    with pytest.raises(ConfigError, match="row 2: the cell in column 'depth' is missing"):
+        load("u.parquet", label="kind", **STRICT)
+
+
+def test_bad_parquet_is_refused():
+    Path("t.parquet").write_text(TABLE)
+    with pytest.raises(ConfigError, match="as Parquet"):
+        load("t.parquet")
+    duckdb.sql(f"copy (select {'1,' * 200} 1 as y from range(250000)) to 'big.parquet'")
+    with pytest.raises(ConfigError, match="over 50,000,000 cells"):
+        load("big.parquet")
+
+
+def test_auto_converges_where_one_node_holds_an_outlier():
+    rng = np.random.default_rng(1)
+    x = rng.standard_normal((500, 3))
+    x[:, 0] = np.exp(1.5 * x[:, 0])
+    save_table("t.csv", x, x @ [0.2, 1, -1] + 0.5 * rng.standard_normal(500))
+    data = load("t.csv")
+    best = LinearRegression().fit(data.train.inputs, data.train.labels)
+    r2 = simulate(dataset="t.csv").summary["accuracy"]["min"]
+    assert r2 > best.score(data.test.inputs, data.test.labels) - 0.03
 
 
 def test_a_column_of_names_is_refused_until_it_is_ignored():

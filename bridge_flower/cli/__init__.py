@@ -19,6 +19,7 @@ from bridge_flower.cli.listing import list_
 from bridge_flower.cli.peer import peer
 from bridge_flower.cli.report import report
 from bridge_flower.cli.run import run
+from bridge_flower.cli.schema import schema
 from bridge_flower.cli.sweep import sweep
 
 app = typer.Typer(
@@ -38,6 +39,7 @@ app.command("list")(list_)
 app.command()(peer)
 app.command()(certs)
 app.add_typer(fleet, name="fleet")
+app.command()(schema)
 app.command()(bench)
 
 

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from bridge_flower.common import ConfigError, spelled
+from bridge_flower.common import ConfigError, read_toml, spelled
 from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.direct.addresses import where_to_listen
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.identity import Credentials
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.runtime.results.folder import CONFIG, RunFolder
+from bridge_flower.tasks.data.datasets import DATASETS
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class DeviceSettings:
             return checked_address(self.listen)
         return where_to_listen(checked_address(address))
 
-    def own_plan(self, plan: Plan, node: int) -> Plan:
+    def own_plan(self, plan: Plan, node: int, run: str = "") -> Plan:
         """Return a run's plan as one device sees it, with its data loaded."""
         check_fit_for_devices(plan)
         if self.data and self.data_dir:
@@ -74,7 +77,16 @@ class DeviceSettings:
         if own.regression != plan.regression:  # the server has no data to tell by
             raise ConfigError("On real devices, a regression needs problem=regression.")
         if own.task.data.test is own.task.data.train:
-            warnings.append(f"{self.data} has no x_test, so accuracy is on the training samples.")
+            lacks = "is too small to split" if plan.config.data_schema else "has no x_test"
+            own.warnings.append(f"{self.data} {lacks}, so accuracy is on the training samples.")
+        if not (self.data or plan.config.data_schema or plan.config.dataset in DATASETS):
+            own.warnings.append(
+                f"Every device must hold the same {plan.config.dataset}. If each has its own "
+                "rows, give them as its data, and give the run a data-schema."
+            )
+        is_founder = node < len(plan.topology)
+        if run and is_founder and plan.config.learning_rate == AUTO and not self.data:
+            return _at_stored_rate(own, self.path_of(run, str(plan.topology.names[node])))
         return own
 
     def folder(self, run: str, node: str) -> RunFolder:
@@ -91,6 +103,19 @@ class DeviceSettings:
     def path_of(self, run: str, node: str) -> Path:
         label = re.sub(r"[^\w-]", "-", run)[:80]
         return Path(self.out or "runs").expanduser() / f"{label}-node-{quote(node, safe='')}"
+
+
+def _at_stored_rate(plan: Plan, folder: Path) -> Plan:
+    """A run keeps the rate that `auto` stood for when it began, whichever release began it."""
+    try:
+        rate = make_config(read_toml(folder / CONFIG)).learning_rate
+    except ConfigError:  # it has not begun
+        return plan
+    if rate != (now := plan.config.learning_rate):
+        plan.warnings.append(
+            f"This run keeps learning-rate={rate}. For a device that is new to it, auto is {now}."
+        )
+    return replace(plan, config=plan.config.model_copy(update={"learning_rate": rate}))
 
 
 def check_fit_for_devices(plan: Plan) -> None:

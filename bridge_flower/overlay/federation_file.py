@@ -20,6 +20,7 @@ from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import names_a_file
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.tasks.data.schema import is_inline
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology
@@ -110,6 +111,8 @@ def _federation(path: Path, keys: dict[str, Any]) -> Federation:
         keys["topology"] = path.parent / Path(file).expanduser()  # the two travel together
     if isinstance(file := keys.get("init-model"), str) and file:
         keys["init-model"] = path.parent / Path(file).expanduser()
+    if isinstance(file := keys.get("data-schema"), str) and file and not is_inline(file):
+        keys["data-schema"] = path.parent / Path(file).expanduser()
     config = make_config({"overlay": "direct", "nodes": len(addresses), "byzantine": 0}, keys)
     if config.overlay != "direct" or config.nodes != len(addresses):
         raise ConfigError(

@@ -22,7 +22,7 @@ from bridge_flower.runtime.results.reported_metrics import table_of
 def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> DeviceReport:
     """Do a whole direct run, or one exchange of a relayed one, and report all the rows so far."""
     settings, node = DeviceSettings.of(context.node_config), request.node
-    plan = settings.own_plan(shared_plan, node)
+    plan = settings.own_plan(shared_plan, node, request.run)
     folder = DeviceFolder(settings.folder(request.run, str(plan.topology.names[node])).path)
     if not folder.summary():
         for warning in plan.warnings:

@@ -63,7 +63,8 @@ def _member_plan(
     if roster.has_removed(name):
         raise RemovedError(name)
     number, _ = federation.wiring(name, roster)
-    plan, members = settings.own_plan(federation.plan, number), federation.members(roster)
+    plan = settings.own_plan(federation.plan, number, federation.run)
+    members = federation.members(roster)
     if federation.is_edited_since(roster):
         plan.warnings.append(EDITED.format(roster.version))
     if number >= plan.config.nodes and not settings.data:

@@ -4,6 +4,7 @@ Formats 1 and 2 differ in some names. In format 1, the algorithm `robust` is wha
 `robust-v1`, and the values `rank` and `exclude` of `detect` are `rank-v1` and `exclude-v1`.
 """
 
+import hashlib
 import logging
 from collections.abc import Mapping
 from functools import cache
@@ -58,6 +59,8 @@ def identity_of(keys: Mapping[str, Any]) -> dict[str, Any]:
     if mode := keys.get("detect"):
         is_new = renamed("detect", mode) != mode
         identity |= NEW_DETECTOR if is_new else {"detect": mode.removesuffix("-v1")}
+    if schema := keys.get("data-schema"):  # by now its content, and not its path
+        identity["data-schema"] = hashlib.sha256(schema.encode()).hexdigest()[:16]
     return identity
 
 

@@ -26,6 +26,7 @@ from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
 from bridge_flower.tasks.data.datasets import DATASETS
 from bridge_flower.tasks.data.partitions import PARTITIONS
+from bridge_flower.tasks.data.reading import IMPUTE, REFUSE
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.topology.families import FAMILIES
 
@@ -175,13 +176,30 @@ class Config(BaseModel):
         "digits",
         description=f"The data set: {_listed(DATASETS)}, or the path of your own file or folder.",
     )
-    label: str = Field("", description="The column of a CSV file to predict.")
-    ignore: Annotated[str, BeforeValidator(values.joined)] = Field(
-        "", description="The columns of a CSV file to leave out, separated by commas."
+    data_schema: Annotated[str, AfterValidator(values.data_schema)] = Field(
+        "",
+        description="The file from `bridge-flower schema` that fixes the features, classes and "
+        "scaling, so that devices read their own data alike.",
+    )
+    label: Annotated[str, BeforeValidator(values.columns)] = Field(
+        "", description="The column of a table to predict."
+    )
+    ignore: Annotated[str, BeforeValidator(values.columns)] = Field(
+        "", description="The columns of a table to leave out, separated by commas."
+    )
+    header: Annotated[bool | Literal["auto"], BeforeValidator(values.auto)] = Field(
+        "auto",
+        description="Whether a table has a header. With `false`, `label` and `ignore` are "
+        "positions from 0. `auto` expects a header, and refuses one that looks like data.",
+    )
+    missing: Annotated[str, _choice([IMPUTE, REFUSE])] = Field(
+        "impute",
+        description="What to do with a table's missing cells: `impute` the training mean and drop "
+        "the rows without a label, or `refuse` the file.",
     )
     standardise: bool = Field(
         True,
-        description="Whether to scale the numeric columns of a CSV file to mean 0 and standard "
+        description="Whether to scale the numeric columns of a table to mean 0 and standard "
         "deviation 1.",
     )
     image_size: int = Field(
@@ -211,7 +229,7 @@ class Config(BaseModel):
         10,
         ge=2,
         le=100_000,
-        description="The number of classes, when real devices bring their own data files.",
+        description="The number of classes, when real devices bring `.npz` files and no schema.",
     )
     partition: Annotated[str, AfterValidator(values.partition)] = Field(
         "iid",
@@ -396,7 +414,7 @@ class Config(BaseModel):
 
     @property
     def builtin_task(self) -> bool:
-        return not (self.task or self.app) and self.dataset in DATASETS
+        return not (self.task or self.app or self.data_schema) and self.dataset in DATASETS
 
     @property
     def excludes(self) -> bool:

@@ -18,6 +18,7 @@ from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.tasks.data.datasets import DATASETS
 from bridge_flower.tasks.data.partitions import PARTITIONS
+from bridge_flower.tasks.data.schema import is_inline
 from bridge_flower.topology.families import FAMILIES
 
 AUTO = "auto"
@@ -89,6 +90,15 @@ def dataset(value: str) -> str:
     ):
         return absolute(value)
     return one_of(DATASETS, value)
+
+
+def data_schema(value: str) -> str:
+    return value if is_inline(value) else absolute(value)
+
+
+def columns(value: object) -> object:
+    """A position may be given as a number."""
+    return str(value) if type(value) is int else joined(value)
 
 
 def users(value: str) -> str:

@@ -35,7 +35,8 @@ from bridge_flower.runtime.planning.graph import (
     star,
 )
 from bridge_flower.runtime.planning.models_only import check_needs_only_models
-from bridge_flower.runtime.planning.plan import Plan, auto_rate
+from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.planning.settling import auto_rate, settled_by_schema
 from bridge_flower.tasks.models.rates import NETWORK_RATE, tuned_rate
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.graph import Topology
@@ -99,6 +100,8 @@ def plan_without_data(
         learners = 1 if algorithm.pools_data else learners
         rate = NETWORK_RATE if config.task else tuned_rate(config.dataset, config.model, learners)
         settled["learning_rate"] = auto_rate(rate, algorithm)
+    if config.data_schema:
+        settled |= settled_by_schema(config, algorithm)
     if config.app and config.consensus_steps == AUTO:
         settled["consensus_steps"] = APP_CONSENSUS_STEPS * (algorithm.communicates and not on_star)
     if scales is not None:

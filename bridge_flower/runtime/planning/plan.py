@@ -31,11 +31,11 @@ from bridge_flower.runtime.planning.graph import (
     check_degrees,
 )
 from bridge_flower.runtime.planning.init_model import ModelParts, read_init_model
+from bridge_flower.runtime.planning.settling import auto_rate, highest_rate, typical_rate
 from bridge_flower.runtime.planning.task import limit_rows, load_data, make_model, partition_rows
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
 from bridge_flower.tasks.data.samples import Dataset
-from bridge_flower.tasks.models.rates import rate_for
 from bridge_flower.tasks.task import Task
 from bridge_flower.tasks.torch_task import find_task
 from bridge_flower.topology.graph import Topology
@@ -87,12 +87,7 @@ class Plan:
     def task(self) -> Task:
         """Loaded at first use, since the server of real devices has no data."""
         config, data = self.config, self.loaded or load_data(self.config, self.own_data)
-        if self.own_data:
-            shards = limit_rows(config, [np.arange(len(data.train))]) * config.nodes
-        else:
-            shards = limit_rows(
-                config, partition_rows(config, data, self.topology.names[: config.nodes])
-            )
+        shards = self._shards(data) * (config.nodes if self.own_data else 1)
         batch_size = config.batch_size
         if self.algorithm.pools_data:
             honest = [rows for node, rows in enumerate(shards) if node not in self.adversary.faulty]
@@ -107,13 +102,29 @@ class Plan:
             return self
         data = load_data(config, self.own_data)
         settled: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
-        if config.learning_rate == AUTO:
-            held = config.local_samples or math.ceil(len(data.train) / config.nodes)
-            rate = rate_for(config.model, data.train, min(config.batch_size or held, held))
-            settled["learning_rate"] = auto_rate(rate, self.algorithm)
+        warnings = [*self.warnings, *data.warnings]
+        if config.learning_rate == AUTO and self.own_data:
+            settled["learning_rate"] = rate = auto_rate(typical_rate(config, data), self.algorithm)
+            warnings.append(
+                f"learning-rate=auto is {rate} on this device's data, and may differ on the "
+                "others. Set learning-rate, or give the run a data-schema."
+            )
+        elif config.learning_rate == AUTO:
+            highest = highest_rate(config, self.algorithm, data, self._shards(data))
+            settled["learning_rate"] = auto_rate(
+                min(typical_rate(config, data), highest), self.algorithm
+            )
+        elif config.data_schema and not config.task:
+            highest = highest_rate(config, self.algorithm, data, self._shards(data))
+            if float(config.learning_rate) > (limit := auto_rate(highest, self.algorithm)):
+                warnings.append(
+                    f"learning-rate={config.learning_rate} may diverge on this data, which allows "
+                    f"{limit}. Lower it, or make a new schema that includes this data."
+                )
         if not data.classes and self.adversary.backdoors:
             raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
-        return replace(self, config=config.model_copy(update=settled), loaded=data)
+        config = config.model_copy(update=settled)
+        return replace(self, config=config, loaded=data, warnings=warnings)
 
     def with_members(self, topology: Topology) -> Self:
         """Return a device's plan on a graph that has changed, without loading its task again.
@@ -307,6 +318,13 @@ class Plan:
             return ModelParts(model.shapes, list(model.layout()), model.frozen())
         return ModelParts(model.shapes, [], {})
 
+    def _shards(self, data: Dataset) -> list[Indices]:
+        """Return each node's training rows, or on a device with its own data, that node's."""
+        config = self.config
+        if self.own_data:
+            return limit_rows(config, [np.arange(len(data.train))])
+        return limit_rows(config, partition_rows(config, data, self.topology.names[: config.nodes]))
+
     @cached_property
     def _honest_rows(self) -> Indices:
         honest = sorted(set(range(self.config.nodes)) - self.adversary.faulty)
@@ -324,6 +342,8 @@ class Plan:
             notes = [f"{self.loaded.classes} classes" if self.loaded.classes else REGRESSION]
             notes.append("a file for each node" if self.loaded.owners else config.partition)
             data = "its own data" if config.task and find_task(config.task).data else data
+        if self.own_data or (config.data_schema and not self.loaded):
+            return f"{model} on {Path(self.own_data).name or 'the data of each device'}"
         return f"{model} on {data} ({', '.join(notes)})"
 
     def _optimiser(self) -> Optimiser:
@@ -351,7 +371,3 @@ def format_score(metric: str, value: float) -> str:
     if metric == "r2":
         return f"{value:.3f}"
     return f"{value:.1%}" if "acc" in metric.lower() and 0 <= value <= 1 else f"{value:.4g}"
-
-
-def auto_rate(rate: float, algorithm: Algorithm) -> float:
-    return float(f"{rate * algorithm.rate_factor:.3g}")

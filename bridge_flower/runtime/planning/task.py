@@ -10,21 +10,28 @@ from bridge_flower.common import ConfigError, Indices, Purpose, spelled, stream
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.tasks.data.assembly import REGRESSION, assemble
 from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
-from bridge_flower.tasks.data.own_data import read_own_data
+from bridge_flower.tasks.data.header import folded
 from bridge_flower.tasks.data.partitioners import partition_by
 from bridge_flower.tasks.data.partitions import PARTITIONS, partition
+from bridge_flower.tasks.data.reading import Reading
 from bridge_flower.tasks.data.samples import Dataset
+from bridge_flower.tasks.data.schema import Schema, load_schema
 from bridge_flower.tasks.models.base import Model
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.torch_task import find_task
 
 _STRATA = 10
+_IN_A_SCHEMA = ("header", "standardise", "image_size", "problem")
 
 
 def load_data(config: Config, own_data: str = "") -> Dataset:
-    """Load a device's own file, or else the task's data, or else the config's data set."""
+    """Load a device's own files, or else the task's data, or else the config's data set."""
+    if config.data_schema:
+        return _by_schema(config, own_data)
     if own_data:
-        return read_own_data(Path(own_data), 0 if config.problem == REGRESSION else config.classes)
+        from bridge_flower.tasks.data.own_files import read_unaligned
+
+        return read_unaligned(Path(own_data), 0 if config.problem == REGRESSION else config.classes)
     if config.classes != DEFAULTS.classes:
         raise ConfigError("classes is for the devices' own data files. Leave it out.")
     if config.task and (fetch := find_task(config.task).data):
@@ -34,14 +41,39 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
             raise ConfigError(f"Task {config.task} has data of its own. Leave dataset out.")
         return assemble("the task's data", fetch_parts(fetch), config.problem, config.test_share)
     if config.dataset not in DATASETS:
-        from bridge_flower.tasks.data.own_files import Reading, read_dataset
+        from bridge_flower.tasks.data.own_files import read_dataset
 
-        keys = {field.name: getattr(config, field.name) for field in fields(Reading)}
-        keys["ignore"] = [name for name in config.ignore.split(",") if name.strip()]
-        return read_dataset(Path(config.dataset), Reading(**keys))
+        return read_dataset(Path(config.dataset), reading_of(config))
     if config.problem == REGRESSION:
         raise ConfigError(f"The labels of {config.dataset} are classes. Leave problem out.")
     return load_dataset(config.dataset, config.data_dir, config.download)
+
+
+def reading_of(config: Config) -> Reading:
+    keys = {field.name: getattr(config, field.name) for field in fields(Reading)}
+    keys["ignore"] = [name for name in config.ignore.split(",") if name.strip()]
+    return Reading(**keys)
+
+
+def check_agrees(config: Config, schema: Schema) -> None:
+    """Refuse a key for reading data that says something else than the schema does."""
+    fixed = {
+        **{key: getattr(schema, key) for key in _IN_A_SCHEMA},
+        "ignore": sorted(map(folded, schema.ignore)),
+        "label": folded(schema.label),
+        "classes": len(schema.classes),
+    }
+    given = {
+        "ignore": sorted(map(folded, reading_of(config).ignore)),
+        "label": folded(config.label),
+    }
+    for key, value in fixed.items():
+        asked = getattr(config, key)
+        if asked != getattr(DEFAULTS, key) and given.get(key, asked) != value:
+            raise ConfigError(
+                f"{spelled(key)} is {asked!r:.60}, but the schema has {value!r:.60}. Leave the key "
+                "out, or make a new schema with it."
+            )
 
 
 def partition_rows(config: Config, data: Dataset, names: Sequence[Hashable]) -> list[Indices]:
@@ -81,6 +113,18 @@ def make_model(config: Config, data: Dataset) -> Model:
     from bridge_flower.tasks.models.least_squares import LeastSquares
 
     return LeastSquares(int(np.prod(data.shape)), data.outputs)
+
+
+def _by_schema(config: Config, own_data: str) -> Dataset:
+    from bridge_flower.tasks.data.aligned import read_aligned
+
+    if not own_data and config.dataset in DATASETS:
+        raise ConfigError(
+            "data-schema needs your own files. Give a device its data (a peer's --data), or a "
+            "simulation its dataset."
+        )
+    path, schema = Path(own_data or config.dataset), load_schema(config.data_schema)
+    return read_aligned(path, reading_of(config), schema)
 
 
 def _by_file(config: Config, data: Dataset, names: Sequence[Hashable]) -> list[Indices]:

@@ -52,8 +52,9 @@ def load_model(
             not trained, such as a counter, is the first node's.
 
     Returns:
-        The module, in evaluation mode. If the run standardised a table, it is a `Sequential`
-            around the module, which takes and gives numbers in the table's own units.
+        The module, in evaluation mode. If the run standardised or imputed a table, it is a
+            `Sequential` around the module, which takes and gives numbers in the table's own units.
+            If the table had missing cells, or a schema, it takes NaN for a missing cell.
     """
     from bridge_flower.tasks.models.torch_loading import by_position, fill, unscaled
 

@@ -1,7 +1,7 @@
 """From the user's samples, in one part or several, to a data set."""
 
 import unicodedata
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,58 +19,61 @@ MAX_CLASSES = 10_000
 
 def assemble(source: object, parts: dict[str, Samples], problem: str, test_share: float) -> Dataset:
     """Join the parts: `train`, or one for each node; and `test`, or else a share of each."""
+    y, names = labels_of(source, joined_labels(source, parts), problem)
+    if len(names) == 1:
+        raise _class_count(source, 1)
+    data = split(parts, y, names, lambda count: _held(count, test_share))
+    if data.test is data.train or not len(data.train):
+        raise ConfigError(f"{source} has too few samples both to train and to test on.")
+    return data
+
+
+def joined_labels(source: object, parts: dict[str, Samples]) -> NDArray[Any]:
     check_alike(source, parts)
+    return np.concatenate([part.labels for part in parts.values()])
+
+
+def split(
+    parts: dict[str, Samples], y: Labels, classes: list[str], held_of: Callable[[int], Mask]
+) -> Dataset:
+    """Join the parts under their labels `y`. With nothing to test on, the training rows serve."""
     x = np.concatenate([part.inputs for part in parts.values()])
-    y, names = _labels(source, np.concatenate([part.labels for part in parts.values()]), problem)
     tested = {
-        name: np.full(len(part), name == TEST) if TEST in parts else _held(len(part), test_share)
+        name: np.full(len(part), name == TEST) if TEST in parts else held_of(len(part))
         for name, part in parts.items()
     }
     held = np.concatenate(list(tested.values()))
-    if held.all() or not held.any():
-        raise ConfigError(f"{source} has too few samples both to train and to test on.")
     sizes = {name: int((~mask).sum()) for name, mask in tested.items() if name != TEST}
     rows = np.split(np.arange(sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])
     white = next(iter(parts.values())).white
+    train = Samples(x[~held], y[~held], white)
     return Dataset(
-        Samples(x[~held], y[~held], white),
-        Samples(x[held], y[held], white),
-        len(names),
-        owners={} if TRAIN in parts else dict(zip(sizes, rows, strict=True)),
-        legend={"classes": names} if names else {},
+        train,
+        Samples(x[held], y[held], white) if held.any() else train,
+        len(classes),
+        owners={} if TRAIN in parts else dict(zip(sizes, rows, strict=False)),
+        legend={"classes": classes} if classes else {},
     )
 
 
-def standardised(data: Dataset, numeric: Mask) -> Dataset:
-    """Give the numeric columns, and a regression's labels, mean 0 and deviation 1 in training."""
-    scaling = _scaling("x", data.train.inputs, numeric)
-    if not data.classes:
-        scaling |= _scaling("y", data.train.labels, np.ones(data.outputs, bool))
-
-    def scaled(name: str, values: NDArray[Any]) -> NDArray[Any]:
-        if f"{name}.mean" not in scaling:
-            return values
-        return np.asarray((values - scaling[f"{name}.mean"]) / scaling[f"{name}.scale"], np.float32)
-
-    train, test = (
-        Samples(scaled("x", part.inputs), scaled("y", part.labels), 1)
-        for part in (data.train, data.test)
-    )
-    return replace(data, train=train, test=test, scaling=scaling)
+def plain_text(text: str) -> str:
+    """Return the one form of a text, however it is typed."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def numbered(texts: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:
     """Number some texts in alphabetical order, however each is typed, and return their names."""
     spellings, inverse = np.unique(texts, return_inverse=True)
-    folded = [unicodedata.normalize("NFKC", t).casefold().rstrip(".") for t in spellings.tolist()]
+    folded = [plain_text(text) for text in spellings.tolist()]
     _, first, merged = np.unique(folded, return_index=True, return_inverse=True)
     return merged[inverse].astype(np.int64), spellings[first].tolist()
 
 
-def _scaling(name: str, values: NDArray[Any], numeric: Mask) -> dict[str, Any]:
-    mean, deviation = values.mean(axis=0, dtype=np.float64), values.std(axis=0, dtype=np.float64)
-    varies = numeric & (values.min(axis=0) < values.max(axis=0))
-    return {f"{name}.mean": mean * numeric, f"{name}.scale": np.where(varies, deviation, 1)}
+def places_among(texts: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]:
+    """Return the place of each text among some names, however it is typed, or else -1."""
+    places = {plain_text(name): place for place, name in enumerate(names)}
+    spellings, inverse = np.unique(texts, return_inverse=True)
+    return np.array([places.get(plain_text(t), -1) for t in spellings.tolist()], np.int64)[inverse]
 
 
 def _held(count: int, share: float) -> Mask:
@@ -78,7 +81,7 @@ def _held(count: int, share: float) -> Mask:
     return np.random.default_rng(0).permutation(count) < min(round(share * count), count - 1)
 
 
-def _labels(source: object, y: NDArray[Any], problem: str) -> tuple[Labels, list[str]]:
+def labels_of(source: object, y: NDArray[Any], problem: str) -> tuple[Labels, list[str]]:
     """Return the labels as a model learns them, and the names of the classes, if any."""
     text = y.dtype.kind not in "biuf"
     if problem == REGRESSION and text:
@@ -92,12 +95,16 @@ def _labels(source: object, y: NDArray[Any], problem: str) -> tuple[Labels, list
     else:
         values, classes = np.unique(y.ravel(), return_inverse=True)
         names = [f"{value:.15g}" for value in values.tolist()]
-    if not 2 <= len(names) <= MAX_CLASSES:
-        raise ConfigError(
-            f"The labels of {source} have {len(names):,} value{'s' * (len(names) > 1)}, and there "
-            f"must be from 2 to {MAX_CLASSES:,} classes. Check label and problem."
-        )
+    if len(names) > MAX_CLASSES:
+        raise _class_count(source, len(names))
     return classes.astype(np.int64), names
+
+
+def _class_count(source: object, count: int) -> ConfigError:
+    return ConfigError(
+        f"The labels of {source} have {count:,} value{'s' * (count > 1)}, and there must be from "
+        f"2 to {MAX_CLASSES:,} classes. Check label and problem."
+    )
 
 
 def _look_like_classes(y: NDArray[Any]) -> bool:

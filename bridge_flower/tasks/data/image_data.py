@@ -22,8 +22,11 @@ def entries(folder: Path) -> list[Path]:
         raise ConfigError(f"Cannot read {folder} ({error.strerror}).") from None
 
 
-def read_images(folders: Mapping[str, Path], side: int) -> dict[str, Samples]:
-    """Read each part's images: grey if all are, and cropped and scaled to `side` unless it is 0."""
+def read_images(folders: Mapping[str, Path], side: int, channels: int = 0) -> dict[str, Samples]:
+    """Read each part's images, cropped and scaled to `side` unless it is 0.
+
+    They are grey if `channels` is 1, or if it is 0 and all are grey.
+    """
     files = {name: _labelled_files(folder) for name, folder in folders.items()}
     paths = [path for labelled in files.values() for path in labelled]
     grey, size = True, (side, side)
@@ -31,6 +34,7 @@ def read_images(folders: Mapping[str, Path], side: int) -> dict[str, Samples]:
         with _opened(path) as image:
             grey &= Image.getmodebase(image.mode) == "L" and image.mode != "P"
             size = size if size[0] else ImageOps.exif_transpose(image).size
+    grey = channels == 1 if channels else grey
     if len(paths) * size[0] * size[1] * (1 if grey else 3) > MAX_BYTES:
         raise ConfigError(
             f"{len(paths):,} images of {size[0]}×{size[1]} take over {MAX_BYTES // 2**30} GiB. "
@@ -62,8 +66,8 @@ def _labelled_files(folder: Path) -> dict[Path, str]:
     }
     if not labelled:
         raise ConfigError(
-            f"{folder} holds no data. Give it a folder of images for each class, or a .csv or "
-            ".npz file for each node."
+            f"{folder} holds no data. Give it a folder of images for each class, or a .csv, "
+            ".parquet or .npz file for each node."
         )
     return labelled
 

@@ -1,51 +1,103 @@
 """What a path holds: a table, arrays, folders of images, or a file for each node."""
 
 import re
-from collections.abc import Sequence
+import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.data.assembly import assemble, standardised
-from bridge_flower.tasks.data.csv_data import read_csv
+from bridge_flower.tasks.data.assembly import assemble
 from bridge_flower.tasks.data.image_data import entries, read_images
-from bridge_flower.tasks.data.own_data import TEST, TRAIN, read_npz
+from bridge_flower.tasks.data.own_data import TEST, TRAIN, read_npz, read_own_data
+from bridge_flower.tasks.data.reading import Reading
 from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.tasks.data.scaling import moments, rescaled, scaling_of
+from bridge_flower.tasks.data.schema import Schema
+from bridge_flower.tasks.data.sheets import PARQUET
+from bridge_flower.tasks.data.table_data import Table, read_tables
 
-ARRAYS, TABLES = ".npz", (".csv", ".tsv")
+ARRAYS, TEXT_TABLES = ".npz", (".csv", ".tsv")
+
+Kind = Literal["table", "arrays", "images"]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read the files. The fields are the config's keys."""
+class Files:
+    """The samples of a path as they are written: not yet split, imputed or scaled."""
 
-    label: str
-    ignore: Sequence[str]
-    standardise: bool
-    image_size: int
-    problem: str
-    test_share: float
+    kind: Kind
+    parts: dict[str, Samples]
+    table: Table | None
+    warnings: list[str]
+
+    def named(self, data: Dataset) -> Dataset:
+        """Give a data set that was made of the parts their features' names and their warnings."""
+        features = {"features": self.table.features} if self.table else {}
+        return replace(data, legend={**data.legend, **features}, warnings=self.warnings)
 
 
 def read_dataset(path: Path, how: Reading) -> Dataset:
+    """Read a data set whose own values decide its features, classes and scaling."""
+    files = read_files(path, how)
+    data = files.named(assemble(path, files.parts, how.problem, how.test_share))
+    if not (table := files.table):
+        return data
+    if not table.features:
+        raise ConfigError(f"{path} has nothing to learn from: only the label's column is filled.")
+    x, scaling = moments(data.train.inputs), {}
+    if how.standardise:
+        scaling = scaling_of(x, table.numeric, None if data.classes else moments(data.train.labels))
+    if any(np.isnan(part.inputs).any() for part in files.parts.values()):
+        scaling["x.fill"] = x.mean
+    return rescaled(data, scaling)
+
+
+def read_unaligned(path: Path, classes: int) -> Dataset:
+    """Read a device's data with no schema. Only arrays say which feature and class is which."""
+    if not path.exists():
+        raise ConfigError(f"There is no {path}. Check the path of this device's data.")
+    if path.is_file() and (kind_of(path) == "arrays" or zipfile.is_zipfile(path)):
+        return read_own_data(path, classes)
+    raise ConfigError(
+        f"{path} needs a schema, or its features and classes may differ from the other devices'. "
+        'Make one with `bridge-flower schema`, and give the run data-schema = "schema.json".'
+    )
+
+
+def read_files(path: Path, how: Reading, schema: Schema | None = None) -> Files:
     found = _parts_in(path) if path.is_dir() else {TRAIN: path}
-    first = next(iter(found.values()))
-    if first.is_dir():
-        parts = read_images(found, how.image_size)
-    elif first.suffix.lower() == ARRAYS:
-        parts = read_npz(path) if first == path else {n: _node_npz(p) for n, p in found.items()}
+    kind, table = kind_of(path), None
+    if schema and kind != schema.kind:
+        raise ConfigError(f"{path} is read as {kind}, but the schema is for {schema.kind}.")
+    if kind == "images":
+        parts = read_images(found, how.image_size, schema.shape[0] if schema else 0)
+    elif kind == "arrays":
+        parts = {n: _node_npz(p) for n, p in found.items()} if path.is_dir() else read_npz(path)
     else:
-        table = read_csv(found, how.label, how.ignore)
-        data = assemble(path, table.parts, how.problem, how.test_share)
-        data = replace(data, legend={**data.legend, "features": table.features})
-        return standardised(data, table.numeric) if how.standardise else data
-    return assemble(path, parts, how.problem, how.test_share)
+        table = read_tables(found, how, schema)
+        parts = table.parts
+    warnings = list(table.warnings) if table else []
+    beside = _files(path, PARQUET) if path.is_dir() and kind != "images" else []
+    if unread := set(beside) - set(found.values()):
+        warnings.append(f"{min(unread)} is not read, since its folder has files of another kind.")
+    return Files(kind, parts, table, warnings)
+
+
+def kind_of(path: Path) -> Kind:
+    first = next(iter(_parts_in(path).values())) if path.is_dir() else path
+    return "images" if first.is_dir() else "arrays" if first.suffix.lower() == ARRAYS else "table"
+
+
+def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [path for path in entries(folder) if path.suffix.lower() in suffixes]
 
 
 def _parts_in(folder: Path) -> dict[str, Path]:
-    inside = entries(folder)
-    folders = {path.name.lower(): path for path in inside if path.is_dir()}
-    files = [path for path in inside if path.suffix.lower() in (ARRAYS, *TABLES)]
+    folders = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
+    files = _files(folder, (ARRAYS, *TEXT_TABLES)) or _files(folder, PARQUET)
     if TRAIN in folders:
         return {name: folders[name] for name in (TRAIN, TEST) if name in folders}
     if len(folders) > 1 or not files:

@@ -1,7 +1,7 @@
 """Samples in memory, wherever they came from."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,9 @@ class Dataset:
     legend: Mapping[str, list[str]] = field(default_factory=dict)
     """The user's names for the `classes` and the `features`."""
     scaling: Mapping[str, Vector] = field(default_factory=dict)
-    """The `x.mean`, `x.scale`, `y.mean` and `y.scale` by which a table was standardised."""
+    """The `x.mean`, `x.scale`, `y.mean` and `y.scale` by which a table was standardised, and the
+    `x.fill` that its missing cells were given before that."""
+    warnings: Sequence[str] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:

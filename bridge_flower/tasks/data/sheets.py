@@ -1,22 +1,22 @@
-"""The cells of CSV files, under their header, with the line that each came from."""
+"""The cells of a table's file, under their header, with the line that each came from."""
 
 import itertools
-import re
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, suggest
+from bridge_flower.common import ConfigError, Mask, suggest
 from bridge_flower.tables import Line, read_table
+from bridge_flower.tasks.data.header import Header, find_header, folded, label_in, position
+from bridge_flower.tasks.data.reading import Reading
 
 MAX_BYTES = 256 * 2**20
-USUAL_LABELS = ("label", "target", "class", "y")
+PARQUET = (".parquet", ".pq")
 
 _TOP_LINES, _LINES_AT_ONCE = 50, 2000
 _TEXT = np.dtypes.StringDType()
@@ -30,76 +30,124 @@ class Sheet:
     columns: dict[str, NDArray[Any]]
     lines: NDArray[np.int64]
     label: str
+    ignored: dict[str, str]
+    """The names in the key `ignore`, under their folded form. The file may lack some."""
+    warnings: Sequence[str] = ()
+    typed: Sequence[str] = ()
+    """The columns that the file itself declares to be real numbers."""
+
+    def where(self, row: int) -> str:
+        unit = "row" if self.path.suffix.lower() in PARQUET else "line"
+        return f"{self.path}, {unit} {self.lines[row]}"
+
+    def only(self, kept: Mask) -> Self:
+        columns = {name: cells[kept] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[kept])
 
 
-def folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
-
-
-def read_sheet(path: Path, label: str) -> Sheet:
-    """Read a table whose header names `label`, or a usual name for it. Titles may stand above."""
-    lines = read_table(path, MAX_BYTES)
-    top = list(itertools.islice(lines, _TOP_LINES))
-    header, label = _header(path, top, label)
-    names = [folded(cell) for cell in header.cells]
-    for name, count in Counter(names).items():
-        if count > 1 and name:
-            raise ConfigError(f"{path}, line {header.number}: {name!r:.40} names {count} columns.")
-    below = itertools.chain((line for line in top if line.number > header.number), lines)
-    rows, blocks, numbers = _rows(path, below, names), [], []
+def read_sheet(path: Path, how: Reading) -> Sheet:
+    if path.suffix.lower() in PARQUET:
+        return _read_parquet(path, how)
+    lines = read_table(path, MAX_BYTES, trim=False)
+    if not (top := list(itertools.islice(lines, _TOP_LINES))):
+        raise ConfigError(f"{path} is empty.")
+    if how.header:
+        header, ignore = find_header(path, list(map(_trimmed, top)), how), how.ignore
+    else:
+        header, ignore = _by_position(path, max(len(_trimmed(line).cells) for line in top), how)
+    names, ignored = _names(path, header), {folded(name): name for name in ignore}
+    below = itertools.chain((line for line in top if line.number > header.line.number), lines)
+    needed = max(
+        n for n, name in enumerate(names, 1) if name not in ignored or name == header.label
+    )
+    rows, blocks, numbers = _rows(path, below, header, needed), [], []
     while block := list(itertools.islice(rows, _LINES_AT_ONCE)):
         blocks.append(np.array([line.cells for line in block], _TEXT))
         numbers += [line.number for line in block]
     if not blocks:
-        raise ConfigError(f"{path} has no rows under its header, on line {header.number}.")
-    cells = np.concatenate(blocks)
+        raise ConfigError(f"{path} has no rows under its header, on line {header.line.number}.")
+    return _sheet(path, header, np.concatenate(blocks), np.array(numbers), ignored)
+
+
+def _read_parquet(path: Path, how: Reading) -> Sheet:
+    from bridge_flower.tasks.data.parquet import read_parquet  # only now, since it loads DuckDB
+
+    titles, cells, typed = read_parquet(path, MAX_BYTES)
+    if not len(cells):
+        raise ConfigError(f"{path} has no rows.")
+    if not how.header:
+        header, ignore = _by_position(path, len(titles), how)
+    elif label := label_in(path, titles, how.label):
+        header, ignore = Header(Line(0, titles), label), how.ignore
+    else:
+        problem = f"has no column {how.label!r:.40}" if how.label else "needs label=COLUMN"
+        raise ConfigError(f"{path} {problem}. {suggest(how.label, titles):.300}")
+    ignored = {folded(name): name for name in ignore}
+    sheet = _sheet(path, header, cells, 1 + np.arange(len(cells)), ignored)
+    names = zip(titles, _names(path, header), strict=True)
+    return replace(sheet, typed=[name for title, name in names if title in typed])
+
+
+def _by_position(path: Path, width: int, how: Reading) -> tuple[Header, Sequence[str]]:
+    label = position(path, "label", how.label, width)
+    ignore = [position(path, "ignore", name, width) for name in how.ignore]
+    return Header(Line(0, list(map(str, range(width)))), label), ignore
+
+
+def _names(path: Path, header: Header) -> list[str]:
+    names = [folded(cell) for cell in header.line.cells]
+    for name, count in Counter(names).items():
+        if count > 1 and name:
+            where = f"{path}, line {header.line.number}" if header.line.number else path
+            raise ConfigError(f"{where}: {name!r:.40} names {count} columns.")
+    return names
+
+
+def _sheet(
+    path: Path,
+    header: Header,
+    cells: NDArray[Any],
+    lines: NDArray[np.int64],
+    ignored: dict[str, str],
+) -> Sheet:
+    names = _names(path, header)
     # A first column with no name is the row number that pandas and R write.
     for place, name in enumerate(names[1:], 1):
         if not name and (filled := cells[:, place] != "").any():
             raise ConfigError(
-                f"{path}, line {numbers[filled.argmax()]}: column {place + 1} has a value, but no "
-                f"name on line {header.number}. Name it, or remove it."
+                f"{path}, line {lines[filled.argmax()]}: column {place + 1} has a value, but no "
+                f"name on line {header.line.number}. Name it, or remove it."
             )
     named = {name: place for place, name in enumerate(names) if name}
-    return Sheet(
-        path,
-        {name: header.cells[place] for name, place in named.items()},
-        {name: cells[:, place] for name, place in named.items()},
-        np.array(numbers),
-        label,
-    )
+    titles = {name: header.line.cells[place] for name, place in named.items()}
+    columns = {name: cells[:, place] for name, place in named.items()}
+    return Sheet(path, titles, columns, lines, header.label, ignored, header.warnings)
 
 
-def _header(path: Path, top: Sequence[Line], label: str) -> tuple[Line, str]:
-    if not top:
-        raise ConfigError(f"{path} is empty.")
-    width = max(2, statistics.median_low(len(line.cells) for line in top[len(top) // 2 :]))
-    wanted = [folded(label)] if label else USUAL_LABELS
-    candidates = [line for line in top if len(line.cells) >= width]
-    for line in [*candidates, *(line for line in top if len(line.cells) > 1)]:
-        found = [name for name in wanted if name in map(folded, line.cells)]
-        if len(found) == 1:
-            return line, found[0]
-        if found:
-            raise ConfigError(f"In {path}, the label may be {' or '.join(found)}. Set label.")
-    if not candidates:
-        raise ConfigError(f"{path} has one column. Put commas, semicolons or tabs between cells.")
-    first = candidates[0]
-    problem = f"has no column {label!r:.40}" if label else "needs label=COLUMN"
-    raise ConfigError(
-        f"{path} {problem}, with line {first.number} as its header. "
-        f"{suggest(label, first.cells):.300}"
-    )
+def _trimmed(line: Line) -> Line:
+    """Spreadsheets fill a line up with empty cells."""
+    end = len(line.cells)
+    while not line.cells[end - 1]:
+        end -= 1
+    return line if end == len(line.cells) else Line(line.number, line.cells[:end])
 
 
-def _rows(path: Path, lines: Iterator[Line], names: list[str]) -> Iterator[Line]:
-    for number, cells in lines:
+def _rows(path: Path, lines: Iterator[Line], header: Header, needed: int) -> Iterator[Line]:
+    names = _names(path, header)
+    for line in lines:
+        number, cells = _trimmed(line)
         if len(cells) > len(names):
             raise ConfigError(
-                f"{path}, line {number}: {len(cells)} cells, under a header of {len(names)}. "
+                f"{path}, line {number}: {len(cells)} cells, in a table of {len(names)} columns. "
                 "Put quotes around a value that holds the separator."
             )
         remark = len(cells) == 1 and cells[0].startswith("#")
         header_again = folded(cells[-1]) == names[-1] and list(map(folded, cells)) == names
-        if not (remark or header_again):
-            yield Line(number, cells + [""] * (len(names) - len(cells)))
+        if remark or (header_again and header.line.number):
+            continue
+        if len(line.cells) < needed:  # any cell may be the lost one, so nothing can be imputed
+            raise ConfigError(
+                f"{path}, line {number}: only {len(line.cells)} of {len(names)} cells. "
+                "Leave an empty cell for each that is missing, or remove the line."
+            )
+        yield Line(number, cells + [""] * (len(names) - len(cells)))

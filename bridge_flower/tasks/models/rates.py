@@ -1,9 +1,10 @@
 """What `learning-rate=auto` stands for."""
 
 import math
+from collections.abc import Sequence
 
-import numpy as np
-
+from bridge_flower.common import Indices
+from bridge_flower.tasks.data.curvature import Curvature, pooled_curvature, worst_curvature
 from bridge_flower.tasks.data.samples import Samples
 
 LEARNING_RATES = {
@@ -19,7 +20,8 @@ NETWORK_RATE = 0.05
 _TRAINING_SAMPLES = {"mnist": 60_000, "fashion-mnist": 60_000, "cifar10": 50_000}
 _TUNED_BATCH = 32
 _OVER_CURVATURE = {"linear": 0.4, "softmax": 3.0}
-_SAMPLES, _ITERATIONS = 1000, 20
+_STABLE = 0.5
+"""A node that takes its neighbours' mean, and steps from there, diverges above it."""
 
 
 def tuned_rate(dataset: str, model: str, nodes: int) -> float:
@@ -29,13 +31,26 @@ def tuned_rate(dataset: str, model: str, nodes: int) -> float:
 
 
 def rate_for(model: str, samples: Samples, batch: int) -> float:
-    """Return a stable rate, from the largest curvature that a batch gives a linear model."""
+    """Return the rate that suits a typical batch of a linear model."""
     if model not in _OVER_CURVATURE:
         return NETWORK_RATE
-    x = samples.take(np.random.default_rng(0).permutation(len(samples))[:_SAMPLES])[0]
-    x = np.column_stack([x.reshape(len(x), -1), np.ones(len(x))])
-    direction = np.random.default_rng(0).standard_normal(x.shape[1])
-    for _ in range(_ITERATIONS):
-        direction = x.T @ (x @ (direction / np.linalg.norm(direction))) / len(x)
-    curvature = np.linalg.norm(direction) + np.square(x).sum(axis=1).mean() / batch
-    return _OVER_CURVATURE[model] / float(curvature)
+    return _OVER_CURVATURE[model] / pooled_curvature(samples, batch)
+
+
+def stable_rate(model: str, samples: Samples, shards: Sequence[Indices], batch: int) -> float:
+    """Return the largest rate at which no node diverges.
+
+    Only the squared losses can: the gradient of the softmax loss is bounded.
+    """
+    if model != "linear":
+        return math.inf
+    whole, single = worst_curvature(samples, shards)
+    sampled = 0 < batch < max(map(len, shards))
+    return _STABLE / max(whole, single / batch if sampled else 0)
+
+
+def schema_rate(model: str, curvature: Curvature, batch: int) -> float:
+    """Return a rate that every device can work out alone, and finds the same."""
+    if model not in _OVER_CURVATURE:
+        return NETWORK_RATE
+    return _OVER_CURVATURE[model] / (curvature.whole + (curvature.single / batch if batch else 0))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,6 +22,17 @@ class Rescale(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (x - self.shift) * self.factor
+
+
+class Impute(Rescale):
+    """As `Rescale`, after putting the training mean in the place of each NaN."""
+
+    def __init__(self, means: Vector, shift: Vector, factor: Vector) -> None:
+        super().__init__(shift, factor)
+        self.means = nn.Parameter(torch.tensor(means, dtype=torch.float32), requires_grad=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(torch.where(x.isnan(), self.means, x))
 
 
 def fill(
@@ -60,7 +72,9 @@ def by_position(module: nn.Module, entries: Mapping[str, Any]) -> dict[str, Any]
 def unscaled(module: nn.Module, scaling: Mapping[str, Vector]) -> nn.Module:
     if not scaling:
         return module
-    layers = [Rescale(scaling["x.mean"], 1 / scaling["x.scale"]), module]
+    shift, factor = scaling.get("x.mean", np.zeros(1)), 1 / scaling.get("x.scale", np.ones(1))
+    means = scaling.get("x.fill")
+    layers = [Rescale(shift, factor) if means is None else Impute(means, shift, factor), module]
     if "y.mean" in scaling:
         layers.append(Rescale(-scaling["y.mean"] / scaling["y.scale"], scaling["y.scale"]))
     return nn.Sequential(*layers)

@@ -1,0 +1,23 @@
+"""How the user's files are to be read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+IMPUTE, REFUSE = "impute", "refuse"
+ABSENT = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+"""What people write for a missing cell, in lower case."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The fields are the config's keys."""
+
+    label: str
+    ignore: Sequence[str]
+    header: bool | Literal["auto"]
+    missing: str
+    standardise: bool
+    image_size: int
+    problem: str
+    test_share: float
