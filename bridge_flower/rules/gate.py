@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from bridge_flower.common import Vector
+from bridge_flower.compiling import compiled
 
 FADE_RADII = 4.0
 """A neighbour's weight fades out beyond so many radii from the centre."""
@@ -16,10 +16,8 @@ LEAST_OFFSET_LIMIT = 0.15
 
 _NEGLIGIBLE, _TINY, _VAST = 1e-6, 1e-30, 1e150
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 
-
-@_compiled
+@compiled
 def gate(products: Vector, b: int) -> Vector:
     """Return the weights of the neighbours, the node's own vector w, and its drift.
 
@@ -64,23 +62,23 @@ def gate(products: Vector, b: int) -> Vector:
     return weights
 
 
-@_compiled
+@compiled
 def _bounded(value: float) -> float:
     return value if abs(value) < _VAST else _VAST
 
 
-@_compiled
+@compiled
 def _share(limit: float, value: float) -> float:
     return limit / value if value > limit else 1.0
 
 
-@_compiled
+@compiled
 def _largest(values: Vector, count: int, rank: int) -> float:
     """Return the `rank`-th largest magnitude among the first `count` values."""
     return float(np.sort(np.abs(values[:count]))[count - rank])
 
 
-@_compiled
+@compiled
 def _centre(values: Vector) -> None:
     ranked = np.sort(values)
     median = (ranked[len(values) // 2] + ranked[(len(values) - 1) // 2]) / 2
@@ -88,7 +86,7 @@ def _centre(values: Vector) -> None:
         values[i] -= median
 
 
-@_compiled
+@compiled
 def _clipping_change(offsets: Vector, weights: Vector, b: int) -> float:
     """Return what clipping the offsets to the (b + 1)-th largest adds to their weighted sum."""
     limit, change = _largest(offsets, len(offsets) - 1, b + 1), 0.0

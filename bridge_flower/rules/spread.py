@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from bridge_flower.common import Vector
+from bridge_flower.compiling import compiled, compiled_sum
 from bridge_flower.rules.axes import INPUT_AXES
-from bridge_flower.rules.kernels.blocks import compiled, compiled_sum
 
 AXIS_FLOOR, COLUMN_FLOOR = 1e-3, 1e-2
 """The share of a typical component's square that is added to each scale, so that none is zero."""

@@ -4,14 +4,12 @@ import numpy as np
 from numba import carray, njit  # type: ignore[attr-defined]
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.compiling import compiled
 from bridge_flower.rules.kernels import lanes
 from bridge_flower.rules.kernels.lanes import LINE
 
 BLOCK = 256
 
-compiled = njit(cache=True, nogil=True, error_model="numpy")
-# Reordering a sum is what lets it vectorise. NaN and infinity keep their meaning.
-compiled_sum = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 inlined = njit(inline="always")
 
 

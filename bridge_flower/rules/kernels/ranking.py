@@ -15,8 +15,9 @@ from numba import carray  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.compiling import compiled
 from bridge_flower.rules.kernels import lanes
-from bridge_flower.rules.kernels.blocks import BLOCK, compiled, inlined, load, scratch, upcoming
+from bridge_flower.rules.kernels.blocks import BLOCK, inlined, load, scratch, upcoming
 from bridge_flower.rules.kernels.lanes import LINE
 
 Wires = NDArray[np.uint32]

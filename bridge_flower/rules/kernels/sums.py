@@ -4,8 +4,9 @@ import numpy as np
 from numba import carray  # type: ignore[attr-defined]
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.compiling import compiled, compiled_sum
 from bridge_flower.rules.kernels import lanes
-from bridge_flower.rules.kernels.blocks import BLOCK, compiled, compiled_sum
+from bridge_flower.rules.kernels.blocks import BLOCK
 
 _SPAN = 4096  # values that are summed in their own precision, before float64 takes over
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.compiling import compiled_sum
 from bridge_flower.gpu import is_tensor
 from bridge_flower.tasks.data.samples import Labels, Samples
 from bridge_flower.tasks.models.base import (
@@ -74,7 +74,7 @@ class Linear(CompiledModel):
 
 
 # Compiled, because on a batch of 32 NumPy spends longer on its calls than on the arithmetic.
-@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled_sum
 def _add_gradient(
     w: Vector,
     images: NDArray[Any],
@@ -113,7 +113,7 @@ def _add_gradient(
                     weight_total[c, k] += share * x[k]
 
 
-@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled_sum
 def _sweep(
     w: Vector,
     columns: Vector,
