@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow lint docs generated install
 
-demo: install
+demo: .venv/demo-installed
 	$(BIN)/bridge-flower run
 
 test: install
@@ -29,4 +29,11 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The demo needs neither torch nor the development tools, and leaves a full install as it is.
+.venv/demo-installed: pyproject.toml device/pyproject.toml
+	if [ -e .venv/installed ]; then $(MAKE) install; else \
+	    $(PYTHON) -m venv .venv && \
+	    $(BIN)/python -m pip install --quiet --no-compile --editable './device[simulation]'; fi
 	touch $@

@@ -8,6 +8,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Guides:
+      - Installing: install.md
       - Audit your Flower app: audit.md
       - Your own model and data: own-task.md
       - Your own data files: own-data.md

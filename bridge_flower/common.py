@@ -21,6 +21,17 @@ Mask = NDArray[np.bool_]
 
 MAX_TOML_BYTES = 1_000_000
 
+NOT_ON_DEVICES = {
+    "matplotlib": "matplotlib",
+    "ray": "'flwr[simulation]'",
+    "scikit-learn": "scikit-learn",
+    "scipy": "scipy",
+    "sklearn": "scikit-learn",
+    "torch": "torch",
+    "torchvision": "torchvision",
+}
+"""What the device install lacks, and what to ask pip for."""
+
 
 class ConfigError(ValueError):
     """A run cannot be set up as asked. The message is one line, and says what to change."""
@@ -59,6 +70,26 @@ def spelled(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
+def require(module: str, what: str) -> None:
+    """Refuse `what` if a module of `NOT_ON_DEVICES` is not installed. It is not imported."""
+    if not importlib.util.find_spec(module):
+        raise _not_installed(module, what)
+
+
+def refuse_if_not_installed(error: Exception, what: str) -> None:
+    """Say what to install, if that is why `what` raised this error."""
+    if isinstance(error, ModuleNotFoundError) and error.name in NOT_ON_DEVICES:
+        raise _not_installed(error.name, what) from error
+
+
+def _not_installed(module: str, what: str) -> ConfigError:
+    smaller = " (docs/install.md says how to do without CUDA)" * module.startswith("torch")
+    return ConfigError(
+        f"{what} needs {module}, which is not installed. "
+        f"Run: pip install {NOT_ON_DEVICES[module]}{smaller}"
+    )
+
+
 def load_users(what: str, name: str) -> Any:
     """Return what `module:name` names, from an installed module or one in the working directory.
 
@@ -71,6 +102,7 @@ def load_users(what: str, name: str) -> Any:
     try:
         return getattr(_imported(file), attribute) if file else pkgutil.resolve_name(name)
     except Exception as error:  # importing runs the user's code, which may raise anything
+        refuse_if_not_installed(error, f"The {what} {name!r}")
         raise ConfigError(
             f"Cannot load {what} {name!r} ({type(error).__name__}: {error}). "
             "Name it as module:name, with the module in this folder or installed."
@@ -99,6 +131,7 @@ def users_code(what: str) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:
+        refuse_if_not_installed(error, what)
         ours = (sys.prefix, sys.base_prefix, str(Path(__file__).parent))
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(ours)]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, Vector, require
 
 Value = TypeVar("Value")
 
@@ -19,6 +19,7 @@ def open_gpu(name: str) -> Any:
     """Return the torch device that the key `device` names, or None for the CPU."""
     if name == CPU:
         return None
+    require("torch", f"device={name}")
     import torch
 
     if int(name.partition(":")[2] or 0) >= (count := torch.cuda.device_count()):

@@ -1,5 +1,6 @@
 """Text files and tables, as people and spreadsheets save them."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -10,10 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
+import charset_normalizer
 
 from bridge_flower.common import ConfigError
 
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 _SEPARATORS = "\t;|, "
 """In order of preference: between semicolons a comma is a decimal mark, and a space is text."""
 _SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**19
@@ -39,8 +44,7 @@ def read_text(path: Path, limit: int) -> str:
         raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
     if len(data) > limit:  # a pipe tells no size beforehand
         raise _too_large(path, limit)
-    # By its mark, or else in this order. A guess by likelihood misreads short UTF-8 files.
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    text = _decoded(data)
     if text is None or "\0" in text:
         raise ConfigError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
     return text
@@ -83,6 +87,16 @@ def check_size(path: Path, limit: int) -> None:
     with suppress(OSError):
         if path.expanduser().stat().st_size > limit:
             raise _too_large(path, limit)
+
+
+def _decoded(data: bytes) -> str | None:
+    # A guess by likelihood comes last, because it misreads short UTF-8 files.
+    marked = [encoding for encoding, marks in _MARKS.items() if data.startswith(marks)]
+    for encoding in (*marked, "utf-8", "windows-1252"):
+        with suppress(UnicodeDecodeError):
+            return data.removeprefix(codecs.BOM_UTF8).decode(encoding)
+    guess = charset_normalizer.from_bytes(data).best()
+    return None if guess is None else str(guess)
 
 
 def _too_large(path: Path, limit: int) -> ConfigError:

@@ -13,6 +13,7 @@ from bridge_flower.cli.audit import audit
 from bridge_flower.cli.bench import bench
 from bridge_flower.cli.certs import certs
 from bridge_flower.cli.check import check
+from bridge_flower.cli.exits import BAD_INPUT
 from bridge_flower.cli.fleet import fleet
 from bridge_flower.cli.init import init
 from bridge_flower.cli.listing import list_
@@ -21,6 +22,7 @@ from bridge_flower.cli.report import report
 from bridge_flower.cli.run import run
 from bridge_flower.cli.schema import schema
 from bridge_flower.cli.sweep import sweep
+from bridge_flower.common import ConfigError, refuse_if_not_installed
 
 app = typer.Typer(
     add_completion=False,
@@ -63,4 +65,12 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Python's last collections would walk all of torch's objects, which takes about two seconds.
     atexit.register(gc.freeze)
-    app()
+    try:
+        app()
+    except ModuleNotFoundError as error:  # the device install leaves some libraries out
+        try:
+            refuse_if_not_installed(error, "This command")
+        except ConfigError as refusal:
+            print(f"Error: {refusal}", file=sys.stderr)
+            sys.exit(BAD_INPUT)
+        raise

@@ -7,6 +7,7 @@ import typer
 
 from bridge_flower.cli.arguments import ConfigArguments, config_in
 from bridge_flower.cli.exits import end_as, plain_errors
+from bridge_flower.common import ConfigError, require
 
 
 def run(
@@ -64,6 +65,8 @@ def _simulate(
         check_all_at_once(plan.config.hosts, cores())
     if in_process:
         check_one_host(plan)
+    else:
+        require("ray", "A run without --in-process")
     folder = RunFolder.make(plan.config)
 
     def run_one(plan: Plan, folder: RunFolder) -> dict[str, Any]:
@@ -81,7 +84,6 @@ def _simulate(
 
 
 def _check_cluster(address: str, overlay: str, in_process: bool) -> None:
-    from bridge_flower.common import ConfigError
     from bridge_flower.flower.direct_setup import ONE_MACHINE
     from bridge_flower.lab.sweep.cluster import check_address
 

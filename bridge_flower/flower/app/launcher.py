@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import tomli_w
 
+from bridge_flower.common import require
 from bridge_flower.flower.app.app_file import app_file
 from bridge_flower.flower.version import check_launcher_version
 from bridge_flower.gpu import CPU
@@ -103,6 +104,7 @@ def private_ray(cpus: int, log: IO[bytes], variables: Mapping[str, str]) -> Iter
 
     `variables` are added to the environment of its workers.
     """
+    require("ray", "A sweep or an audit")
     home = _private_home()
     with _supervised(home, ["ray", str(cpus)], log, variables) as supervisor:
         while not (home / "address").exists():

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from bridge_flower.common import ConfigError, Indices, Purpose, spelled, stream
+from bridge_flower.common import (
+    ConfigError,
+    Indices,
+    Purpose,
+    refuse_if_not_installed,
+    require,
+    spelled,
+    stream,
+)
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.tasks.data.assembly import REGRESSION, assemble
 from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
@@ -46,7 +54,11 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
         return read_dataset(Path(config.dataset), reading_of(config))
     if config.problem == REGRESSION:
         raise ConfigError(f"The labels of {config.dataset} are classes. Leave problem out.")
-    return load_dataset(config.dataset, config.data_dir, config.download)
+    try:
+        return load_dataset(config.dataset, config.data_dir, config.download)
+    except ModuleNotFoundError as error:
+        refuse_if_not_installed(error, f"Fetching or decoding {config.dataset}")
+        raise
 
 
 def reading_of(config: Config) -> Reading:
@@ -103,6 +115,7 @@ def limit_rows(config: Config, shards: list[Indices]) -> list[Indices]:
 
 def make_model(config: Config, data: Dataset) -> Model:
     if config.task:
+        require("torch", f"task={config.task}")
         from bridge_flower.tasks.models.torch_model import TorchModel
 
         return TorchModel(find_task(config.task), data, config.seed)

@@ -14,7 +14,7 @@ from pathlib import Path
 import flwr
 import numpy as np
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, refuse_if_not_installed
 
 _NOT_THE_USERS = (
     str(Path(__file__).parents[2]),
@@ -61,6 +61,7 @@ def app_code(what: str) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:
+        refuse_if_not_installed(error, "The app")
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
         reason = " ".join(f"{type(error).__name__}: {error}".split())

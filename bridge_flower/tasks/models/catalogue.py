@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from bridge_flower.common import require
 from bridge_flower.tasks.models.base import ImageShape, Model
 from bridge_flower.tasks.models.mlp import Mlp
 
@@ -15,6 +16,7 @@ def _linear(shape: ImageShape, classes: int, hinge: bool) -> Model:
 
 
 def _cnn(shape: ImageShape, classes: int) -> Model:
+    require("torch", "model=cnn")
     from bridge_flower.tasks.models.cnn import Cnn
 
     return Cnn(shape, classes)
