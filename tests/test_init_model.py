@@ -56,6 +56,19 @@ def test_a_run_starts_from_another_in_process_and_under_flower():
     np.testing.assert_array_equal(load_file("flower/models.safetensors")["3"], here.models[3])
 
 
+@pytest.mark.parametrize("topology", ["complete", "server"])
+@pytest.mark.parametrize("app", ["numpy-app", "legacy-app"])
+def test_an_app_starts_from_a_trained_model(app, topology):
+    keys = {"app": Path(__file__).parent / "apps" / app, "topology": topology, "rounds": 2}
+    keys |= {"nodes": 5, "b": 1, "byzantine": 0}
+    trained = simulate(**keys).out
+    first, second, last = RunFolder(trained).rows()
+    start, following, _ = RunFolder(simulate(**keys, init_model=trained).out).rows()
+    assert start.loss == pytest.approx(last.loss, rel=0.05)
+    assert following.loss < second.loss
+    assert last.loss < 0.9 * first.loss
+
+
 def test_a_built_in_model_starts_from_a_modules_weights():
     trained = simulate(**KEYS)
     save_model(load_model(trained.out, torch.nn.Linear(64, 10)), "m.safetensors")

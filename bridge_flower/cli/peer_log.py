@@ -12,7 +12,9 @@ def start_peer_log(logger: logging.Logger) -> None:
     if not isinstance(sys.stderr, _Stream):
         out, err = sys.stdout, sys.stderr
         sys.stdout, sys.stderr = _Stream(out, "stdout", err), _Stream(err, "stderr", out)
-        sys.stderr.stamps = not sys.stderr.isatty()
+        # A bar redraws its line, so on a terminal only the log's own lines get the time.
+        _HANDLER.stamps = sys.stderr.isatty()
+        sys.stderr.stamps = not _HANDLER.stamps
     logger.addHandler(_HANDLER)
     logger.setLevel(logging.INFO)
 
@@ -56,9 +58,11 @@ class _Stream:
 
 
 class _Handler(logging.Handler):
+    stamps = False
+
     def emit(self, record: logging.LogRecord) -> None:
         # While a bar shows, `sys.stderr` is the bar's, which prints above it.
-        time = f"{_now()} " if sys.stderr.isatty() else ""
+        time = f"{_now()} " if self.stamps else ""
         sys.stderr.write(f"{time}{self.format(record)}\n")
 
 

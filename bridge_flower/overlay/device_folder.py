@@ -68,7 +68,9 @@ class DeviceFolder(RunFolder):
             backlog.writes[name] = write
             if not backlog.reason:
                 backlog.tried_at = time.monotonic()
-                backlog.reason = error.strerror or str(error).rpartition(": ")[2][:80]
+                # safetensors gives no error number, only text that ends with the reason.
+                reason = error.strerror or str(error).rpartition(": ")[2].partition(" (")[0]
+                backlog.reason = reason[:80] or "unknown reason"
                 logger.warning(
                     "Cannot write %s in %s. Training goes on, and the results will be written when "
                     "the disk takes them.",

@@ -154,6 +154,8 @@ class AppPlan(Plan):
         return self.app.aggregate
 
     def _task_state(self, node: int) -> State:
+        if node == self.server and self.config.init_model:
+            return self.app.start_server_from(self.initial())
         return self.app.start(is_server=node == self.server)
 
     def _participants(self, states: Mapping[int, State], clock: Clock) -> Participants:

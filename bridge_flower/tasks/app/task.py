@@ -81,6 +81,19 @@ class AppTask:
         server_state = self._first_state if is_server else NOTHING
         return {CONTEXT: NOTHING, REPLY: NOTHING, SERVER_STATE: server_state}
 
+    def start_server_from(self, w: Vector) -> State:
+        """Return the server's first state, with another model than the app's own."""
+        self._follow(self._first_state)
+        for strategy in self.server.strategies:
+            if any(vars(strategy).get(name) for name in ("current_weights", "initial_parameters")):
+                raise ConfigError(
+                    f"init-model cannot be honoured: {type(strategy).__name__} keeps its own copy "
+                    "of the first model. Give it the trained one as initial_parameters."
+                )
+        with self.server.unchanged():
+            self.server.arrays = self.layout.record(w, self._initial)
+            return self.start(is_server=True) | {SERVER_STATE: self.server.save()}
+
     def sample(self, round: int, server: State | None) -> list[int]:
         """Have the strategy configure a round, and return the nodes that it samples.
 
