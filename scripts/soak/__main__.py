@@ -40,7 +40,7 @@ def write_federation(algorithm: str, seed: int, interval: float) -> list[str]:
     edges = [[node, nodes[at - step]] for at, node in enumerate(nodes) for step in (1, 2, 3)]
     keys = {
         **{"run": "soak", "algorithm": algorithm, "b": 1, "seed": seed, "edges": edges},
-        **{"byzantine": BYZANTINE, "attack": "sign-flip", "detect": "rank"},
+        **{"byzantine": BYZANTINE, "attack": "gaussian", "detect": "rank"},
         **{"dataset": "digits", "partition": "dirichlet", "rounds": "unlimited"},
         **{"eval-every": 1, "checkpoint-every": 10, "when-short": "wait"},
         **{"round-interval": interval, "round-grace": 0.5, "round-timeout": 2},
@@ -55,6 +55,9 @@ def write_federation(algorithm: str, seed: int, interval: float) -> list[str]:
 def soak(minutes: float, seed: int, algorithm: str) -> dict[str, object]:
     bed, rng = Testbed(), random.Random(seed)
     founders = write_federation(algorithm, seed, 0.2 if minutes else 0.1)
+    # One run compiles the rule's kernels, which every peer would otherwise do at the same time.
+    warm_up = [COMMAND, "run", f"algorithm={algorithm}", "detect=rank", "rounds=2", "--in-process"]
+    subprocess.run(warm_up, check=True, capture_output=True)
     for node in founders:
         bed.install(node)
         bed.start(node)

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from statistics import median_low
 
+from rich.filesize import decimal
+
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.overlay.direct.outbox import Wait
 
@@ -46,7 +48,7 @@ class Speed:
 
     def complaint(self, size: int, patience: float) -> str:
         """Say that a packet of this size takes longer than `patience` on the wire, if it does."""
-        start = f"its link is too slow for the model: {size / 1e6:.3g} MB"
+        start = f"its link is too slow for the model: {decimal(size)}"
         if self._seconds > patience and self.bytes_per_second:
             megabits = 8 * self.bytes_per_second / 1e6
             return f"{start} take {self._seconds:.1f} s, at {megabits:.3g} Mbit/s"
