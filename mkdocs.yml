@@ -18,6 +18,7 @@ nav:
       - Sweeps and reports: sweeps.md
       - An attack's worst scale: worst-scale.md
       - Real devices: deployment.md
+      - Running a fleet: fleet.md
       - Restarts and recovery: recovery.md
       - Cores, clusters and GPUs: clusters.md
   - Defences and attacks:
