@@ -37,7 +37,9 @@ MODEL_SECONDS = 60.0
 def warmed_up_host(plan: Plan) -> Host:
     """Return a device's host after a trial step, so that compiling cannot delay its first round."""
     [node], trial = plan.nodes, plan.host(plan.nodes)
-    trial.step(dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), trial.like()))
+    packet = trial.like().copy()
+    packet.flags.writeable = False  # as from the wire, for which the kernels are compiled apart
+    trial.step(dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), packet))
     return plan.host(plan.nodes)
 
 
