@@ -84,6 +84,8 @@ def test_new_rows_change_neither_the_features_nor_the_split(wards):
 def test_the_content_and_not_the_path_names_the_run(wards):
     document, run = json.loads(Path("schema.json").read_text()), federation().run
     Path("far").mkdir()
+    ward = document["columns"][2]
+    ward["values"] = dict(reversed(ward["values"].items()))
     Path("far/s.json").write_text(json.dumps(document, indent=8), "utf-16")
     assert federation('data-schema = "s.json"', "far/f.toml").run == run
     document["columns"][0]["mean"] += 1
@@ -113,6 +115,14 @@ def test_what_cannot_line_up_is_refused(wards, text, keys, words):
     Path("new.csv").write_text(text)
     with pytest.raises(ConfigError, match=words):
         device("new.csv", keys)
+
+
+def test_a_point_for_thousands_is_not_taken_for_a_decimal_point():
+    Path("ann.csv").write_text("pay,y\n1200,a\n2500,b\n")
+    Path("bob.csv").write_text("pay;y\n1.250;a\n2.400;b\n")
+    schema("ann.csv")
+    with pytest.raises(ConfigError, match=r"line 2: '1\.250' .* may have a point for thousands"):
+        device("bob.csv")
 
 
 def test_a_device_whose_column_has_another_unit_is_warned(wards):
@@ -149,6 +159,14 @@ def test_schemas_that_differ_in_kind_are_not_merged(wards, text, words):
     Path("new.csv").write_text(text)
     assert words in schema("ann.json", "new.csv", out="new.json")
     assert "File exists" in schema("ann.json")
+
+
+def test_codes_that_are_all_numbers_on_one_device_line_up_as_categorical():
+    Path("ann.csv").write_text("drive,y\n4,a\n4,b\n")
+    Path("bob.csv").write_text("drive,y\n4,a\n4,b\n4,a\nf,b\n")
+    assert "set categorical='drive'" in schema("ann.csv", "bob.csv")
+    schema("ann.csv", "bob.csv", "categorical=drive")
+    assert device("ann.csv").task.data.train.inputs.tolist() == [[1, 0], [1, 0]]
 
 
 def test_without_a_schema_only_arrays_are_read_and_a_rate_of_their_own_is_announced(wards):

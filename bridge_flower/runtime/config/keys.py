@@ -187,9 +187,14 @@ class Config(BaseModel):
     ignore: Annotated[str, BeforeValidator(values.columns)] = Field(
         "", description="The columns of a table to leave out, separated by commas."
     )
+    categorical: Annotated[str, BeforeValidator(values.columns)] = Field(
+        "",
+        description="The columns of a table to read as text although they hold numbers, such as "
+        "codes, separated by commas.",
+    )
     header: Annotated[bool | Literal["auto"], BeforeValidator(values.auto)] = Field(
         "auto",
-        description="Whether a table has a header. With `false`, `label` and `ignore` are "
+        description="Whether a table has a header. With `false`, columns go by their "
         "positions from 0. `auto` expects a header, and refuses one that looks like data.",
     )
     missing: Annotated[str, _choice([IMPUTE, REFUSE])] = Field(

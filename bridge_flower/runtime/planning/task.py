@@ -63,7 +63,8 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
 
 def reading_of(config: Config) -> Reading:
     keys = {field.name: getattr(config, field.name) for field in fields(Reading)}
-    keys["ignore"] = [name for name in config.ignore.split(",") if name.strip()]
+    for key in ("ignore", "categorical"):
+        keys[key] = [name for name in keys[key].split(",") if name.strip()]
     return Reading(**keys)
 
 
@@ -79,6 +80,11 @@ def check_agrees(config: Config, schema: Schema) -> None:
         "ignore": sorted(map(folded, reading_of(config).ignore)),
         "label": folded(config.label),
     }
+    numeric = {folded(column.name) for column in schema.columns if column.values is None}
+    if both := numeric & set(map(folded, reading_of(config).categorical)):
+        raise ConfigError(
+            f"The schema has numbers in {min(both)!r:.40}. Make it again with this categorical."
+        )
     for key, value in fixed.items():
         asked = getattr(config, key)
         if asked != getattr(DEFAULTS, key) and given.get(key, asked) != value:

@@ -32,7 +32,7 @@ class Column:
     name: str
     sheets: Sequence[Sheet]
     numeric: bool | None = None
-    """What a schema says. Without one, the cells decide."""
+    """What a schema or the key `categorical` says. Otherwise the cells decide."""
 
     @property
     def cells(self) -> NDArray[Any]:
@@ -66,7 +66,8 @@ class Column:
         if unread.any() and self.numeric:
             raise self.error(unread, "is not a number, as the schema wants. Mend or empty it")
         if unread.any() and (~absent).sum() >= 2 * unread.sum():
-            raise self.error(unread, "is not a number like the others. Mend or empty it")
+            mend = f"Mend or empty it, or set categorical={self.title!r:.40}"
+            raise self.error(unread, f"is not a number like the others. {mend}")
         return {mark: n for mark, n in tried.items() if not np.isnan(n[~absent]).any()}
 
     @property
@@ -100,6 +101,16 @@ class Column:
         if (vast := abs(first) > np.finfo(np.float32).max).any():
             raise self.error(vast, "is too large")
         return first
+
+    def check_thousands(self, numbers: Vector, usual: float) -> None:
+        """Refuse `1.234` if the schema's mean, `usual`, shows that it is more likely 1234."""
+        present = ~np.isnan(numbers)
+        if self.typed or not present.any() or abs(numbers[present].mean()) * 30 > abs(usual):
+            return
+        grouped = _numbers(self.cells.tolist(), _COMMA)
+        if abs(grouped[present].mean() - usual) < abs(numbers[present].mean() - usual):
+            problem = f"may have a point for thousands, since the schema's mean is {usual:.4g}"
+            raise self.error(present & (grouped != numbers), f"{problem}. Write it without")
 
     def error(self, wrong: Mask, problem: str) -> ConfigError:
         row = int(wrong.argmax())

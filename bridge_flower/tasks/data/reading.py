@@ -15,6 +15,7 @@ class Reading:
 
     label: str
     ignore: Sequence[str]
+    categorical: Sequence[str]
     header: bool | Literal["auto"]
     missing: str
     standardise: bool

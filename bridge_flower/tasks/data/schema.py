@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.tables import read_text
@@ -36,6 +36,12 @@ class Statistics(_Entry):
     count: _Count = 0
     mean: float = Field(default=0.0, ge=-4e38, le=4e38)
     deviation: float = Field(default=0.0, ge=0, le=4e38)
+
+    @field_validator("values")
+    @classmethod
+    def _in_order(cls, values: dict[str, int] | None) -> dict[str, int] | None:
+        """They order the features, and a tool that rewrites JSON may move its keys."""
+        return values and {value: values[value] for value in sorted(values, key=plain_text)}
 
     def moments(self) -> Moments:
         """Return those of the column's features. Only numbers have a deviation."""

@@ -136,12 +136,13 @@ def _pooled(columns: Mapping[str, Statistics]) -> Statistics:
                 counts[value] = counts.get(value, 0) + count
         if len(counts) > MAX_VALUES:
             raise ConfigError(f"Column {name!r:.40} has over {MAX_VALUES} texts. Ignore it.")
-        return Statistics(name=name, values={v: counts[v] for v in sorted(counts, key=plain_text)})
+        return Statistics(name=name, values=counts)
     for at, column in columns.items():
         if texts := [value for value in column.values or () if value.lower() not in ABSENT]:
             raise ConfigError(
                 f"Column {name!r:.40} holds numbers in {next(iter(numeric))}, and text such as "
-                f"{texts[0]!r:.40} in {at}. Write it alike on both, or ignore it."
+                f"{texts[0]!r:.40} in {at}. Make the first again with "
+                f"categorical={name!r:.40}, or mend the text."
             )
     count = sum(column.count for column in numeric.values())
     mean = math.fsum(c.count * c.mean for c in numeric.values()) / max(1, count)

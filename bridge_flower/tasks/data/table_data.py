@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bridge_flower.common import ConfigError, Mask, suggest
 from bridge_flower.tasks.data.assembly import numbered, places_among
 from bridge_flower.tasks.data.columns import Column, has_decimal_comma
-from bridge_flower.tasks.data.header import folded
+from bridge_flower.tasks.data.header import folded, position
 from bridge_flower.tasks.data.own_data import MAX_BYTES
 from bridge_flower.tasks.data.reading import ABSENT, REFUSE, Reading
 from bridge_flower.tasks.data.samples import Samples
@@ -52,7 +52,7 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
     sheets = [read_sheet(path, how) for path in files.values()]
     source = sheets[0].path if len(sheets) == 1 else sheets[0].path.parent
     warnings = [warning for sheet in sheets for warning in sheet.warnings]
-    kinds = _in_schema(sheets, schema, warnings) if schema else _in_files(sheets)
+    kinds = _in_schema(sheets, schema, warnings) if schema else _in_files(sheets, how)
     (target, *columns), markers = _labelled(source, sheets, kinds, how, schema, warnings)
     decimal_comma = has_decimal_comma([target, *columns])
     layout: Layout = {}
@@ -62,6 +62,8 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
         title, values = known.name if known else column.title, None
         if column.readings:
             gaps, block = column.gaps(()), column.numbers(decimal_comma)[:, None]
+            if known:
+                column.check_thousands(block[:, 0], known.mean)
         else:
             values = list(known.values or ()) if known else _values(column, markers)
             codes = _codes(column, values, markers, how, warnings)
@@ -82,14 +84,16 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
             f"{sum(imputed.values()):,} in all: {_listed(counts)}."
         )
     x, y = np.hstack(blocks), target.numbers(decimal_comma) if target.readings else target.cells
+    if schema and schema.target:
+        target.check_thousands(y, schema.target.mean)
     ends = np.cumsum([len(sheet.lines) for sheet in target.sheets])[:-1]
     pieces = zip(files, np.split(x, ends), np.split(y[:, None], ends), strict=True)
     parts = {name: Samples(x, y, 1) for name, x, y in pieces}
     return Table(parts, layout, target.title, list(sheets[0].ignored.values()), warnings)
 
 
-def _in_files(sheets: Sequence[Sheet]) -> dict[str, bool | None]:
-    """Return the label's column and the features', none of which is yet known to be numeric."""
+def _in_files(sheets: Sequence[Sheet], how: Reading) -> dict[str, bool | None]:
+    """Return the label's column and the features', with False for those that are to be text."""
     first = sheets[0]
     for name, given in first.ignored.items():
         if name not in first.columns:
@@ -103,7 +107,15 @@ def _in_files(sheets: Sequence[Sheet]) -> dict[str, bool | None]:
             )
     if not (features := [n for n in first.columns if n not in {first.label, *first.ignored}]):
         raise ConfigError(f"{first.path} has no column to learn from, beside the label.")
-    return dict.fromkeys([first.label, *features])
+    kinds: dict[str, bool | None] = dict.fromkeys([first.label, *features])
+    for given in how.categorical:
+        width = len(first.columns)
+        name = folded(given) if how.header else position(first.path, "categorical", given, width)
+        if name not in kinds:
+            mend = suggest(given, (first.titles[name] for name in kinds))
+            raise ConfigError(f"categorical: {first.path} has no column {given!r:.40}. {mend:.300}")
+        kinds[name] = False
+    return kinds
 
 
 def _in_schema(
