@@ -20,6 +20,7 @@ nav:
       - Real devices: deployment.md
       - Running a fleet: fleet.md
       - Restarts and recovery: recovery.md
+      - SuperLink outages: outages.md
       - Cores, clusters and GPUs: clusters.md
   - Defences and attacks:
       - Methods: methods.md

@@ -87,10 +87,10 @@ def test_a_users_own_app_runs_directly(secure):
     app = changed_app("sklearn", server_diff, client_diff, ATTACK)
     client = app / "digits_sklearn/client_app.py"  # only a simulation sets num-partitions
     client.write_text(client.read_text().replace('context.node_config["num-partitions"]', "7"))
-    before = set(secure.folder.glob("runs/*"))
+    before = set(secure.folder.glob("runs/*-node-*"))
 
     assert printed_accuracy(secure.run(f"flwr run {app} secure --stream")) > 90
-    folders = set(secure.folder.glob("runs/*")) - before
+    folders = set(secure.folder.glob("runs/*-node-*")) - before
     assert len(folders) == 7
     for folder in folders:
         assert load_file(folder / "model.safetensors")["0"].shape == (10, 64)

@@ -183,7 +183,7 @@ def test_the_device_of_a_users_app_says_how_it_ended(error, status):
     strategy = DGD(nx.path_graph, overlay="direct", insecure=True, checkpoint_every=2)
     with pytest.raises(ConfigError, match="Too few"):
         strategy.start(grid, record({"w": np.zeros(1)}), 9)
-    folders = list(Path("runs").iterdir())
+    folders = list(Path("runs").glob("*-node-*"))
     assert [RunFolder(path).summary()["status"] for path in folders] == [status] * 2
     kept = [load_file(path / "model.safetensors")["w"].item() for path in folders]
     assert kept == [3 if error is Stopped else 2] * 2

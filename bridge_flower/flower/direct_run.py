@@ -4,57 +4,91 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from flwr.app import Message, MessageType
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.client_metrics import medians
+from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.direct_setup import DirectHosts
-from bridge_flower.flower.grid import VerifiedGrid, logger, printable
+from bridge_flower.flower.follower import Follower
+from bridge_flower.flower.grid import VerifiedGrid, logger
 from bridge_flower.flower.protocol import Failure, FailureCode, Payload
 from bridge_flower.flower.records import read_reply
-from bridge_flower.overlay.direct.stopper import Stopper
-from bridge_flower.overlay.direct.watcher import Watcher
+from bridge_flower.overlay.device_settings import credentials_from
 from bridge_flower.overlay.direct.wiring import WaitPolicy
+from bridge_flower.runtime.config.keys import Config
 
 _POLL = 1.0
 _SILENCE = 30.0
 """Seconds without a sign of a device, after which its SuperNode is asked to start it again."""
 _MAX_SENDS = 5
 _WAIT_FOR_CAUSE = 10.0
+_QUIET_POLLS = 5
+_STRAGGLING = 3
+"""Round timeouts. An honest node may wait out its last round, and then stay for its neighbours."""
+_LOST = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+)
+"""The SuperLink's own replies, once a message has expired or its SuperNode has been silent."""
 
 
 @dataclass
 class _Call:
-    """One host's message, which is sent again if the host seems to have restarted."""
+    """One host's message, which is sent again if it is lost or the host seems to have restarted.
+
+    A device that has finished answers from its disk, so asking again never trains it again.
+    """
 
     name: str
     message: Message
     expected: type[Payload]
+    lockstep: bool
     ids: list[str] = field(default_factory=list)
     sends: int = 0
+    """Those that the SuperLink has lost do not count."""
+    sent_at: float = -math.inf
     last_sign: float = -math.inf
     failure: Failure | None = None
     reply: Message | None = None
+
+    @property
+    def node_id(self) -> int:
+        return self.message.metadata.dst_node_id
+
+    @property
+    def spent(self) -> bool:
+        return self.sends >= (1 if self.lockstep else _MAX_SENDS)
 
     def poll(self, grid: VerifiedGrid) -> None:
         for id in list(self.ids):
             if not self.reply and (message := grid.pull(id, self.message)):
                 self.ids.remove(id)
-                if isinstance(reply := read_reply(message, self.expected), Failure):
+                if message.has_error() and message.error.code in _LOST and not self.lockstep:
+                    self.sends -= 1
+                    logger.warning(
+                        "The SuperLink has lost node %s, or its message. It will be asked again.",
+                        self.name,
+                    )
+                elif isinstance(reply := read_reply(message, self.expected), Failure):
                     self.failure = reply
                     logger.warning("Node %s failed: %s", self.name, reply.message)
                 else:
                     self.reply, self.failure = message, None
 
-    def send_if_silent(self, grid: VerifiedGrid, online: set[int]) -> None:
-        node_id, now = self.message.metadata.dst_node_id, time.monotonic()
-        if node_id in online and now > self.last_sign + _SILENCE:
-            again = Message(self.message.content, node_id, self.message.metadata.message_type)
-            self.ids += grid.push(again if self.sends else self.message)
-            self.sends, self.last_sign = self.sends + 1, now
+    def send_if_due(self, grid: VerifiedGrid) -> None:
+        """In the place of a lost message, another waits at the SuperLink while the host trains."""
+        lost, now = not (self.ids or self.failure), time.monotonic()
+        since = self.sent_at if lost else max(self.sent_at, self.last_sign)
+        if not (self.reply or self.spent) and now > since + _SILENCE:
+            message, first = self.message, self.message.metadata
+            if self.sent_at > -math.inf:
+                message = Message(message.content, self.node_id, first.message_type, ttl=first.ttl)
+            self.ids += grid.push(message)
+            self.sends, self.sent_at = self.sends + 1, now
 
 
 class DirectGrid(VerifiedGrid):
@@ -83,63 +117,77 @@ def wait_for_replies(
     rounds: int,
 ) -> list[Message]:
     """Send each host its message, log their progress, and return the replies of those that end."""
-    first, calls, addresses = hosts.setups[0], [], {}
-    for setup, address, message in zip(hosts.setups, hosts.addresses, messages, strict=True):
-        if address:
-            calls.append(_Call(setup.wiring.name, message, expected))
-            addresses[setup.wiring.name] = address
-    run, policy = first.wiring.run, first.wiring.policy
-    stopper = None if policy.lockstep else Stopper(run, addresses, hosts.watcher)
-    with Watcher(run, addresses, hosts.watcher) as watcher:
-        try:
-            _follow(grid, calls, watcher, policy, len(messages), rounds)
-        except Exception:
-            stopped = watcher.stop()
-            if stopper and all(c.reply or c.failure or c.name in stopped for c in calls):
-                stopper.cancel()
-            raise
-        else:
-            if stopper:
-                stopper.cancel()
-        finally:
-            if stopper:
-                stopper.release()
+    wiring = hosts.setups[0].wiring
+    calls = [
+        _Call(setup.wiring.name, message, expected, wiring.policy.lockstep)
+        for setup, address, message in zip(hosts.setups, hosts.addresses, messages, strict=True)
+        if address
+    ]
+    with Follower(grid, wiring.run, hosts.by_name, hosts.watcher, wiring.policy) as follower:
+        _follow(grid, calls, follower, wiring.policy, len(messages), rounds)
     return [call.reply for call in calls if call.reply]
+
+
+def wait_out(
+    grid: VerifiedGrid, attempt: Attempt, config: Config, faults: int, rounds: int
+) -> None:
+    """Follow the devices of an earlier Flower run to their end. Till then they take no message."""
+    credentials = credentials_from(config.certs, config.insecure, node=False)
+    policy, deadline, quiet = WaitPolicy.of(config, faults), math.inf, 0
+    with Follower(grid, attempt.name, attempt.addresses, credentials, policy) as follower:
+        while quiet < _QUIET_POLLS and time.monotonic() < deadline:
+            follower.online()
+            running = follower.running(rounds, len(attempt.addresses))
+            quiet = 0 if running else quiet + 1
+            last = min(deadline, time.monotonic() + _STRAGGLING * policy.round_timeout)
+            deadline = math.inf if len(running) > faults else last
+            time.sleep(_POLL)
 
 
 def _follow(
     grid: VerifiedGrid,
     calls: list[_Call],
-    watcher: Watcher,
+    follower: Follower,
     policy: WaitPolicy,
     hosts: int,
     rounds: int,
 ) -> None:
-    quorum, deadline, shown = max(1, hosts - policy.faults), math.inf, ""
-    max_sends = 1 if policy.lockstep else _MAX_SENDS
-    unseen_until = time.monotonic() + 2 * _SILENCE
+    quorum, deadline = max(1, hosts - policy.faults), math.inf
+    unseen_until, in_reach_at = time.monotonic() + 2 * _SILENCE, time.monotonic()
     while time.monotonic() < deadline and (waiting := [c for c in calls if not c.reply]):
-        online = set(grid.get_node_ids())
+        online = follower.online()
         for call in waiting:
-            call.poll(grid)
-            if not call.reply and call.sends < max_sends:
-                call.send_if_silent(grid, online)
+            # A pass over many nodes is long, and must not look like an outage to the stopper.
+            if (online := follower.online(max_age=5)) is not None:
+                call.poll(grid)
+                if call.node_id in online:
+                    call.send_if_due(grid)
+        running, now = follower.running(rounds, hosts), time.monotonic()
+        for call in calls:
+            if call.name in running:
+                call.last_sign, call.failure, unseen_until = now, None, math.inf
+
         failed = [call for call in waiting if call.failure]
         if len(failed) < len(calls):  # while some node runs, the others get all their tries
-            failed = [call for call in failed if call.sends >= max_sends]
+            failed = [call for call in failed if call.spent]
         if len(calls) - len(failed) < quorum:
-            raise ConfigError(f"Too few of the {hosts} nodes can run. {_cause(grid, calls)}")
+            cause = _cause(grid, calls)
+            follower.stop(ended=[call.name for call in calls if call.reply or call.failure])
+            raise ConfigError(f"Too few of the {hosts} nodes can run. {cause}")
         if sum(bool(call.reply) for call in calls) >= quorum:
-            # An honest node may wait out its last round, and then stay as long for its neighbours.
-            deadline = min(deadline, time.monotonic() + 3 * policy.round_timeout)
+            deadline = min(deadline, now + _STRAGGLING * policy.round_timeout)
 
-        progress = watcher.progress()
-        for call in calls:
-            if call.name in progress:
-                call.last_sign, call.failure, unseen_until = time.monotonic(), None, math.inf
-        if (line := _describe(list(progress.values()), rounds, hosts)) and line != shown:
-            logger.info(shown := line)
-        if time.monotonic() > unseen_until:
+        away = [c for c in waiting if not (c.name in running or c.node_id in (online or ()))]
+        if len(calls) - len(away) >= quorum:
+            in_reach_at = now
+        elif now > in_reach_at + policy.join_timeout:
+            follower.let_go()
+            raise ConfigError(
+                f"{len(away)} of the {hosts} nodes have been out of reach for join-timeout, "
+                f"{policy.join_timeout:g} s. They may still be training. Once they are back, "
+                "resume the run to collect their results."
+            )
+        if now > unseen_until:
             logger.warning(
                 "No node can be reached from here: no progress shows, nor can a stop go."
             )
@@ -158,14 +206,3 @@ def _cause(grid: VerifiedGrid, calls: list[_Call]) -> str:
         for call in calls:
             call.poll(grid)
     return "See the log."
-
-
-def _describe(progress: list[dict[str, Any]], rounds: int, hosts: int) -> str:
-    figures = medians(
-        [{k: v for k, v in p.items() if isinstance(v, int | float)} for p in progress]
-    )
-    if "round" not in figures:
-        return ""
-    round = figures.pop("round")
-    others = "".join(f", {printable(key):.40} {value:.4g}" for key, value in figures.items())
-    return f"Round {round:.0f}/{rounds}{others:.300} (the median of {len(progress)}/{hosts} nodes)"

@@ -6,8 +6,10 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 from bridge_flower.common import ConfigError
+from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.grid import is_deployment
 from bridge_flower.flower.handshake import Handshake, assign_nodes, statement_to_sign
 from bridge_flower.flower.protocol import DirectSetup, Introduction
@@ -34,6 +36,15 @@ class DirectHosts:
     addresses: list[str]
     setups: list[DirectSetup]
     watcher: Credentials | None
+
+    @property
+    def by_name(self) -> dict[str, str]:
+        pairs = zip(self.setups, self.addresses, strict=True)
+        return {setup.wiring.name: address for setup, address in pairs if address}
+
+    def attempt(self, run: str, **identity: Any) -> Attempt:
+        name = self.setups[0].wiring.run
+        return Attempt(name=name, addresses=self.by_name, run=run, identity=identity)
 
 
 def set_up_direct(

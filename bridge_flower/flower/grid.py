@@ -20,17 +20,21 @@ PATIENCE = 10.0
 _SETTLE = 0.2
 
 
-def wait_for_nodes(grid: Grid, required: int = 1, expected: int = 0) -> list[int]:
+def wait_for_nodes(
+    grid: Grid, required: int = 1, expected: int = 0, resuming: bool = False
+) -> list[int]:
     """Return the SuperNodes' ids, once no more are arriving.
 
-    Even a simulation starts its ServerApp before it has registered its SuperNodes.
+    Even a simulation starts its ServerApp before it has registered its SuperNodes. After an
+    outage they take longer to arrive, since each pauses for up to 20 s between its tries.
     """
+    patience = 4 * PATIENCE if resuming else PATIENCE
     ids, deadline, notice = sorted(grid.get_node_ids()), math.inf, time.monotonic() + PATIENCE
     while True:
         time.sleep(_SETTLE)
         before, ids, now = ids, sorted(grid.get_node_ids()), time.monotonic()
         if len(ids) >= max(required, 1):
-            deadline = min(deadline, now + PATIENCE)
+            deadline = min(deadline, now + patience)
             if now > deadline or (ids == before and len(ids) >= expected):
                 return ids
         elif now > notice:

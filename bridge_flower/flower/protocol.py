@@ -152,7 +152,7 @@ class NodeSetup:
     """A node's place in the decentralised run of a user's own app."""
 
     run: str
-    """Differs for each `start`, so that a node never goes on from an earlier one's model."""
+    """Differs for each `start` but a resumed one, so that no node goes on from another's model."""
     node: int
     senders: list[int]
     weights: list[float]

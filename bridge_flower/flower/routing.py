@@ -13,6 +13,9 @@ from bridge_flower.overlay.relay import Relay
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 
+WHOLE_RUN = 100 * 365 * 86400.0
+"""The time to live of a message that holds many rounds. Flower's default is 12 hours."""
+
 
 class Router:
     """The server only routes. The hosts screen and step."""
@@ -37,8 +40,9 @@ class Router:
     def messages(
         self, requests: Mapping[int, Request], message_type: str = MessageType.TRAIN
     ) -> list[Message]:
+        ttl = WHOLE_RUN if self.direct else None
         return self.pending.track(
-            Message(to_records(request), self.node_ids[host], message_type)
+            Message(to_records(request), self.node_ids[host], message_type, ttl=ttl)
             for host, request in requests.items()
         )
 

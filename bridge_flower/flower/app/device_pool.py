@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from flwr.app import Message
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.flower.app.plan_cache import spec_of
-from bridge_flower.flower.direct_run import wait_for_replies
+from bridge_flower.flower.attempt import Attempt
+from bridge_flower.flower.direct_run import wait_for_replies, wait_out
 from bridge_flower.flower.grid import VerifiedGrid, logger, wait_for_nodes
 from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import DeviceReport, RunDevice
@@ -39,11 +41,14 @@ class DevicePool(Overlay):
     An earlier row could rest on so few reports that a Byzantine node might end the run with it.
     """
 
+    folder: Path
+    """The server's own, which the recorder names."""
+
     def __init__(self, plan: Plan, grid: VerifiedGrid) -> None:
         config = plan.config
         check_fit_for_devices(plan)
         self.faults = min(config.b, (config.nodes - 1) // 2)
-        ids = wait_for_nodes(grid, expected=config.nodes)
+        ids = wait_for_nodes(grid, expected=config.nodes, resuming=bool(config.resume))
         absent = config.nodes - len(ids)
         if not 0 <= absent <= self.faults or config.hosts not in (0, config.nodes):
             raise ConfigError(
@@ -63,7 +68,11 @@ class DevicePool(Overlay):
 
     def join(self, host: HostLike) -> None:
         config, ids = self._plan.config, list(self._router.node_ids)
+        if config.overlay == "direct" and (earlier := Attempt.read(self.folder)):
+            wait_out(self._grid, earlier, config, self.faults, config.rounds)
         self._router.connect(Handshake(self._grid, ids, self.faults, config.join_timeout), config)
+        if direct := self._router.direct:
+            direct.attempt(self.run).save(self.folder)
         started, clock = time.perf_counter(), self._ask(None)
         while not (self._router.direct or self._relay_is_done(clock)):
             if (clock := self._ask(clock)).exchange == 0:
@@ -144,6 +153,7 @@ class DevicePoolRecorder(RunRecorder[DevicePool]):
     @contextmanager
     def recording(self, host: DevicePool) -> Iterator[None]:
         with super().recording(host):
+            host.folder = self.folder.path
             host.run = self.folder.summary().get("run", host.run)
             self.folder.update_summary(run=host.run)
             yield

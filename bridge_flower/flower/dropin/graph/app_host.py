@@ -1,5 +1,6 @@
 """A host of one node, whose local step is the user's `train`."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -35,6 +36,8 @@ Memory = Mapping[str, NDArray[Any]]
 
 _STATE, _SENDERS, _STEPS = "bridge.state.", "bridge.senders", "bridge.consensus-steps"
 _DETECTOR = "detector."
+_REPORT = "bridge.report"
+"""A checkpoint holds what the node has to report, since the server may ask a later process."""
 
 
 def sends_its_model(algorithm: Algorithm) -> bool:
@@ -98,6 +101,8 @@ class AppHost(Training):
 
     def snapshot(self) -> Snapshot:
         arrays = {**self.arrays(), **self.memory(), _STEPS: np.array(self._ending.steps)}
+        report = {name: getattr(self._report, name) for name in ("trained", "problem", "faulty")}
+        arrays[_REPORT] = np.frombuffer(json.dumps(report).encode(), np.uint8)
         return Snapshot({0: arrays}, self.clock, Counter())
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -107,6 +112,8 @@ class AppHost(Training):
         self._take(record_of({key: saved[key] for key in self.model}))
         self._start(flatten(self._shared), saved)
         self.clock = snapshot.clock
+        if _REPORT in saved:
+            self._report = replace(self._report, **json.loads(saved[_REPORT].tobytes()))
 
     def packets(self, relayed: Mapping[int, ArrayRecord]) -> dict[int, Packet]:
         """Flatten the neighbours' models. An empty one is one that the strategy has dropped."""

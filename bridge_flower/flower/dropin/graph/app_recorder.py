@@ -26,9 +26,9 @@ class AppRecorder(Recorder[AppHost]):
     on_device = True
 
     def __init__(
-        self, setup: DirectSetup, rounds: int, context: Context, algorithm: Algorithm
+        self, run: str, setup: DirectSetup, rounds: int, context: Context, algorithm: Algorithm
     ) -> None:
-        run, name = setup.wiring.run, setup.wiring.name
+        name = setup.wiring.name
         # A simulated node has no disk of its own.
         folder = (
             None if setup.credentials else DeviceSettings.of(context.node_config).folder(run, name)

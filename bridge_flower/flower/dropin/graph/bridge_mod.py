@@ -58,7 +58,7 @@ def _run_app(
         return reply if reply.has_error() else AppReport(reply.content)
     host = AppHost(setup, own, call_app, memory)
     if direct := request.direct:
-        recorder = AppRecorder(direct, request.until, context, host.algorithm)
+        recorder = AppRecorder(setup.run, direct, request.until, context, host.algorithm)
         overlay = direct_overlay(direct, context, host.packet_bytes, request.until, recorder)
         run_rounds(host, overlay, recorder)
         report = replace(host.report(RecordDict()), history=recorder.history)

@@ -88,6 +88,8 @@ class Decentralised(Strategy):
         join_timeout: The seconds without enough neighbours after which a node gives up.
         staleness: How many rounds old a neighbour's model may be.
         checkpoint_every: The rounds between a device's checkpoints.
+        resume: The folder that an earlier run on real devices named in its log. This run follows
+            those devices if they still train, and takes their results without training again.
     """
 
     graph: Graph
@@ -117,6 +119,7 @@ class Decentralised(Strategy):
     join_timeout: float | None = None
     staleness: int | None = None
     checkpoint_every: int | None = None
+    resume: str | None = None
 
     def __post_init__(self) -> None:
         self._choice = self._choose()
@@ -285,9 +288,11 @@ class Decentralised(Strategy):
         )
         required = max(self.min_train_nodes, self.min_evaluate_nodes, self.min_available_nodes)
         self._history: dict[int, MetricRecord] = {}
-        self._run = GraphRun(settings, arrays, config)
-        self._run.connect(grid, wait_for_nodes(grid, required, self._expected))
-        return self._run
+        run = self._run = GraphRun(settings, arrays, config)
+        expected = len(run.earlier.addresses) if run.earlier else 0
+        ids = wait_for_nodes(grid, required, self._expected or expected, bool(run.earlier))
+        run.connect(grid, ids)
+        return run
 
     def _begin_without_start(
         self, grid: Grid, arrays: ArrayRecord, config: ConfigRecord

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,13 +14,14 @@ from bridge_flower.algorithms.base import Clock
 from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.detector import Detector
 from bridge_flower.common import ConfigError, users_code
-from bridge_flower.flower.direct_run import DirectGrid
+from bridge_flower.flower.attempt import NAME, Attempt
+from bridge_flower.flower.direct_run import DirectGrid, wait_out
 from bridge_flower.flower.dropin.graph.app_host import AppHost, sends_its_model
 from bridge_flower.flower.dropin.graph.choice import Choice
 from bridge_flower.flower.dropin.graph.evidence import Evidence
 from bridge_flower.flower.dropin.graph.places import Places, RelayGrid
 from bridge_flower.flower.dropin.models import local_keys, model_in, without
-from bridge_flower.flower.grid import VerifiedGrid, log_dropped, logger, printable
+from bridge_flower.flower.grid import VerifiedGrid, is_deployment, log_dropped, logger, printable
 from bridge_flower.flower.handshake import Handshake, assign_nodes
 from bridge_flower.flower.protocol import AppReport, Failure, NodeSetup, RunApp, Schedule
 from bridge_flower.flower.records import pack
@@ -29,6 +31,7 @@ from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.planning.graph import cautions, check_degrees
+from bridge_flower.runtime.results.checkpoint import check_same_run
 from bridge_flower.topology.graph import Topology
 
 
@@ -78,6 +81,13 @@ class GraphRun:
         if (form := form_of(without(arrays))) is None:
             raise ConfigError("initial_arrays is empty. Give the model that the nodes start from.")
         self._settings, self._form, self._id = settings, form, secrets.token_hex(8)
+        self._folder, self.earlier = Path("runs", f"{self._id}-server").absolute(), None
+        """Where a direct run on real devices stores its attempt, and the one that it resumes."""
+        if resume := settings.config.resume:
+            self._folder, self.earlier = Path(resume), Attempt.read(Path(resume))
+            if not self.earlier:
+                raise ConfigError(f"{resume} holds no direct run to resume: it has no {NAME}.")
+            self._id = self.earlier.run
         self._local_keys = local_keys([*settings.keep_local, *map(str, form.exempt)], arrays)
         shared = Parts.of(without(arrays, self._local_keys))
         self._choice = settings.choice.fitted(sum(layer.size for layer in shared.layers))
@@ -115,7 +125,7 @@ class GraphRun:
         handshake = Handshake(verified, ids, faults - absent, settings.timeout, app)
         self._draw(topology, ids)
         if direct:
-            self.router.connect(handshake, settings.config)
+            self._connect_directly(handshake)
             self.places = Places(verified, list(self.router.node_ids), {}, app)
         else:
             claims = handshake.ask(lambda id, reply: reply.partition_id)
@@ -153,6 +163,25 @@ class GraphRun:
         self._consensus = arrays
         requests = {node: self._request(node, Clock(round - 1), config, {}) for node in nodes}
         return self.router.messages(requests, MessageType.EVALUATE)
+
+    def _connect_directly(self, handshake: Handshake) -> None:
+        settings, real = self._settings, is_deployment(handshake.grid)
+        identity = asdict(self.schedule) | {
+            "graph": self.topology.digest(),
+            "algorithm": self._choice.text,
+            "detector": repr(settings.detector),
+            "exact_order": settings.exact_order,
+            "keep_local": self._local_keys,
+            "model": {key: [a.dtype, *a.shape] for key, a in self._consensus.items()},
+        }
+        if earlier := self.earlier:
+            if not real:
+                raise ConfigError("resume is for real devices: a simulated node keeps no files.")
+            check_same_run(self._folder, earlier.identity, identity)
+            wait_out(handshake.grid, earlier, settings.config, handshake.faults, settings.rounds)
+        self.router.connect(handshake, settings.config)
+        if real and (hosts := self.router.direct):
+            hosts.attempt(self._id, **identity).save(self._folder)
 
     def _draw(self, topology: Topology, holders: list[int]) -> None:
         choice, settings, size = self._choice, self._settings, len(topology)

@@ -19,6 +19,7 @@ OVERLAY_OPTIONS = [
     "join_timeout",
     "staleness",
     "checkpoint_every",
+    "resume",
 ]
 DETECTOR_OPTIONS = ["detect", "detect_window", "detect_threshold"]
 _APP_DEFAULTS = {"detect_window": APP_WINDOW}
