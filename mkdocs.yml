@@ -19,6 +19,7 @@ nav:
       - An attack's worst scale: worst-scale.md
       - Real devices: deployment.md
       - Running a fleet: fleet.md
+      - Monitoring: monitoring.md
       - Restarts and recovery: recovery.md
       - SuperLink outages: outages.md
       - Cores, clusters and GPUs: clusters.md

@@ -1,21 +1,43 @@
 """What operators see: Prometheus metrics, `bridge-flower status` and `bridge-flower watch`."""
 
+import json
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack
 from http.client import HTTPConnection
+from itertools import pairwise
+from pathlib import Path
 
 import psutil
 import pytest
-from processes import free_ports
+import tomli_w
+from playwright.sync_api import expect, sync_playwright
+from processes import COMMAND, free_ports, wait_for
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
-from bridge_flower import ConfigError
+from bridge_flower import ConfigError, simulate
+from bridge_flower.cli import app
+from bridge_flower.lab.watch.federation import FederationFollower
+from bridge_flower.lab.watch.history import MOST_POINTS, History
+from bridge_flower.lab.watch.run import RunFollower
+from bridge_flower.lab.watch.server import serving_page
+from bridge_flower.overlay.authority import folder_name, write_federation
+from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.direct.overlay import DirectOverlay
+from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.overlay.fleet.operator import Fleet
 from bridge_flower.overlay.prometheus import serving_metrics
 from bridge_flower.overlay.status import PeerStatus
 
+PAGE = (Path(__file__).parent.parent / "docs/monitoring.md").read_text()
 HOSTILE = '<img src=x onerror="alert(1)">[/b]\\'
+NAMES = ["a", "b", "c", "d", HOSTILE]
+ABSURD = {"round": 2**63 - 1, "rounds": 2**63 - 1, "accuracy": -1e300, "loss": 1e300}
 
 
 def needs(program):
@@ -95,3 +117,355 @@ def test_the_metrics_follow_prometheus_conventions():
     with serving_metrics(str(port), lambda: status):
         text = get(port, "/metrics").text
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+
+
+class Actors:
+    """Real peers' ports, over mutual TLS, that say whatever a test puts in `claims`."""
+
+    def __init__(self, stack, days=825):
+        addresses = [f"127.0.0.1:{port}" for port in free_ports(len(NAMES))]
+        keys = {
+            "topology": "complete",
+            "b": 1,
+            "addresses": dict(zip(NAMES, addresses, strict=True)),
+        }
+        Path("f.toml").write_text(tomli_w.dumps(keys))
+        list(write_federation(Path("certs"), NAMES, [], days))
+        federation, self.claims, self.open = read_federation(Path("f.toml")), {}, {}
+        for name, address in keys["addresses"].items():
+            links = {other: {"heard": True, "bytes_per_second": 2e6, "score": 1} for other in NAMES}
+            self.claims[name] = {"accuracy": 0.9, "loss": 0.3, "rounds": 50, "neighbours": links}
+            status = lambda _, name=name: said(**self.claims[name])  # noqa: E731
+            endpoint = DeviceSettings(address, certs=f"certs/{folder_name(name)}").endpoint()
+            actor = type("Actor", (DirectOverlay,), {"status": status})
+            self.open[name] = stack.enter_context(ExitStack())
+            self.open[name].enter_context(actor(federation.wiring(name)[1], endpoint, 8, 50))
+
+    def link(self, sender, receiver):
+        return self.claims[receiver]["neighbours"][sender]
+
+
+@pytest.fixture
+def actors():
+    with ExitStack() as stack:
+        yield Actors(stack)
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def problems():
+    found = json.loads(cli("status", "f.toml", "--json").stdout)["problems"]
+    return {(problem["kind"], problem["node"]): problem["text"] for problem in found}
+
+
+def test_status_prints_each_peer_and_its_exit_code_tells_how_they_are(actors):
+    actors.link("b", "a")["bytes_per_second"] = 1500
+    done = cli("status", "f.toml", "--certs", "certs/watcher")
+    rows = [re.split(r"\s{2,}", line.strip()) for line in done.stdout.splitlines()]
+    assert ["a", "training", "7/50", "90.0%", "4 of 4", "1.5 kB/s", "0 of 4"] in rows
+    assert [HOSTILE, "training", "7/50", "90.0%", "4 of 4", "2.0 MB/s", "0 of 4"] in rows
+    assert (done.exit_code, rows[-1]) == (0, ["All is well."])
+
+    actors.open["d"].close()
+    done = cli("status", "f.toml", "--json")
+    document = json.loads(done.stdout)
+    assert (done.exit_code, document["format"], document["well"]) == (4, 1, False)
+    assert [peer["round"] for peer in document["peers"]] == [7, 7, 7, None, 7]
+    assert document["peers"][3]["reason"] == "it is not reachable"
+    assert [link["heard"] for link in document["links"] if link["receiver"] == "d"] == [None] * 4
+    fields = {*document, *document["peers"][0], *document["links"][0], *document["problems"][0]}
+    assert [field for field in fields if f"`{field}`" not in PAGE] == []
+
+    done = cli("status", "f.toml", "--insecure")
+    assert (done.exit_code, "we are in plaintext" in done.stdout) == (1, True)
+    assert cli("status", "f.toml", "--certs", "certs/node-a").exit_code == 2
+
+
+def test_status_names_each_kind_of_problem(actors):
+    assert cli("fleet", "rotate", "f.toml", "d", "--offline").exit_code == 0
+    for name in NAMES:
+        actors.claims[name]["roster"] = 1
+    actors.claims["a"] |= {"storage": "No space left on device", "time": time.time() - 3 * 3600}
+    actors.claims["b"] |= {"roster": 0, "certificate_expiry": time.time() + 29 * 86_400}
+    actors.claims["c"] |= {"state": "short", "certificate_expiry": time.time() + 31 * 86_400}
+    actors.claims[HOSTILE]["roster"] = 9
+    actors.open["d"].close()
+    for receiver in "ab":
+        actors.link("c", receiver).update(heard=False, problem="the link is too slow")
+
+    expected = {
+        ("unreachable", "d"): "not reachable",
+        ("short", "c"): "too few neighbours",
+        ("storage", "a"): "No space left on device",
+        ("certificate", "b"): "expires on",
+        ("clock", "a"): "clock skew: its clock is 3 hours behind",
+        ("roster", "b"): "has roster 0, and the newest is 1",
+        ("roster", HOSTILE): "claims roster 9",
+        ("link", "c"): "not heard by a, b: the link is too slow",
+    }
+    found = problems()
+    assert list(found) == list(expected)
+    assert [key for key, words in expected.items() if words not in found[key]] == []
+
+
+def test_status_doubts_the_watchers_own_clock_and_certificate():
+    with ExitStack() as stack:
+        actors = Actors(stack, days=5)
+        for name in "abc":
+            actors.claims[name]["time"] = time.time() + 600
+        found = problems()
+    assert "this machine's clock may be wrong" in found["clock", None]
+    assert "The watcher's certificate expires" in found["certificate", None]
+
+
+def test_one_liar_cannot_frame_a_node(actors):
+    actors.link("a", "b")["suspect"] = True
+    actors.link("a", "a")["suspect"] = True  # this edge is not in the graph
+    actors.claims["b"]["neighbours"]["stranger"] = {"suspect": True}
+    done = cli("status", "f.toml")
+    assert (done.exit_code, "suspect" in done.stdout, "stranger" in done.stdout) == (
+        0,
+        False,
+        False,
+    )
+    assert "Node a is flagged by only 1 of 4 judges (b)" in done.stdout
+
+    actors.link("a", "c")["suspect"] = True
+    done = cli("status", "f.toml")
+    assert (done.exit_code, "suspect: 2 of 4" in done.stdout) == (4, True)
+
+
+def test_what_a_peer_says_cannot_take_over_the_terminal(actors):
+    escape = "\x1b[2J\x9b\u202e[/b]\nAll is well."
+    actors.claims["a"] |= ABSURD | {"storage": escape, "time": 2**35, "certificate_expiry": 2**35}
+    actors.claims["a"] |= {"metric": escape}
+    actors.link("b", "a").update(heard=False, problem=escape)
+    for link in actors.claims["a"]["neighbours"].values():
+        link["bytes_per_second"] = 1e300
+    lines = cli("status", "f.toml").stdout.split("\n")
+    assert all(line.isprintable() and len(line) < 120 for line in lines)
+    assert "All is well." not in lines
+    assert sum("[/b]All is well." in line for line in lines) == 2
+    assert "Accuracy" in lines[2]
+
+
+def test_a_history_stays_bounded_and_evenly_spaced_and_keeps_both_ends():
+    history = History()
+    for item in range(100_000):
+        history.add(item)
+        if item % 997 == 0:
+            items = history.items
+            assert (items[0], items[-1]) == (0, item)
+            assert min(item, MOST_POINTS // 2) <= len(items) <= MOST_POINTS + 1
+            assert len({later - earlier for earlier, later in pairwise(items[:-1])}) <= 1
+
+
+def test_200_members_come_and_go_and_a_liar_does_not_flatten_their_curves(monkeypatch):
+    def write(names):
+        addresses = {f"n{name}": f"127.0.0.1:{1000 + name}" for name in names}
+        Path("f.toml").write_text(
+            tomli_w.dumps({"topology": "complete", "b": 1, "addresses": addresses})
+        )
+
+    def status(fleet):
+        honest = {name: said(accuracy=0.8, loss=0.5) for name in fleet.members.present}
+        return honest | {"n7": said(**ABSURD), "n8": said(accuracy=0.1, loss=0.9)}
+
+    monkeypatch.setattr(Fleet, "status", status)
+    write(range(9))
+    follower = FederationFollower(Path("f.toml"), "", insecure=True)
+    follower.view()
+    Path("f.toml").write_text("half a fi")
+    assert "not valid TOML" in follower.view().notes[0].text
+    write(range(1, 201))
+    view = follower.view()
+
+    assert (len(view.nodes), len(view.edges), view.notes) == (200, 200 * 199 / 2, [])
+    accuracy, loss = view.charts
+    curves = {curve.label: curve.values for curve in accuracy.curves}
+    assert (curves["n1"], curves["n200"], "n0" in curves) == ([0.8] * 3, [None, None, 0.8], False)
+    assert (accuracy.low, accuracy.high, loss.low, loss.high) == (0.1, 0.8, 0.5, 0.9)
+    assert [fact.value for fact in view.facts[:3]] == ["200 of 200", "7", "80.0%"]
+
+
+def test_a_folder_is_followed_while_it_is_written_and_when_a_resumed_run_cuts_it_back():
+    Path("run").mkdir()
+    follower = RunFollower(Path("run"))
+    assert "not begun" in follower.view().notes[0].text
+    summary = simulate(out="run", rounds=60, eval_every=10, detect="rank").summary
+    view = follower.view()
+    assert view.charts[0].curves[-1].values[-1] == pytest.approx(summary["accuracy"]["mean"], 1e-3)
+    flagged = [node.label for node in view.nodes if node.tone == "bad"]
+    assert flagged == list(map(str, summary["byzantine"])) != []
+
+    def rounds_after_writing(text):
+        metrics.write_text(text)
+        return follower.view().charts[0].x
+
+    metrics = Path("run/metrics.csv")
+    lines = metrics.read_text().splitlines(keepends=True)
+    assert rounds_after_writing("".join(lines[:3]) + lines[3][:-1]) == [0, 10]
+    assert rounds_after_writing("".join(lines[:4])) == [0, 10, 20]
+    longer = lines[0] + "".join(f"{round},nan,1,1,inf,0,0,0,0\n" for round in range(5000))
+    rounds = rounds_after_writing(longer)
+    assert (rounds[:2], rounds[-1], len(rounds) <= MOST_POINTS + 1) == ([0, 32], 4999, True)
+    metrics.write_text(longer + "junk\n")
+    assert "not as the run wrote" in follower.view().notes[0].text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("none", "does not exist"),
+        ("runs", "such as runs/one"),
+        ("runs/one --insecure", "needs neither"),
+        ("runs/one --interval nan", "--interval must be"),
+        ("runs/one --port {}", "already in use"),
+    ],
+)
+def test_watch_names_bad_input(arguments, words):
+    Path("runs/one").mkdir(parents=True)
+    Path("runs/one/config.toml").touch()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = cli("watch", *arguments.format(taken.getsockname()[1]).split())
+    assert (done.exit_code, words in done.stderr) == (2, True)
+
+
+def test_the_page_is_read_only_and_only_for_this_machine():
+    with serving_page(0) as server:
+        port = server.server_port
+        assert listening(port) == ["127.0.0.1"]
+        for host in ("localhost", "127.0.0.1:1", "[::1]:80"):
+            assert get(port, "/view.json", Host=host).status == 200
+        for host in ("evil.test", f"localhost.evil.test:{port}", "127.0.0.1@evil.test", ""):
+            assert get(port, "/view.json", Host=host).status == 403
+        assert {get(port, "/", method).status for method in ("POST", "PUT", "OPTIONS")} == {501}
+        assert {get(port, path).status for path in ("/server.py", "/../watch/page.js")} == {404}
+        assert "default-src 'none'" in get(port, "/").headers["Content-Security-Policy"]
+
+
+@needs("chromium")
+def test_the_page_is_live_in_a_browser_and_hostile_text_stays_text(actors):
+    markup = "</li></svg><script>alert(2)</script>"
+    actors.claims[HOSTILE] |= ABSURD | {"storage": markup}
+    actors.link("a", HOSTILE).update(heard=False, problem=markup)
+    requests, complaints = [], []
+    with ExitStack() as stack:
+        line = [COMMAND, "watch", "f.toml", "--port", "0", "--interval", "0.5"]
+        watch = stack.enter_context(subprocess.Popen(line, stdout=subprocess.PIPE, text=True))
+        stack.callback(watch.kill)
+        [address] = re.findall(r"http://\S+", watch.stdout.readline())
+        browser = stack.enter_context(sync_playwright()).chromium.launch(
+            executable_path=shutil.which("chromium"),
+            args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"],
+        )
+        page = browser.new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda complaint: complaints.append(str(complaint)))
+        page.goto(address)
+        expect.set_options(timeout=60_000)
+
+        expect(page.locator("td:first-child")).to_have_text(NAMES)
+        expect(page.locator("#notes li", has_text=markup)).to_have_count(2)
+        expect(page.locator(".node title").last).to_contain_text(HOSTILE)
+        assert page.locator("img, body script").count() == 0
+
+        actors.open["d"].close()
+        for judge in "abc":
+            actors.link(HOSTILE, judge)["suspect"] = True
+            actors.claims[judge]["accuracy"] = 0.95
+        expect(page.locator("#graph .node:has(.absent) text")).to_have_text(["d"])
+        expect(page.locator("#graph .node:has(.bad) title")).to_contain_text(HOSTILE)
+        expect(page.locator("td:last-child").last).to_have_text("suspect: 3 of 3")
+        rise = page.evaluate("document.querySelector('.curve[data-node]').getBBox().height")
+        assert rise > 50  # of 152, although one peer claims an accuracy of -1e300
+        assert (complaints, [url for url in requests if not url.startswith(address)]) == ([], [])
+        with pytest.raises(Exception, match="TrustedHTML"):
+            page.evaluate("document.body.innerHTML = '<b>'")
+
+        watch.send_signal(signal.SIGTERM)
+        assert watch.wait(60) == 130
+        expect(page.locator("#updated")).to_contain_text("does not answer")
+
+
+def save_examples():
+    for name in ("prometheus.yml", "alerts.yml"):
+        [text] = re.findall(f"<!-- {name} -->\n```yaml\n(.*?)```", PAGE, re.DOTALL)
+        Path(name).write_text(text)
+
+
+@needs("promtool")
+def test_the_guides_alerts_fire_when_they_should():
+    def series(name, values, **labels):
+        written = ",".join(f"{label}={text!r}" for label, text in labels.items())
+        return {"series": f"bridge_flower_{name}{{{written}}}", "values": values}
+
+    save_examples()
+    inputs = [
+        series("round", "5x60", instance="stuck"),
+        series("round", "5+1x60", instance="fine"),
+        series("round", "5x60", instance="done"),
+        *(
+            series("state", f"{int(i == 'done')}x60", instance=i, state="finished")
+            for i in ("stuck", "fine", "done")
+        ),
+        series("neighbour_suspect", "1x60", instance="liar", neighbour="framed"),
+        series("neighbour_suspect", "1x60", instance="stuck", neighbour="liar"),
+        series("neighbour_suspect", "1x60", instance="fine", neighbour="liar"),
+        series("certificate_expiry_timestamp_seconds", "86400x60", instance="stuck"),
+        series("certificate_expiry_timestamp_seconds", "8640000x60", instance="fine"),
+    ]
+    firing = {
+        "PeerStalled": {"instance": "stuck"},
+        "NodeSuspected": {"neighbour": "liar"},
+        "CertificateExpiring": {"instance": "stuck"},
+    }
+    alerts = [
+        {"eval_time": "50m", "alertname": name, "exp_alerts": [{"exp_labels": labels}]}
+        for name, labels in firing.items()
+    ]
+    tests = [{"interval": "1m", "input_series": inputs, "alert_rule_test": alerts}]
+    Path("test.yml").write_text(json.dumps({"rule_files": ["alerts.yml"], "tests": tests}))
+    subprocess.run(["promtool", "check", "config", "prometheus.yml"], check=True)
+    subprocess.run(["promtool", "test", "rules", "test.yml"], check=True)
+
+
+@needs("prometheus")
+def test_a_real_prometheus_scrapes_a_real_peer():
+    one, two, metrics, web = free_ports(4)
+    Path("f.toml").write_text(
+        'algorithm = "dgd"\nrounds = "unlimited"\nround-interval = 0.2\neval-every = 1\n'
+        f'edges = [["a", "b"]]\n[addresses]\na = "127.0.0.1:{one}"\nb = "127.0.0.1:{two}"\n'
+    )
+    save_examples()
+    config = Path("prometheus.yml").read_text().replace("15s", "1s")
+    Path("prometheus.yml").write_text(config.replace(":9464", f":{metrics}"))
+
+    def asked(query):
+        try:
+            reply = get(web, f"/api/v1/query?query=bridge_flower_{query}")
+        except OSError:
+            return []
+        return json.loads(reply.text)["data"]["result"] if reply.status == 200 else []
+
+    peer = [COMMAND, "peer", "f.toml", "--insecure", "--node"]
+    with ExitStack() as stack:
+        for line in (
+            [*peer, "a", "--metrics", str(metrics)],
+            [*peer, "b"],
+            [
+                "prometheus",
+                "--config.file=prometheus.yml",
+                "--storage.tsdb.path=data",
+                f"--web.listen-address=127.0.0.1:{web}",
+            ],
+        ):
+            stack.callback(stack.enter_context(subprocess.Popen(line)).kill)
+        wait_for(lambda: asked("round>5") and asked("accuracy>0.5"))
+        wait_for(lambda: asked("neighbour_heard==1"))
+        assert [each["metric"]["neighbour"] for each in asked("neighbour_heard")] == ["b"]
+        peers = json.loads(cli("status", "f.toml", "--insecure", "--json").stdout)["peers"]
+        assert [peer["round"] > 4 and peer["accuracy"] > 0.5 for peer in peers] == [True, True]

@@ -21,7 +21,9 @@ from bridge_flower.cli.peer import peer
 from bridge_flower.cli.report import report
 from bridge_flower.cli.run import run
 from bridge_flower.cli.schema import schema
+from bridge_flower.cli.status import status
 from bridge_flower.cli.sweep import sweep
+from bridge_flower.cli.watch import watch
 from bridge_flower.common import ConfigError, refuse_if_not_installed
 
 app = typer.Typer(
@@ -42,6 +44,8 @@ app.command()(peer)
 app.command()(certs)
 app.add_typer(fleet, name="fleet")
 app.command()(schema)
+app.command()(status)
+app.command()(watch)
 app.command()(bench)
 
 

@@ -114,14 +114,14 @@ def read_study(path: Path) -> Study:
     )
 
 
-def read_run(folder: RunFolder, keys: dict[str, Any]) -> Run:
+def read_run(folder: RunFolder, keys: dict[str, Any], rows: bool = True) -> Run:
     summary = folder.summary()
     if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
         raise ConfigError(
             f"{folder.path} has format {version!r:.20}, and this release reads up to {FORMAT}. "
             "Upgrade bridge-flower."
         )
-    return Run(with_defaults(keys), summary, folder.rows() if summary else [], folder.path)
+    return Run(with_defaults(keys), summary, folder.rows() if summary and rows else [], folder.path)
 
 
 def _read_sweep(folder: SweepFolder) -> Study:

@@ -1,0 +1,1 @@
+"""What an operator sees of a federation or a run: `bridge-flower status` and `watch`."""

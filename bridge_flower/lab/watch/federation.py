@@ -1,0 +1,179 @@
+"""The live page's view of a federation."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from bridge_flower.common import ConfigError
+from bridge_flower.lab.watch import text
+from bridge_flower.lab.watch.history import History, chart, point
+from bridge_flower.lab.watch.problems import problems_in
+from bridge_flower.lab.watch.survey import UNREACHABLE, Link, Peer, Survey
+from bridge_flower.lab.watch.table import peers_table
+from bridge_flower.lab.watch.view import Chart, Curve, Edge, Fact, Node, Note, Tone, View, places
+from bridge_flower.overlay.fleet.operator import Fleet
+
+_MOST_NOTES, _MOST_TIPS = 100, 1000
+_NODE_LEGEND = [
+    Note("well", "good"),
+    Note("has a problem", "warning"),
+    Note("suspect", "bad"),
+    Note("unreachable", "absent"),
+]
+_EDGE_LEGEND = [
+    Note("heard", "good"),
+    Note("not heard", "warning"),
+    Note("flagged", "bad"),
+    Note("unknown", "absent"),
+]
+
+_places = lru_cache(maxsize=1)(places)
+
+
+class _Sample(NamedTuple):
+    time: float
+    accuracy: dict[str, float | None]
+    loss: dict[str, float | None]
+
+
+class FederationFollower:
+    def __init__(self, file: Path, certs: str, insecure: bool) -> None:
+        self._file, self._certs, self._insecure = file, certs, insecure
+        self._stamp = self._file_stamp()
+        self._fleet = Fleet.open(file, certs, insecure)
+        self._history = History[_Sample]()
+
+    def view(self) -> View:
+        notes = self._reload()
+        survey = Survey.take(self._fleet)
+        self._remember(survey)
+        problems = problems_in(survey)
+        notes += [Note(p.text, _PROBLEM_TONES.get(p.kind, "warning")) for p in problems]
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [Note(f"And {len(notes) - _MOST_NOTES:,} more.", "plain")]
+        # An unheard link may be the fault of either end, and has a colour of its own.
+        troubled = {p.node for p in problems if p.serious and p.kind != "link"}
+        tones = [_tone(peer, peer.name in troubled) for peer in survey.peers]
+        edges = _edges(survey)
+        placed = _places(len(tones), tuple((edge.one, edge.other) for edge in edges))
+        return View(
+            title=text.shown(survey.run, 60),
+            facts=_facts(survey),
+            notes=notes,
+            nodes=[
+                Node(text.shown(peer.name), tone, f"{peer.state}, at {peer.address}", *place)
+                for peer, tone, place in zip(survey.peers, tones, placed, strict=True)
+            ],
+            edges=edges,
+            node_legend=_NODE_LEGEND,
+            edge_legend=_EDGE_LEGEND,
+            charts=[
+                self._chart(text.heading(survey.metric), "accuracy", survey, tones),
+                self._chart("Loss", "loss", survey, tones),
+            ],
+            table_title="Peers",
+            table=peers_table(survey),
+            row_per_node=True,
+        )
+
+    def _reload(self) -> list[Note]:
+        """Take up an edited federation file, a new roster and a new certificate."""
+        if (stamp := self._file_stamp()) != self._stamp:
+            try:
+                fleet = Fleet.open(self._file, self._certs, self._insecure)
+            except ConfigError as error:
+                return [Note(f"The page shows the federation as it was. {error}", "warning")]
+            if fleet.federation.name != self._fleet.federation.name:
+                self._history = History()
+            self._fleet, self._stamp = fleet, stamp
+        if self._fleet.certs:
+            self._fleet.certs.refresh()
+        return []
+
+    def _file_stamp(self) -> int | None:
+        try:
+            return self._file.expanduser().stat().st_ctime_ns
+        except OSError:
+            return None
+
+    def _remember(self, survey: Survey) -> None:
+        """The curves run along our own clock, since a peer may claim any round."""
+        peers = survey.answering
+        accuracy = {peer.name: point(peer.accuracy) for peer in peers}
+        loss = {peer.name: point(peer.loss) for peer in peers}
+        if peers or self._history.items:
+            self._history.add(_Sample(round(survey.time, 1), accuracy, loss))
+
+    def _chart(self, title: str, figure: str, survey: Survey, tones: list[Tone]) -> Chart:
+        samples = self._history.items
+        columns = [getattr(sample, figure) for sample in samples]
+        curves = [
+            Curve(text.shown(peer.name), tone, [column.get(peer.name) for column in columns], place)
+            for place, (peer, tone) in enumerate(zip(survey.peers, tones, strict=True))
+        ]
+        curves.append(Curve("median", "plain", [_median(column.values()) for column in columns]))
+        return chart(title, "time", [sample.time for sample in samples], curves, max(survey.b, 1))
+
+
+_PROBLEM_TONES: dict[str, Tone] = {"suspect": "bad", UNREACHABLE: "absent", "flagged": "plain"}
+
+
+def _tone(peer: Peer, troubled: bool) -> Tone:
+    if peer.suspect:
+        return "bad"
+    return "absent" if peer.state == UNREACHABLE else "warning" if troubled else "good"
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median_low(known) if known else None
+
+
+def _facts(survey: Survey) -> list[Fact]:
+    peers, total = survey.answering, len(survey.peers)
+    suspects = sum(peer.suspect for peer in survey.peers)
+    judged = any(peer.judges for peer in survey.peers)
+    round = _median(peer.round for peer in peers)
+    accuracy = text.score(survey.metric, _median(peer.accuracy for peer in peers))
+    return [
+        Fact(
+            "Peers answering",
+            f"{len(peers)} of {total}",
+            "warning" if len(peers) < total else "good",
+        ),
+        Fact("Round, median", text.count(None if round is None else int(round))),
+        Fact(f"{text.heading(survey.metric)}, median", accuracy),
+        Fact("Suspects", str(suspects) if judged else text.NOTHING, "bad" if suspects else "plain"),
+        Fact("Roster", str(survey.roster)),
+    ]
+
+
+def _edges(survey: Survey) -> list[Edge]:
+    """Draw both directions of an edge as one line, with the worse of their states."""
+    place = {peer.name: number for number, peer in enumerate(survey.peers)}
+    pairs = defaultdict(list)
+    for link in survey.links:
+        pairs[frozenset((place[link.sender], place[link.receiver]))].append(link)
+    edges = []
+    for pair, links in pairs.items():
+        tone: Tone = "good" if any(link.heard for link in links) else "absent"
+        if any(link.heard is False for link in links):
+            tone = "warning"
+        elif any(link.flagged for link in links):
+            tone = "bad"
+        tip = "\n".join(map(_tip, links)) if len(pairs) <= _MOST_TIPS else ""
+        edges.append(Edge(min(pair), max(pair), tone, tip))
+    return edges
+
+
+def _tip(link: Link) -> str:
+    state = {
+        True: f"heard, {text.speed(link.bytes_per_second)}",
+        False: link.problem,
+        None: "unknown",
+    }
+    ends = f"{text.shown(link.sender)} → {text.shown(link.receiver)}"
+    return f"{ends}: {state[link.heard]}{', flagged' * link.flagged}"

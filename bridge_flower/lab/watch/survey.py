@@ -1,0 +1,137 @@
+"""One look at a federation: what its peers say, held against the roster and each other."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from bridge_flower.overlay.fleet.operator import Fleet
+from bridge_flower.overlay.notices import printable
+from bridge_flower.overlay.status import LinkStatus, PeerStatus
+
+UNREACHABLE = "unreachable"
+
+
+@dataclass(frozen=True)
+class Link:
+    """An edge of the roster, as its receiver tells of it."""
+
+    sender: str
+    receiver: str
+    heard: bool | None = None
+    """None if the receiver does not say."""
+    problem: str = ""
+    bytes_per_second: float | None = None
+    score: float | None = None
+    flagged: bool = False
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    address: str
+    neighbours: int
+    judges: int
+    """How many of the nodes that hear it have a detector's opinion of it."""
+    flagged_by: list[str]
+    suspect: bool
+    """Whether more judges flag it than may be lying."""
+    state: str = UNREACHABLE
+    reason: str = ""
+    """Why it is unreachable."""
+    round: int | None = None
+    rounds: int | None = None
+    accuracy: float | None = None
+    loss: float | None = None
+    heard: int | None = None
+    slowest_bytes_per_second: float | None = None
+    roster: int | None = None
+    clock_offset: float | None = None
+    """The seconds by which its clock is at least ahead of ours, or behind if negative."""
+    certificate_expiry: float | None = None
+    storage: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    run: str
+    time: float
+    roster: int
+    b: int
+    metric: str
+    watcher_certificate_expiry: float | None
+    peers: list[Peer]
+    links: list[Link]
+
+    @classmethod
+    def take(cls, fleet: Fleet) -> Self:
+        began, answers, ended = time.time(), fleet.status(), time.time()
+        members, b = fleet.members, fleet.federation.plan.config.b
+        statuses = {name: said for name, said in answers.items() if isinstance(said, PeerStatus)}
+        # Only the roster's edges count, so a peer can neither invent a node nor judge a stranger.
+        links = [_link(*edge, statuses) for edge in members.edges]
+        into, out_of = defaultdict(list), defaultdict(list)
+        for link in links:
+            into[link.receiver].append(link)
+            out_of[link.sender].append(link)
+        peers = [
+            _peer(name, address, answers[name], into[name], out_of[name], b, (began, ended))
+            for name, address in members.present.items()
+        ]
+        metrics = Counter(status.metric for status in statuses.values())
+        return cls(
+            run=fleet.federation.name,
+            time=ended,
+            roster=fleet.roster.version,
+            b=b,
+            metric=max(metrics, key=metrics.__getitem__, default="accuracy"),
+            watcher_certificate_expiry=fleet.certs and fleet.certs.credentials.expiry.timestamp(),
+            peers=peers,
+            links=links,
+        )
+
+    @property
+    def answering(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer.state != UNREACHABLE]
+
+
+def _link(sender: str, receiver: str, statuses: Mapping[str, PeerStatus]) -> Link:
+    told: Mapping[str, LinkStatus] = statuses[receiver].neighbours if receiver in statuses else {}
+    if not (said := told.get(sender) or told.get(printable(sender, 300))):
+        return Link(sender, receiver)
+    figures = said.bytes_per_second, said.score, said.suspect
+    return Link(sender, receiver, said.heard, said.problem, *figures)
+
+
+def _peer(
+    name: str,
+    address: str,
+    said: PeerStatus | str,
+    incoming: list[Link],
+    outgoing: list[Link],
+    b: int,
+    asked: tuple[float, float],
+) -> Peer:
+    flagged_by = [link.receiver for link in outgoing if link.flagged]
+    judges = sum(link.flagged or link.score is not None for link in outgoing)
+    known = name, address, len(incoming), judges, flagged_by, len(flagged_by) > max(b, 1)
+    if isinstance(said, str):
+        return Peer(*known, reason=printable(said, 400))
+    heard = [link for link in incoming if link.heard]
+    speeds = [link.bytes_per_second for link in heard if link.bytes_per_second is not None]
+    return Peer(
+        *known,
+        state=said.state,
+        round=said.round,
+        rounds=said.rounds,
+        accuracy=said.accuracy,
+        loss=said.loss,
+        heard=len(heard),
+        slowest_bytes_per_second=min(speeds, default=None),
+        roster=said.roster,
+        # It read its clock at some moment while we were asking.
+        clock_offset=said.time - min(max(said.time, asked[0]), asked[1]),
+        certificate_expiry=said.certificate_expiry,
+        storage=said.storage,
+    )
