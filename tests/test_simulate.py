@@ -149,7 +149,7 @@ def test_the_saved_config_is_complete_and_repeats_the_run(keys):
     saved = read_keys(first.out / "config.toml")
     assert saved.keys() == FIELDS.keys()
     unsettled = {key for key, value in saved.items() if value == "auto"}
-    assert unsettled <= {"schedule", "problem", "consensus-steps"}
+    assert unsettled <= {"schedule", "problem", "consensus-steps", "header"}
     assert bits(simulate(**saved).models) == bits(first.models)
 
 

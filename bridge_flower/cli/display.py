@@ -15,7 +15,9 @@ from rich.table import Table
 from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.planning.plan import Plan, format_score, metric_label
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
+from bridge_flower.tasks.meters import LABELS
 
 _QUIET_SECONDS = 3600.0
 """An unlimited run prints a row whenever its round has doubled, and otherwise after so long."""
@@ -67,6 +69,7 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
         lines = {
             "Completed": f"{summary['rounds']:,} rounds in {summary['seconds']:.1f} s",
             metric: mean if one_score else f"{mean} mean, {worst} worst honest node",
+            "Scores": _scores(summary),
             "Consensus": f"distance {summary['consensus_distance']:.3g}",
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",
@@ -82,7 +85,16 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
     here = Path.cwd()
     lines["Results"] = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
     for label, text in lines.items():
-        print(f"{label:<10} {text}", flush=True)
+        if text:
+            print(f"{label:<10} {text}", flush=True)
+
+
+def _scores(summary: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{LABELS[name]} {mean:.1%}" if name in LABELS else f"{name} {format_score(name, mean)}"
+        for name, mean in means_in(summary).items()
+        if mean is not None
+    )
 
 
 def _scales(metric: str, search: dict[str, Any]) -> str:

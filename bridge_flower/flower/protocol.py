@@ -129,6 +129,8 @@ class DeviceReport(Payload):
     """Its model, once it has finished."""
     opinions: Values = None
     """What its detector says of its neighbours, once it has finished."""
+    scores: dict[str, float | None] = field(default_factory=dict)
+    """Its model's named scores, once it has finished."""
 
 
 @dataclass(frozen=True)

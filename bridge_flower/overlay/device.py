@@ -28,6 +28,7 @@ from bridge_flower.runtime.results.outcome import diverged
 from bridge_flower.runtime.results.recorder import record_early_end
 from bridge_flower.runtime.results.run_recorder import RunRecorder, Watch
 from bridge_flower.runtime.results.saved_model import MODULE
+from bridge_flower.runtime.results.scores import spreads
 from bridge_flower.runtime.snapshot import TALLIES
 
 MODEL_SECONDS = 60.0
@@ -260,7 +261,8 @@ class DeviceRecorder(RunRecorder[Host]):
 
     def _row(self, host: Host) -> Row:
         w = host.states[self._node]["w"]
-        [loss], [accuracy], _ = self.plan.score([w], host.clock.round)
+        [loss], [accuracy], named = self.plan.score([w], host.clock.round)
+        self._scores = spreads(named)
         figures = float(loss), float(accuracy), float(accuracy), self._consensus_distance(len(w))
         return Row(host.clock.round, *figures, *(host.tally[name] for name in TALLIES))
 

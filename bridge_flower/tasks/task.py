@@ -10,6 +10,7 @@ from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
 from bridge_flower.gpu import download, is_tensor, library_of, zeros_like
 from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
 
 LEAST_R2 = -1e6
@@ -96,12 +97,29 @@ class Task:
 
     def evaluate(self, ws: Sequence[Vector], samples: int = 0) -> tuple[Vector, Vector]:
         """Return each model's loss, and accuracy or R², on the test set or a fixed sample of it."""
+        return self._evaluate(ws, samples, named=False)[:2]
+
+    def evaluate_fully(self, ws: Sequence[Vector]) -> tuple[Vector, Vector, list[dict[str, float]]]:
+        """As `evaluate` on the whole test set, with named scores from the same pass."""
+        return self._evaluate(ws, 0, named=True)
+
+    def _meters(self, models: int) -> list[Meter]:
+        """Return new meters for a group of so many models. Each adds its named scores."""
+        classes = self.data.classes
+        meters: list[Meter] = [ClassMeter(models, classes)] if classes else []
+        return [*meters, AucMeter()] if classes == 2 else meters
+
+    def _evaluate(
+        self, ws: Sequence[Vector], samples: int, named: bool
+    ) -> tuple[Vector, Vector, list[dict[str, float]]]:
         test = self.data.test
         rows = stream(self.seed, Purpose.TEST_SAMPLE).permutation(len(test))[: samples or None]
         loss, correct, error = np.zeros((3, len(ws)))
+        found: list[dict[str, float]] = []
         for start in range(0, len(ws), _MODELS_AT_ONCE):
             group = slice(start, start + _MODELS_AT_ONCE)
             stacked = library_of(ws[start]).stack(ws[group])
+            meters = self._meters(len(stacked)) if named else []
             for x, y in test.batches(np.sort(rows)):
                 scores = self.model.scores(stacked, x)
                 loss[group] += self.model.losses(scores, y).sum(axis=1, dtype=np.float64)
@@ -110,10 +128,14 @@ class Task:
                     correct[group] += right.sum(axis=1)
                 else:
                     error[group] += squared_error(scores, y).sum(axis=1, dtype=np.float64)
+                for meter in meters:
+                    meter.add(scores, y)
+            if columns := {name: v for meter in meters for name, v in meter.scores().items()}:
+                found += [{k: float(v[n]) for k, v in columns.items()} for n in range(len(stacked))]
         if self.data.classes:
-            return loss / len(rows), correct / len(rows)
+            return loss / len(rows), correct / len(rows), found
         spread = test.labels[rows].var(axis=0, dtype=np.float64).sum() * len(rows)
-        return loss / len(rows), np.fmax(1 - error / spread, LEAST_R2)
+        return loss / len(rows), np.fmax(1 - error / spread, LEAST_R2), found
 
 
 @dataclass(eq=False, repr=False)

@@ -17,6 +17,7 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.findings import opinions_in
 from bridge_flower.runtime.results.folder import MODELS, RunFolder
 from bridge_flower.runtime.results.reported_metrics import table_of
+from bridge_flower.runtime.results.scores import means_in
 
 
 def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> DeviceReport:
@@ -34,7 +35,7 @@ def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> Devic
     logger.info("Results are in %s", folder.path)
     [model] = load_file(folder.path / MODELS).values()
     opinions = opinions_in(folder.summary(), plan, node) if plan.detector else None
-    return replace(report, model=model, opinions=opinions)
+    return replace(report, model=model, opinions=opinions, scores=means_in(folder.summary()))
 
 
 def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) -> DeviceReport:

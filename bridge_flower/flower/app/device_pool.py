@@ -31,6 +31,7 @@ from bridge_flower.runtime.results.outcome import diverged
 from bridge_flower.runtime.results.recorder import Intervals
 from bridge_flower.runtime.results.reported_metrics import checked_table, last_claim, merged_row
 from bridge_flower.runtime.results.run_recorder import RunRecorder
+from bridge_flower.runtime.results.scores import Spreads, clipped_spreads
 from bridge_flower.runtime.snapshot import Snapshot
 
 
@@ -171,6 +172,9 @@ class DevicePoolRecorder(RunRecorder[DevicePool]):
             raise ConfigError(f"Only {len(host.finished)} of the {nodes} nodes finished.")
         honest = {n: [report.model] for n, report in host.finished.items() if n not in faulty}
         return {node: parts.source[0] for node, parts in well_formed(None, honest).items()}
+
+    def _final_scores(self, host: DevicePool, models: Mapping[int, Vector]) -> Spreads:
+        return clipped_spreads([host.finished[node].scores for node in models], host.faults)
 
     def _findings(self, host: DevicePool, models: Mapping[int, Vector]) -> dict[str, Any]:
         names = self.plan.topology.names

@@ -15,6 +15,7 @@ from bridge_flower.lab.report.measures import NOTHING, Metric, floor_of, mean, m
 from bridge_flower.lab.report.panels import Panel, Series, grouped
 from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import shortened, wrapped
+from bridge_flower.runtime.results.scores import means_in
 
 WORST, WORST_NODE, BACKDOOR = "Worst case", "Worst node", "Backdoor success"
 WORST_FIXED = "Worst at fixed scales"
@@ -45,6 +46,12 @@ class Entry:
         """An app's backdoor is measured in its own metric."""
         rates = [run.backdoor for run in series.runs if run.backdoor is not None] if series else []
         return cls._over_seeds(series, metric, rates) if series and rates else cls.of(None, metric)
+
+    @classmethod
+    def of_score(cls, series: Series, name: str, metric: Metric) -> Self:
+        found = (means_in(run.summary).get(name) for run in series.runs)
+        means = [value for value in found if value is not None]
+        return cls._over_seeds(series, metric, means) if means else cls.of(None, metric)
 
     @classmethod
     def _over_seeds(cls, series: Series, metric: Metric, values: Sequence[float]) -> Self:

@@ -108,7 +108,7 @@ def _results(study: Study, panels: Sequence[Panel]) -> Section:
     ]
     matrices = [Matrix.of(alike) for alike in crossed]
     listed = [*tables.worst_cases(matrices), *map(tables.by_attack, matrices)]
-    listed += tables.last_round(panels)
+    listed += tables.last_round(panels) + tables.named_scores(panels)
     searched = [run for run in study.runs if ENTRY in run.summary]
     if searched and not study.is_sweep:
         listed.append(tables.scales_tried(searched[0], panels[0].metric))

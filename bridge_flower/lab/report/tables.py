@@ -17,7 +17,9 @@ from bridge_flower.lab.report.study import Run, Study
 from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
 from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS
+from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
+from bridge_flower.tasks.meters import LABELS
 
 _MAIN_KEYS = {"algorithm", "dataset", "model", "partition", "nodes", "topology", "rounds", "seed"}
 _MAIN_KEYS |= {"b", "byzantine", "attack"}
@@ -113,6 +115,19 @@ def last_round(panels: Sequence[Panel]) -> list[Table]:
         _listing("In the last round", alike, [metric.label, *others], figures)
         for metric, alike in grouped(panels, lambda panel: panel.metric).items()
     ]
+
+
+def named_scores(panels: Sequence[Panel]) -> list[Table]:
+    runs = (run for panel in panels for series in panel.series for run in series.runs)
+    names = dict.fromkeys(name for run in runs for name in means_in(run.summary))
+    metrics = {name: Metric(LABELS.get(name, name), is_share=name in LABELS) for name in names}
+
+    def figures(series: Series, panel: Panel) -> list[str]:
+        return [Entry.of_score(series, name, metric).full for name, metric in metrics.items()]
+
+    caption = "Other scores in the last round, of the runs that completed"
+    header = [metric.label for metric in metrics.values()]
+    return [_listing(caption, panels, header, figures)] if names else []
 
 
 def scales_tried(run: Run, metric: Metric) -> Table:

@@ -8,6 +8,7 @@ from typing import Any
 from bridge_flower.lab.sweep.cells import Cell, with_defaults
 from bridge_flower.lab.sweep.folder import FORMAT, TABLE, SweepFolder
 from bridge_flower.runtime.results.folder import write_whole
+from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
 from bridge_flower.runtime.snapshot import TALLIES
 
@@ -19,11 +20,14 @@ def write_table(
     folder: SweepFolder, title: str, cells: list[Cell], summaries: Mapping[str, Mapping[str, Any]]
 ) -> None:
     given = _ALWAYS.union(*(cell.keys for cell in cells)) - {"metric"}  # a result names it
+    means = [means_in(summaries[cell.run]) for cell in cells]
+    names = dict.fromkeys(name for scores in means for name in scores)
     rows = [
         {"format": FORMAT, "title": title, "run": cell.run, "baseline": cell.baseline}
         | {key: value for key, value in with_defaults(cell.keys).items() if key in given}
         | _results(summaries[cell.run], cell.keys.get("metric"))
-        for cell in cells
+        | {f"score_{name}": scores.get(name) for name in names}
+        for cell, scores in zip(cells, means, strict=True)
     ]
     text = io.StringIO()
     writer = csv.writer(text)

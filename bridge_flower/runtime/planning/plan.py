@@ -50,7 +50,7 @@ class Scores(NamedTuple):
     losses: Vector
     accuracies: Vector
     metrics: list[dict[str, float]]
-    """All that a user's app reports. It is empty for any other task."""
+    """Named scores: all that a user's app reports, or a task's own in the last round."""
 
 
 class ModuleParts(NamedTuple):
@@ -255,9 +255,10 @@ class Plan:
         return self.score([states[node]["w"] for node in self.reported(states)], round)
 
     def score(self, models: list[Vector], round: int) -> Scores:
-        samples = 0 if round == self.config.rounds else self.config.eval_samples
         with np.errstate(all="ignore"):
-            return Scores(*self.task.evaluate(models, samples), [])
+            if round == self.config.rounds:
+                return Scores(*self.task.evaluate_fully(models))
+            return Scores(*self.task.evaluate(models, self.config.eval_samples), [])
 
     def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
         assert attack.aim

@@ -2,7 +2,6 @@
 
 import json
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -75,19 +74,9 @@ def combine(round: int, reports: Sequence[Report]) -> Row:
     )
 
 
-def app_metrics(reports: Sequence[Report]) -> dict[str, dict[str, float | None]]:
-    """Return the mean, least and greatest of each of an app's metrics, over the honest nodes."""
-    columns: dict[str, list[float]] = {}
-    for report in reports:
-        for metrics in json.loads(report.app_metrics.tobytes()):
-            for name, value in metrics.items():
-                columns.setdefault(name, []).append(value)
-    return {
-        name: {"mean": statistics.mean(values), "min": min(values), "max": max(values)}
-        if all(map(math.isfinite, values))
-        else dict.fromkeys(["mean", "min", "max"])  # JSON has no NaN
-        for name, values in sorted(columns.items())
-    }
+def named_scores(reports: Sequence[Report]) -> list[dict[str, float]]:
+    """Return the named scores of each honest node."""
+    return [scores for report in reports for scores in json.loads(report.app_metrics.tobytes())]
 
 
 def _squared_norm(vector: Vector) -> float:

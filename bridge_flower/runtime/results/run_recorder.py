@@ -15,11 +15,12 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import PREVIOUS, check_same_run, extended
 from bridge_flower.runtime.results.findings import findings
 from bridge_flower.runtime.results.folder import CONFIG, Result, RunFolder
-from bridge_flower.runtime.results.metrics import Report, Row, app_metrics, combine, measure
+from bridge_flower.runtime.results.metrics import Report, Row, combine, measure, named_scores
 from bridge_flower.runtime.results.outcome import diverged, outcome_of
 from bridge_flower.runtime.results.plot import draw_curves
 from bridge_flower.runtime.results.recorder import H, Intervals, Recorder
 from bridge_flower.runtime.results.saved_model import write_module
+from bridge_flower.runtime.results.scores import SCORES, Spreads, majority_warnings, spreads
 
 Watch = Callable[[Row], None]
 """Is shown each row of metrics as it is recorded."""
@@ -39,6 +40,8 @@ class RunRecorder(Recorder[H]):
         self.plan, self.folder, self._watch = plan, folder, watch
         self.rows: list[Row] = []
         self._started = 0.0
+        self._scores: Spreads | None = None
+        """The named scores of the last row, if this process measured it."""
         self._check_folder()
 
     def record(self, host: H, received: Mapping[int, Packet]) -> None:
@@ -54,6 +57,9 @@ class RunRecorder(Recorder[H]):
             outcome["seconds"] = time.perf_counter() - self._started
         models = self._models(host)
         outcome |= self._findings(host, models)
+        if outcome["status"] == "completed" and (scores := self._final_scores(host, models)):
+            outcome[SCORES] = scores
+            outcome["warnings"] += majority_warnings(self.rows[-1].accuracy, scores)
         named = self._named(models)
         if not self.folder.brief:
             self.folder.write_models(named)
@@ -130,6 +136,13 @@ class RunRecorder(Recorder[H]):
             self._write_module(host, models)
         return findings(self.plan, models, host.snapshot) | self.plan.legend
 
+    def _final_scores(self, host: H, models: Mapping[int, Vector]) -> Spreads:
+        if self.plan.config.app:  # its metrics have an entry of their own
+            return {}
+        if self._scores is None:  # the run was stopped between its last row and its summary
+            return spreads(self.plan.score([*models.values()], self.plan.config.rounds).metrics)
+        return self._scores
+
     def _write_module(self, host: H, models: Mapping[int, Vector]) -> None:
         write_module(self.plan, models, host.snapshot, self.folder.path)
 
@@ -162,8 +175,9 @@ class SimulationRecorder(RunRecorder[H]):
 
     def _row(self, host: H) -> Row:
         reports = self._reports(host)
+        self._scores = spreads(named_scores(reports))
         if self.plan.config.app:
-            self.folder.add_app_metrics(host.clock.round, app_metrics(reports))
+            self.folder.add_app_metrics(host.clock.round, self._scores)
         return combine(host.clock.round, reports)
 
     def _findings(self, host: H, models: Mapping[int, Vector]) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+"""Named scores beside the loss and the accuracy, gathered batch by batch over the test set."""
+
+from typing import Protocol
+
+import numpy as np
+
+from bridge_flower.common import Vector
+from bridge_flower.tasks.data.samples import Labels
+
+MINORITY_RECALL = "minority_recall"
+LABELS = {
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+    "auc": "AUC",
+    MINORITY_RECALL: "minority recall",
+}
+"""How the built-in scores are shown, in order. Each lies between 0 and 1."""
+
+IMBALANCED = 0.6
+"""The share of the samples from which one class counts as the majority."""
+
+
+class Meter(Protocol):
+    """Measures several models in one pass. Whatever it names reaches the summary and reports."""
+
+    def add(self, outputs: Vector, y: Labels) -> None:
+        """Take in a batch. The outputs have the shape (models, outputs, samples)."""
+
+    def scores(self) -> dict[str, Vector]:
+        """Return each score, with one number for each model."""
+
+
+class ClassMeter:
+    """Balanced accuracy, macro F1 and the minority's recall. No finite output is a wrong answer."""
+
+    def __init__(self, models: int, classes: int) -> None:
+        self._true = np.zeros(classes, np.int64)
+        self._predicted, self._right = np.zeros((2, models, classes), np.int64)
+
+    def add(self, outputs: Vector, y: Labels) -> None:
+        models, classes = shape = self._right.shape
+        guesses, answered = outputs.argmax(axis=1), np.isfinite(outputs).all(axis=1)
+        cells = guesses + classes * np.arange(models)[:, None]
+        self._true += np.bincount(y, minlength=classes)
+        for counts, chosen in (self._predicted, answered), (self._right, answered & (guesses == y)):
+            counts += np.bincount(cells[chosen], minlength=models * classes).reshape(shape)
+
+    def scores(self) -> dict[str, Vector]:
+        true, right = self._true, self._right
+        present, either = true > 0, true + self._predicted
+        f1 = 2 * right / np.maximum(either, 1)
+        found = {
+            "balanced_accuracy": (right[:, present] / true[present]).mean(axis=1),
+            # As in scikit-learn, a class that is neither present nor predicted is left out.
+            "macro_f1": f1.sum(axis=1) / (either > 0).sum(axis=1),
+        }
+        if IMBALANCED * true.sum() <= true.max() < true.sum():
+            others = np.arange(len(true)) != true.argmax()
+            found[MINORITY_RECALL] = right[:, others].sum(axis=1) / true[others].sum()
+        return found
+
+
+class AucMeter:
+    """For two classes: how often a sample of one outranks a sample of the other. A tie is half."""
+
+    def __init__(self) -> None:
+        self._negatives: list[Vector] = []
+        self._positives: list[Vector] = []
+
+    def add(self, outputs: Vector, y: Labels) -> None:
+        margins = outputs[:, 1] - outputs[:, 0]
+        self._negatives.append(margins[:, y == 0])
+        self._positives.append(margins[:, y == 1])
+
+    def scores(self) -> dict[str, Vector]:
+        negatives, positives = np.hstack(self._negatives), np.hstack(self._positives)
+        if not (pairs := negatives.shape[1] * positives.shape[1]):
+            return {}
+        negatives.sort()
+        positives.sort()  # which makes the searches quicker
+        twice = [
+            low.searchsorted(high, "left").sum() + low.searchsorted(high, "right").sum()
+            for low, high in zip(negatives, positives, strict=True)
+        ]
+        undefined = np.isnan(negatives[:, -1]) | np.isnan(positives[:, -1])  # NaN sorts last
+        return {"auc": np.where(undefined, np.nan, np.array(twice) / (2 * pairs))}
