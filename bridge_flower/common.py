@@ -37,6 +37,10 @@ class ConfigError(ValueError):
     """A run cannot be set up as asked. The message is one line, and says what to change."""
 
 
+class AppError(ConfigError):
+    """The user's app has raised. The first line says where, and its traceback follows."""
+
+
 class StorageError(OSError):
     """A run has ended without all its results on the disk. The message says which are missing."""
 

@@ -1,5 +1,6 @@
 import inspect
 from dataclasses import dataclass
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -18,6 +19,8 @@ from federation import (
 )
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
+from processes import free_ports
+from safetensors.numpy import load_file
 
 from bridge_flower import (
     DGD,
@@ -342,3 +345,29 @@ def test_another_release_is_refused():
     content = RecordDict({"bridge": ConfigRecord({"protocol": 1}), "arrays": ArrayRecord()})
     [reply] = grid.send_and_receive([Message(content, grid.ids[0], "train")])
     assert "another release" in read_reply(reply, AppReport).message
+
+
+def start_on_devices(train):
+    grid = ThreadedGrid([client_app(train, [bridge_mod])] * 2, real=True)
+    for id, port in zip(grid.ids, free_ports(2), strict=True):
+        grid.contexts[id].node_config |= {"address": f"127.0.0.1:{port}", "insecure": True}
+    strategy = DGD(nx.path_graph(2), overlay="direct", insecure=True, round_timeout=5)
+    return strategy.start(grid, record({"w": np.zeros(2)}), 4)
+
+
+def test_a_device_whose_function_raises_leaves_its_model():
+    with pytest.raises(ConfigError, match="ZeroDivisionError"):
+        start_on_devices(lambda own, node, round: {"w": own["w"] + 1 // (round < 3)})
+    for node in range(2):
+        [saved] = Path("runs").glob(f"*-node-{node}/model.safetensors")
+        assert load_file(saved)["w"].tolist() == [2, 2]
+
+
+def test_a_device_whose_disk_is_full_still_gives_the_server_its_model(monkeypatch, caplog):
+    def full(path, data):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("bridge_flower.flower.dropin.graph.app_recorder.write_whole", full)
+    result = start_on_devices(lambda own, node, round: {"w": own["w"] + 1})
+    assert result.arrays["w"].numpy().tolist() == [4, 4]
+    assert "Could not write model.safetensors (No space left on device)" in caplog.text

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.exits import end_as, plain_errors
+from bridge_flower.cli.exits import FAILED, end_as, plain_errors, stop
+from bridge_flower.common import AppError
 
 
 def _text(metavar: str, help: str) -> object:
@@ -21,6 +22,7 @@ def peer(
     listen: Annotated[str, _text("HOST:PORT", "Where to listen, if not at its address.")] = "",
     data: Annotated[str, _text("PATH", "This node's own samples.")] = "",
     data_dir: Annotated[str, _text("DIR", "Where the named data set is on this machine.")] = "",
+    node_config: Annotated[str, _text("'KEY=VALUE ...'", "The app's context.node_config.")] = "",
     out: Annotated[str, _text("DIR", "Where to make the run's folder; runs by default.")] = "",
     stay: Annotated[
         bool, typer.Option("--stay", help="Once finished, stay online for latecomers.")
@@ -41,9 +43,12 @@ def peer(
     start_peer_log(logger)
     with plain_errors():
         settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out)
-        member = Peer.open(federation, settings, node)
+        member = Peer.open(federation, settings, node, node_config)
         display.introduce(member.plan)
-        with display.progress(member.plan, "Waiting for neighbours") as watch:
-            summary = member.run(watch, stay, metrics).summary
+        try:
+            with display.progress(member.plan, "Waiting for neighbours") as watch:
+                summary = member.run(watch, stay, metrics).summary
+        except AppError as error:  # no bad input: the app has loaded, so a restart may mend it
+            stop(f"Error: {error}", FAILED)
         display.summarise(member.plan, summary, member.folder.path)
     end_as(summary)

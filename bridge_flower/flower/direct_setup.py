@@ -48,7 +48,11 @@ class DirectHosts:
 
 
 def set_up_direct(
-    handshake: Handshake, topology: Topology, placement: Sequence[Sequence[int]], config: Config
+    handshake: Handshake,
+    topology: Topology,
+    placement: Sequence[Sequence[int]],
+    config: Config,
+    needed: int,
 ) -> DirectHosts:
     names = [str(topology.names[nodes[0]]) for nodes in placement]
     authority = None if is_deployment(handshake.grid) else Authority.new()  # for this run alone
@@ -58,7 +62,7 @@ def set_up_direct(
     else:
         watcher = credentials_from(config.certs, config.insecure, node=False)
         node_ids, addresses = _devices(handshake, names, watcher)
-    policy = WaitPolicy.of(config, handshake.faults, lockstep=bool(authority))
+    policy = WaitPolicy.of(config, handshake.faults, bool(authority), needed)
     run = secrets.token_hex(8)  # so that a stop meant for an earlier attempt cannot end this one
     setups = [
         DirectSetup(wiring, config.checkpoint_every, address, authority.node(wiring.name))

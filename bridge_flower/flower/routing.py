@@ -28,10 +28,14 @@ class Router:
         self.pending = PendingMessages()
         self.direct: DirectHosts | None = None
 
-    def connect(self, handshake: Handshake, config: Config) -> None:
-        """Give each SuperNode the place that it claims, and set up the config's overlay."""
+    def connect(self, handshake: Handshake, config: Config, needed: int = 0) -> None:
+        """Give each SuperNode the place that it claims, and set up the config's overlay.
+
+        A device goes on without some neighbours for as long as it hears `needed` of them.
+        """
         if config.overlay == "direct":
-            self.direct = set_up_direct(handshake, self._topology, self.relay.placement, config)
+            placement = self.relay.placement
+            self.direct = set_up_direct(handshake, self._topology, placement, config, needed)
         self.node_ids = self.direct.node_ids if self.direct else handshake.node_assignment()
 
     def direct_setup(self, host: int) -> DirectSetup | None:

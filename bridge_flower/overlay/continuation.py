@@ -24,6 +24,7 @@ TUNING_KEYS = frozenset(
     | {"learning-rate", "schedule", "decay-rounds", "batch-size", "local-samples", "local-steps"}
     | {"momentum", "nesterov", "l1", "weight-decay"}
     | {"byzantine", "faulty-links", "attack", "attack-scale", "attack-start"}
+    | {"app", "app-config", "app's code and config", "metric"}
 )
 """Those that change how a model is trained from now on, but not what its state means."""
 
@@ -50,6 +51,7 @@ def described(keys: Iterable[str], stored: Identity, wanted: Identity) -> str:
     """Say how some keys have changed."""
     usual, texts = DEFAULTS.keys(), []
     digests = {"topology": "the graph", "data": "this node's data", "init-model": "init-model"}
+    digests["app's code and config"] = "the app's code or config"
     for key in keys:
         was, now = (identity.get(key, usual.get(key, "none")) for identity in (stored, wanted))
         texts.append(digests.get(key, f"{key} (from {was} to {now})"))

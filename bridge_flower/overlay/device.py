@@ -97,6 +97,9 @@ class DeviceRecorder(RunRecorder[Host]):
             self._sent, self._received = host.like(), {}
             if time.monotonic() > self._model_written_at + MODEL_SECONDS:
                 self._write_model(host)
+        self.retry_writes()
+
+    def retry_writes(self) -> None:
         self.folder.retry()
         self._show_storage()
 
@@ -254,16 +257,17 @@ class DeviceRecorder(RunRecorder[Host]):
         return self._sound
 
     def _findings(self, host: Host, models: Mapping[int, Vector]) -> dict[str, Any]:
-        return super()._findings(host, models) | {"model_round": self._best(host)[0]}
+        found = super()._findings(host, models) | {"model_round": self._best(host)[0]}
+        return found | ({"app_metrics": self._scores or {}} if self.plan.config.app else {})
 
     def _models(self, host: Host) -> dict[int, Vector]:
         return {self._node: self._best(host)[1]}
 
     def _row(self, host: Host) -> Row:
-        w = host.states[self._node]["w"]
-        [loss], [accuracy], named = self.plan.score([w], host.clock.round)
-        self._scores = spreads(named)
-        figures = float(loss), float(accuracy), float(accuracy), self._consensus_distance(len(w))
+        state = host.states[self._node]
+        [loss], [accuracy], named = self.plan.evaluate_own(state, host.clock.round)
+        self._scores, distance = spreads(named), self._consensus_distance(len(state["w"]))
+        figures = float(loss), float(accuracy), float(accuracy), distance
         return Row(host.clock.round, *figures, *(host.tally[name] for name in TALLIES))
 
     def _consensus_distance(self, parameters: int) -> float:

@@ -64,14 +64,11 @@ class DeviceSettings:
             raise ConfigError("Both data and data-dir are given. Leave one out.")
         data_dir = str(Path(self.data_dir).expanduser().absolute()) if self.data_dir else ""
         keys = {"hosts": 0, "data_dir": data_dir or plan.config.data_dir}
-        warnings = list(plan.warnings)
-        if plan.adversary.attack_of(node):
-            warnings.append("The config makes this node Byzantine. For real work, set byzantine=0.")
         own = replace(
             plan,
             config=plan.config.model_copy(update=keys),
             nodes=[node],
-            warnings=warnings,
+            warnings=_warnings_for(plan, node),
             own_data=self.data and str(Path(self.data).expanduser()),
         ).with_data()
         if own.regression != plan.regression:  # the server has no data to tell by
@@ -89,6 +86,21 @@ class DeviceSettings:
             return _at_stored_rate(own, self.path_of(run, str(plan.topology.names[node])))
         return own
 
+    def app_plan(self, plan: Plan, node: int, node_config: str) -> Plan:
+        """As `own_plan`, for a peer that runs the user's Flower app."""
+        from bridge_flower.runtime.planning.app_plan import AppPlan  # these load Flower
+        from bridge_flower.tasks.app.flower_internals import read_node_config
+
+        assert isinstance(plan, AppPlan)
+        check_fit_for_devices(plan, holds_app=True)
+        if self.data or self.data_dir:
+            raise ConfigError(
+                "An app finds its own data. In place of --data or --data-dir, give it the keys "
+                "that it reads from context.node_config, with --node-config."
+            )
+        own = replace(plan, nodes=[node], warnings=_warnings_for(plan, node))
+        return own.on_device(read_node_config(node_config) if node_config else {}).with_data()
+
     def folder(self, run: str, node: str) -> RunFolder:
         """Return this device's folder for a run: the same one when it comes back to the run."""
         path = self.path_of(run, node)
@@ -105,6 +117,11 @@ class DeviceSettings:
         return Path(self.out or "runs").expanduser() / f"{label}-node-{quote(node, safe='')}"
 
 
+def _warnings_for(plan: Plan, node: int) -> list[str]:
+    byzantine = "The config makes this node Byzantine. For real work, set byzantine=0."
+    return plan.warnings + [byzantine] * bool(plan.adversary.attack_of(node))
+
+
 def _at_stored_rate(plan: Plan, folder: Path) -> Plan:
     """A run keeps the rate that `auto` stood for when it began, whichever release began it."""
     try:
@@ -118,7 +135,7 @@ def _at_stored_rate(plan: Plan, folder: Path) -> Plan:
     return replace(plan, config=plan.config.model_copy(update={"learning_rate": rate}))
 
 
-def check_fit_for_devices(plan: Plan) -> None:
+def check_fit_for_devices(plan: Plan, holds_app: bool = False) -> None:
     if plan.algorithm.pools_data:
         raise ConfigError(f"{plan.config.algorithm} pools the data, so devices cannot run it.")
     if plan.adversary.is_white_box:
@@ -126,10 +143,10 @@ def check_fit_for_devices(plan: Plan) -> None:
             f"attack={plan.config.attack} takes gradients on all the honest nodes' data, which no "
             "real device has. Simulate it, or choose another attack."
         )
-    if plan.config.app or plan.server is not None:
+    if (plan.config.app and not holds_app) or plan.server is not None:
         raise ConfigError(
-            "app and topology=server are for simulations. On real devices, run the app itself, "
-            "with Screened or BridgeT as its strategy."
+            "topology=server is for simulations, and app is for simulations and peers. On real "
+            "SuperNodes, run the app itself, with Screened or BridgeT as its strategy."
         )
 
 

@@ -39,7 +39,7 @@ class Federation:
     @cached_property
     def settings(self) -> dict[str, str]:
         """What the digest in `run` is made of, so that peers can say where they differ."""
-        settings = {key: str(value)[:100] for key, value in self.plan.identity.items()}
+        settings = {key: str(value)[:100] for key, value in _shared(self.plan).items()}
         names = hashlib.sha256(json.dumps(self.plan.topology.names).encode()).hexdigest()[:8]
         graph = f"graph {settings.pop('topology')[:8]}"
         return {"run": self.name, **settings, "[addresses]": f"list {names}", "topology": graph}
@@ -109,8 +109,9 @@ def _federation(path: Path, keys: dict[str, Any]) -> Federation:
             raise ConfigError(f"{key} is each device's own affair. Remove it from {path}.")
     if isinstance(file := keys.get("topology"), str) and names_a_file(file):
         keys["topology"] = path.parent / Path(file).expanduser()  # the two travel together
-    if isinstance(file := keys.get("init-model"), str) and file:
-        keys["init-model"] = path.parent / Path(file).expanduser()
+    for key in ("init-model", "app"):
+        if isinstance(file := keys.get(key), str) and file:
+            keys[key] = path.parent / Path(file).expanduser()
     if isinstance(file := keys.get("data-schema"), str) and file and not is_inline(file):
         keys["data-schema"] = path.parent / Path(file).expanduser()
     config = make_config({"overlay": "direct", "nodes": len(addresses), "byzantine": 0}, keys)
@@ -133,9 +134,14 @@ def _federation(path: Path, keys: dict[str, Any]) -> Federation:
         for odd in set(map(str, graph)) ^ addresses.keys():
             raise ConfigError(f"Node {odd} is in only one of the graph and [addresses]. Add it.")
         plan = plan_without_data(config, graph)
-    described = json.dumps([plan.identity, plan.topology.names], sort_keys=True)
+    described = json.dumps([_shared(plan), plan.topology.names], sort_keys=True)
     digest = hashlib.sha256(described.encode()).hexdigest()[:8]
     return Federation(plan, f"{name!s:.60}-{digest}", addresses, f"{name!s:.60}")
+
+
+def _shared(plan: Plan) -> dict[str, Any]:
+    """Return what all peers must agree on. That is an app's code, and not where it lies."""
+    return {key: value for key, value in plan.identity.items() if key != "app"}
 
 
 def _addresses(path: Path, table: Any) -> dict[str, str]:

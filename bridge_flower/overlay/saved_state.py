@@ -87,7 +87,8 @@ def _from_model(folder: DeviceFolder, round: int, host: Host, plan: Plan) -> Sna
         return None
     _check_size(folder, w, host)
     tally = Counter({name: folder.summary().get(name, 0) for name in TALLIES})
-    return Snapshot({plan.nodes[0]: started_from(host, w)}, Clock(round), tally)
+    [(node, unused)] = host.snapshot().states.items()  # it has what the task itself keeps
+    return Snapshot({node: unused | started_from(host, w)}, Clock(round), tally)
 
 
 def _check_size(folder: RunFolder, w: Vector, host: Host) -> None:

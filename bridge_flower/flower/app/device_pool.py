@@ -71,7 +71,8 @@ class DevicePool(Overlay):
         config, ids = self._plan.config, list(self._router.node_ids)
         if config.overlay == "direct" and (earlier := Attempt.read(self.folder)):
             wait_out(self._grid, earlier, config, self.faults, config.rounds)
-        self._router.connect(Handshake(self._grid, ids, self.faults, config.join_timeout), config)
+        handshake = Handshake(self._grid, ids, self.faults, config.join_timeout)
+        self._router.connect(handshake, config, self._plan.algorithm.min_neighbours)
         if direct := self._router.direct:
             direct.attempt(self.run).save(self.folder)
         started, clock = time.perf_counter(), self._ask(None)

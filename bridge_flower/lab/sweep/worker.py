@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import AppError, ConfigError
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.runtime.config.keys import Config, make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import FORMAT, RunFolder
 from bridge_flower.runtime.simulate import run_in_process
-from bridge_flower.tasks.app.calls import AppError
 
 Files = dict[str, bytes]
 SUMMARY, TRACEBACK = "summary.json", "traceback.txt"

@@ -11,7 +11,18 @@ from bridge_flower.overlay.certs_folder import expiry_warning
 
 MOST_SKEW = 30.0
 """Seconds."""
-_KINDS = ["unreachable", "suspect", "short", "storage", "certificate", "clock", "roster", "joining", "link", "flagged"]
+_KINDS = [
+    "unreachable",
+    "suspect",
+    "short",
+    "storage",
+    "certificate",
+    "clock",
+    "roster",
+    "joining",
+    "link",
+    "flagged",
+]
 
 
 @dataclass(frozen=True)

@@ -32,14 +32,16 @@ class Peer:
     folder: RunFolder
 
     @classmethod
-    def open(cls, file: Path, settings: DeviceSettings, node: str = "") -> Self:
+    def open(
+        cls, file: Path, settings: DeviceSettings, node: str = "", node_config: str = ""
+    ) -> Self:
         """Check all that can be checked without the network, and load the data."""
         certs = settings.certs_folder()
         credentials, roster = (certs.credentials, certs.roster) if certs else (None, Roster())
         if not (name := node or (credentials and credentials.node)):
             raise ConfigError("With --insecure, say which node this is: --node NAME.")
         federation = read_federation(file, lambda run: first_form_folder(settings, run, name))
-        plan = _member_plan(federation, roster, settings, name)
+        plan = _member_plan(federation, roster, settings, name, node_config)
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)
         return cls(name, federation, settings, Endpoint(listen, credentials, certs), plan, folder)
@@ -57,19 +59,25 @@ class Peer:
 
 
 def _member_plan(
-    federation: Federation, roster: Roster, settings: DeviceSettings, name: str
+    federation: Federation, roster: Roster, settings: DeviceSettings, name: str, node_config: str
 ) -> Plan:
     """Return the plan of one member, on the graph that the roster gives, with its data loaded."""
     if roster.has_removed(name):
         raise RemovedError(name)
     number, _ = federation.wiring(name, roster)
-    plan = settings.own_plan(federation.plan, number, federation.run)
+    if has_app := bool(federation.plan.config.app):
+        plan = settings.app_plan(federation.plan, number, node_config)
+    elif node_config:
+        raise ConfigError("--node-config is for an app. Name one in the file, or leave it out.")
+    else:
+        plan = settings.own_plan(federation.plan, number, federation.run)
     members = federation.members(roster)
     if federation.is_edited_since(roster):
         plan.warnings.append(EDITED.format(roster.version))
-    if number >= plan.config.nodes and not settings.data:
+    if number >= plan.config.nodes and not (settings.data or node_config):
         shared_with = plan.topology.names[number % plan.config.nodes]
-        plan.warnings.append(f"With no --data, this node has the same samples as {shared_with}.")
+        option = "--node-config" if has_app else "--data"
+        plan.warnings.append(f"With no {option}, this node has the same samples as {shared_with}.")
     if members == federation.founders:
         return plan
     return plan.with_members(federation.topology(members))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from bridge_flower.algorithms.detector import opinions
 from bridge_flower.overlay.carry_over import neighbours_in
 from bridge_flower.overlay.device import DeviceRecorder
+from bridge_flower.overlay.device_folder import RETRY_SECONDS
 from bridge_flower.overlay.device_settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.overlay import DirectOverlay
@@ -58,7 +59,9 @@ class PeerOverlay(DirectOverlay):
         super().leave(host)
         if self._stay and self._state == "finished":
             logger.info("Finished. Staying online for latecomers, until it is stopped.")
-            self._sleep(host, math.inf, lambda: False)
+            while not self.stop_asked:
+                self._sleep(host, RETRY_SECONDS, lambda: False)
+                self._recorder.retry_writes()
 
     def status(self) -> PeerStatus:
         plan, progress = self._recorder.plan, self._recorder.progress

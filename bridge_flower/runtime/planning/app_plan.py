@@ -34,12 +34,15 @@ from bridge_flower.tasks.app.scores import (
 )
 from bridge_flower.tasks.app.server import is_users
 from bridge_flower.tasks.app.task import AppTask, NodeTraining
+from bridge_flower.topology.graph import Topology
 
 
 @dataclass(frozen=True)
 class AppPlan(Plan):
     loaded_app: AppTask | None = None
     """The app, where it has settled the config."""
+    node_config: Mapping[str, Any] | None = None
+    """On a device, the `context.node_config` of its one node."""
 
     @cached_property
     def project(self) -> Project:
@@ -48,16 +51,29 @@ class AppPlan(Plan):
     @cached_property
     def app(self) -> AppTask:
         """Imported at first use, so that a sweep can list its cells without running it."""
-        return self.loaded_app or AppTask(self.project, self.config.nodes, self.config.seed)
+        nodes = max(self.config.nodes, self.nodes[-1] + 1 if self.node_config else 0)
+        return self.loaded_app or AppTask(self.project, nodes, self.config.seed, self.node_config)
+
+    def on_device(self, node_config: Mapping[str, Any]) -> Self:
+        """Nodes beyond those of the config take the founders' partitions in turn."""
+        [node], founders = self.nodes, self.config.nodes
+        usual = {"partition-id": node % founders, "num-partitions": founders}
+        return replace(self, node_config=usual | dict(node_config))
+
+    def with_members(self, topology: Topology) -> Self:
+        """The app's files may have changed since it was loaded, so they are not read again."""
+        moved = replace(self, topology=topology)
+        vars(moved).update(project=self.project, _digest=self._digest, fitted=self.fitted)
+        return moved
 
     def with_data(self) -> Self:
         """Load the app, and settle `rounds` and `metric` by it."""
         config, app = self.config, self.app
         warnings = self.warnings + self._check_strategy()
         first = {"w": app.initial()} | app.start(is_server=False)
-        model = app.model_of(first)
+        model, node = app.model_of(first), self.nodes[0]
         with app.server.unchanged():
-            names = app.evaluate(0, {0: first}, {0: model})[0]
+            names = app.evaluate(0, {node: first}, {node: model})[node]
             if config.metric.removeprefix("-") not in names:
                 insist = bool(config.metric) or not names
                 names = names | numbers(app.server.evaluate(0, model, insist), SERVER)
@@ -106,6 +122,9 @@ class AppPlan(Plan):
         accuracies = [accuracy_in(metrics, self.metric) for metrics in nodes]
         return Scores(np.array(losses, float), np.array(accuracies, float), nodes)
 
+    def evaluate_own(self, state: State, round: int) -> Scores:
+        return self.evaluate({self.nodes[0]: state}, round)
+
     def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
         """It is the app's own accuracy on samples that have the trigger and the target's label."""
         if not all(np.isfinite(states[node]["w"]).all() for node in self.reported(states)):
@@ -133,7 +152,11 @@ class AppPlan(Plan):
     @property
     def _task_identity(self) -> dict[str, Any]:
         # `rounds` is here even at its default, which would otherwise stand for the app's own.
-        return {"rounds": self.config.rounds, "app's code and config": self.project.digest()}
+        return {"rounds": self.config.rounds, "app's code and config": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        return self.project.digest()
 
     def _untrained(self) -> Vector:
         return self.app.initial()
@@ -177,6 +200,8 @@ class AppPlan(Plan):
         return Participants(steppers=[self.server], senders=sample)
 
     def _clients(self, states: Mapping[int, State]) -> list[int]:
+        if self.node_config:  # a Byzantine device measures its own model
+            return list(states)
         return [n for n in states if n != self.server and n not in self.adversary.faulty]
 
     def _metrics(

@@ -260,6 +260,10 @@ class Plan:
                 return Scores(*self.task.evaluate_fully(models))
             return Scores(*self.task.evaluate(models, self.config.eval_samples), [])
 
+    def evaluate_own(self, state: State, round: int) -> Scores:
+        """Score the model of a device's one node, even if the config makes it Byzantine."""
+        return self.score([state["w"]], round)
+
     def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
         assert attack.aim
         nodes = self.reported(states) or states  # a Byzantine device measures its own model

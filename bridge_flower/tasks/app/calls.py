@@ -14,7 +14,7 @@ from pathlib import Path
 import flwr
 import numpy as np
 
-from bridge_flower.common import ConfigError, refuse_if_not_installed
+from bridge_flower.common import AppError, ConfigError, refuse_if_not_installed
 
 _NOT_THE_USERS = (
     str(Path(__file__).parents[2]),
@@ -24,10 +24,6 @@ _NOT_THE_USERS = (
     str(Path(traceback.__file__).with_name("importlib")),
     "<frozen",
 )
-
-
-class AppError(ConfigError):
-    """The user's app has raised. The first line says where, and its traceback follows."""
 
 
 class Phase(IntEnum):

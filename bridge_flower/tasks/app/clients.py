@@ -18,14 +18,23 @@ FIRST_ID = 1000
 class Clients(Grid):
     """The grid is for what a ServerApp asks before it trains, such as a client's first model."""
 
-    def __init__(self, app: ClientApp, count: int, run_config: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        app: ClientApp,
+        count: int,
+        run_config: Mapping[str, Any],
+        node_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A device gives its `node_config`, and then answers for any node, from its own data."""
         self.app, self.count, self._run_config = app, count, run_config
+        self._node_config = node_config or {}
         self._replies: dict[str, Message] = {}
 
     def call(self, message: Message, state: RecordDict) -> tuple[Message, RecordDict]:
         """Return a node's reply, and its `context.state` afterwards."""
         id = message.metadata.dst_node_id
         node_config: Any = {"partition-id": id - FIRST_ID, "num-partitions": self.count}
+        node_config |= self._node_config
         context = Context(RUN_ID, id, node_config, state, dict(self._run_config))
         reply = self.app(message, context)
         if not isinstance(reply, Message):

@@ -5,13 +5,14 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 from flwr.app import Message
 from flwr.clientapp import ClientApp
+from flwr.common.config import parse_config_args
 from flwr.compat.common import recorddict_compat
 from flwr.server.workflow import DefaultWorkflow
 from flwr.server.workflow.default_workflows import default_fit_workflow
@@ -40,6 +41,17 @@ def allow_messages() -> None:
 def give_id(message: Message) -> None:
     """Do what a grid does when it sends a message. A reply is matched to it by this id."""
     vars(message.metadata)["_message_id"] = uuid.uuid4().hex
+
+
+def read_node_config(text: str) -> dict[str, Any]:
+    """Read it as a SuperNode reads its `--node-config`."""
+    with suppress(Exception):  # its type differs between Flower's releases
+        if config := parse_config_args([text]):
+            return dict(config)
+    raise ConfigError(
+        f"--node-config {text!r:.100} cannot be read. Give a TOML file, or put text in quotes, as "
+        "in \"partition-id=3 data-path='/srv/data'\"."
+    )
 
 
 def can_evaluate(app: ClientApp) -> bool:

@@ -16,9 +16,9 @@ from flwr.serverapp import ServerApp
 from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.base import Poison
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import AppError, ConfigError, Vector
 from bridge_flower.rules.npy import MalformedError
-from bridge_flower.tasks.app.calls import AppError, Phase, app_code, seed_generators
+from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.clients import FIRST_ID, Clients
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
@@ -49,7 +49,9 @@ class LastReply(NamedTuple):
 class AppTask:
     """All that changes during a run is in the nodes' states. The live strategy follows them."""
 
-    def __init__(self, project: Project, nodes: int, seed: int) -> None:
+    def __init__(
+        self, project: Project, nodes: int, seed: int, node_config: Mapping[str, Any] | None = None
+    ) -> None:
         self.project, self._seed = project, seed
         with _LOADING:
             allow_messages()
@@ -62,7 +64,7 @@ class AppTask:
                 raise ConfigError(
                     f"The components of {project.name} are no ServerApp and ClientApp."
                 )
-            self._clients = Clients(client_app, nodes, project.run_config)
+            self._clients = Clients(client_app, nodes, project.run_config, node_config)
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
         self.layout = Layout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))

@@ -1,7 +1,9 @@
 """The recorder of a user's own app on the direct overlay, where all rounds are in one message."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from flwr.app import Context
@@ -13,31 +15,49 @@ from bridge_flower.attacks.base import Packet
 from bridge_flower.flower.dropin.graph.app_host import AppHost
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DirectSetup
+from bridge_flower.overlay.device_folder import DeviceFolder
 from bridge_flower.overlay.device_settings import DeviceSettings
 from bridge_flower.rules import Robust
 from bridge_flower.runtime.config.formats import NEW_ROBUST
+from bridge_flower.runtime.results.checkpoint import NAME
 from bridge_flower.runtime.results.folder import FORMAT, RunFolder, write_whole
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
+
+_MODEL = "model.safetensors"
 
 
 class AppRecorder(Recorder[AppHost]):
     """It keeps the metrics that the user's `train` returns, and evaluates nothing itself."""
 
     on_device = True
+    _folder: DeviceFolder | None
 
     def __init__(
         self, run: str, setup: DirectSetup, rounds: int, context: Context, algorithm: Algorithm
     ) -> None:
         name = setup.wiring.name
-        # A simulated node has no disk of its own.
-        folder = (
-            None if setup.credentials else DeviceSettings.of(context.node_config).folder(run, name)
-        )
+        folder = None
+        if not setup.credentials:  # a simulated node has no disk of its own
+            folder = DeviceFolder(DeviceSettings.of(context.node_config).folder(run, name).path)
         intervals = Intervals(rounds, checkpoint=setup.checkpoint_every)
         form = NEW_ROBUST if _uses_robust(algorithm) else {}
         super().__init__(intervals, folder, {"run": run, "node": name} | form)
         self._evaluated_round = 0
         self.history: dict[int, Any] = {}
+
+    @contextmanager
+    def recording(self, host: AppHost) -> Iterator[None]:
+        """However the run ends, the model is saved. On a full disk, the server still gets it."""
+        try:
+            with super().recording(host):
+                try:
+                    yield
+                except BaseException:
+                    self._save(host)  # even with checkpoint-every=0, since this writes the model
+                    raise
+        finally:
+            if self._folder and (unwritten := self._folder.close()):
+                logger.error(unwritten)
 
     def record(self, host: AppHost, received: Mapping[int, Packet]) -> None:
         if host.problem:
@@ -49,6 +69,8 @@ class AppRecorder(Recorder[AppHost]):
             self.history[host.trained_round] = {name: dict(each) for name, each in records.items()}
             self.progress = {key: value for each in records.values() for key, value in each.items()}
         super().record(host, received)
+        if self._folder:
+            self._folder.retry()
 
     def finish(self, host: AppHost) -> None:
         if self._folder:
@@ -62,16 +84,16 @@ class AppRecorder(Recorder[AppHost]):
         self._evaluated_round = max(0, checkpointed_round)
 
     def _save_when_stopped(self, host: AppHost) -> None:
-        self._save(host)  # even with checkpoint-every=0, since this also writes the model
+        """`recording` has done that."""
 
     def _save(self, host: AppHost) -> None:
         if self._folder:
             model = save(host.arrays(), {"format": str(FORMAT)})
-            write_whole(self._folder.path / "model.safetensors", model)
+            self._folder.write(_MODEL, partial(write_whole, self._folder.path / _MODEL, model))
             # JSON has no NaN.
             metrics = json.loads(json.dumps(self.history), parse_constant=lambda _: None)
             self._folder.update_summary(rounds=host.clock.round, train_metrics=metrics)
-            super()._save(host)
+            self._folder.write(NAME, partial(super()._save, host))
 
 
 def _uses_robust(method: object) -> bool:
