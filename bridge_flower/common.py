@@ -1,11 +1,13 @@
 """What every layer shares: the vector type, the user-facing error and the random streams."""
 
 import importlib.util
+import json
 import pkgutil
+import re
 import sys
 import tomllib
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import IntEnum
@@ -20,6 +22,17 @@ Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 MAX_TOML_BYTES = 1_000_000
+MAX_DEPTH = 32
+"""How deep the tables and lists of a TOML or JSON document may be nested."""
+
+_TOO_DEEP = f"its keys or lists are nested over {MAX_DEPTH} deep"
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|#[^\n]*'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?",
+    re.DOTALL,
+)
+"""A string or a comment."""
+_LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
 
 NOT_ON_DEVICES = {
     "matplotlib": "matplotlib",
@@ -157,13 +170,39 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_TOML_BYTES:
         raise ConfigError(f"{path} is over {MAX_TOML_BYTES:,} bytes, too large for a config.")
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        # tomllib takes memory in the square of a dotted key's length.
+        if _LONG_KEY.search(_TOML_TEXT.sub("", text)):
+            raise ValueError(_TOO_DEEP)
+        document: dict[str, Any] = _parsed(tomllib.loads, text)
+        return document
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. Write lines such as b = 2 and attack = "alie".'
         ) from None
+
+
+def parse_json(text: str | bytes) -> Any:
+    """As `json.loads`, but a document that is nested too deep is a ValueError too."""
+    return _parsed(json.loads, text)
+
+
+def _parsed(parse: Callable[[Any], Any], text: str | bytes) -> Any:
+    """Refuse what could not be printed or copied later, since those recurse."""
+    try:
+        level = [document := parse(text)]
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    for _ in range(MAX_DEPTH + 1):
+        if any(isinstance(value, int) and value.bit_length() > 1024 for value in level):
+            raise ValueError("it has a number of hundreds of digits")
+        nested = [value for value in level if isinstance(value, dict | list)]
+        if not nested:
+            return document
+        level = [each for v in nested for each in (v.values() if isinstance(v, dict) else v)]
+    raise ValueError(_TOO_DEEP)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

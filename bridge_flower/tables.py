@@ -1,19 +1,21 @@
-"""Text files and tables, as people and spreadsheets save them."""
+"""Text files and tables, as people and spreadsheets save them, and limits on their size."""
 
 import codecs
 import csv
 import io
 import itertools
 import re
+import resource
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import charset_normalizer
+import psutil
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, parse_json
 
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -24,6 +26,8 @@ _SEPARATORS = "\t;|, "
 _SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**19
 _END = "\0"
 """Put after the last line. If it turns up within a cell, a quote was left open."""
+_SMALL_FILE, _JSON_MEMORY_PER_BYTE = 10**6, 30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
@@ -87,6 +91,35 @@ def check_size(path: Path, limit: int) -> None:
     with suppress(OSError):
         if path.expanduser().stat().st_size > limit:
             raise _too_large(path, limit)
+
+
+def check_memory(path: Path, factor: int) -> None:
+    """Refuse a file unread if so many times its size is more memory than this process can have."""
+    with suppress(OSError):
+        size = path.expanduser().stat().st_size
+        if size > _SMALL_FILE and factor * size > (free := _free_memory()):
+            raise ConfigError(
+                f"{path} has {size / 1e6:,.0f} MB, and reading it would take about "
+                f"{factor * size / 1e9:.1f} GB of memory, where {free / 1e9:.1f} GB is free. "
+                "Use a smaller file, or more memory."
+            )
+
+
+def read_json(path: Path) -> Any:
+    """Read a file that we wrote. One that is damaged, or far too large, is a ValueError."""
+    check_memory(path, _JSON_MEMORY_PER_BYTE)
+    return parse_json(path.read_bytes())
+
+
+def _free_memory() -> int:
+    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    for kind, taken in (resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.rss):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free.append(limit - taken)
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            free.append(int(Path(file).read_text()) - used.rss)
+    return max(0, min(free))
 
 
 def _decoded(data: bytes) -> str | None:

@@ -327,8 +327,13 @@ def test_cifar_loads_from_its_python_batches(layout, tmp_path, monkeypatch):
     if layout == "archive":
         with tarfile.open("cifar-10-python.tar.gz", "w:gz") as archive:
             archive.add(folder.name)
+            archive.add(folder / "test_batch", "../" * 30 + str(tmp_path / "outside"))
+        # As in Python 3.11.2, which has no `filter`.
+        extract = tarfile.TarFile.extractall
+        monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: extract(self, path))
         shutil.rmtree(folder)
     assert_same(load_dataset("cifar10", str(folder if layout == "itself" else tmp_path)), COLOUR)
+    assert not (tmp_path / "outside").exists()
 
 
 def test_cifar_batches_with_another_checksum_are_not_unpickled(tmp_path):

@@ -24,6 +24,7 @@ from bridge_flower.tasks.data.schema import is_inline
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology
+from bridge_flower.topology.naming import by_ids, ids_of
 
 _DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts")
 
@@ -131,6 +132,8 @@ def _federation(path: Path, keys: dict[str, Any]) -> Federation:
         plan = plan_without_data(config, names=None if isinstance(names[0], int) else names)
     else:
         graph = read_graph(Path(config.topology), config.directed)
+        if ids_of(graph) == addresses.keys():
+            graph = by_ids(graph, "[addresses] does")
         for odd in set(map(str, graph)) ^ addresses.keys():
             raise ConfigError(f"Node {odd} is in only one of the graph and [addresses]. Add it.")
         plan = plan_without_data(config, graph)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -9,11 +10,16 @@ import networkx as nx
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tables import check_size, read_text, split_table
+from bridge_flower.tables import check_memory, check_size, read_text, split_table
+from bridge_flower.topology import dot
 from bridge_flower.topology.edge_list import header_in, read_edge_list
 from bridge_flower.topology.families import MAX_EDGES
 from bridge_flower.topology.graph import Topology
 from bridge_flower.topology.matrix import check_side, matrix_graph, matrix_lines, read_matrix
+from bridge_flower.topology.matrix_market import read_matrix_market
+from bridge_flower.topology.naming import labelled, simple
+from bridge_flower.topology.node_link import read_node_link
+from bridge_flower.topology.pajek import read_pajek
 from bridge_flower.topology.reading import SHEET_ERROR, Reading
 
 SUFFIX = ".graphml"
@@ -22,33 +28,41 @@ MAX_TEXT_BYTES = 100_000_000
 MAX_GRAPHML_BYTES = 1_000_000_000
 """Enough for the largest graph, as a run writes it."""
 
+_MEMORY_PER_BYTE = 30
+"""About what a file takes once networkx holds it, as measured on GraphML."""
+
+_GRAPHML = (SUFFIX, ".xml")
+_READERS = {".json": read_node_link, ".mtx": read_matrix_market, ".net": read_pajek}
 # Some of these would pass for an edge list, and mean something else.
-_FOREIGN = ".adjlist .dot .gexf .gv .gz .json .mtx .net .npz .ods .toml .xls .xlsx .yaml .zip"
+_FOREIGN = ".adjlist .gexf .gz .npz .ods .toml .xls .xlsx .yaml .zip"
 _COMMENT = re.compile(rf'(?m)^[ \t]*(?!{SHEET_ERROR})(?:#|%|//).*|[ \t]#[ \t][^"\n,;\t]*$')
 # networkx ends each line with a dict, whose commas would pass for separators.
 _ATTRIBUTES = re.compile(r"(?m)^([^{\n]*)[ \t,;]\{(?:['\"].*)?\}[ \t]*$")
-_UNREADABLE = (OSError, ParseError, nx.NetworkXError, LookupError, ValueError, TypeError)
+_UNREADABLE: tuple[type[Exception], ...] = (
+    OSError,
+    ParseError,
+    nx.NetworkXError,
+    LookupError,
+    ValueError,
+    TypeError,
+)
+_UNREADABLE += (AttributeError, RecursionError)
 
 
 def read_graph(path: Path, directed: bool = False) -> nx.Graph:
     """Read a graph. If all its names spell integers, they become such.
 
-    `directed` is for edge lists and matrices: the other formats say it themselves.
+    `directed` is for the files that do not say it themselves.
     """
     reading, suffix = Reading(path), path.suffix.lower()
     if suffix in _FOREIGN.split():
         raise ConfigError(
-            f"Cannot read {path}. Save the graph as CSV, an edge list, a matrix, GraphML or GML."
+            f"Cannot read {path}. Save the graph as CSV, an edge list, a matrix, GraphML, GML, "
+            "Matrix Market, Pajek, node-link JSON or DOT."
         )
-    if suffix in (SUFFIX, ".xml"):
-        graph = _graphml(path, reading)
-    elif suffix == ".gml":
-        graph = _gml(path, reading)
-    elif suffix == ".npy":
-        graph = _npy(path, directed, reading)
-    else:
-        graph = _table(path, directed, reading)
-    return reading.finish(graph)
+    with suppress(MemoryError):  # leaving the block frees what was read so far
+        return reading.finish(_read(path, suffix, directed, reading))
+    raise reading.error(0, "it does not fit in this process's memory. Use a smaller graph.")
 
 
 def write_graph(topology: Topology, path: Path, directed: bool = False) -> None:
@@ -59,6 +73,23 @@ def write_graph(topology: Topology, path: Path, directed: bool = False) -> None:
     # Read back as integers, names such as "7" would be sorted, and so numbered differently.
     graph.graph["text_names"] = not all(isinstance(name, int) for name in topology.names)
     nx.write_graphml(graph, path)
+
+
+def _read(path: Path, suffix: str, directed: bool, reading: Reading) -> nx.Graph:
+    if suffix == ".npy":
+        return _npy(path, directed, reading)
+    check_size(path, MAX_GRAPHML_BYTES if suffix in _GRAPHML else MAX_TEXT_BYTES)
+    if suffix in _GRAPHML or suffix == ".gml" or suffix in _READERS:
+        check_memory(path, _MEMORY_PER_BYTE)
+    if suffix in _GRAPHML:
+        return _graphml(path, reading)
+    if suffix == ".gml":
+        return _gml(path, reading)
+    if suffix in (".dot", ".gv"):
+        return dot.read_dot(read_text(path, dot.MAX_BYTES), reading)
+    if reader := _READERS.get(suffix):
+        return reader(read_text(path, MAX_TEXT_BYTES), directed, reading)
+    return _table(path, directed, reading)
 
 
 def _table(path: Path, directed: bool, reading: Reading) -> nx.Graph:
@@ -93,14 +124,26 @@ def _npy(path: Path, directed: bool, reading: Reading) -> nx.Graph:
 
 
 def _graphml(path: Path, reading: Reading) -> nx.Graph:
-    check_size(path, MAX_GRAPHML_BYTES)
     try:
+        reading.check_size(*_tags_in(path), directed=True)
         graph = nx.read_graphml(path)
+    except ConfigError:
+        raise
     except _UNREADABLE as error:
         raise ConfigError(f"Cannot read {path} as GraphML: {error}.") from error
     # igraph and yEd make up ids such as n0, and keep the user's names beside them.
-    made_up = all(re.fullmatch(r"n\d+", node) for node in graph)
-    return _simple(graph, ["name", "label"] if made_up else [], reading)
+    if all(re.fullmatch(r"n\d+", node) for node in graph):
+        return simple(graph, ["name", "label"], reading)
+    return labelled(graph, ["label"], reading)
+
+
+def _tags_in(path: Path) -> tuple[int, int]:
+    """Count nodes and edges far quicker than a parser can. A few may be missed."""
+    nodes = edges = 0
+    with path.open("rb") as file:
+        while path.is_file() and (piece := file.read(2**24)):  # a pipe can be read only once
+            nodes, edges = nodes + piece.count(b"<node "), edges + piece.count(b"<edge ")
+    return nodes, edges
 
 
 def _gml(path: Path, reading: Reading) -> nx.Graph:
@@ -109,30 +152,6 @@ def _gml(path: Path, reading: Reading) -> nx.Graph:
     text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", text, count=1)
     try:
         graph = nx.parse_gml(text, label=None)
-    except (*_UNREADABLE, AttributeError, RecursionError) as error:
+    except _UNREADABLE as error:
         raise ConfigError(f"Cannot read {path} as GML: {' '.join(str(error).split())}.") from error
-    return _simple(graph, ["label", "name"], reading)
-
-
-def _simple(graph: nx.Graph, name_keys: list[str], reading: Reading) -> nx.Graph:
-    """Return a graph without loops or repeats, named by the first key that tells nodes apart."""
-    reading.check_size(len(graph), graph.number_of_edges(), graph.is_directed())
-    texts = {node: str(node) for node in graph}
-    for key in name_keys:
-        named = {node: str(name) for node, name in graph.nodes(key, "")}
-        if len(set(named.values()) - {""}) == len(graph):
-            texts = named
-            break
-        if any(named.values()):
-            reading.remark(0, f"some node's {key} is missing or repeated, so none is used.")
-    names = {} if graph.graph.get("text_names") else reading.names(texts.values())
-    nodes = {node: names.get(text, text) for node, text in texts.items()}
-    simple = nx.empty_graph(nodes.values(), nx.DiGraph if graph.is_directed() else nx.Graph)
-    for source, target in graph.edges():
-        if source == target:
-            reading.remark(0, "a self-loop is left out.")
-        elif simple.has_edge(nodes[source], nodes[target]):
-            reading.remark(0, "a repeated edge counts once.")
-        else:
-            simple.add_edge(nodes[source], nodes[target])
-    return simple
+    return simple(graph, ["label", "name"], reading)

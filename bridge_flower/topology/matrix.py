@@ -8,6 +8,7 @@ import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge_flower.common import Indices
 from bridge_flower.tables import Line
 from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
 
@@ -111,24 +112,44 @@ def matrix_graph(
             f"the cell from {nodes[row]} to {nodes[column]} is {values[row, column]}. "
             "Write 0 for no edge, and 1 for an edge.",
         )
-    linked = np.asarray(values != 0)
-    if len(loops := np.flatnonzero(linked.diagonal())):
+    links = int(np.count_nonzero(values) - np.count_nonzero(values.diagonal()))
+    reading.check_size(len(nodes), links, directed=True)  # before any cell is listed
+    rows, columns = np.nonzero(values)
+    return entries_graph(rows, columns, values[rows, columns], nodes, lines, directed, reading)
+
+
+def entries_graph(
+    rows: Indices,
+    columns: Indices,
+    weights: NDArray[Any],
+    nodes: Sequence[Hashable],
+    lines: Sequence[int],
+    directed: bool,
+    reading: Reading,
+) -> nx.Graph:
+    """As `matrix_graph`, given the cells that are not 0."""
+    side, links = len(nodes), rows != columns
+    if len(loops := rows[~links]):
         reading.remark(lines[loops[0]], "a self-loop is left out.", len(loops))
-    np.fill_diagonal(linked, False)
-    if len(weighted := np.flatnonzero((linked & (values != 1)).any(1))):
+    if len(weighted := rows[links & (weights != 1)]):
         reading.remark(lines[weighted[0]], "weights are not used: all but 0 are edges alike.")
-    if not directed and (one_way := linked & ~linked.T).any():
-        row, column = np.unravel_index(one_way.argmax(), linked.shape)
-        if directed := bool(np.triu(linked).any() and np.tril(linked).any()):
+    cells = np.unique(rows[links].astype(np.int64) * side + columns[links])
+    if len(cells) < links.sum():
+        reading.remark(0, "a repeated edge counts once.")
+    rows, columns = np.divmod(cells, side)
+    mirrored = columns * side + rows
+    if not directed and len(one_way := np.setdiff1d(cells, mirrored, assume_unique=True)):
+        row, column = divmod(one_way[0], side)
+        if directed := bool((rows < columns).any() and (rows > columns).any()):
             remark = f"{nodes[column]} hears {nodes[row]} and not the reverse, so it is directed."
         else:
             remark = "one triangle is empty, so edges go both ways. If not, set directed=true."
         reading.remark(lines[row], remark)
-    edges = linked if directed else np.triu(linked | linked.T)
-    reading.check_size(len(nodes), int(np.count_nonzero(edges)), directed)
+    edges = cells if directed else np.unique(np.minimum(cells, mirrored))
+    reading.check_size(side, len(edges), directed)
     graph = nx.empty_graph(nodes, nx.DiGraph if directed else nx.Graph)
-    for node, row in zip(nodes, edges, strict=True):
-        graph.add_edges_from((node, nodes[column]) for column in np.flatnonzero(row).tolist())
+    named = list(nodes)
+    graph.add_edges_from((named[cell // side], named[cell % side]) for cell in map(int, edges))
     return graph
 
 

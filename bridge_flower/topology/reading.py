@@ -33,6 +33,8 @@ class Reading:
     """What was passed over or assumed: its first line or 0, and how often."""
     lines: dict[str, int] = field(default_factory=dict)
     """The line on which each node is first named."""
+    ids: dict[Hashable, Hashable] = field(default_factory=dict)
+    """Where labels have taken the place of the file's ids, the id of each node."""
 
     def remark(self, line: int, text: str, times: int = 1) -> None:
         first, count = self.remarks.get(text, (line, 0))
@@ -76,9 +78,13 @@ class Reading:
         return graph
 
 
+def reading_of(graph: nx.Graph) -> Reading | None:
+    return reading if isinstance(reading := graph.graph.get(_KEY), Reading) else None
+
+
 def remarks_on(graph: nx.Graph) -> list[str]:
     """Return a warning for each thing that was passed over or assumed in the graph's file."""
-    if not isinstance(reading := graph.graph.get(_KEY), Reading):
+    if not (reading := reading_of(graph)):
         return []
     return [
         f"{reading.place(line)}{f' (and {count - 1:,} more)' * (count > 1)}: {text}"
@@ -88,8 +94,7 @@ def remarks_on(graph: nx.Graph) -> list[str]:
 
 def described(graph: nx.Graph, node: Hashable) -> str:
     """Return a node's name, with its line if the graph came from a table."""
-    reading = graph.graph.get(_KEY)
-    line = isinstance(reading, Reading) and reading.lines.get(str(node))
+    line = (reading := reading_of(graph)) and reading.lines.get(str(node))
     return f"{node} (line {line})" if line else str(node)
 
 

@@ -16,6 +16,7 @@ from bridge_flower.lab.report.study import Study
 from bridge_flower.lab.report.style import paper_style
 from bridge_flower.lab.report.templates import write_page
 from bridge_flower.runtime.results.folder import write_whole
+from bridge_flower.tables import read_json
 
 FORMAT = 1
 PAGE, MARKDOWN, FIGURES, CONTENTS = "report.html", "results.md", "figures", "report.json"
@@ -83,7 +84,7 @@ def _list_figures(out: Path, names: list[str]) -> None:
 
 def _listed_figures(out: Path) -> list[str]:
     try:
-        return [str(name) for name in json.loads((out / CONTENTS).read_text())["figures"]]
+        return [str(name) for name in read_json(out / CONTENTS)["figures"]]
     except (KeyError, TypeError, ValueError):
         raise ConfigError(
             f"{out / CONTENTS} is not as a report wrote it. Choose another --out."

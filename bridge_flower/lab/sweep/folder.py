@@ -13,6 +13,7 @@ from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.worker import SUMMARY, TRACEBACK, Files
 from bridge_flower.runtime.config import formats
 from bridge_flower.runtime.results.folder import RunFolder, write_whole
+from bridge_flower.tables import read_json
 
 FORMAT = 1
 """The version of `sweep.json` and `results.csv`."""
@@ -58,7 +59,7 @@ class SweepFolder:
     def listing(self) -> tuple[str, list[Cell]]:
         path = self.path / LISTING
         try:
-            listing = json.loads(path.read_text())
+            listing = read_json(path)
             if (version := listing["format"]) <= FORMAT:
                 cells = [Cell(**cell) for cell in listing["cells"]]
                 for cell in cells if listing.get(_KEYS_FORMAT, 1) == 1 else ():

@@ -1,6 +1,5 @@
 """Following peers from outside, stopping them, and handing them a roster."""
 
-import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, Self, TypeVar
 import grpc
 from pydantic import ValidationError
 
+from bridge_flower.common import parse_json
 from bridge_flower.overlay import roster as rosters
 from bridge_flower.overlay import status
 from bridge_flower.overlay.direct.control import OTHER_WATCHER, ROSTER, STATUS, STOP, WATCH
@@ -99,8 +99,8 @@ class Watcher:
     def _order(self, order: bytes) -> dict[str, dict[str, Any]]:
         def ask(channel: grpc.Channel) -> Any:
             try:
-                return json.loads(self._read(channel, order, _MAX_PROGRESS, _TIMEOUT))
-            except (ValueError, RecursionError):
+                return parse_json(self._read(channel, order, _MAX_PROGRESS, _TIMEOUT))
+            except ValueError:
                 return None
 
         answers = self._ask_all(ask, explain=False)

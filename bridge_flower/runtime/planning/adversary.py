@@ -101,6 +101,13 @@ def _faulty(config: Config, names: Sequence[Hashable]) -> list[int]:
     return list(dict.fromkeys(faulty))
 
 
+def names_only(byzantine: int | str, names: set[str]) -> bool:
+    """Say whether the key `byzantine` names some nodes, and all are among these."""
+    if isinstance(byzantine, int) or not (pieces := set(_pieces(byzantine))):
+        return False
+    return pieces <= {piece for name in names for piece in _pieces(name)}
+
+
 def _pieces(text: str) -> tuple[str, ...]:
     text = unicodedata.normalize("NFC", text)
     return tuple(filter(None, (piece.strip("[]'\" ") for piece in re.split("[,;]", text))))

@@ -8,12 +8,15 @@ import networkx as nx
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.star import Star
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import SERVER
+from bridge_flower.runtime.planning.adversary import names_only
+from bridge_flower.tasks.data.own_data import TEST, TRAIN
 from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology, is_connected
+from bridge_flower.topology.naming import by_ids, ids_of
 from bridge_flower.topology.reading import described
 
 DENSER = "use a denser graph"
@@ -25,9 +28,26 @@ def own_graph(config: Config, graph: nx.Graph | None) -> nx.Graph | None:
         raise ConfigError("topology=server is for simulations. Here a graph of peers is needed.")
     if graph is None and config.topology not in FAMILIES:
         graph = read_graph(Path(config.topology), config.directed)
+        if ids_of(graph) and (reason := _reason_for_ids(config, graph)):
+            graph = by_ids(graph, reason)
     if config.directed and graph is not None and not graph.is_directed():
         raise ConfigError("directed cannot be honoured: this graph is undirected. Leave it out.")
     return graph
+
+
+def _reason_for_ids(config: Config, graph: nx.Graph) -> str:
+    """Earlier releases passed over a file's labels, so a config may know its nodes by their ids."""
+    if config.certs:
+        return "the devices' certificates do"
+    if names_only(config.byzantine, ids_of(graph)):
+        return "byzantine does"
+    folder = Path(config.dataset)
+    files = folder.iterdir() if folder.is_absolute() and folder.is_dir() else ()
+    stems = {spelled(file.stem) for file in files if file.is_file()}
+    labels, ids = ({spelled(str(name)) for name in names} for names in (graph, ids_of(graph)))
+    if ids <= stems or (len(stems - {TRAIN, TEST}) >= len(graph) and not labels <= stems):
+        return "the data's files are not named after the labels"
+    return ""
 
 
 def named_graph(config: Config, min_neighbours: int) -> nx.Graph:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, parse_json
 from bridge_flower.runtime.config.formats import DETECTOR_KEY, VERSION_KEY
 from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.runtime.results.folder import write_tensors
@@ -93,8 +93,12 @@ def _read(path: Path) -> Checkpoint | None:
         raise ConfigError(f"{path} has format {version}, which is newer. Upgrade bridge-flower.")
     if checksum != _checksum(arrays, run):
         return None
-    neighbours = json.loads(arrays["neighbours"].tobytes()) if "neighbours" in arrays else None
-    return Checkpoint(path, Snapshot.of(arrays), json.loads(run), neighbours)
+    try:
+        neighbours = parse_json(arrays["neighbours"].tobytes()) if "neighbours" in arrays else None
+        identity = parse_json(run)
+    except ValueError:
+        return None
+    return Checkpoint(path, Snapshot.of(arrays), identity, neighbours)
 
 
 def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,12 @@ import tomli_w
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from bridge_flower.common import ConfigError, Vector, read_toml
+from bridge_flower.common import ConfigError, Vector, parse_json, read_toml
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.reading import GRAPH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.tables import read_json
 from bridge_flower.topology.files import write_graph
 
 FORMAT = 1
@@ -127,7 +128,7 @@ class RunFolder:
         """Return all that a user's app reported at each evaluation."""
         path = self.path / APP_METRICS
         try:
-            return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+            return list(map(parse_json, path.read_text().split("\n")[:-1])) if path.exists() else []
         except ValueError:
             raise ConfigError(f"{path} is not as the run wrote it. Restore it.") from None
 
@@ -156,7 +157,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         path = self.path / SUMMARY
         try:
-            return dict(json.loads(path.read_text())) if path.exists() else {}
+            return dict(read_json(path)) if path.exists() else {}
         except (TypeError, ValueError):
             raise ConfigError(f"{path} is not as the run wrote it. Restore it.") from None
 

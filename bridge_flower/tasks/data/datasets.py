@@ -22,6 +22,7 @@ from bridge_flower.tasks.data.samples import Dataset, Samples
 
 CACHE_FORMAT = 1
 _ARRAYS = ("train-x", "train-y", "test-x", "test-y")
+_LARGEST_BATCH = 2**26
 _IDX_FILES = tuple(
     f"{split}-{kind}-ubyte"
     for split in ("train", "t10k")
@@ -93,11 +94,23 @@ def _decode_cifar(files: list[Path], scratch: Path, name: str) -> Arrays:
         if files[0].is_dir():
             (scratch / "cifar-10-batches-py").symlink_to(files[0])
         else:
-            with tarfile.open(files[0]) as archive:
-                archive.extractall(scratch, filter="data")
+            _unpack_cifar(files[0], scratch / "cifar-10-batches-py")
         batches = [_torchvision(name)(scratch, train=train) for train in (True, False)]
         splits = [(split.data, split.targets) for split in batches]
     return [a for x, y in splits for a in (x.transpose(0, 3, 1, 2), np.array(y, np.int64))]
+
+
+def _unpack_cifar(path: Path, folder: Path) -> None:
+    """Copy the known files by name. Python 3.11.2 has no filter that makes `extractall` safe."""
+    wanted = {"batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6))}
+    folder.mkdir()
+    with tarfile.open(path) as archive:
+        for member in archive:
+            name = member.name.removeprefix("./").removeprefix(f"{folder.name}/")
+            if name in wanted and member.isfile() and (source := archive.extractfile(member)):
+                if member.size > _LARGEST_BATCH:
+                    raise ValueError(f"{name} is far too large")
+                (folder / name).write_bytes(source.read())
 
 
 SOURCES = {

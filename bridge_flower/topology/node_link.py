@@ -1,0 +1,57 @@
+"""Node-link JSON, as networkx and D3 have it."""
+
+from typing import Any
+
+import networkx as nx
+
+from bridge_flower.common import parse_json
+from bridge_flower.topology.naming import labelled
+from bridge_flower.topology.reading import Reading
+
+_LAYOUT = 'Write {"nodes": [{"id": "a"}, ...], "edges": [{"source": "a", "target": "b"}, ...]}.'
+
+
+def read_node_link(text: str, directed: bool, reading: Reading) -> nx.Graph:
+    """`directed` counts if the file does not say."""
+    try:
+        data = parse_json(text)
+    except ValueError as error:
+        raise reading.error(0, f"it is not valid JSON ({error}).") from None
+    lists = [key for key in ("edges", "links") if key in data] if isinstance(data, dict) else []
+    if len(lists) != 1 or not all(_is_objects(data.get(key)) for key in ("nodes", *lists)):
+        raise reading.error(0, f"it is not a node-link graph. {_LAYOUT}")
+    if not isinstance(directed := data.get("directed", directed), bool):
+        raise reading.error(0, '"directed" must be true or false, without quotes.')
+    reading.check_size(len(data["nodes"]), len(data[lists[0]]), directed)
+
+    # In D3's older files no node has an id, and an edge gives their places in the list.
+    has_ids = any("id" in node for node in data["nodes"])
+    nodes = [
+        {"id": _id(node.get("id") if has_ids else at, reading)} | _picked(node, "label", "name")
+        for at, node in enumerate(data["nodes"])
+    ]
+    if len(ids := {node["id"] for node in nodes}) < len(nodes):
+        raise reading.error(0, "two nodes have the same id. Give each its own.")
+    edges = [
+        {end: _id(edge.get(end), reading) for end in ("source", "target")} | _picked(edge, "weight")
+        for edge in data[lists[0]]
+    ]
+    for id in (edge[end] for edge in edges for end in ("source", "target")):
+        if id not in ids:
+            raise reading.error(0, f"an edge names {id!r:.40}, which is no node's id. Add it.")
+    graph = nx.node_link_graph({"nodes": nodes, "edges": edges}, directed, edges="edges")
+    return labelled(graph, ["label", "name"], reading)
+
+
+def _is_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
+def _picked(entries: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: entries[key] for key in keys if key in entries}
+
+
+def _id(value: Any, reading: Reading) -> str:
+    if value is None or value == "" or isinstance(value, dict):
+        raise reading.error(0, f"a node lacks its id, or an edge one of its ends. {_LAYOUT}")
+    return str(tuple(value) if isinstance(value, list) else value)
