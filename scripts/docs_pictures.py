@@ -1,8 +1,8 @@
-"""Remake the pictures in docs/images/, by following docs/tutorial.md and auditing an app.
+"""Remake the pictures in docs/images/, from the tutorial, a live federation and an audit.
 
     python scripts/docs_pictures.py
 
-The audit takes a few minutes, and its picture needs `chromium` on PATH.
+The audit takes a few minutes, and the pictures of pages need `chromium` on PATH.
 tests/test_docs.py follows the tutorial with the same functions.
 """
 
@@ -12,6 +12,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,7 +24,9 @@ from playwright.sync_api import sync_playwright
 DOCS = Path(__file__).parent.parent / "docs"
 INTERPRETERS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
 
-SCREENING, AUDIT = "screening.png", "audit.png"
+COMMAND = Path(sys.executable).with_name("bridge-flower")
+
+SCREENING, AUDIT, WATCH = "screening.png", "audit.png", "watch.png"
 PICTURES = {
     SCREENING: (SCREENING, 700),
     "tutorial-attacked.png": ("runs/attacked/curves.png", 1100),
@@ -88,27 +92,58 @@ def save_small(source: Path, target: Path, width: int) -> None:
     picture.quantize(method=Image.Quantize.MAXCOVERAGE).save(target, optimize=True)
 
 
-def save_audit(folder: Path, target: Path) -> None:
-    """Save a picture of a finished audit's page, down to the end of its first table."""
+def save_page(address: str, last: str, width: int, target: Path) -> None:
+    """Save a picture of a page, down to the end of the element that `last` selects."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"),
-            args=["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"],
+            args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"],
         )
-        size = {"width": 940, "height": 1200}
-        page = browser.new_page(offline=True, viewport=size, device_scale_factor=2)
-        page.goto((folder / "audit.html").as_uri())
-        table = page.locator("#defences table").bounding_box()
-        size["height"] = table["y"] + table["height"] + 4
-        page.screenshot(path=folder / AUDIT, clip={"x": 0, "y": 0, **size})
-    save_small(folder / AUDIT, target / AUDIT, 1200)
+        size = {"width": width, "height": 1200}
+        page = browser.new_page(viewport=size, device_scale_factor=2)
+        page.goto(address)
+        page.locator(last).wait_for()
+        box = page.locator(last).bounding_box()
+        size["height"] = box["y"] + box["height"] + 4
+        page.screenshot(path=target, clip={"x": 0, "y": 0, **size})
+    save_small(target, target, 1200)
+
+
+def save_audit(folder: Path, target: Path) -> None:
+    app = DOCS.parent / "strategies/pytorch-app"
+    subprocess.run([COMMAND, "audit", app, "--out", folder / "audit"], check=True)
+    save_page((folder / "audit/audit.html").as_uri(), "#defences table", 940, target / AUDIT)
+
+
+def save_watch(folder: Path, target: Path) -> None:
+    """Watch seven peers, of which one lies and one is switched off. Print their status too."""
+    names = ["ann", "bob", "cy", "di", "eve", "flo", "gus"]
+    (folder / "federation.toml").write_text(
+        'run = "clinics"\ntopology = "complete"\nb = 1\nbyzantine = "eve"\ndetect = "rank"\n'
+        'rounds = "unlimited"\nround-interval = 0.5\neval-every = 1\n[addresses]\n'
+        + "".join(f'{name} = "127.0.0.1:{7100 + at}"\n' for at, name in enumerate(names))
+    )
+    subprocess.run([COMMAND, "certs", "certs", *names], cwd=folder, check=True)
+    with ExitStack() as stack:
+
+        def start(verb: str, *flags: str) -> subprocess.Popen[bytes]:
+            process = subprocess.Popen([COMMAND, verb, "federation.toml", *flags], cwd=folder)
+            stack.callback(stack.enter_context(process).kill)
+            return process
+
+        start("watch", "--interval", "1")
+        peers = [start("peer", "--certs", f"certs/node-{name}") for name in names]
+        while not any(len(f.read_text().split()) > 100 for f in folder.glob("runs/clinics*/*.csv")):
+            time.sleep(1)
+        peers[-1].kill()
+        time.sleep(20)
+        start("status").wait()
+        save_page("http://127.0.0.1:8765/", "#graph-card", 1100, target / WATCH)
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         follow_tutorial(Path(scratch))
         save_pictures(Path(scratch), DOCS / "images")
-        command, audit = Path(sys.executable).with_name("bridge-flower"), Path(scratch, "audit")
-        app = DOCS.parent / "strategies/pytorch-app"
-        subprocess.run([command, "audit", app, "--out", audit], check=True)
-        save_audit(audit, DOCS / "images")
+        save_watch(Path(scratch), DOCS / "images")
+        save_audit(Path(scratch), DOCS / "images")

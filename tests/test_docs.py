@@ -66,7 +66,7 @@ def test_the_tutorial_prints_what_it_shows_and_makes_its_pictures(tmp_path):
     script["save_pictures"](tmp_path, tmp_path / "images")
     made = {picture.name for picture in (tmp_path / "images").iterdir()}
     used = {name for page in PAGES for name in re.findall(r"images/(\S+\.png)", page.read_text())}
-    assert made | {script["AUDIT"]} == used  # an audit is too slow to repeat here
+    assert made | {script["AUDIT"], script["WATCH"]} == used  # these two are too slow to repeat
 
 
 def words_and_numbers(line):
