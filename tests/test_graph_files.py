@@ -103,6 +103,7 @@ def test_an_edge_list_is_read(form, directed):
         ("{}\n", "{name},{row}", NAMES),
         ("Our sites\n,{}\n", "{name},{row}", NAMES),
         ("{},site\n", "{row},{name}", NAMES),
+        ("{},\n", "{row},{name}", NAMES),
         ("site,{},note\n", "{name},{row},checked", NAMES),
     ],
 )

@@ -38,12 +38,18 @@ class ClassMeter:
         self._predicted, self._right = np.zeros((2, models, classes), np.int64)
 
     def add(self, outputs: Vector, y: Labels) -> None:
-        models, classes = shape = self._right.shape
-        guesses, answered = outputs.argmax(axis=1), np.isfinite(outputs).all(axis=1)
-        cells = guesses + classes * np.arange(models)[:, None]
+        models, classes = self._right.shape
+        # Over so short an axis, `argmax` takes several times as long as a comparison.
+        guesses = outputs[:, 1] > outputs[:, 0] if classes == 2 else outputs.argmax(axis=1)
+        answered = np.isfinite(outputs).all(axis=1)
+        # Each model counts in 2 * classes + 1 cells: wrong guesses, right ones, and no answer.
+        cells = np.where(answered, guesses + classes * (guesses == y), 2 * classes)
+        cells += (2 * classes + 1) * np.arange(models)[:, None]
+        counts = np.bincount(cells.ravel(), minlength=models * (2 * classes + 1))
+        wrong, right = np.hsplit(counts.reshape(models, -1)[:, :-1], 2)
         self._true += np.bincount(y, minlength=classes)
-        for counts, chosen in (self._predicted, answered), (self._right, answered & (guesses == y)):
-            counts += np.bincount(cells[chosen], minlength=models * classes).reshape(shape)
+        self._predicted += wrong + right
+        self._right += right
 
     def scores(self) -> dict[str, Vector]:
         true, right = self._true, self._right
@@ -69,8 +75,8 @@ class AucMeter:
 
     def add(self, outputs: Vector, y: Labels) -> None:
         margins = outputs[:, 1] - outputs[:, 0]
-        self._negatives.append(margins[:, y == 0])
-        self._positives.append(margins[:, y == 1])
+        self._negatives.append(margins.compress(y == 0, axis=1))
+        self._positives.append(margins.compress(y == 1, axis=1))
 
     def scores(self) -> dict[str, Vector]:
         negatives, positives = np.hstack(self._negatives), np.hstack(self._positives)

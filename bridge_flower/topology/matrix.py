@@ -28,6 +28,9 @@ def matrix_lines(lines: list[Line], reading: Reading) -> list[Line] | None:
 def _tidied(lines: list[Line], reading: Reading) -> list[Line] | None:
     """Find the rows' names in any column. Put it first, and drop the columns that name no row."""
     (number, header), count = lines[0], len(lines) - 1
+    if len(header) == count and {cells[-1] for _, cells in lines[1:]} == set(header):
+        header = [*header, ""]  # the rows' names come last, under an empty corner
+        lines = [Line(number, header), *lines[1:]]
     if len(header) <= count or max(len(cells) for _, cells in lines) > len(header):
         return None
     rows = [cells + [""] * (len(header) - len(cells)) for _, cells in lines]
