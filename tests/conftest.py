@@ -17,6 +17,21 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_plots():
+    """Drawing a run's curves takes longer than most runs here. A command still draws them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
+        yield
+
+
+@pytest.fixture
+def plots(monkeypatch):
+    from bridge_flower.runtime.results import plot, run_recorder
+
+    monkeypatch.setattr(run_recorder, "draw_curves", plot.draw_curves)
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     """Runs write under the working directory, so each test gets its own."""

@@ -270,9 +270,7 @@ def test_a_poisoned_node_leaves_the_data_set_alone_and_sends_a_scaled_step(attac
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_summary_says_whether_a_backdoor_took(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
+def test_the_summary_says_whether_a_backdoor_took():
     def summary(**keys):
         small = {"nodes": 10, "topology": "complete", "rounds": 60, "eval_every": 60}
         return simulate(**small | {"attack": "backdoor", "algorithm": "dgd"} | keys).summary

@@ -276,8 +276,7 @@ def test_a_command_line_may_list_attacks_as_toml_or_python_would(assignment):
     assert make_config(parse_assignments([assignment])).attack == "alie,ipm"
 
 
-def test_a_saved_config_with_lists_and_options_repeats_the_run(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
+def test_a_saved_config_with_lists_and_options_repeats_the_run():
     keys = {"nodes": 10, "topology": "complete", "rounds": 4, "eval_every": 4, "b": 4}
     keys |= {"algorithm": "resist", "options": {"gossip_steps": 2}, "schedule": "1/sqrt(t)"}
     keys |= {"byzantine": [7, 2, 5], "attack": ["adaptive+pull", "mimic", "uniform"]}

@@ -67,7 +67,6 @@ def each(*cases):
 
 @pytest.fixture(autouse=True)
 def _tasks(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     Path("module.py").write_text(MODULE)

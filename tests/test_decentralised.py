@@ -1,6 +1,5 @@
 import inspect
 from dataclasses import dataclass
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -20,7 +19,6 @@ from federation import (
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from processes import free_ports
-from safetensors.numpy import load_file
 
 from bridge_flower import (
     DGD,
@@ -353,14 +351,6 @@ def start_on_devices(train):
         grid.contexts[id].node_config |= {"address": f"127.0.0.1:{port}", "insecure": True}
     strategy = DGD(nx.path_graph(2), overlay="direct", insecure=True, round_timeout=5)
     return strategy.start(grid, record({"w": np.zeros(2)}), 4)
-
-
-def test_a_device_whose_function_raises_leaves_its_model():
-    with pytest.raises(ConfigError, match="ZeroDivisionError"):
-        start_on_devices(lambda own, node, round: {"w": own["w"] + 1 // (round < 3)})
-    for node in range(2):
-        [saved] = Path("runs").glob(f"*-node-{node}/model.safetensors")
-        assert load_file(saved)["w"].tolist() == [2, 2]
 
 
 def test_a_device_whose_disk_is_full_still_gives_the_server_its_model(monkeypatch, caplog):

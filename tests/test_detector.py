@@ -25,11 +25,6 @@ SMALL = {"nodes": 12, "edge_probability": 0.8, "byzantine": "3,7", "detect": "ra
 CALM, ATTACKED = [1, -1, 2, -2], [1, -1, 2, 100]
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def judge(start=0, window=1, threshold=3, exclude=False):
     """Host node 0 of five. Whatever it hears, `hear` puts it back at its start."""
     detector = Detector(window, threshold, exclude)

@@ -42,8 +42,7 @@ KEYS |= {"momentum": 0.5, "eval-every": 2, "checkpoint-every": 5, "learning-rate
 
 
 @pytest.fixture(autouse=True)
-def _setting(monkeypatch, caplog):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
+def _setting(caplog):
     caplog.set_level(logging.INFO, "flwr.bridge.peer")
     write_data()
 

@@ -27,12 +27,6 @@ KEYS = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 8,
 DIRECT = {"overlay": "direct", "certs": "certs/watcher"}
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    """Matplotlib cannot draw in several threads at once, and a real device has a process."""
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def devices(tamper=None):
     grid = ThreadedGrid([client_app.app] * 5, real=True, tamper=tamper)
     list(write_federation(Path("certs"), list("01234"), [], 1))

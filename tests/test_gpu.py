@@ -27,11 +27,6 @@ ON_ARRAYS_ONLY = {"byrdie", "kuwaranancharoen"}
 D = 650  # the parameters of the linear model on digits
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 @pytest.fixture
 def torch_path(monkeypatch):
     """Sends CPU tensors the way of CUDA ones, in several blocks, and takes the kernels away."""

@@ -34,11 +34,6 @@ task = TorchTask(model=Net)
 """
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def initial(**keys):
     return make_plan(make_config(KEYS, keys)).initial()
 

@@ -59,8 +59,7 @@ def as_peers(**keys):
 
 @pytest.mark.usefixtures("server")
 @pytest.mark.parametrize("algorithm", ["robust", "robust-v1", "gt-sarah"])
-def test_one_seed_gives_the_same_models_however_it_is_run(algorithm, monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
+def test_one_seed_gives_the_same_models_however_it_is_run(algorithm):
     keys = KEYS | {"algorithm": algorithm, "attack": "sign-flip", "round-grace": 60}
     app, direct = bundled_client.app, {"overlay": "direct"}
     ways = {
@@ -186,9 +185,10 @@ def test_the_device_of_a_users_app_says_how_it_ended(error, status):
     folders = list(Path("runs").glob("*-node-*"))
     assert [RunFolder(path).summary()["status"] for path in folders] == [status] * 2
     kept = [load_file(path / "model.safetensors")["w"].item() for path in folders]
-    assert kept == [3 if error is Stopped else 2] * 2
+    assert kept == [3, 3]
 
 
+@pytest.mark.usefixtures("plots")
 def test_a_plot_that_cannot_be_drawn_is_only_a_warning(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: 1 / 0)
     with pytest.warns(UserWarning, match="curves.png could not be drawn: ZeroDivisionError"):

@@ -95,11 +95,6 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 @pytest.fixture
 def keys(case, monkeypatch):
     if case.tiny:

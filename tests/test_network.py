@@ -31,13 +31,6 @@ UNEVEN = nx.gnp_random_graph(10, 0.6, seed=1)
 DIRECTED = nx.gnp_random_graph(10, 0.5, seed=1, directed=True)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _no_plots():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-        yield
-
-
 @dataclass
 class Stamper(Algorithm):
     """Sends (its node, how many exchanges it has done), and notes what it hears."""

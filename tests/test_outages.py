@@ -136,7 +136,6 @@ def assert_as_simulated(folder, keys):
 
 @pytest.fixture(params=["bundled", "own"])
 def run(request, server, monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
     monkeypatch.setattr(direct_run, "_POLL", 0.1)
     run = Run(request.param, monkeypatch)
     yield run

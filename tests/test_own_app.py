@@ -35,11 +35,6 @@ FEDAVG = CLEAN | {"topology": "server", "algorithm": "dgd"}
 BOTH = pytest.mark.parametrize("topology", ["server", "complete"])
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def run(app=NUMPY, **keys):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -92,7 +92,6 @@ MEDIAN = {"options": "share=0.5,with-own=true"}
 def _users_module(monkeypatch):
     Path("my_methods.py").write_text(MODULE)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
     yield
     sys.modules.pop("my_methods", None)
 

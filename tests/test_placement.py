@@ -27,11 +27,6 @@ ROOT = Path(__file__).parent.parent
 SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def run_on(supernodes, **keys):
     kind = ThreadedGrid if keys.get("overlay") == "direct" else LocalGrid
     grid = kind([client_app.app] * supernodes)

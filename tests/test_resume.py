@@ -32,11 +32,6 @@ KEYS |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}
 CHECKPOINT = Path("cut/checkpoint.safetensors")
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def interrupted(graph=None, at=12, **keys):
     def cut(row):
         if row.round == at:

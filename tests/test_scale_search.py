@@ -26,19 +26,12 @@ from bridge_flower.lab.sweep.worker import failure, run_cell
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.make import plan_without_data
-from bridge_flower.runtime.results import run_recorder
 from bridge_flower.runtime.search.ladder import first_scales
 from bridge_flower.runtime.search.trials import ScaleSearch
 
 SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 4, "eval-every": 4}
 WORST = SMALL | {"attack": "alie", "attack-scale": "worst"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did most harm|The loss rose)")
-
-
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    """Drawing a run's curves takes longer than these runs do."""
-    monkeypatch.setattr(run_recorder, "draw_curves", lambda *_: None)
 
 
 def searched(attack, accuracy, success=None, scale="worst"):

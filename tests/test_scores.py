@@ -32,11 +32,6 @@ KEYS = {"dataset": "rare.npz", "nodes": 4, "topology": "complete", "b": 1, "byza
 KEYS |= {"rounds": 6, "learning-rate": 0.05}
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def write_rare(signal):
     """Write samples of which 3% are positive, and lie so far from the others."""
     y = (np.arange(2000) % 100 < 3).astype(int)

@@ -101,11 +101,16 @@ def test_evaluating_more_often_does_not_change_the_run():
     assert metrics(often)[-1] == metrics(seldom)[-1]
 
 
+@pytest.mark.usefixtures("plots")
+@pytest.mark.parametrize("keys", [{}, {"topology": "server"}])
+def test_a_run_draws_its_curves(keys):
+    assert (small(**keys).out / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_files_hold_what_was_returned(default):
     assert json.loads((default.out / "summary.json").read_text()) == default.summary
     assert default.summary["format"] == 1
     assert bits(load_file(default.out / "models.safetensors")) == bits(default.models)
-    assert (default.out / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_metrics_describe_the_saved_models(default):

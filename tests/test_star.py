@@ -14,11 +14,6 @@ from bridge_flower.runtime.planning.make import make_plan
 STAR = {"topology": "server", "nodes": 7, "b": 1, "byzantine": 1, "rounds": 5}
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 @pytest.mark.parametrize(
     ("algorithm", "combine"), [("dgd", np.mean), ("bridge-m", np.median)], ids=["mean", "median"]
 )

@@ -30,11 +30,6 @@ SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "model": "m
 WHITE_BOX = ["ascent", "ascent-first", "ascent-last", "relabel", "backdoor-projected"]
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 def spread(place=slice(None)):
     return np.linalg.norm((HONEST - MEAN)[:, place], axis=1).max()
 

@@ -80,13 +80,14 @@ class Survey:
             for name, address in members.present.items()
         ]
         metrics = Counter(status.metric for status in statuses.values())
+        certs = fleet.certs
         return cls(
             run=fleet.federation.name,
             time=ended,
             roster=fleet.roster.version,
             b=b,
             metric=max(metrics, key=metrics.__getitem__, default="accuracy"),
-            watcher_certificate_expiry=fleet.certs and fleet.certs.credentials.expiry.timestamp(),
+            watcher_certificate_expiry=certs.credentials.expiry.timestamp() if certs else None,
             peers=peers,
             links=links,
         )
