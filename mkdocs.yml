@@ -11,6 +11,7 @@ nav:
       - Installing: install.md
       - Audit your Flower app: audit.md
       - Your own model and data: own-task.md
+      - Fine-tuning: fine-tuning.md
       - Your own data files: own-data.md
       - Your own graph: graphs.md
       - Simulate your Flower app: own-app.md

@@ -6,7 +6,7 @@ import pytest
 from hosts import Bowl, advance, make_host, method, packets
 
 from bridge_flower import ConfigError
-from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.algorithms.optimiser import Adam, Optimiser
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 
@@ -58,6 +58,13 @@ def test_a_node_alone_steps_as_torch_does(momentum, nesterov, local_steps):
                 **fixed,
             )
         np.testing.assert_allclose(advance(host, 1)[0], w.numpy(), rtol=1e-12)
+
+
+def test_adam_steps_from_the_screened_point_by_the_gradient_at_the_nodes_own():
+    # Its first step is the rate times the gradient's sign: −1 at the node's −2, and +1 at 4.
+    host = make_host(method("bridge-m"), nx.complete_graph(5), [-2], optimiser=Adam(decay=0.1))
+    found = advance(host, 1, lambda host: packets([4, 4, 4, 99])).item()
+    assert found == pytest.approx(4 * (1 - 0.5 * 0.1) + 0.5)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +132,7 @@ def test_each_option_changes_a_method_that_takes_it(algorithm):
         return advance(plan.host(plan.nodes), 2).tobytes()
 
     changes = [{}, {"momentum": 0.5}, {"momentum": 0.5, "nesterov": True}]
-    changes += [{"local_steps": 2}, {"l1": 0.01}]
+    changes += [{"local_steps": 2}, {"l1": 0.01}, {"optimizer": "adam", "learning_rate": 0.05}]
     assert len({bits(**keys) for keys in changes}) == len(changes)
 
 
@@ -153,6 +160,10 @@ def test_each_schedule_follows_its_formula(keys, expected):
         ({"algorithm": "next", "local_steps": 2}, "local-steps", "next has a step of its own"),
         ({"algorithm": "byrdie", "l1": 0.1}, "l1", "byrdie has a step of its own"),
         ({"algorithm": "icwtm", "nesterov": True}, "nesterov", "icwtm has a step of its own"),
+        ({"algorithm": "d-get", "optimizer": "adam"}, "optimizer", "d-get has a step of its own"),
+        ({"optimizer": "adamw", "momentum": 0.5}, "momentum", "it is for optimizer=sgd"),
+        ({"optimizer": "task"}, "optimizer", "the run has no task"),
+        ({"problem": "multi-label"}, "problem", "needs a task"),
         ({"nesterov": True}, "nesterov", "a momentum above 0"),
         ({"decay_rounds": 0, "schedule": "inverse"}, "schedule", "decay-rounds=0"),
         ({"algorithm": "local", "detect": "rank"}, "detect", "no node hears another"),

@@ -55,14 +55,14 @@ class StepContext:
     key: tuple[int, ...]
 
     def descend(self, state: State, y: Vector) -> State:
-        """Take the gradient step w ← y − ρ g(w), with the run's momentum, local steps and L1 term.
+        """Take the gradient step w ← y − ρ g(w), with the run's optimiser, local steps and L1 term.
 
         Args:
             state: The node's state. The gradient is taken at `state["w"]`.
             y: The vector to step from, such as the result of screening.
 
         Returns:
-            The entries of the state that change: `"w"`, and with momentum `"velocity"`.
+            The entries of the state that change: `"w"`, and the optimiser's, such as `"velocity"`.
         """
         return self.optimiser.descend(state, y, self.objective, self.rate)
 
@@ -94,8 +94,8 @@ class Algorithm(ABC):
     pools_data: ClassVar[bool] = False
     """Whether one node learns from all the honest nodes' data, as in centralised learning."""
     honours: ClassVar[frozenset[str]] = frozenset()
-    """Which of `momentum`, `nesterov`, `local_steps` and `l1` it obeys. A run that sets another of
-    them is refused."""
+    """Which of `optimizer`, `momentum`, `nesterov`, `local_steps` and `l1` it obeys. A run that
+    sets another of them is refused."""
     schedule: ClassVar[str] = "inverse"
     """The learning rate schedule that `schedule=auto` stands for."""
     rate_factor: ClassVar[float] = 1.0
@@ -224,7 +224,7 @@ class Gossip(Algorithm):
         y = combine(w, inbox, turn)
         w ← y − ρ g(w)
 
-    The run's `momentum`, `nesterov`, `local-steps` and `l1` apply to it.
+    The run's `optimizer`, `momentum`, `nesterov`, `local-steps` and `l1` apply to it.
     """
 
     honours = OPTIMISER_KEYS

@@ -59,7 +59,7 @@ class RobustGossip(StepFirst):
         }
 
     def smooth(self, state: State, step: Vector, turn: StepContext) -> State:
-        if isinstance(turn.objective, Training) or turn.optimiser.momentum:
+        if isinstance(turn.objective, Training) or turn.optimiser._averages:
             return {"step": step}  # it is a mean over many batches already
         round = turn.clock.round
         decay = min(STEP_DECAY**turn.optimiser.local_steps, round / (round + 1))

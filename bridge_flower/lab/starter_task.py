@@ -24,4 +24,5 @@ task = TorchTask(
     # A function that returns a torch Dataset or (x, y), or two of them to train and to test on.
     # None is the `dataset` of pyproject.toml: with data here, remove that key.
     data=None,
+    # There are also collate_fn, optimizer and metrics: see help(TorchTask).
 )

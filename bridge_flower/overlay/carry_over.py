@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bridge_flower.algorithms.optimiser import State
+from bridge_flower.algorithms.optimiser import OPTIMISER_ENTRIES, State
 from bridge_flower.common import Vector
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
@@ -34,9 +34,9 @@ def carried_over(state: State, before: Sequence[str], host: Host, plan: Plan) ->
     """
     now = neighbours_in(plan.topology, plan.nodes[0])
     fresh = started_from(host, state["w"])
-    carried = fresh | state
-    if "velocity" not in fresh:  # or it would come back, stale, with the momentum
-        carried.pop("velocity", None)
+    # Another optimiser's entries go, or they would come back, stale, with that optimiser.
+    kept = [name for name in state if name in fresh or not name.startswith(OPTIMISER_ENTRIES)]
+    carried = fresh | {name: state[name] for name in kept}
     if list(before) == now:
         return carried
     larger = started_from(host, state["w"], more_neighbours=1)

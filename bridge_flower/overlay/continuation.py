@@ -22,7 +22,7 @@ MEMBERSHIP_KEYS = frozenset(
 TUNING_KEYS = frozenset(
     {"rounds", "consensus-steps", "staleness", "detect-window", "detect-threshold"}
     | {"learning-rate", "schedule", "decay-rounds", "batch-size", "local-samples", "local-steps"}
-    | {"momentum", "nesterov", "l1", "weight-decay"}
+    | {"optimizer", "momentum", "nesterov", "l1", "weight-decay"}
     | {"byzantine", "faulty-links", "attack", "attack-scale", "attack-start"}
     | {"app", "app-config", "app's code and config", "metric"}
 )

@@ -73,6 +73,8 @@ class DeviceSettings:
         ).with_data()
         if own.regression != plan.regression:  # the server has no data to tell by
             raise ConfigError("On real devices, a regression needs problem=regression.")
+        if plan.config.task and own.metric != plan.metric:
+            raise ConfigError(f"On real devices, this task needs metric={own.metric}.")
         if own.task.data.test is own.task.data.train:
             lacks = "is too small to split" if plan.config.data_schema else "has no x_test"
             own.warnings.append(f"{self.data} {lacks}, so accuracy is on the training samples.")

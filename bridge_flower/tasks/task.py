@@ -18,6 +18,9 @@ LEAST_R2 = -1e6
 
 _MODELS_AT_ONCE = 64
 
+Evaluation = tuple[Vector, Vector, list[dict[str, float]]]
+"""Each model's loss, its accuracy or R², and its named scores."""
+
 
 @dataclass
 class Task:
@@ -31,6 +34,8 @@ class Task:
     seed: int
     steps: int = 1
     """How many batches a node takes in a round."""
+    metric: str = ""
+    """For a user's module: the score that stands for the accuracy. A minus negates it."""
     _shuffled: dict[int, tuple[int, Indices]] = field(default_factory=dict, init=False, repr=False)
     """Each node's latest epoch, and its rows in that epoch's order. Kept until its next epoch."""
     _poisoned: dict[int, "Task"] = field(default_factory=dict, init=False, repr=False)
@@ -82,26 +87,45 @@ class Task:
         self, rows: Indices, poison: Callable[[Labelled, int, int], Labelled]
     ) -> Samples:
         train = self.data.train
-        altered = poison((train.inputs[rows], train.labels[rows]), self.data.classes, train.white)
-        return Samples(*altered, train.white)
+        return train.changed(rows, lambda own: poison(own, self.data.classes, train.white))
 
     def success_of(
-        self, aim: Callable[[Labelled, int], Labelled], ws: Sequence[Vector]
+        self,
+        aim: Callable[[Labelled, int], Labelled],
+        ws: Sequence[Vector],
+        nodes: Sequence[int] = (),
     ) -> float | None:
         """Return the models' mean accuracy on an attack's form of the test set, if it has one."""
         test = self.data.test
-        if not (trial := Samples(*aim((test.inputs, test.labels), test.white), test.white)):
+        if not (trial := test.changed(np.arange(len(test)), lambda own: aim(own, test.white))):
             return None
         with np.errstate(all="ignore"):
-            return float(replace(self, data=replace(self.data, test=trial)).evaluate(ws)[1].mean())
+            task = replace(self, data=replace(self.data, test=trial), metric="")
+            return float(task.evaluate(ws, 0, nodes)[1].mean())
 
-    def evaluate(self, ws: Sequence[Vector], samples: int = 0) -> tuple[Vector, Vector]:
-        """Return each model's loss, and accuracy or R², on the test set or a fixed sample of it."""
-        return self._evaluate(ws, samples, named=False)[:2]
+    def evaluate(
+        self, ws: Sequence[Vector], samples: int = 0, nodes: Sequence[int] = ()
+    ) -> tuple[Vector, Vector]:
+        """Return each model's loss, and accuracy or R², on the test set or a fixed sample of it.
 
-    def evaluate_fully(self, ws: Sequence[Vector]) -> tuple[Vector, Vector, list[dict[str, float]]]:
+        `nodes` says whose the models are. By default they are those of the first nodes.
+        """
+        return self._evaluate(ws, nodes or range(len(ws)), samples, named=False)[:2]
+
+    def evaluate_fully(self, ws: Sequence[Vector], nodes: Sequence[int] = ()) -> Evaluation:
         """As `evaluate` on the whole test set, with named scores from the same pass."""
-        return self._evaluate(ws, 0, named=True)
+        return self._evaluate(ws, nodes or range(len(ws)), 0, named=True)
+
+    def mean_losses(self, ws: Vector, rows: Indices, draw: Draw) -> Vector:
+        """Return each model's mean loss on some of a node's training samples."""
+        total = np.zeros(len(ws))
+        for x, y in self.data.train.batches(rows):
+            total += self.model.losses(self.model.scores(ws, x), y).sum(axis=1)
+        return total / len(rows)
+
+    def _test_rows(self, samples: int) -> Indices:
+        order = stream(self.seed, Purpose.TEST_SAMPLE).permutation(len(self.data.test))
+        return order[: samples or None]
 
     def _meters(self, models: int) -> list[Meter]:
         """Return new meters for a group of so many models. Each adds its named scores."""
@@ -110,10 +134,9 @@ class Task:
         return [*meters, AucMeter()] if classes == 2 else meters
 
     def _evaluate(
-        self, ws: Sequence[Vector], samples: int, named: bool
-    ) -> tuple[Vector, Vector, list[dict[str, float]]]:
-        test = self.data.test
-        rows = stream(self.seed, Purpose.TEST_SAMPLE).permutation(len(test))[: samples or None]
+        self, ws: Sequence[Vector], nodes: Sequence[int], samples: int, named: bool
+    ) -> Evaluation:
+        test, rows = self.data.test, self._test_rows(samples)
         loss, correct, error = np.zeros((3, len(ws)))
         found: list[dict[str, float]] = []
         for start in range(0, len(ws), _MODELS_AT_ONCE):
@@ -167,6 +190,10 @@ class Batch(Objective):
     def samples(self) -> int:
         return len(self._rows)
 
+    @property
+    def draw(self) -> Draw:
+        return self._node, self._number or 0
+
     def whole(self) -> "Batch":
         return Batch(self._task, self._node, None)
 
@@ -197,19 +224,17 @@ class Batch(Objective):
         precomputed, self._precomputed = self._precomputed, None
         if precomputed and precomputed[0] is w:
             return precomputed[1]
-        total, draw = self._task.weight_decay * w, (self._node, self._number or 0)
-        self._task.model.add_gradient(w, self._task.data.train, self._rows, total, draw)
+        total = self._task.weight_decay * w
+        self._task.model.add_gradient(w, self._task.data.train, self._rows, total, self.draw)
         return total
 
     def loss(self, w: Vector) -> float:
         return float(self.losses(w[None])[0])
 
     def losses(self, ws: Vector) -> Vector:
-        model, total = self._task.model, np.zeros(len(ws))
-        for x, y in self._task.data.train.batches(self._rows):
-            total += model.losses(model.scores(ws, x), y).sum(axis=1)
+        means = self._task.mean_losses(ws, self._rows, self.draw)
         squares = download(library_of(ws).einsum("ik,ik->i", ws, ws))
-        losses: Vector = total / len(self._rows) + self._task.weight_decay * squares / 2
+        losses: Vector = means + self._task.weight_decay * squares / 2
         return losses
 
     def sweep(self, w: Vector, y: Vector, rate: float) -> Vector:

@@ -1,9 +1,11 @@
 """Torch's settings are the whole process's. These change them, and then restore them."""
 
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 
 _LOCK = threading.RLock()
@@ -42,6 +44,20 @@ def repeatable(seed: int, gpu: torch.device | None = None) -> Iterator[None]:
                 torch.cuda.manual_seed(seed)
         with _fixed_kernels() if gpu and gpu.type != "cpu" else nullcontext():
             yield
+
+
+@contextmanager
+def repeatable_outside_torch(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python and NumPy, from which many transforms draw."""
+    with _LOCK:
+        pythons, numpys = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What a user writes to train a module of their own, as `task="module:name"`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from bridge_flower.common import ConfigError, load_users
 
 @dataclass(frozen=True)
 class TorchTask:
-    """A PyTorch model of your own to train, and optionally its loss and its data.
+    """A PyTorch model of your own to train, and optionally its loss, data, optimiser and metrics.
 
     Assign it to a name in a module, and give a run `task="module:name"`.
 
@@ -18,14 +18,23 @@ class TorchTask:
         model: A class or function that makes a `torch.nn.Module`. If it needs arguments, it gets
             the shape of one sample and the number of outputs.
         loss: A function that returns a batch's mean loss, from the module's output and the labels.
-            The default is the cross-entropy, or for a regression the mean squared error.
+            The default is the output's own `loss` if it has one, and otherwise the cross-entropy,
+            or for a regression the mean squared error.
         data: A function that returns the samples, or a pair of training and test samples. Each is
             a torch `Dataset`, or a pair of arrays `(x, y)`. The default is the run's `dataset`.
+        collate_fn: A function that joins a list of the data's samples into a batch, as in a
+            `DataLoader`. A batch is a pair `(x, y)`, or a dict with the labels under `labels`.
+        optimizer: A class of `torch.optim`, a `functools.partial` of one, or a function that takes
+            the module and returns an optimiser. The default is the run's `optimizer`.
+        metrics: Functions by name, each of which returns a score from the logits and the labels.
     """
 
     model: Callable[..., Any]
     loss: Callable[[Any, Any], Any] | None = None
     data: Callable[[], Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    optimizer: Callable[..., Any] | None = None
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
 
     def module(self, shape: tuple[int, ...], outputs: int) -> Any:
         """Make the module, by calling `model`.
@@ -55,4 +64,21 @@ def find_task(name: str) -> TorchTask:
             f"The model of task {name!r} is a {type(task.model).__name__}. Give a class or a "
             "function that makes the module."
         )
+    if not (task.optimizer is None or callable(task.optimizer)):
+        raise ConfigError(
+            f"The optimizer of task {name!r} is a {type(task.optimizer).__name__}. Give a class or "
+            "a function that makes it, since each node needs its own."
+        )
+    if task.metrics is not None and not _are_metrics(task.metrics):
+        raise ConfigError(
+            f"The metrics of task {name!r} must be a dict of functions. A name must start with a "
+            "letter, and may not be loss."
+        )
     return task
+
+
+def _are_metrics(metrics: object) -> bool:
+    return isinstance(metrics, Mapping) and all(
+        isinstance(name, str) and name[:1].isalpha() and name != "loss" and callable(metric)
+        for name, metric in metrics.items()
+    )

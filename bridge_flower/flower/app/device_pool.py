@@ -114,9 +114,9 @@ class DevicePool(Overlay):
         reports = router.good_replies(self._deliver(router.messages(requests)), DeviceReport)
         if len(reports) <= self.faults:
             raise ConfigError(f"Only {len(reports)} of the nodes could go on. The log says why.")
-        may_be_negative = self._plan.regression or bool(config.task)
+        allowed = self._plan.regression or bool(config.task), bool(config.metric)
         for node, report in reports.items():
-            if (table := checked_table(report.rows, config.rounds, may_be_negative)) is not None:
+            if (table := checked_table(report.rows, config.rounds, *allowed)) is not None:
                 self.tables[node] = table
             if isinstance(report.model, np.ndarray):
                 self.finished[node] = report

@@ -27,6 +27,7 @@ _NO_SETTING = {*_METHOD_KEYS, *ATTACK_KEYS, "seed", "data-dir", "download", "hos
 _TUNING = {
     *("b", "learning-rate", "schedule", "decay-rounds", "momentum", "nesterov", "local-steps"),
     *("batch-size", "rounds", "eval-every", "detect", "detect-window", "detect-threshold"),
+    "optimizer",
 }
 """Keys that a sweep may set for each method, without parting the methods from one another."""
 

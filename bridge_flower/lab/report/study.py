@@ -42,9 +42,9 @@ class Run:
 
     @property
     def app_metric(self) -> str:
-        """The metric of a user's app that stands for its accuracy, if that is known yet."""
+        """The metric of a user's app or task that stands for its accuracy, if that is known yet."""
         identity = self.summary.get("identity", {})
-        return str(identity.get("metric", self.keys["metric"])) if self.keys["app"] else ""
+        return str(identity.get("metric", self.keys["metric"]))
 
     @property
     def faultless(self) -> bool:

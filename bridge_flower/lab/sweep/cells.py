@@ -13,6 +13,7 @@ from bridge_flower.lab.sweep.users_files import app_digest, fingerprints, users_
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.make import plan_without_data
+from bridge_flower.runtime.planning.module import with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.search.trials import ScaleSearch
 
@@ -74,7 +75,7 @@ def make_cell(
     """
     try:
         search = ScaleSearch.of(config := make_config(keys))
-        plan = plan_without_data(search.at_defaults if search else config)
+        plan = plan_without_data(with_tasks_optimiser(search.at_defaults if search else config))
         digest = plan.config.app and digest_of(plan.config.app, plan.config.app_config)
     except ConfigError as error:
         return Cell(keys, name_of(keys), baseline, refusal=str(error)), 0

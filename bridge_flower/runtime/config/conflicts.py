@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bridge_flower.algorithms.base import Algorithm
-from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
+from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED, SERVER
+from bridge_flower.tasks.data.assembly import MULTI_LABEL, MULTI_OUTPUT
 from bridge_flower.tasks.data.datasets import DATASETS, SOURCES
 from bridge_flower.topology.families import FAMILIES
 
@@ -28,8 +29,12 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
     name = config.algorithm
     for key in sorted(OPTIMISER_KEYS - algorithm.honours):
         refuse(key, f"{name} has a step of its own")
-    for key in THE_APPS_OWN if config.app else ("app_config", "metric"):
+    for key in THE_APPS_OWN if config.app else ["app_config"]:
         refuse(key, "that is the app's own affair" if config.app else "it needs app=FOLDER")
+    if not (config.app or config.task):
+        refuse("metric", "it needs app=FOLDER, or a task")
+    if config.problem in (MULTI_LABEL, MULTI_OUTPUT) and not config.task:
+        refuse("problem", f"{config.problem} needs a task")
     if config.topology == SERVER:
         for key in ("edge_uptime", "message_loss", "max_delay", "faulty_links", "directed"):
             refuse(key, "a star's links are not simulated")
@@ -54,6 +59,13 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         refuse("model", "the task has a model of its own")
     if not algorithm._takes_tensors:
         refuse("device", f"{name} is written for NumPy's arrays")
+    if config.optimizer != SGD:
+        for key in ("momentum", "nesterov", "l1"):
+            refuse(key, "it is for optimizer=sgd")
+    if config.optimizer == FROM_TASK:
+        refuse("weight_decay", "the task's optimiser has its own")
+        if not config.task:
+            refuse("optimizer", "the run has no task")
     if not config.momentum:
         refuse("nesterov", "it needs a momentum above 0")
     if not config.decay_rounds and config.schedule != "constant":

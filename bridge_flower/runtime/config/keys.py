@@ -17,13 +17,14 @@ from pydantic import (
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
+from bridge_flower.algorithms.optimiser import OPTIMISERS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.formats import FORMAT, upgraded
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import AUTO
-from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
+from bridge_flower.tasks.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.tasks.data.datasets import DATASETS
 from bridge_flower.tasks.data.partitions import PARTITIONS
 from bridge_flower.tasks.data.reading import IMPUTE, REFUSE
@@ -166,8 +167,9 @@ class Config(BaseModel):
     )
     metric: str = Field(
         "",
-        description="The app's evaluation metric that is reported as `accuracy`. By default it is "
-        'the one whose name holds "acc". Write `-NAME` for one where less is better.',
+        description="The metric of your app or task that is reported as `accuracy`. For an app, "
+        'the default is the one whose name holds "acc". Write `-NAME` for one where less is '
+        "better.",
     )
     task: Annotated[str, AfterValidator(values.users)] = Field(
         "", description="Your own PyTorch model, loss and data, as `module:name` or `file.py:name`."
@@ -214,8 +216,12 @@ class Config(BaseModel):
         description="The side, in pixels, of the square to which your own images are cropped and "
         "scaled. 0 leaves them as they are.",
     )
-    problem: Annotated[str, _choice([AUTO, CLASSIFICATION, REGRESSION])] = Field(
-        "auto", description="`classification` or `regression`. `auto` decides from the labels."
+    problem: Annotated[
+        str, _choice([AUTO, CLASSIFICATION, REGRESSION, MULTI_LABEL, MULTI_OUTPUT])
+    ] = Field(
+        "auto",
+        description="`classification` or `regression`, or for a task also `multi-label` or "
+        "`multi-output`. `auto` decides from the labels.",
     )
     test_share: float = Field(
         0.2,
@@ -296,6 +302,11 @@ class Config(BaseModel):
         description="The time scale of the learning rate's decay, in rounds. 0 keeps the rate "
         "constant.",
     )
+    optimizer: Annotated[str, _choice(OPTIMISERS)] = Field(
+        "sgd",
+        description="Each node's optimiser: `sgd`, `adam` or `adamw`, as in `torch.optim`, or "
+        "`task` for the one that your task makes.",
+    )
     momentum: float = Field(
         0.0,
         ge=0,
@@ -317,7 +328,8 @@ class Config(BaseModel):
     weight_decay: float = Field(
         1e-4,
         ge=0,
-        description="The weight of L2 regularisation. It adds `weight-decay * w` to the gradient.",
+        description="The weight of L2 regularisation. It adds `weight-decay * w` to the gradient. "
+        "With `adamw`, it is the decoupled weight decay.",
     )
     eval_every: Count = Field(
         0,

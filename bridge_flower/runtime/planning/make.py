@@ -8,6 +8,7 @@ import networkx as nx
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.catalogue import Method, find_method
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
+from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.conflicts import idle_keys, refuse_conflicts
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
@@ -35,6 +36,7 @@ from bridge_flower.runtime.planning.graph import (
     star,
 )
 from bridge_flower.runtime.planning.models_only import check_needs_only_models
+from bridge_flower.runtime.planning.module import with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.planning.settling import auto_rate, settled_by_schema
 from bridge_flower.tasks.models.rates import NETWORK_RATE, tuned_rate
@@ -52,7 +54,7 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
             )
     if config.unlimited:
         raise ConfigError(ONLY_PEERS_ARE_UNLIMITED)
-    plan = plan_without_data(config, graph).with_data()
+    plan = plan_without_data(with_tasks_optimiser(config), graph).with_data()
     _ = plan.fitted
     return plan
 
@@ -96,7 +98,13 @@ def plan_without_data(
         )
 
     settled: dict[str, object] = {"nodes": learners}
-    if config.learning_rate == AUTO and (config.task or config.builtin_task):
+    if config.learning_rate == AUTO and config.optimizer in (ADAM, ADAMW):
+        settled["learning_rate"] = ADAM_RATE
+    elif (
+        config.learning_rate == AUTO
+        and config.optimizer == SGD
+        and (config.task or config.builtin_task)
+    ):
         learners = 1 if algorithm.pools_data else learners
         rate = NETWORK_RATE if config.task else tuned_rate(config.dataset, config.model, learners)
         settled["learning_rate"] = auto_rate(rate, algorithm)

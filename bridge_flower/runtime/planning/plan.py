@@ -15,7 +15,7 @@ from bridge_flower.algorithms.catalogue import Method
 from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.detector import Detector, LabelDetector
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser, State
+from bridge_flower.algorithms.optimiser import ADAMW, FROM_TASK, SGD, Adam, Optimiser, State
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, Star
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
@@ -31,6 +31,7 @@ from bridge_flower.runtime.planning.graph import (
     check_degrees,
 )
 from bridge_flower.runtime.planning.init_model import ModelParts, read_init_model
+from bridge_flower.runtime.planning.module import make_module, settled_by_module
 from bridge_flower.runtime.planning.settling import auto_rate, highest_rate, typical_rate
 from bridge_flower.runtime.planning.task import limit_rows, load_data, make_model, partition_rows
 from bridge_flower.runtime.snapshot import Snapshot
@@ -61,6 +62,8 @@ class ModuleParts(NamedTuple):
     """The name and shape of each array in the vector."""
     untrained: Iterable[tuple[int, Mapping[str, Any]]]
     """Each node's other arrays."""
+    base: Mapping[str, str] = {}
+    """The checksum of each frozen array that is not saved."""
 
 
 @dataclass(frozen=True)
@@ -82,19 +85,28 @@ class Plan:
     """A device's own file, which takes the place of its share of the data set."""
     loaded: Dataset | None = None
     """The user's data, where it has settled the config."""
+    module: Any = None
+    """The `TorchModel` of the user's task, likewise. Copies of the plan share it."""
 
     @cached_property
     def task(self) -> Task:
         """Loaded at first use, since the server of real devices has no data."""
         config, data = self.config, self.loaded or load_data(self.config, self.own_data)
+        module = self.module or (make_module(config, data) if config.task else None)
+        data = module.data if module else data
         shards = self._shards(data) * (config.nodes if self.own_data else 1)
         batch_size = config.batch_size
         if self.algorithm.pools_data:
             honest = [rows for node, rows in enumerate(shards) if node not in self.adversary.faulty]
             shards = [np.concatenate(honest)] * config.nodes
             batch_size *= len(honest)  # as many samples a round as they would see together
-        decay, steps = config.weight_decay, config.local_steps
-        return Task(data, make_model(config, data), shards, batch_size, decay, config.seed, steps)
+        decay = 0.0 if config.optimizer in (ADAMW, FROM_TASK) else config.weight_decay
+        parts = shards, batch_size, decay, config.seed, config.local_steps
+        if not module:
+            return Task(data, make_model(config, data), *parts)
+        from bridge_flower.tasks.torch_scoring import ModuleTask
+
+        return ModuleTask(data, module, *parts, config.metric)
 
     def with_data(self) -> Self:
         """Load the user's data, and settle the keys that depend on it."""
@@ -102,8 +114,16 @@ class Plan:
             return self
         data = load_data(config, self.own_data)
         settled: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
-        warnings = [*self.warnings, *data.warnings]
-        if config.learning_rate == AUTO and self.own_data:
+        module, remarks = make_module(config, data) if config.task else None, list[str]()
+        if module:
+            data, (settled, remarks) = (
+                module.data,
+                settled_by_module(config, module, self.adversary),
+            )
+        warnings = [*self.warnings, *data.warnings, *remarks]
+        if config.optimizer != SGD:
+            pass  # its steps do not grow with the data's curvature
+        elif config.learning_rate == AUTO and self.own_data:
             settled["learning_rate"] = rate = auto_rate(typical_rate(config, data), self.algorithm)
             warnings.append(
                 f"learning-rate=auto is {rate} on this device's data, and may differ on the "
@@ -124,7 +144,7 @@ class Plan:
         if not data.classes and self.adversary.backdoors:
             raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
         config = config.model_copy(update=settled)
-        return replace(self, config=config, loaded=data, warnings=warnings)
+        return replace(self, config=config, loaded=data, module=module, warnings=warnings)
 
     def with_members(self, topology: Topology) -> Self:
         """Return a device's plan on a graph that has changed, without loading its task again.
@@ -145,7 +165,7 @@ class Plan:
     @property
     def metric(self) -> str:
         """What the run's `accuracy` measures."""
-        return "r2" if self.regression else "accuracy"
+        return self.config.metric or ("r2" if self.regression else "accuracy")
 
     def format_accuracy(self, accuracy: float) -> str:
         return f"{metric_label(self.metric)} {format_score(self.metric, accuracy)}"
@@ -252,31 +272,32 @@ class Plan:
 
     def evaluate(self, states: Mapping[int, State], round: int) -> Scores:
         """Score the reported models of some nodes: on a sample, until the last round."""
-        return self.score([states[node]["w"] for node in self.reported(states)], round)
+        return self.score({node: states[node]["w"] for node in self.reported(states)}, round)
 
-    def score(self, models: list[Vector], round: int) -> Scores:
+    def score(self, models: Mapping[int, Vector], round: int) -> Scores:
+        ws, nodes = list(models.values()), list(models)
         with np.errstate(all="ignore"):
             if round == self.config.rounds:
-                return Scores(*self.task.evaluate_fully(models))
-            return Scores(*self.task.evaluate(models, self.config.eval_samples), [])
+                return Scores(*self.task.evaluate_fully(ws, nodes))
+            return Scores(*self.task.evaluate(ws, self.config.eval_samples, nodes), [])
 
     def evaluate_own(self, state: State, round: int) -> Scores:
         """Score the model of a device's one node, even if the config makes it Byzantine."""
-        return self.score([state["w"]], round)
+        return self.score({self.nodes[0]: state["w"]}, round)
 
     def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
         assert attack.aim
         nodes = self.reported(states) or states  # a Byzantine device measures its own model
-        return self.task.success_of(attack.aim, [states[node]["w"] for node in nodes])
+        return self.task.success_of(attack.aim, [states[node]["w"] for node in nodes], [*nodes])
 
     def module_parts(
         self, models: Mapping[int, Vector], snapshot: Callable[[], Snapshot]
     ) -> ModuleParts:
         if not self.config.task:
             return ModuleParts(self.task.data.scaling, None, [])
-        model: Any = self.task.model
-        untrained = ((node, model.untrained(w)) for node, w in models.items())
-        return ModuleParts(self.task.data.scaling, model.layout(), untrained)
+        task: Any = self.task
+        untrained = ((n, task.model.untrained(w, task.statistics(w, n))) for n, w in models.items())
+        return ModuleParts(task.data.scaling, task.model.layout(), untrained, task.model.base)
 
     @property
     def legend(self) -> dict[str, Any]:
@@ -344,7 +365,8 @@ class Plan:
         model, data = Path(config.task).name or f"{config.model} model", Path(config.dataset).name
         notes = [config.partition]
         if self.loaded:
-            notes = [f"{self.loaded.classes} classes" if self.loaded.classes else REGRESSION]
+            kind = f"{self.loaded.classes} classes" if self.loaded.classes else config.problem
+            notes = [kind] * (kind != AUTO)
             notes.append("a file for each node" if self.loaded.owners else config.partition)
             data = "its own data" if config.task and find_task(config.task).data else data
         if self.own_data or (config.data_schema and not self.loaded):
@@ -353,7 +375,15 @@ class Plan:
 
     def _optimiser(self) -> Optimiser:
         config, on_star = self.config, self.server is not None
-        return Optimiser(config.momentum, config.nesterov, config.local_steps, config.l1, on_star)
+        keys = config.momentum, config.nesterov, config.local_steps, config.l1, on_star
+        if config.optimizer == SGD:
+            return Optimiser(*keys)
+        if config.optimizer == FROM_TASK:
+            from bridge_flower.tasks.torch_optimiser import TasksOptimiser
+
+            model: Any = self.task.model
+            return TasksOptimiser(*keys, model=model)
+        return Adam(*keys, config.weight_decay if config.optimizer == ADAMW else 0.0)
 
     def _server_strategy(self) -> ServerStrategy | None:
         return None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bridge_flower.algorithms.base import Algorithm
+from bridge_flower.algorithms.optimiser import SGD
 from bridge_flower.common import Indices
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import AUTO
@@ -25,7 +26,7 @@ def settled_by_schema(config: Config, algorithm: Algorithm) -> dict[str, object]
     schema = load_schema(config.data_schema)
     check_agrees(config, schema)
     settled: dict[str, object] = {"data_schema": schema.text(), "problem": schema.problem}
-    if config.learning_rate == AUTO and not config.task:
+    if config.learning_rate == AUTO and config.optimizer == SGD and not config.task:
         batch = min(filter(None, [config.batch_size, config.local_samples]), default=0)
         rate = schema_rate(config.model, Curvature(*schema.curvature), batch)
         settled["learning_rate"] = auto_rate(rate, algorithm)

@@ -11,12 +11,11 @@ from bridge_flower.common import (
     Indices,
     Purpose,
     refuse_if_not_installed,
-    require,
     spelled,
     stream,
 )
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
-from bridge_flower.tasks.data.assembly import REGRESSION, assemble
+from bridge_flower.tasks.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
 from bridge_flower.tasks.data.header import folded
 from bridge_flower.tasks.data.partitioners import partition_by
@@ -34,6 +33,8 @@ _IN_A_SCHEMA = ("header", "standardise", "image_size", "problem")
 
 def load_data(config: Config, own_data: str = "") -> Dataset:
     """Load a device's own files, or else the task's data, or else the config's data set."""
+    if config.problem in (MULTI_LABEL, MULTI_OUTPUT):  # each sample has a row of labels
+        config = config.model_copy(update={"problem": REGRESSION})
     if config.data_schema:
         return _by_schema(config, own_data)
     if own_data:
@@ -42,12 +43,12 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
         return read_unaligned(Path(own_data), 0 if config.problem == REGRESSION else config.classes)
     if config.classes != DEFAULTS.classes:
         raise ConfigError("classes is for the devices' own data files. Leave it out.")
-    if config.task and (fetch := find_task(config.task).data):
-        from bridge_flower.tasks.data.torch_data import fetch_parts
+    if config.task and find_task(config.task).data:
+        from bridge_flower.tasks.data.torch_data import load_tasks_data
 
         if config.dataset != DEFAULTS.dataset:
             raise ConfigError(f"Task {config.task} has data of its own. Leave dataset out.")
-        return assemble("the task's data", fetch_parts(fetch), config.problem, config.test_share)
+        return load_tasks_data(config.task, config.problem, config.test_share)
     if config.dataset not in DATASETS:
         from bridge_flower.tasks.data.own_files import read_dataset
 
@@ -120,11 +121,6 @@ def limit_rows(config: Config, shards: list[Indices]) -> list[Indices]:
 
 
 def make_model(config: Config, data: Dataset) -> Model:
-    if config.task:
-        require("torch", f"task={config.task}")
-        from bridge_flower.tasks.models.torch_model import TorchModel
-
-        return TorchModel(find_task(config.task), data, config.seed)
     if data.classes:
         return MODELS[config.model](data.shape, data.classes)
     if config.model != "linear":

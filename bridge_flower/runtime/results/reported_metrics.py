@@ -19,10 +19,13 @@ def table_of(rows: Sequence[Row]) -> Vector:
     return np.array([astuple(row) for row in rows], np.float64).reshape(-1, len(COLUMNS))
 
 
-def checked_table(table: Any, rounds: int, may_be_negative: bool = False) -> Vector | None:
+def checked_table(
+    table: Any, rounds: int, may_be_negative: bool = False, own_metric: bool = False
+) -> Vector | None:
     """Return a device's rows, from round 0 on, if they are possible. NaN becomes infinity.
 
     With `may_be_negative`, a loss or an accuracy may be below 0, as a user's loss and an R² may.
+    With `own_metric`, the accuracy may be as far above 1.
     """
     if not isinstance(table, np.ndarray) or table.dtype != np.float64:
         return None
@@ -35,7 +38,7 @@ def checked_table(table: Any, rounds: int, may_be_negative: bool = False) -> Vec
         and column["round"][0] == 0
         and (column["round"] <= rounds).all()
         and (np.diff(column["round"]) > 0).all()
-        and (column["accuracy"] <= 1).all()
+        and (column["accuracy"] <= (-_LEAST_SIGNED if own_metric else 1)).all()
         and all((column[name] < _LARGEST_COUNT).all() for name in TALLIES)
     )
     return table if possible else None

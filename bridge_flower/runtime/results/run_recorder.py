@@ -140,7 +140,7 @@ class RunRecorder(Recorder[H]):
         if self.plan.config.app:  # its metrics have an entry of their own
             return {}
         if self._scores is None:  # the run was stopped between its last row and its summary
-            return spreads(self.plan.score([*models.values()], self.plan.config.rounds).metrics)
+            return spreads(self.plan.score(models, self.plan.config.rounds).metrics)
         return self._scores
 
     def _write_module(self, host: H, models: Mapping[int, Vector]) -> None:

@@ -24,13 +24,14 @@ def write_module(
     plan: Plan, models: Mapping[int, Vector], snapshot: Callable[[], Snapshot], folder: Path
 ) -> None:
     """Save the data's scaling and the module's untrained state: once, and any that differs."""
-    scaling, layout, untrained = plan.module_parts(models, snapshot)
+    scaling, layout, untrained, base = plan.module_parts(models, snapshot)
     tensors: dict[str, Any] = {f"scaling/{name}": values for name, values in scaling.items()}
     for node, arrays in untrained:
         for name, value in arrays.items():
             if tensors.setdefault(f"shared/{name}", value).tobytes() != value.tobytes():
                 tensors[f"node/{plan.topology.names[node]}/{name}"] = value
     about = {"format": str(FORMAT)} | ({} if layout is None else {"layout": json.dumps(layout)})
+    about |= {"base": json.dumps(base)} if base else {}
     if tensors or layout is not None:
         write_whole(folder / MODULE, save(tensors, about))
 
@@ -46,7 +47,8 @@ def load_model(
 
     Args:
         run: The folder of a finished run, or of a device that has stopped or is running.
-        module: A new instance of the module that the run trained.
+        module: A new instance of the module that the run trained. If it has a large frozen base,
+            which a run does not save, that must be loaded already.
         node: The node whose model to load. The default is the first honest node, or the server.
         consensus: Load the coordinate-wise median of all the honest nodes' models instead. What is
             not trained, such as a counter, is the first node's.
@@ -70,18 +72,18 @@ def load_model(
             if consensus
             else file.get_tensor(node)
         )
-    layout, untrained, scaling = None, {}, {}
+    layout, untrained, scaling, base = None, {}, {}, {}
     if (folder / MODULE).exists():
         with _opened(folder / MODULE) as file:
             layout, scaling = (
                 json.loads(file.metadata().get("layout", "null")),
                 _under(file, "scaling"),
             )
-            untrained = _under(file, "shared")
+            untrained, base = _under(file, "shared"), json.loads(file.metadata().get("base", "{}"))
             untrained |= {k: v for k, v in _under(file, f"node/{node}").items() if k in untrained}
     if layout and all(key.isdecimal() for key in layout):
         layout, untrained = by_position(module, layout), by_position(module, untrained)
-    fill(module, w, layout, untrained)
+    fill(module, w, layout, untrained, base)
     return unscaled(module, scaling).eval()
 
 

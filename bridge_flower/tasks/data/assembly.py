@@ -12,6 +12,8 @@ from bridge_flower.tasks.data.own_data import TEST, TRAIN, check_alike
 from bridge_flower.tasks.data.samples import Dataset, Labels, Samples
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
+MULTI_LABEL, MULTI_OUTPUT = "multi-label", "multi-output"
+"""Problems for a task: several answers of yes or no for a sample, or several classes."""
 FEW = 20
 """Labels that are whole numbers, with so few values, are taken for classes."""
 MAX_CLASSES = 10_000
@@ -22,7 +24,7 @@ def assemble(source: object, parts: dict[str, Samples], problem: str, test_share
     y, names = labels_of(source, joined_labels(source, parts), problem)
     if len(names) == 1:
         raise _class_count(source, 1)
-    data = split(parts, y, names, lambda count: _held(count, test_share))
+    data = split(parts, y, names, lambda count: held_out(count, test_share))
     if data.test is data.train or not len(data.train):
         raise ConfigError(f"{source} has too few samples both to train and to test on.")
     return data
@@ -76,7 +78,7 @@ def places_among(texts: NDArray[Any], names: Sequence[str]) -> NDArray[np.int64]
     return np.array([places.get(plain_text(t), -1) for t in spellings.tolist()], np.int64)[inverse]
 
 
-def _held(count: int, share: float) -> Mask:
+def held_out(count: int, share: float) -> Mask:
     """Choose the test samples: the same for every seed, and never the only one."""
     return np.random.default_rng(0).permutation(count) < min(round(share * count), count - 1)
 

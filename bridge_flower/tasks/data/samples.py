@@ -1,7 +1,7 @@
 """Samples in memory, wherever they came from."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,8 @@ from bridge_flower.common import Indices, Vector
 
 Labels = NDArray[Any]
 """A class for each sample, as int64; or for a regression, a row of float32 for each."""
+Change = Callable[[tuple[NDArray[Any], Labels]], tuple[NDArray[Any], Labels]]
+"""Makes other inputs and labels from some samples', as an attack does."""
 
 _SAMPLES_AT_ONCE = 512
 
@@ -28,6 +30,14 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of one sample."""
+        return self.inputs.shape[1:]
+
+    def changed(self, rows: Indices, change: Change) -> "Samples":
+        return Samples(*change((self.inputs[rows], self.labels[rows])), self.white)
 
     def digest(self) -> str:
         digest = hashlib.sha256(self.inputs.data)
@@ -63,7 +73,7 @@ class Dataset:
     @property
     def shape(self) -> tuple[int, ...]:
         """That of one sample."""
-        return self.train.inputs.shape[1:]
+        return self.train.shape
 
     @property
     def outputs(self) -> int:

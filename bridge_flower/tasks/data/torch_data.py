@@ -1,45 +1,189 @@
-"""The samples that a user's task returns."""
+"""The samples that a user's task returns: arrays stay in memory, and a `Dataset` is streamed."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    TensorDataset,
+    default_collate,
+)
 
-from bridge_flower.common import ConfigError, users_code
+from bridge_flower.common import ConfigError, Indices, users_code
+from bridge_flower.tasks.data.assembly import REGRESSION, assemble, held_out, joined_labels
 from bridge_flower.tasks.data.own_data import MAX_BYTES, TEST, TRAIN, checked_samples
-from bridge_flower.tasks.data.samples import Samples
-from bridge_flower.tasks.torch_state import repeatable
+from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.tasks.data.torch_batches import (
+    TorchBatch,
+    as_array,
+    collate,
+    is_array,
+    parsed,
+)
+from bridge_flower.tasks.data.torch_scan import Scan
+from bridge_flower.tasks.data.torch_stream import LabelRange, Streamed
+from bridge_flower.tasks.torch_state import repeatable, repeatable_outside_torch
+from bridge_flower.tasks.torch_task import find_task
+
+_SOURCE = "the task's data"
+_READ_ONCE = (
+    "The task's data cannot be indexed, so it was read into memory once, and any random "
+    "augmentation is fixed. A Dataset with __getitem__ and __len__ is read batch by batch."
+)
+_UNREPEATABLE = (
+    "The task's data gave two different batches for one seed, so this run cannot be repeated. Draw "
+    "from the global generator of torch, NumPy or Python, and not from one of the data set's own."
+)
 
 
-def fetch_parts(data: Callable[[], Any]) -> dict[str, Samples]:
-    """Return the samples to train on and, if the task has set some apart, those to test on."""
+def load_tasks_data(task: str, problem: str, test_share: float) -> Dataset:
+    """Return the samples to train on and to test on, which the task may have set apart itself."""
+    source = _Source(task)
     with repeatable(0), users_code("The task's data"):
-        found = data()
-        split = isinstance(found, tuple | list) and len(found) == 2 and not _is_array(found[0])
-        parts = zip((TRAIN, TEST), found if split else [found], strict=False)
-        return {
-            name: checked_samples(f"In the task's {name} data", *_arrays(part), tokens=True)
-            for name, part in parts
-        }
+        parts = source.parts
+        if source.collate_fn or not all(map(_stays_in_memory, parts.values())):
+            data = _streamed(source, problem, test_share)
+        else:
+            samples = {
+                name: checked_samples(f"In the task's {name} data", x, y, tokens=True)
+                for name, (x, y) in parts.items()
+            }
+            data = assemble(_SOURCE, samples, problem, test_share)
+    return replace(data, warnings=[*data.warnings, *[_READ_ONCE] * source.was_read_once])
 
 
-def _is_array(value: object) -> bool:
-    return hasattr(value, "__array__")
+@dataclass
+class _Source:
+    """What the task's `data` returns. It is not pickled: another process calls `data` again."""
+
+    task: str
+    was_read_once: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Source, (self.task,)
+
+    @cached_property
+    def collate_fn(self) -> Any:
+        return find_task(self.task).collate_fn
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        """Each is a pair of arrays, or a `Dataset` or a `DataLoader` that can be indexed."""
+        fetch: Any = find_task(self.task).data
+        return {name: self._indexable(part) for name, part in _parts_of(fetch()).items()}
+
+    def read(self, name: str, places: Indices) -> TorchBatch:
+        if "parts" not in vars(self):
+            with repeatable(0):
+                _ = self.parts
+        part, join = self.parts[name], self.collate_fn
+        if isinstance(part, DataLoader):
+            join, part = join or part.collate_fn, part.dataset
+        elif isinstance(part, tuple):
+            part = StackDataset(*part)
+        many = getattr(part, "__getitems__", None)
+        samples = many(places.tolist()) if many else [part[place] for place in places.tolist()]
+        return parsed((collate if join in (None, default_collate) else join)(samples), len(places))
+
+    def _indexable(self, part: Any) -> Any:
+        if type(part) is TensorDataset and len(part.tensors) == 2 and not self.collate_fn:
+            part = part.tensors
+        if isinstance(part, tuple | list) and len(part) == 2 and all(map(is_array, part)):
+            return as_array(part[0]), as_array(part[1])
+        if isinstance(part, Mapping):
+            return StackDataset(**part)
+        loader = part if isinstance(part, DataLoader) else DataLoader(part, batch_size=512)
+        if loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset):
+            return list(part) if isinstance(part, tuple) else part
+        self.was_read_once = True
+        return _read_once(loader)
 
 
-def _arrays(part: Any) -> tuple[Any, Any]:
-    if isinstance(part, tuple | list) and len(part) == 2 and all(map(_is_array, part)):
-        return _array(part[0]), _array(part[1])
+def _parts_of(found: Any) -> dict[str, Any]:
+    if isinstance(found, Mapping) and TRAIN in found:
+        tests = [found[name] for name in ("validation", TEST) if name in found]
+        found = found[TRAIN], *tests[:1]
+    elif not (isinstance(found, tuple | list) and len(found) == 2 and not is_array(found[0])):
+        found = [found]
+    return dict(zip((TRAIN, TEST), found, strict=False))
+
+
+def _stays_in_memory(part: Any) -> bool:
+    """Samples in memory would lose the shape and the type of the labels of tokens or pixels."""
+    if not isinstance(part, tuple):
+        return False
+    y = part[1]
+    return bool(y.dtype.kind not in "iu" or not y.ndim or y.size <= len(y))
+
+
+def _read_once(loader: DataLoader[Any]) -> tuple[Any, Any]:
     xs, ys, size = [], [], 0
-    for x, y in part if isinstance(part, DataLoader) else DataLoader(part, batch_size=512):
-        xs.append(_array(x))
-        ys.append(_array(y))
+    for batch in loader:
+        if not (isinstance(batch, tuple | list) and len(batch) == 2):
+            raise ConfigError(
+                "Data that cannot be indexed must yield pairs (x, y). For any other form, return "
+                "a list of samples, or a Dataset with __getitem__ and __len__."
+            )
+        xs.append(as_array(batch[0]))
+        ys.append(as_array(batch[1]))
         if (size := size + xs[-1].nbytes + ys[-1].nbytes) > MAX_BYTES:
             raise ConfigError(f"The task's data is over {MAX_BYTES // 2**30} GiB. Use less.")
     return np.concatenate(xs), np.concatenate(ys)
 
 
-def _array(values: Any) -> Any:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+def _places(name: str, part: Any) -> Indices:
+    """Return the places of the samples that one pass gives, in its order."""
+    if isinstance(part, DataLoader):
+        rows: Any = range(len(part.dataset))  # type: ignore[arg-type]
+        loader = DataLoader(rows, batch_sampler=part.batch_sampler, generator=part.generator)
+    else:
+        rows = range(len(StackDataset(*part) if isinstance(part, tuple) else part))
+        loader = DataLoader(rows, batch_size=512)
+    if not (batches := list(loader)):
+        raise ConfigError(f"The task's {name} data has no samples.")
+    return np.concatenate(batches)
+
+
+def _streamed(source: _Source, problem: str, test_share: float) -> Dataset:
+    places, scans = dict[str, Indices](), dict[str, Scan]()
+    for name, part in source.parts.items():
+        places[name] = _places(name, part)
+        count = len(places[name])
+        held = np.zeros(count, bool) if TEST in source.parts else held_out(count, test_share)
+        with repeatable_outside_torch(0):
+            scans[name] = Scan(partial(source.read, name), places[name], ~held)
+    widths = {scan.width for scan in scans.values()}
+    kept = len(widths) == 1 and 0 not in widths
+    parts = {name: Samples(places[name][:, None], scans[name].labels(kept), 1) for name in scans}
+    data = assemble(_SOURCE, parts, problem if widths == {1} else REGRESSION, test_share)
+
+    classes, first = None, scans[TRAIN]
+    if data.classes:
+        labels = joined_labels(_SOURCE, parts)
+        numeric = labels.dtype.kind in "if"
+        classes = np.unique(labels) if numeric else np.array(data.legend["classes"])
+    first.checksum.update(data.train.labels.data)
+    about = first.shape, _joined([s.label_range for s in scans.values()]), classes
+
+    def streamed(samples: Samples, name: str) -> Streamed:
+        read, checksum = partial(source.read, name), first.checksum.hexdigest()
+        return Streamed(samples.inputs, samples.labels, scans[name].white, read, *about, checksum)
+
+    train, test = streamed(data.train, TRAIN), streamed(data.test, list(scans)[-1])
+    return replace(data, train=train, test=test, warnings=[_UNREPEATABLE] * (not _repeats(train)))
+
+
+def _joined(ranges: list[LabelRange]) -> LabelRange:
+    least, most, whole, one_hot = zip(*ranges, strict=True)
+    return LabelRange(min(least), max(most), all(whole), all(one_hot))
+
+
+def _repeats(samples: Streamed) -> bool:
+    rows = np.arange(min(8, len(samples)))
+    once, again = ([x.tobytes() for x in samples.batch(rows, 0).arrays] for _ in range(2))
+    return once == again

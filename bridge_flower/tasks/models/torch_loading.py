@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.tasks.models.torch_calls import input_dtype
+from bridge_flower.tasks.models.torch_frozen import checksum
 
 
 class Rescale(nn.Module):
@@ -19,9 +21,11 @@ class Rescale(nn.Module):
             nn.Parameter(torch.tensor(values, dtype=torch.float32), requires_grad=False)
             for values in (shift, factor)
         )
+        self.gives: torch.dtype | None = None
+        """The type of the result, if the next layer needs another than float32."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (x - self.shift) * self.factor
+        return ((x - self.shift) * self.factor).to(dtype=self.gives)
 
 
 class Impute(Rescale):
@@ -40,9 +44,13 @@ def fill(
     w: Vector,
     layout: Mapping[str, list[int]] | None,
     untrained: Mapping[str, Any],
+    base: Mapping[str, str],
 ) -> None:
-    """Set a module's state, or leave it as it is. With no layout, go by its parameters' order."""
-    state = module.state_dict(keep_vars=True)
+    """Set a module's state, or leave it as it is. With no layout, go by its parameters' order.
+
+    `base` has the checksums of the frozen parameters that the module must hold already.
+    """
+    state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     if layout is None:
         layout = {n: list(p.shape) for n, p in module.named_parameters() if p.requires_grad}
     sizes = [torch.Size(shape).numel() for shape in layout.values()]
@@ -54,7 +62,14 @@ def fill(
     for name, value in saved.items():
         if name not in state or state[name].shape != value.shape:
             raise ConfigError(f"The module lacks the run's {name}, of shape {list(value.shape)}.")
-    filled = {id(state[name]) for name in saved}  # tied weights have several names
+    for name, expected in base.items():
+        if name not in state or checksum(state[name]) != expected:
+            raise ConfigError(
+                f"The module's {name} is not the one that the run trained with. A run does not "
+                "save a large frozen base, so make the module as the task does, with the same "
+                "pretrained weights in the same dtype."
+            )
+    filled = {id(state[name]) for name in [*saved, *base]}  # tied weights have several names
     if unfilled := [name for name, tensor in state.items() if id(tensor) not in filled]:
         raise ConfigError(
             f"The run saved no {unfilled[0]}. Use the task's own module and, after a run on real "
@@ -74,7 +89,9 @@ def unscaled(module: nn.Module, scaling: Mapping[str, Vector]) -> nn.Module:
         return module
     shift, factor = scaling.get("x.mean", np.zeros(1)), 1 / scaling.get("x.scale", np.ones(1))
     means = scaling.get("x.fill")
-    layers = [Rescale(shift, factor) if means is None else Impute(means, shift, factor), module]
+    first = Rescale(shift, factor) if means is None else Impute(means, shift, factor)
+    first.gives = None if (dtype := input_dtype(module)) == torch.float32 else dtype
+    layers = [first, module]
     if "y.mean" in scaling:
         layers.append(Rescale(-scaling["y.mean"] / scaling["y.scale"], scaling["y.scale"]))
     return nn.Sequential(*layers)

@@ -1,0 +1,34 @@
+"""BatchNorm on a batch of one sample, which has no variance, and which torch refuses."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+class LoneSamples:
+    """Lets a module's BatchNorm layers take one value for each channel.
+
+    A layer then uses the statistics that it started with. One that keeps none sees the value twice.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.seen = False
+        self._is_lone = False
+        for layer in module.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.register_forward_pre_hook(self._before)
+                layer.register_forward_hook(self._after)
+
+    def _before(self, layer: Any, inputs: tuple[Any, ...]) -> Any:
+        x, keeps_none = inputs[0], layer.running_mean is None
+        self._is_lone = (layer.training or keeps_none) and x.numel() == x.shape[1]
+        if not self._is_lone:
+            return None
+        self.seen, layer.training = True, False
+        return torch.cat([x, x]) if keeps_none else None
+
+    def _after(self, layer: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+        layer.training |= self._is_lone
+        return output[:1] if self._is_lone else output
