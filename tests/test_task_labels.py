@@ -74,6 +74,15 @@ def test_tokens_that_a_loss_holds_against_themselves_are_not_shifted(named):  # 
     assert_scores(summary, functional.cross_entropy(module(y)["logits"], y), 1, 0)
 
 
+def test_a_first_batch_with_no_masked_token_is_not_taken_for_next_tokens(named):  # noqa: F811
+    def rarely_masked(texts):
+        ids = own_tasks.unshifted(texts)["input_ids"]
+        return {"input_ids": ids, "labels": ids.where(torch.tensor(len(texts) > 2), -100)}
+
+    task = named(own_tasks.Bigram, data=own_tasks.counting, collate_fn=rarely_masked)
+    assert not planned(task).module.targets.shifted
+
+
 def test_one_next_token_is_numbered_as_the_vocabulary_is(named):  # noqa: F811
     def model():
         return nn.Sequential(nn.Embedding(VOCABULARY, VOCABULARY), nn.Flatten())

@@ -21,6 +21,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from bridge_flower import ConfigError, TorchTask, load_model, simulate
 from bridge_flower.overlay.device_settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 
 
@@ -192,6 +193,13 @@ def test_lora_withstands_an_attack_that_ruins_it_without_screening():
     module.layer.base.bias[0] += 1
     with pytest.raises(ConfigError, match=r"layer\.base\.bias is not the one that the run trained"):
         load_model(screened.out, module)
+
+
+def test_the_lora_example_has_valid_keys(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent.parent)
+    plan = plan_without_data(make_config(read_keys(Path("strategies/lora/lora.toml"))))
+    assert plan.warnings == []
+    assert Path(plan.config.task.removesuffix(":task")).exists()
 
 
 def test_no_two_copies_of_a_base_are_ever_held(named):
