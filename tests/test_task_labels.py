@@ -6,7 +6,7 @@ import pytest
 import torch
 from own_tasks import SMALL, VOCABULARY, network, points
 from sklearn import metrics
-from test_task_training import _no_plots, named, planned  # noqa: F401
+from test_task_training import named, planned  # noqa: F401
 from torch import nn
 from torch.nn import functional
 

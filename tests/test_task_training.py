@@ -25,11 +25,6 @@ from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
-
-
 @pytest.fixture
 def named(monkeypatch):
     """Return a function that gives a task the name by which a run finds it."""
