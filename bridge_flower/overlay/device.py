@@ -1,5 +1,6 @@
 """One node on a machine of its own, which measures itself and keeps its own results."""
 
+import ctypes
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -97,6 +98,7 @@ class DeviceRecorder(RunRecorder[Host]):
             self._sent, self._received = host.like(), {}
             if time.monotonic() > self._model_written_at + MODEL_SECONDS:
                 self._write_model(host)
+                _return_free_memory()
         self.retry_writes()
 
     def retry_writes(self) -> None:
@@ -288,6 +290,12 @@ class DeviceRecorder(RunRecorder[Host]):
         # An infinite distance to a Byzantine node must not pass for our own divergence.
         finite = sorted(filter(math.isfinite, distances)) or [0.0]
         return finite[(len(finite) - 1) // 2] / math.sqrt(2)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what each of gRPC's many threads has freed, which adds up over hours."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _figures(row: Row) -> dict[str, float]:

@@ -70,7 +70,7 @@ def soak(minutes: float, seed: int, algorithm: str) -> dict[str, object]:
             getattr(events, event)()
             round = events.settle(round + 5)
             happened[event] += 1
-            memory.append([bed.peers[node].memory_info().rss / 1e6 for node in LONG_LIVED])
+            memory.append([bed.megabytes(node) for node in LONG_LIVED])
 
     honest = [node for node in founders + events.newcomers if node != BYZANTINE]
     curves = {node: bed.accuracies(node) for node in honest}
@@ -80,7 +80,7 @@ def soak(minutes: float, seed: int, algorithm: str) -> dict[str, object]:
         "rounds": round,
         "events": dict(happened),
         "accuracy": median(curves[node][max(curves[node])] for node in honest),
-        "memory_mb": [sample[0] for sample in (memory[0], settled, memory[-1])],
+        "memory_mb": " ".join(f"{sample[0]:.1f}" for sample in memory),
         "fall_points": 100 * max(map(greatest_fall, curves.values())),
         "newcomer_gap_points": 100 * max(newcomer_gap(node, curves) for node in events.newcomers),
         "revocation_rounds": max(events.revocation_rounds),

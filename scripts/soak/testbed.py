@@ -105,6 +105,11 @@ class Testbed:
         lines = [line for file in files for line in file.read_text().split("\n")[:-1]]
         return {int(row["round"]): float(row["accuracy"]) for row in csv.DictReader(lines)}
 
+    def megabytes(self, node: str) -> float:
+        """Leave out the libraries' pages, which the kernel drops and reads again as it likes."""
+        memory = self.peers[node].memory_info()
+        return (memory.rss - memory.shared) / 1e6
+
     def round_of_roster(self, node: str, version: int) -> int | None:
         """Return the round in which the node's log says that a roster came into force."""
         found = re.search(rf"Round (\d+): roster {version} is", Path(node, "log").read_text())
