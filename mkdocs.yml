@@ -20,6 +20,7 @@ nav:
       - An attack's worst scale: worst-scale.md
       - Real devices: deployment.md
       - Running a fleet: fleet.md
+      - Compression: compression.md
       - Monitoring: monitoring.md
       - Restarts and recovery: recovery.md
       - SuperLink outages: outages.md

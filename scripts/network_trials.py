@@ -1,7 +1,7 @@
-"""Peers in network namespaces: a bad network, a large model, and a long run.
+"""Peers in network namespaces: a bad network, a slow link, a large model, and a long run.
 
 Needs Linux, root and iproute2. The namespaces have no route out, and are removed afterwards.
-Usage: network_trials.py [rough] [large] [long]
+Usage: network_trials.py [rough] [slow] [large] [long]
 """
 
 import fcntl
@@ -81,11 +81,14 @@ def ip(*arguments):
 
 
 @contextmanager
-def federation(nodes, keys, flags=(), mtu=1500):
+def federation(nodes, keys, flags=(), mtu=1500, rate=""):
     """Start peers with mutual TLS, and yield their network, processes and result folders."""
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         network = Network(nodes, stack, mtu)
+        for space in network.spaces if rate else ():
+            shape = f"tc -n {space} qdisc add dev {space} root tbf rate {rate} burst 32k latency 1s"
+            subprocess.run(shape.split(), check=True)
         addresses = {str(node): f"10.77.0.{node + 1}:7000" for node in range(nodes)}
         shared = {"topology": "complete", **keys, "addresses": addresses}
         (home / "f.toml").write_text(tomli_w.dumps(shared))
@@ -147,17 +150,35 @@ def rough():
         assert abs(np.mean(accuracies) - clean) <= 1
 
 
-def large():
-    features = 15_000_000  # with ten classes, 600 MB of float32
-    keys = {"algorithm": "bridge-m", "b": 0, "byzantine": 0, "rounds": 3, "learning-rate": 1e-8}
+@contextmanager
+def data_for(parameters):
+    """Yield the flags that give a peer's linear model of ten classes about so many parameters."""
     with tempfile.NamedTemporaryFile(suffix=".npz") as data:
-        np.savez(
-            data.name,
-            x=np.random.default_rng(0).integers(0, 256, (2, features), np.uint8),
-            y=[0, 1],
-        )
+        x = np.random.default_rng(0).integers(0, 256, (2, parameters // 10), np.uint8)
+        np.savez(data.name, x=x, y=[0, 1])
+        yield ["--data", data.name]
+
+
+def slow():
+    """The first vector goes whole, so the rounds from the second on are timed."""
+    keys = {"algorithm": "bridge-m", "b": 0, "learning-rate": 1e-6, "eval-every": 1, "rounds": 13}
+    for compression in ("none", "float16", "int8", "int4"):
+        keys |= {"compression": compression, "round-grace": 60}
+        with data_for(10**6) as flags, federation(2, keys, flags, rate="10mbit") as running:
+            _, peers, folder = running
+            marks = []
+            for round in (2, 12):
+                wait(peers, lambda round=round, folder=folder: reached(folder(0)) >= round)
+                marks.append(time.monotonic())
+            assert folder(0).rows()[-1].missing == 0
+        print(f"slow, {compression}: {(marks[1] - marks[0]) / 10:.2f} s a round", flush=True)
+
+
+def large():
+    keys = {"algorithm": "bridge-m", "b": 0, "byzantine": 0, "rounds": 3, "learning-rate": 1e-8}
+    with data_for(150_000_000) as flags:  # 600 MB of float32
         keys |= {"round-timeout": 300, "eval-every": 3}
-        with federation(2, keys, ["--data", data.name], mtu=65000) as (_, peers, folder):
+        with federation(2, keys, flags, mtu=65000) as (_, peers, folder):
             peak = 0
             for _ in watch(peers, lambda: folder(0).finished and folder(1).finished):
                 with suppress(psutil.Error):
@@ -182,6 +203,6 @@ def long():
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (rough, large, long)}
+    trials = {trial.__name__: trial for trial in (rough, slow, large, long)}
     for name in sys.argv[1:] or trials:
         trials[name]()

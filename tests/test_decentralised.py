@@ -331,6 +331,20 @@ def test_the_direct_overlay_reports_a_bug_in_the_users_function():
         DGD(nx.path_graph, overlay="direct").start(grid, record({"w": np.zeros(2)}), 9)
 
 
+def test_the_direct_overlay_compresses_an_apps_models():
+    def train(own, node, round):
+        return {"w": own["w"] + np.float32([7, 0.4])}
+
+    def trained(**options):
+        grid = ThreadedGrid([client_app(train, [bridge_mod])] * 2)
+        strategy = DGD(nx.path_graph, overlay="direct", consensus_steps=0, **options)
+        return strategy.start(grid, record({"w": np.zeros(2, np.float32)}), 2).arrays["w"].numpy()
+
+    # In round 2 a node averages its own (7, 0.4) with the (7, 0) that four bits leave of that.
+    np.testing.assert_allclose(trained(compression="int4"), [14, 0.6], rtol=1e-6)
+    np.testing.assert_allclose(trained(), [14, 0.8], rtol=1e-6)
+
+
 def test_options_that_cannot_be_honoured_are_refused():
     with pytest.raises(ConfigError, match='round_grace is an option of overlay="direct"'):
         DGD(nx.path_graph, round_grace=3)

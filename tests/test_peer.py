@@ -10,14 +10,16 @@ import networkx as nx
 import numpy as np
 import pytest
 from guide import Guide
-from processes import command, wait_for
+from processes import command, free_ports, wait_for
 from safetensors.numpy import load_file
 from sklearn.datasets import load_iris
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.overlay.authority import Authority, write_federation
 from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.direct.overlay import DirectOverlay
 from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.overlay.fleet.peer import Peer
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.tasks.data.own_data import read_own_data
@@ -201,3 +203,20 @@ def test_bad_own_data_is_explained(arrays, words):
     np.savez("d.npz", **arrays)
     with pytest.raises(ConfigError, match=words):
         read_own_data(Path("d.npz"), 2)
+
+
+def test_a_peer_takes_each_gradient_once_and_before_it_waits_for_its_neighbours(monkeypatch):
+    def noting(kind, name, event):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *a: events.append(event) or method(*a))
+
+    one, two = (f'"127.0.0.1:{port}"' for port in free_ports(2))
+    Path("f.toml").write_text(
+        'algorithm = "dgd"\nmodel = "mlp"\nrounds = 3\nedges = [["a", "b"]]\n'
+        f"[addresses]\na = {one}\nb = {two}\n"
+    )
+    peer, events = Peer.open(Path("f.toml"), DeviceSettings(insecure=True), "a"), []
+    noting(type(peer.plan.task.model), "add_gradient", "gradient")
+    monkeypatch.setattr(DirectOverlay, "_wait", lambda *_: events.append("wait"))
+    peer.run()
+    assert events == ["gradient", "wait"] * 4  # a trial step and the join come first

@@ -102,6 +102,8 @@ class Algorithm(ABC):
     """Its learning rate under `learning-rate=auto`, as a multiple of BRIDGE's."""
     _takes_tensors: ClassVar[bool] = False
     """Whether its vectors may be torch's, as they are on a GPU."""
+    _descends_from_own: ClassVar[bool] = False
+    """Whether a step needs the gradient at the node's own parameters, whatever it receives."""
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -228,6 +230,7 @@ class Gossip(Algorithm):
     """
 
     honours = OPTIMISER_KEYS
+    _descends_from_own = True
 
     @abstractmethod
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:

@@ -21,6 +21,7 @@ class Bridge(Algorithm):
 
     rule: Rule
     honours = OPTIMISER_KEYS
+    _descends_from_own = True
 
     @property
     def min_neighbours(self) -> int:

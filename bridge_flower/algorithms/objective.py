@@ -39,6 +39,9 @@ class Objective(ABC):
     def _keep_gradient(self, w: Vector) -> None:  # noqa: B027
         """Expect several calls of `gradient` with this very array. It changes only the speed."""
 
+    def _take_gradient_early(self, w: Vector) -> None:  # noqa: B027
+        """Do the work of the next `gradient(w)` now. It changes only the speed."""
+
     def ahead(self, w: Vector) -> Callable[[], None] | None:
         """Another name for `precompute_gradient`."""
         return self.precompute_gradient(w)

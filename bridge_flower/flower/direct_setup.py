@@ -53,6 +53,7 @@ def set_up_direct(
     placement: Sequence[Sequence[int]],
     config: Config,
     needed: int,
+    compression: str,
 ) -> DirectHosts:
     names = [str(topology.names[nodes[0]]) for nodes in placement]
     authority = None if is_deployment(handshake.grid) else Authority.new()  # for this run alone
@@ -69,7 +70,9 @@ def set_up_direct(
         if authority
         else DirectSetup(wiring, config.checkpoint_every)
         for wiring, address in zip(
-            wire_up(run, topology, placement, addresses, policy), addresses, strict=True
+            wire_up(run, topology, placement, addresses, policy, compression),
+            addresses,
+            strict=True,
         )
     ]
     return DirectHosts(node_ids, addresses, setups, watcher)

@@ -10,6 +10,7 @@ from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import DirectSetup, Failure, Request
 from bridge_flower.flower.records import P, read_reply, to_records
 from bridge_flower.overlay.relay import Relay
+from bridge_flower.runtime.compression import NONE
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 
@@ -28,14 +29,19 @@ class Router:
         self.pending = PendingMessages()
         self.direct: DirectHosts | None = None
 
-    def connect(self, handshake: Handshake, config: Config, needed: int = 0) -> None:
+    def connect(
+        self, handshake: Handshake, config: Config, needed: int = 0, compression: str = NONE
+    ) -> None:
         """Give each SuperNode the place that it claims, and set up the config's overlay.
 
         A device goes on without some neighbours for as long as it hears `needed` of them.
+        `compression` is that of the links. The bundled app's simulated hosts do their own.
         """
         if config.overlay == "direct":
             placement = self.relay.placement
-            self.direct = set_up_direct(handshake, self._topology, placement, config, needed)
+            self.direct = set_up_direct(
+                handshake, self._topology, placement, config, needed, compression
+            )
         self.node_ids = self.direct.node_ids if self.direct else handshake.node_assignment()
 
     def direct_setup(self, host: int) -> DirectSetup | None:

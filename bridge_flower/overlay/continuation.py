@@ -20,7 +20,7 @@ MEMBERSHIP_KEYS = frozenset(
 )
 """The entries of an identity that say who takes part, and with what samples."""
 TUNING_KEYS = frozenset(
-    {"rounds", "consensus-steps", "staleness", "detect-window", "detect-threshold"}
+    {"rounds", "consensus-steps", "staleness", "compression", "detect-window", "detect-threshold"}
     | {"learning-rate", "schedule", "decay-rounds", "batch-size", "local-samples", "local-steps"}
     | {"optimizer", "momentum", "nesterov", "l1", "weight-decay"}
     | {"byzantine", "faulty-links", "attack", "attack-scale", "attack-start"}

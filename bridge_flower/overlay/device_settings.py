@@ -13,6 +13,7 @@ from bridge_flower.overlay.direct.addresses import where_to_listen
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.identity import Credentials
+from bridge_flower.runtime.compression import NONE
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.plan import Plan
@@ -68,6 +69,7 @@ class DeviceSettings:
             plan,
             config=plan.config.model_copy(update=keys),
             nodes=[node],
+            on_device=True,
             warnings=_warnings_for(plan, node),
             own_data=self.data and str(Path(self.data).expanduser()),
         ).with_data()
@@ -100,8 +102,9 @@ class DeviceSettings:
                 "An app finds its own data. In place of --data or --data-dir, give it the keys "
                 "that it reads from context.node_config, with --node-config."
             )
-        own = replace(plan, nodes=[node], warnings=_warnings_for(plan, node))
-        return own.on_device(read_node_config(node_config) if node_config else {}).with_data()
+        own = replace(plan, nodes=[node], on_device=True, warnings=_warnings_for(plan, node))
+        given = read_node_config(node_config) if node_config else {}
+        return own.with_node_config(given).with_data()
 
     def folder(self, run: str, node: str) -> RunFolder:
         """Return this device's folder for a run: the same one when it comes back to the run."""
@@ -145,6 +148,8 @@ def check_fit_for_devices(plan: Plan, holds_app: bool = False) -> None:
             f"attack={plan.config.attack} takes gradients on all the honest nodes' data, which no "
             "real device has. Simulate it, or choose another attack."
         )
+    if plan.config.compression != NONE and plan.config.overlay != "direct":
+        raise ConfigError("On real devices, compression needs overlay=direct. Set that, or none.")
     if (plan.config.app and not holds_app) or plan.server is not None:
         raise ConfigError(
             "topology=server is for simulations, and app is for simulations and peers. On real "

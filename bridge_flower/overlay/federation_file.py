@@ -88,7 +88,9 @@ class Federation:
         policy = WaitPolicy.of(config, config.b, needed=self.plan.algorithm.min_neighbours)
         names, addresses = list(members.addresses), list(members.addresses.values())
         placement, node = [[number] for number in range(len(names))], names.index(name)
-        return node, wire_up(self.run, self.topology(members), placement, addresses, policy)[node]
+        graph = self.topology(members)
+        wirings = wire_up(self.run, graph, placement, addresses, policy, config.compression)
+        return node, wirings[node]
 
 
 def read_federation(path: Path, folder_of: Callable[[str], Path] | None = None) -> Federation:

@@ -1,5 +1,6 @@
 """The node step. Every engine and overlay runs its nodes through this one class."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from bridge_flower.attacks.base import Packet, Query
 from bridge_flower.common import Purpose, Vector
 from bridge_flower.gpu import download, typed_as, upload
 from bridge_flower.rules.trimmed_mean import TrimmedMean
+from bridge_flower.runtime.compression import Codec
 from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.network import Links, Network
 from bridge_flower.runtime.snapshot import Snapshot
@@ -33,6 +35,8 @@ from bridge_flower.topology.graph import Neighbourhood
 
 Key = TypeVar("Key")
 
+_HELD = "compression.held"
+"""The copy of a node's vector that its neighbours hold."""
 _BYTES_AT_ONCE = 2**25
 """Nodes with so much in parameters are screened in one call. It bounds the results held."""
 
@@ -71,11 +75,16 @@ class Host:
     """Is given the nodes' states before each exchange. By default every node takes part."""
     attackers_gradient: Callable[[Query], Vector] | None = None
     """Answers the white-box attacks."""
+    codec: Codec | None = None
+    on_device: bool = False
+    """If so, its links do the coding. Otherwise a packet is what the receivers would restore."""
     states: dict[int, State] = field(default_factory=dict)
     notes: dict[int, State] = field(default_factory=dict)
     """What the adversary remembers of each node. No algorithm may see it."""
     clock: Clock = field(default_factory=Clock)
     tally: Counter[str] = field(default_factory=Counter)
+    _early: dict[tuple[int, int], Objective] = field(default_factory=dict, repr=False)
+    """The objectives of `work_ahead`, by node and round, until the next step."""
 
     @np.errstate(all="ignore")
     def start(self, node: int, w: Vector) -> None:
@@ -85,6 +94,8 @@ class Host:
             state |= self.detector.start(context.degree)
         if self.network:
             state |= self.network.start(self.algorithm.send(state, context))
+        if self._codes:
+            state[_HELD] = _held(None, self.algorithm.send(state, context))
         self.states[node], self.notes[node] = state, self.adversary.blank_notes(w)
 
     def adopt(self, remote: Mapping[int, Packet], b: int) -> bool:
@@ -104,6 +115,17 @@ class Host:
         """Return what each node sends in the coming exchange."""
         return self._packets({node: self.vector(node) for node in self.states})
 
+    @np.errstate(all="ignore")
+    def work_ahead(self) -> None:
+        """Take the gradients that need no packet, as a device does while its packets travel."""
+        if not self.algorithm._descends_from_own or self.optimiser.from_screened:
+            return
+        round = self.clock.round
+        learners = [node for node in self.states if self.adversary.learns(node, round)]
+        self._early = {(node, round): self.objective(node, round) for node in learners}
+        for (node, _), objective in self._early.items():
+            objective._take_gradient_early(self.states[node]["w"])
+
     # A run that overflows is reported once, as diverged, and not by every operation.
     @np.errstate(all="ignore")
     def step(self, remote: Mapping[int, Packet]) -> None:
@@ -112,30 +134,20 @@ class Host:
         Every node's inbox is made first. The algorithm may then screen many of them in one call,
         as `algorithms/bridge.py` does, before each node takes its own step.
         """
-        steps = self.prepare_steps(remote)
+        steps, sent = self._prepare(remote)
+        self._early = {}
         while steps:
             group = {node: steps.pop(node) for node in list(islice(steps, self._nodes_at_once))}
             self.algorithm._precompute(list(group.values()))
             for node, arguments in group.items():
                 self._step(node, *arguments)
+        for node, packet in sent.items() if self._codes else ():
+            self.states[node] = self.states[node] | {_HELD: _held(packet, self.states[node][_HELD])}
         self.clock = self.algorithm.after(self.clock)
 
     def prepare_steps(self, remote: Mapping[int, Packet]) -> dict[int, StepArguments]:
         """Return the arguments of each learning node's step. Only `tally` and `notes` change."""
-        present = self.participants(self.states, self.clock) if self.participants else _EVERYONE
-        contexts = {node: self._context(node, self.clock) for node in self.states}
-        vectors = {node: self._vector(node, context) for node, context in contexts.items()}
-        like = self._with_history(*next(iter(vectors.items())))
-        mail = Mail({**remote, **self._packets(vectors)}, like)
-        steps = {
-            node: self._step_arguments(node, own, mail, contexts[node], present.senders)
-            for node, own in vectors.items()
-            if self.adversary.learns(node, self.clock.round)
-            and (present.steppers is None or node in present.steppers)
-        }
-        if len(steps) > 1:
-            share_distances([inbox for _, inbox, _ in steps.values()])
-        return steps
+        return self._prepare(remote)[0]
 
     @np.errstate(all="ignore")
     def vector(self, node: int) -> Vector:
@@ -166,6 +178,30 @@ class Host:
     def _nodes_at_once(self) -> int:
         return max(1, _BYTES_AT_ONCE // max(1, next(iter(self.states.values()))["w"].nbytes))
 
+    @property
+    def _codes(self) -> bool:
+        return bool(self.codec) and not self.on_device
+
+    def _prepare(
+        self, remote: Mapping[int, Packet]
+    ) -> tuple[dict[int, StepArguments], dict[int, Packet]]:
+        """Also return what the nodes have sent."""
+        present = self.participants(self.states, self.clock) if self.participants else _EVERYONE
+        contexts = {node: self._context(node, self.clock) for node in self.states}
+        vectors = {node: self._vector(node, context) for node, context in contexts.items()}
+        like = self._with_history(*next(iter(vectors.items())))
+        sent = self._packets(vectors)
+        mail = Mail({**remote, **sent}, like)
+        steps = {
+            node: self._step_arguments(node, own, mail, contexts[node], present.senders)
+            for node, own in vectors.items()
+            if self.adversary.learns(node, self.clock.round)
+            and (present.steppers is None or node in present.steppers)
+        }
+        if len(steps) > 1:
+            share_distances([inbox for _, inbox, _ in steps.values()])
+        return steps, sent
+
     def _step_arguments(
         self,
         node: int,
@@ -181,7 +217,7 @@ class Host:
         malicious = self._malicious_updates(node, own, mail, links, context)
         inbox = mail.inbox(node, own, links, malicious)
         if self._is_tallied(node):
-            self.tally["bytes_sent"] += own.nbytes * links.listeners
+            self.tally["bytes_sent"] += self._bytes_of(own) * links.listeners
             self.tally["dropped"] += len(inbox.rejected)
             self.tally["missing"] += (
                 len(links.positions) + links.lost - len(inbox) - len(inbox.rejected)
@@ -247,6 +283,11 @@ class Host:
         stepped["w"] = checked_parameters(stepped["w"], state["w"], self.algorithm)
         return stepped
 
+    def _bytes_of(self, vector: Vector) -> int:
+        if self.codec and self.clock != Clock():  # the first goes whole
+            return self.codec.size(math.prod(vector.shape))
+        return int(vector.nbytes)
+
     def _is_tallied(self, node: int) -> bool:
         return self.algorithm.communicates and node not in self.adversary.faulty
 
@@ -259,7 +300,7 @@ class Host:
     def _context(self, node: int, clock: Clock) -> StepContext:
         round, degree = clock.round, len(self.neighbourhoods[node].senders)
         key = self.seed, Purpose.ALGORITHM, node, round, clock.exchange
-        objective = self.objective(node, round)
+        objective = self._early.get((node, round)) or self.objective(node, round)
         return StepContext(
             clock, self.rounds, self.rate(round), objective, self.optimiser, degree, key
         )
@@ -277,10 +318,22 @@ class Host:
     def _packets(self, vectors: Mapping[int, Vector]) -> dict[int, Packet]:
         if not self.algorithm.communicates:
             return {}
-        return {
-            node: self.adversary.packet(node, self._with_history(node, vector), self.clock)
-            for node, vector in vectors.items()
-        }
+        return {node: self._packet(node, vector) for node, vector in vectors.items()}
+
+    def _packet(self, node: int, vector: Vector) -> Packet:
+        packet = self.adversary.packet(node, self._with_history(node, vector), self.clock)
+        if not self.codec or self.on_device:
+            return packet
+        held = download(self.states[node][_HELD])
+        return self.codec.restored(self.codec.compressed(download(packet), held), held)
+
+
+def _held(packet: Packet, like: Vector) -> Vector:
+    """A state's arrays keep their form, so NaN stands for a packet that no code can start from."""
+    like = download(like)
+    if isinstance(packet, np.ndarray) and (packet.shape, packet.dtype) == (like.shape, like.dtype):
+        return packet
+    return np.full_like(like, np.nan)
 
 
 def _downloaded(vectors: Mapping[Key, Vector]) -> dict[Key, Vector]:

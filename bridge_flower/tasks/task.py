@@ -204,11 +204,17 @@ class Batch(Objective):
 
     def precompute_gradient(self, w: Vector) -> Callable[[], None] | None:
         task = self._task
-        if is_tensor(w) or not isinstance(task.model, CompiledModel):
+        if is_tensor(w) or not isinstance(task.model, CompiledModel) or self._is_precomputed(w):
             return None
         total = task.weight_decay * w
         self._precomputed = w, total
         return task.model.gradient_call(w, task.data.train, self._rows, total)
+
+    def _take_gradient_early(self, w: Vector) -> None:
+        self._precomputed = w, self._gradient(w)
+
+    def _is_precomputed(self, w: Vector) -> bool:
+        return bool(self._precomputed and self._precomputed[0] is w)
 
     def _keep_gradient(self, w: Vector) -> None:
         self._kept = self._kept or (w, None)

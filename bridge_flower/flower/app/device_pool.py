@@ -72,7 +72,9 @@ class DevicePool(Overlay):
         if config.overlay == "direct" and (earlier := Attempt.read(self.folder)):
             wait_out(self._grid, earlier, config, self.faults, config.rounds)
         handshake = Handshake(self._grid, ids, self.faults, config.join_timeout)
-        self._router.connect(handshake, config, self._plan.algorithm.min_neighbours)
+        self._router.connect(
+            handshake, config, self._plan.algorithm.min_neighbours, config.compression
+        )
         if direct := self._router.direct:
             direct.attempt(self.run).save(self.folder)
         started, clock = time.perf_counter(), self._ask(None)

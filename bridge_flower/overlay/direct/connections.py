@@ -19,6 +19,7 @@ from bridge_flower.overlay.direct.transport import serve
 from bridge_flower.overlay.direct.wiring import Wiring, run_id
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.overlay.status import PeerStatus
+from bridge_flower.runtime.compression import CODECS
 
 _ROOM_TO_GROW = 128
 """So many more neighbours may join before a peer must restart."""
@@ -52,13 +53,16 @@ class Connections:
         """The roster that the links follow. A newer one refuses callers as soon as it comes."""
         run, policy, changed = run_id(wiring.run), wiring.policy, self.changed
         self._callers = Callers(bool(self.credentials), lambda: self.signed().roster, changed)
+        codec = CODECS[wiring.compression]
         # In step, a neighbour is at most one exchange behind. Out of step, it wants the latest.
-        self.outbox = Outbox(run, 1 if policy.staleness else 2, self._callers, changed)
+        self.outbox = Outbox(run, 1 if policy.staleness else 2, codec, self._callers, changed)
         self.control = Control(
             run, self._callers, self.outbox, self.certs, settings, progress, status, changed
         )
         self.links = Links(
-            OwnEnd(run, wiring.name, policy, vector_bytes, end, settings, self.signed, changed)
+            OwnEnd(
+                run, wiring.name, policy, codec, vector_bytes, end, settings, self.signed, changed
+            )
         )
         self._server: grpc.Server | None = None
 

@@ -20,15 +20,16 @@ from bridge_flower.overlay.direct.transport import Route, call
 from bridge_flower.overlay.direct.wire import (
     OTHER_RUN,
     Answer,
+    Coder,
     bundle_limit,
     read_answer,
     request,
-    unbundle,
 )
 from bridge_flower.overlay.direct.wiring import Neighbour, WaitPolicy
 from bridge_flower.overlay.identity import Credentials, tls_name
 from bridge_flower.overlay.notices import Notices, logger
 from bridge_flower.rules.npy import MalformedError
+from bridge_flower.runtime.compression import Codec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64
@@ -48,6 +49,7 @@ class OwnEnd:
     run: bytes
     name: str
     policy: WaitPolicy
+    codec: Codec | None
     vector_bytes: int
     end: Clock
     settings: Mapping[str, str]
@@ -135,7 +137,9 @@ class Link:
         if self.greeter.problem and self._greeted_at >= self._held_at:
             return self.greeter.problem
         patience = max(self._own.policy.round_grace, _LEAST_SLOW)
-        if slow := self.speed.complaint(self._limit, patience):
+        if slow := self.speed.complaint(
+            len(self.held.payload) if self.held else self._limit, patience
+        ):
             return slow
         if self.problem != UNREACHABLE and (round := self.round_said_since(self._held_at)):
             return f"{_LATE} {round}" if round < self._now.round else SILENT
@@ -194,10 +198,11 @@ class Link:
     def _fetch(self, channel: grpc.Channel) -> None:
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         stream = call(channel, FETCH, iter(requests.get, b""), tls_name(self._own.name))
+        coder = Coder(self._own.codec)
         try:
             while wanted := self._next_wanted():
                 requests.put(request(self._own.run, wanted))
-                self._hold(read_answer(self._own.run, stream, wanted, self._limit))
+                self._hold(read_answer(self._own.run, stream, wanted, self._limit), coder)
         finally:
             requests.put(b"")
             stream.cancel()
@@ -218,9 +223,9 @@ class Link:
                 self._changed.wait()
         return None
 
-    def _hold(self, answer: Answer) -> None:
+    def _hold(self, answer: Answer, coder: Coder) -> None:
         nodes = self.neighbour.senders
-        packets = dict(zip(nodes, unbundle(answer.payload, len(nodes)), strict=True))
+        packets = dict(zip(nodes, coder.packets(answer.payload, len(nodes)), strict=True))
         with self._changed:
             self.speed.answered(answer.clock, len(answer.payload))
             self.held, self._packets, self._idle_for, self.problem = answer, packets, 0, ""

@@ -8,17 +8,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import grpc
 
 from bridge_flower.algorithms.base import Clock
+from bridge_flower.attacks.base import Packet
 from bridge_flower.overlay.direct.callers import Callers
-from bridge_flower.overlay.direct.wire import Buffer, frames, read_request
+from bridge_flower.overlay.direct.wire import Coder, frames, read_request
 from bridge_flower.overlay.identity import tls_name
 from bridge_flower.rules.npy import MalformedError
+from bridge_flower.runtime.compression import Codec
 
 FETCH = "Fetch"
 WAITS_KEPT = 8
 _REPEAT_PAUSE = 0.1
 """Seconds before a neighbour gets a packet again, so that asking cannot exhaust us."""
 
-Payloads = Mapping[str, Sequence[Buffer]]
+Payloads = Mapping[str, Sequence[Packet]]
+"""For each neighbour, the packets of the nodes that it hears."""
 Wait = tuple[int, int, float]
 """The round and exchange of a packet, and the seconds for which a request waited for it."""
 
@@ -27,9 +30,15 @@ class Outbox:
     """Nobody can push a packet to a node. It hands out its own, to those that ask and may."""
 
     def __init__(
-        self, run: bytes, history: int, callers: Callers, changed: threading.Condition
+        self,
+        run: bytes,
+        history: int,
+        codec: Codec | None,
+        callers: Callers,
+        changed: threading.Condition,
     ) -> None:
         self._run, self._history, self._callers, self._changed = run, history, callers, changed
+        self._codec = codec
         self._neighbours: dict[str, str] = {}
         self._packets: dict[Clock, Payloads] = {}
         self._served: dict[str, Clock] = {}
@@ -66,14 +75,14 @@ class Outbox:
         return self._served.get(who, Clock(-1)) >= clock and not self._callers.stream_of(who, FETCH)
 
     def fetch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        neighbours = self._neighbours
+        neighbours, coder = self._neighbours, Coder(self._codec)
         who = self._callers.admit(context, FETCH, neighbours)
         try:
             for request in requests:
                 asked_at = time.monotonic()
                 if (found := self._await(read_request(self._run, request), who, context)) is None:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "it has hung up")
-                clock, payload = found
+                clock, payload = found[0], coder.payload(found[1])
                 if clock <= self._served.get(who, Clock(-1)):
                     time.sleep(_REPEAT_PAUSE)
                 with self._changed:
@@ -87,7 +96,7 @@ class Outbox:
 
     def _await(
         self, wanted: Clock, who: str, context: grpc.ServicerContext
-    ) -> tuple[Clock, Sequence[Buffer]] | None:
+    ) -> tuple[Clock, Sequence[Packet]] | None:
         """Return the packet that is wanted or, if that one is gone, the latest."""
         with self._changed:
             while who in self._neighbours and self._callers.stream_of(who, FETCH) is context:

@@ -11,7 +11,6 @@ from bridge_flower.common import ConfigError
 from bridge_flower.gpu import download
 from bridge_flower.overlay.direct.connections import Connections
 from bridge_flower.overlay.direct.connections import Endpoint as Endpoint
-from bridge_flower.overlay.direct.wire import bundle, encode
 from bridge_flower.overlay.direct.wiring import Wiring
 from bridge_flower.overlay.notices import Notices, logger
 from bridge_flower.overlay.roster import Roster
@@ -95,6 +94,8 @@ class DirectOverlay(Overlay):
         policy, received = self._policy, dict[int, Packet]()
         self._catch_up(host)
         self._offer(host)
+        if isinstance(host, Host) and host.on_device:
+            host.work_ahead()
         timeout = math.inf if policy.lockstep else policy.round_timeout
         self._wait(host, timeout, 0 if policy.staleness else policy.round_grace)
         if policy.round_interval and not host.clock.exchange:
@@ -156,9 +157,9 @@ class DirectOverlay(Overlay):
     def _offer(self, host: HostLike) -> None:
         clock, packets, neighbours = host.clock, host.send(), self._connections.wiring.neighbours
         heard = {node for neighbour in neighbours for node in neighbour.exports}
-        encoded = {node: encode(download(packets[node])) for node in heard & packets.keys()}
+        arrays = {node: download(packets[node]) for node in heard & packets.keys()}
         payloads = {
-            neighbour.name: bundle(encoded.get(node, []) for node in neighbour.exports)
+            neighbour.name: [arrays.get(node) for node in neighbour.exports]
             for neighbour in neighbours
         }
         self.outbox.publish(clock, payloads)

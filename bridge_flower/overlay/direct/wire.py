@@ -12,6 +12,7 @@ from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError
 from bridge_flower.rules.npy import MAX_HEADER, MalformedError, view_npy
+from bridge_flower.runtime.compression import Codec
 
 VERSION = 1
 FRAME = 2**20
@@ -117,6 +118,28 @@ def encode(packet: Packet) -> list[Buffer]:
 def bundle(packets: Iterable[list[Buffer]]) -> list[Buffer]:
     """Join encoded packets, each behind its size."""
     return [piece for p in packets for piece in (_SIZE.pack(sum(map(len, p))), *p)]
+
+
+class Coder:
+    """One end of one stream. Both ends begin with nothing, so a new stream begins whole."""
+
+    def __init__(self, codec: Codec | None) -> None:
+        self._codec, self._held = codec, dict[int, Packet]()
+
+    def payload(self, packets: Sequence[Packet]) -> list[Buffer]:
+        if codec := self._codec:
+            packets = [codec.compressed(p, self._held.get(at)) for at, p in enumerate(packets)]
+            self._restored(packets)
+        return bundle(map(encode, packets))
+
+    def packets(self, payload: memoryview, count: int) -> list[Packet]:
+        return self._restored(unbundle(payload, count))
+
+    def _restored(self, sent: Iterable[Packet]) -> list[Packet]:
+        if not (codec := self._codec):
+            return list(sent)
+        self._held = {at: codec.restored(p, self._held.get(at)) for at, p in enumerate(sent)}
+        return list(self._held.values())
 
 
 def bundle_limit(packets: int, vector_bytes: int) -> int:

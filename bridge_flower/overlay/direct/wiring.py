@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from bridge_flower.common import ConfigError
+from bridge_flower.runtime.compression import NONE
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 
@@ -53,6 +54,7 @@ class Wiring:
     name: str
     neighbours: list[Neighbour]
     policy: WaitPolicy
+    compression: str = NONE
 
 
 def run_id(run: str) -> bytes:
@@ -75,6 +77,7 @@ def wire_up(
     placement: Sequence[Sequence[int]],
     addresses: Sequence[str],
     policy: WaitPolicy,
+    compression: str = NONE,
 ) -> list[Wiring]:
     """Return each host's wiring. A host goes by the name of its first node."""
     names = [str(topology.names[nodes[0]]) for nodes in placement]
@@ -94,6 +97,7 @@ def wire_up(
                 for other, nodes in sorted(others.items())
             ],
             policy,
+            compression,
         )
         for host, others in enumerate(heard)
     ]

@@ -38,6 +38,7 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
     if config.topology == SERVER:
         for key in ("edge_uptime", "message_loss", "max_delay", "faulty_links", "directed"):
             refuse(key, "a star's links are not simulated")
+        refuse("compression", "it is for the links of a graph")
         if not algorithm.communicates or algorithm.exchanges(config.rounds) > 1:
             raise ConfigError(
                 f"{name} cannot run on a server. Choose a graph, or another algorithm."
@@ -73,7 +74,10 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
     if not algorithm.communicates:
         refuse("detect", f"with {name} no node hears another")
     if not algorithm.tolerates_delay:
-        refuse("max_delay", f"what {name} sends differs in kind between exchanges")
+        for key in ("max_delay", "compression"):
+            refuse(key, f"what {name} sends differs in kind between exchanges")
+    if config.max_delay:
+        refuse("compression", "under max-delay, codes would arrive out of order")
     if algorithm.exchanges(config.rounds) > 1:
         refuse("staleness", f"{name} has several exchanges in a round")
     for key in ("when_short", "round_interval") if config.overlay != "direct" else ():
@@ -104,7 +108,7 @@ def idle_keys(
     if config.decay_rounds and config.schedule_for(algorithm) == "constant":
         idle["decay_rounds"] = "a constant schedule"
     if not algorithm.communicates:
-        keys = ["edge_uptime", "message_loss", "max_delay", "faulty_links"]
+        keys = ["edge_uptime", "message_loss", "max_delay", "faulty_links", "compression"]
         idle |= dict.fromkeys(keys, f"algorithm={config.algorithm}")
     for key, cause in idle.items():
         if _changed(config, key):

@@ -20,6 +20,7 @@ from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.algorithms.optimiser import OPTIMISERS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import ConfigError, spelled, suggest
+from bridge_flower.runtime.compression import CODECS, NONE
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.formats import FORMAT, upgraded
 from bridge_flower.runtime.config.schedules import SCHEDULES
@@ -156,6 +157,11 @@ class Config(BaseModel):
         le=100,
         description="The longest delay of a message, in exchanges. Each delay is drawn at random, "
         "from 0 up to this value.",
+    )
+    compression: Annotated[str, _choice(CODECS)] = Field(
+        NONE,
+        description="How a node codes the change in its vector since the last one that it sent: "
+        "`none`, `float16`, `int8` or `int4`.",
     )
     app: Annotated[str, AfterValidator(values.app)] = Field(
         "",

@@ -51,10 +51,10 @@ class AppPlan(Plan):
     @cached_property
     def app(self) -> AppTask:
         """Imported at first use, so that a sweep can list its cells without running it."""
-        nodes = max(self.config.nodes, self.nodes[-1] + 1 if self.node_config else 0)
+        nodes = max(self.config.nodes, self.nodes[-1] + 1 if self.on_device else 0)
         return self.loaded_app or AppTask(self.project, nodes, self.config.seed, self.node_config)
 
-    def on_device(self, node_config: Mapping[str, Any]) -> Self:
+    def with_node_config(self, node_config: Mapping[str, Any]) -> Self:
         """Nodes beyond those of the config take the founders' partitions in turn."""
         [node], founders = self.nodes, self.config.nodes
         usual = {"partition-id": node % founders, "num-partitions": founders}
@@ -200,7 +200,7 @@ class AppPlan(Plan):
         return Participants(steppers=[self.server], senders=sample)
 
     def _clients(self, states: Mapping[int, State]) -> list[int]:
-        if self.node_config:  # a Byzantine device measures its own model
+        if self.on_device:  # a Byzantine device measures its own model
             return list(states)
         return [n for n in states if n != self.server and n not in self.adversary.faulty]
 

@@ -21,6 +21,7 @@ from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import ConfigError, Indices, Vector
 from bridge_flower.gpu import download, open_gpu, upload
+from bridge_flower.runtime.compression import CODECS
 from bridge_flower.runtime.config.formats import identity_of
 from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS, Config
 from bridge_flower.runtime.config.schedules import SCHEDULES
@@ -87,6 +88,7 @@ class Plan:
     """The user's data, where it has settled the config."""
     module: Any = None
     """The `TorchModel` of the user's task, likewise. Copies of the plan share it."""
+    on_device: bool = False
 
     @cached_property
     def task(self) -> Task:
@@ -321,6 +323,8 @@ class Plan:
             open_gpu(config.device),
             self._participants,
             self.attackers_gradient,
+            CODECS[config.compression],
+            self.on_device,
         )
         if snapshot:
             host.restore(snapshot)

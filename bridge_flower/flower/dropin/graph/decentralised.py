@@ -87,6 +87,7 @@ class Decentralised(Strategy):
         round_grace: The seconds that a node waits for its last b neighbours.
         join_timeout: The seconds without enough neighbours after which a node gives up.
         staleness: How many rounds old a neighbour's model may be.
+        compression: `"float16"`, `"int8"` or `"int4"`, to send only a coded change of the model.
         checkpoint_every: The rounds between a device's checkpoints.
         resume: The folder that an earlier run on real devices named in its log. This run follows
             those devices if they still train, and takes their results without training again.
@@ -118,6 +119,7 @@ class Decentralised(Strategy):
     round_grace: float | None = None
     join_timeout: float | None = None
     staleness: int | None = None
+    compression: str | None = None
     checkpoint_every: int | None = None
     resume: str | None = None
 

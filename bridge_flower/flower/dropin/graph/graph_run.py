@@ -179,7 +179,8 @@ class GraphRun:
                 raise ConfigError("resume is for real devices: a simulated node keeps no files.")
             check_same_run(self._folder, earlier.identity, identity)
             wait_out(handshake.grid, earlier, settings.config, handshake.faults, settings.rounds)
-        self.router.connect(handshake, settings.config, self._choice.algorithm.min_neighbours)
+        needed = self._choice.algorithm.min_neighbours
+        self.router.connect(handshake, settings.config, needed, settings.config.compression)
         if real and (hosts := self.router.direct):
             hosts.attempt(self._id, **identity).save(self._folder)
 

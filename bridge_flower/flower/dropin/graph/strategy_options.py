@@ -18,6 +18,7 @@ OVERLAY_OPTIONS = [
     "round_grace",
     "join_timeout",
     "staleness",
+    "compression",
     "checkpoint_every",
     "resume",
 ]
