@@ -17,7 +17,7 @@ from test_placement import SMALL, assert_same, run_on
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct import wire
 from bridge_flower.overlay.direct.transport import call, dial
 from bridge_flower.overlay.fleet.peer import Peer

@@ -17,7 +17,7 @@ from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.protocol import Introduction
 from bridge_flower.flower.records import read_reply, to_records
 from bridge_flower.overlay.authority import write_federation
-from bridge_flower.overlay.device import DeviceRecorder
+from bridge_flower.overlay.device.recorder import DeviceRecorder
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.results.folder import RunFolder
 

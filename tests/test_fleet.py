@@ -21,7 +21,7 @@ from bridge_flower.algorithms.base import Clock
 from bridge_flower.cli import app
 from bridge_flower.overlay.authority import Authority, load_authority
 from bridge_flower.overlay.certs_folder import CertsFolder
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct import wire
 from bridge_flower.overlay.direct.greeter import offer
 from bridge_flower.overlay.direct.overlay import RemovedError, Stopped

@@ -16,7 +16,7 @@ from sklearn.datasets import load_iris
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.overlay.authority import Authority, write_federation
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.overlay import DirectOverlay
 from bridge_flower.overlay.federation_file import read_federation
 from bridge_flower.overlay.fleet.peer import Peer

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 from users_apps import LEGACY, NUMPY, changed
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.overlay.device import DeviceRecorder
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.recorder import DeviceRecorder
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.federation_file import read_federation
 from bridge_flower.overlay.fleet.operator import Fleet
 from bridge_flower.overlay.fleet.peer import Peer

@@ -27,7 +27,7 @@ from bridge_flower.lab.watch.history import MOST_POINTS, History
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
 from bridge_flower.overlay.authority import folder_name, write_federation
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.overlay import DirectOverlay
 from bridge_flower.overlay.federation_file import read_federation
 from bridge_flower.overlay.fleet.operator import Fleet

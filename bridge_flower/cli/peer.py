@@ -36,7 +36,7 @@ def peer(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each handshake that it refuses
     from bridge_flower.cli import display
     from bridge_flower.cli.peer_log import start_peer_log
-    from bridge_flower.overlay.device_settings import DeviceSettings
+    from bridge_flower.overlay.device.settings import DeviceSettings
     from bridge_flower.overlay.fleet.peer import Peer
     from bridge_flower.overlay.notices import logger
 

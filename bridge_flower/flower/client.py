@@ -20,7 +20,7 @@ from bridge_flower.flower.protocol import (
     Payload,
 )
 from bridge_flower.flower.records import read_request, to_records, unpack
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
 from bridge_flower.runtime.results.recorder import Recorder
 

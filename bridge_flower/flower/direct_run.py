@@ -16,7 +16,7 @@ from bridge_flower.flower.follower import Follower
 from bridge_flower.flower.grid import VerifiedGrid, logger
 from bridge_flower.flower.protocol import Failure, FailureCode, Payload
 from bridge_flower.flower.records import read_reply
-from bridge_flower.overlay.device_settings import credentials_from
+from bridge_flower.overlay.device.settings import credentials_from
 from bridge_flower.overlay.direct.wiring import WaitPolicy
 from bridge_flower.runtime.config.keys import Config
 

@@ -14,7 +14,7 @@ from bridge_flower.flower.grid import is_deployment
 from bridge_flower.flower.handshake import Handshake, assign_nodes, statement_to_sign
 from bridge_flower.flower.protocol import DirectSetup, Introduction
 from bridge_flower.overlay.authority import Authority
-from bridge_flower.overlay.device_settings import credentials_from
+from bridge_flower.overlay.device.settings import credentials_from
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.direct.wiring import WaitPolicy, check_all_at_once, wire_up
 from bridge_flower.overlay.identity import Credentials

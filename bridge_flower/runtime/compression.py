@@ -55,14 +55,14 @@ class Codec:
         """Return what the receiver holds next. All but a code of the right size stays as it is."""
         if not (isinstance(sent, np.ndarray) and _is_vector(held)):
             return sent
-        if (sent.dtype, sent.shape) != (np.uint8, (self.size(held.size),)):
+        if sent.dtype != np.uint8 or sent.shape != (self.size(held.size),):
             return sent
         split = _SCALE.itemsize * math.ceil(held.size / BLOCK)
         blocks = _in_blocks(self._unpacked(sent[split:])[: held.size], held.dtype)
         blocks *= sent[:split].view(_SCALE)[:, None]
         return held + blocks.ravel()[: held.size].reshape(held.shape)
 
-    def _packed(self, values: Vector) -> NDArray[np.uint8]:
+    def _packed(self, values: Vector) -> NDArray[Any]:
         if self.bits == 16:
             return values.astype("<f2").view(np.uint8)
         whole = np.rint(values).astype(np.int8).view(np.uint8)

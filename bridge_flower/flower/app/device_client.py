@@ -8,9 +8,9 @@ from safetensors.numpy import load_file
 from bridge_flower.flower.client import direct_overlay, unpack_all
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DeviceReport, RunDevice
-from bridge_flower.overlay.device import DeviceRecorder, warmed_up_host
-from bridge_flower.overlay.device_folder import DeviceFolder
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.folder import DeviceFolder
+from bridge_flower.overlay.device.recorder import DeviceRecorder, warmed_up_host
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.relay import RelayOverlay
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.plan import Plan

@@ -22,7 +22,7 @@ from bridge_flower.flower.protocol import DeviceReport, RunDevice
 from bridge_flower.flower.records import pack
 from bridge_flower.flower.routing import Router
 from bridge_flower.flower.screening import well_formed
-from bridge_flower.overlay.device_settings import check_fit_for_devices
+from bridge_flower.overlay.device.settings import check_fit_for_devices
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.findings import suspects

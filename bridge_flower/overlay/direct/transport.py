@@ -11,7 +11,6 @@ from bridge_flower.common import ConfigError
 from bridge_flower.overlay.direct.addresses import target_of
 from bridge_flower.overlay.direct.wire import FRAME, MAX_REQUEST
 from bridge_flower.overlay.identity import Credentials
-from bridge_flower.overlay.notices import logger as logger
 
 SERVICE = "bridge.Peer"
 Method = Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from bridge_flower.overlay.certs_folder import CertsFolder
-from bridge_flower.overlay.device_settings import certs_folder
+from bridge_flower.overlay.device.settings import certs_folder
 from bridge_flower.overlay.direct.watcher import Watcher
 from bridge_flower.overlay.federation_file import Federation, read_federation
 from bridge_flower.overlay.roster import Members, Roster

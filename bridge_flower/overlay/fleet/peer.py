@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from bridge_flower.common import ConfigError
-from bridge_flower.overlay.continuation import first_form_folder, peer_folder
-from bridge_flower.overlay.device import DeviceRecorder, warmed_up_host
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.continuation import first_form_folder, peer_folder
+from bridge_flower.overlay.device.recorder import DeviceRecorder, warmed_up_host
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.overlay import RemovedError
 from bridge_flower.overlay.federation_file import Federation, read_federation

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 from bridge_flower.algorithms.detector import opinions
-from bridge_flower.overlay.carry_over import neighbours_in
-from bridge_flower.overlay.device import DeviceRecorder
-from bridge_flower.overlay.device_folder import RETRY_SECONDS
-from bridge_flower.overlay.device_settings import DeviceSettings
+from bridge_flower.overlay.device.carry_over import neighbours_in
+from bridge_flower.overlay.device.folder import RETRY_SECONDS
+from bridge_flower.overlay.device.recorder import DeviceRecorder
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.overlay import DirectOverlay
 from bridge_flower.overlay.direct.wiring import Wiring

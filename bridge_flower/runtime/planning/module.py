@@ -22,7 +22,7 @@ def with_tasks_optimiser(config: Config) -> Config:
 
 def make_module(config: Config, data: Dataset) -> Any:
     require("torch", f"task={config.task}")
-    from bridge_flower.tasks.models.torch_model import TorchModel
+    from bridge_flower.tasks.pytorch.model import TorchModel
 
     return TorchModel(find_task(config.task), data, config.seed, config.problem)
 
@@ -56,7 +56,7 @@ def settled_by_module(
 
 
 def _optimiser_keys(config: Config, module: Any) -> dict[str, object]:
-    from bridge_flower.tasks.torch_optimiser import make_optimiser
+    from bridge_flower.tasks.pytorch.optimiser import make_optimiser
 
     if not module.task.optimizer:
         if config.optimizer == FROM_TASK:

@@ -106,7 +106,7 @@ class Plan:
         parts = shards, batch_size, decay, config.seed, config.local_steps
         if not module:
             return Task(data, make_model(config, data), *parts)
-        from bridge_flower.tasks.torch_scoring import ModuleTask
+        from bridge_flower.tasks.pytorch.scoring import ModuleTask
 
         return ModuleTask(data, module, *parts, config.metric)
 
@@ -383,7 +383,7 @@ class Plan:
         if config.optimizer == SGD:
             return Optimiser(*keys)
         if config.optimizer == FROM_TASK:
-            from bridge_flower.tasks.torch_optimiser import TasksOptimiser
+            from bridge_flower.tasks.pytorch.optimiser import TasksOptimiser
 
             model: Any = self.task.model
             return TasksOptimiser(*keys, model=model)

@@ -17,12 +17,12 @@ from bridge_flower.common import (
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.tasks.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
-from bridge_flower.tasks.data.header import folded
 from bridge_flower.tasks.data.partitioners import partition_by
 from bridge_flower.tasks.data.partitions import PARTITIONS, partition
 from bridge_flower.tasks.data.reading import Reading
 from bridge_flower.tasks.data.samples import Dataset
 from bridge_flower.tasks.data.schema import Schema, load_schema
+from bridge_flower.tasks.data.tables.header import folded
 from bridge_flower.tasks.models.base import Model
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.torch_task import find_task
@@ -44,7 +44,7 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
     if config.classes != DEFAULTS.classes:
         raise ConfigError("classes is for the devices' own data files. Leave it out.")
     if config.task and find_task(config.task).data:
-        from bridge_flower.tasks.data.torch_data import load_tasks_data
+        from bridge_flower.tasks.pytorch.data import load_tasks_data
 
         if config.dataset != DEFAULTS.dataset:
             raise ConfigError(f"Task {config.task} has data of its own. Leave dataset out.")

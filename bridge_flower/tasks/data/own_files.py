@@ -16,8 +16,8 @@ from bridge_flower.tasks.data.reading import Reading
 from bridge_flower.tasks.data.samples import Dataset, Samples
 from bridge_flower.tasks.data.scaling import moments, rescaled, scaling_of
 from bridge_flower.tasks.data.schema import Schema
-from bridge_flower.tasks.data.sheets import PARQUET
 from bridge_flower.tasks.data.table_data import Table, read_tables
+from bridge_flower.tasks.data.tables.sheets import PARQUET
 
 ARRAYS, TEXT_TABLES = ".npz", (".csv", ".tsv")
 

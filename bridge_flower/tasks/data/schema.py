@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.tables import read_text
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, MAX_CLASSES, REGRESSION, plain_text
-from bridge_flower.tasks.data.header import folded
 from bridge_flower.tasks.data.scaling import Moments, scaling_of
+from bridge_flower.tasks.data.tables.header import folded
 
 FORMAT = 1
 MAX_BYTES = 600_000

@@ -12,12 +12,12 @@ from bridge_flower.common import ConfigError
 from bridge_flower.tasks.data.aligned import split_files
 from bridge_flower.tasks.data.assembly import MAX_CLASSES, plain_text
 from bridge_flower.tasks.data.curvature import worst_curvature
-from bridge_flower.tasks.data.header import folded
 from bridge_flower.tasks.data.own_files import read_files
 from bridge_flower.tasks.data.reading import ABSENT, Reading
 from bridge_flower.tasks.data.scaling import moments, rescaled
 from bridge_flower.tasks.data.schema import FORMAT, MAX_VALUES, Schema, Statistics
 from bridge_flower.tasks.data.table_data import Table
+from bridge_flower.tasks.data.tables.header import folded
 
 _ALIKE = ("kind", "problem", "header", "standardise", "white", "outputs", "image_size")
 

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask, suggest
 from bridge_flower.tasks.data.assembly import numbered, places_among
-from bridge_flower.tasks.data.columns import Column, has_decimal_comma
-from bridge_flower.tasks.data.header import folded, position
 from bridge_flower.tasks.data.own_data import MAX_BYTES
 from bridge_flower.tasks.data.reading import ABSENT, REFUSE, Reading
 from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.data.schema import MAX_VALUES, Schema
-from bridge_flower.tasks.data.sheets import Sheet, read_sheet
+from bridge_flower.tasks.data.tables.columns import Column, has_decimal_comma
+from bridge_flower.tasks.data.tables.header import folded, position
+from bridge_flower.tasks.data.tables.sheets import Sheet, read_sheet
 
 Layout = dict[str, list[str] | None]
 """The title of each column, with the values of a text, or with None for numbers."""

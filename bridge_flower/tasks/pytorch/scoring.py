@@ -12,19 +12,19 @@ from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
 from bridge_flower.tasks.data.assembly import MULTI_LABEL
 from bridge_flower.tasks.data.samples import Samples
-from bridge_flower.tasks.data.torch_stream import batch_of
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.models.torch_model import READING, Prediction, Statistics, TorchModel
-from bridge_flower.tasks.models.torch_targets import Numbers, OneHot, Positions, Targets
-from bridge_flower.tasks.task import LEAST_R2, Evaluation, Task
-from bridge_flower.tasks.torch_meters import (
+from bridge_flower.tasks.pytorch.meters import (
     MAIN,
     AccuracyMeter,
     MultiLabelMeter,
     R2Meter,
     UsersMetrics,
 )
+from bridge_flower.tasks.pytorch.model import READING, Prediction, Statistics, TorchModel
+from bridge_flower.tasks.pytorch.stream import batch_of
+from bridge_flower.tasks.pytorch.targets import Numbers, OneHot, Positions, Targets
+from bridge_flower.tasks.task import LEAST_R2, Evaluation, Task
 
 CALIBRATION = 256
 """How many of a node's training samples give its normalisation layers their statistics."""

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, users_code
 from bridge_flower.gpu import as_tensor, held_as, is_tensor
 from bridge_flower.tasks.data.samples import Dataset, Samples
-from bridge_flower.tasks.data.torch_batches import TorchBatch, as_array
-from bridge_flower.tasks.data.torch_stream import Streamed, batch_of
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.models.torch_calls import Call, logits_in, loss_in
-from bridge_flower.tasks.models.torch_frozen import frozen_layers, is_norm, with_base
-from bridge_flower.tasks.models.torch_norms import LoneSamples
-from bridge_flower.tasks.models.torch_problem import Trial, outputs_for, targets_of, widened
+from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array
+from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
+from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm, with_base
+from bridge_flower.tasks.pytorch.norms import LoneSamples
+from bridge_flower.tasks.pytorch.problem import Trial, outputs_for, targets_of, widened
+from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
 from bridge_flower.tasks.torch_state import repeatable, repeatable_outside_torch
 from bridge_flower.tasks.torch_task import TorchTask
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask, Vector
 from bridge_flower.tasks.data.reading import ABSENT
-from bridge_flower.tasks.data.sheets import Sheet
+from bridge_flower.tasks.data.tables.sheets import Sheet
 
 _POINT, _COMMA = ".", ","
 _ORNAMENTS = str.maketrans("−", "-", " \u00a0\u202f'’$€£¥%")  # noqa: RUF001

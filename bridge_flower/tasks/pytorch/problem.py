@@ -12,9 +12,9 @@ from torch import Tensor
 from bridge_flower.common import ConfigError
 from bridge_flower.tasks.data.assembly import MULTI_LABEL, REGRESSION
 from bridge_flower.tasks.data.samples import Dataset, Samples
-from bridge_flower.tasks.data.torch_batches import TorchBatch
-from bridge_flower.tasks.data.torch_stream import LabelRange, Streamed
-from bridge_flower.tasks.models.torch_targets import (
+from bridge_flower.tasks.pytorch.batches import TorchBatch
+from bridge_flower.tasks.pytorch.stream import LabelRange, Streamed
+from bridge_flower.tasks.pytorch.targets import (
     Classes,
     MultiLabel,
     Numbers,

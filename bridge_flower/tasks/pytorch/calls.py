@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bridge_flower.tasks.data.torch_batches import LABEL_KEYS, TorchBatch, mapped
+from bridge_flower.tasks.pytorch.batches import LABEL_KEYS, TorchBatch, mapped
 
 
 class Call:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask, suggest
 from bridge_flower.tables import Line, read_table
-from bridge_flower.tasks.data.header import Header, find_header, folded, label_in, position
 from bridge_flower.tasks.data.reading import Reading
+from bridge_flower.tasks.data.tables.header import Header, find_header, folded, label_in, position
 
 MAX_BYTES = 256 * 2**20
 PARQUET = (".parquet", ".pq")
@@ -70,7 +70,9 @@ def read_sheet(path: Path, how: Reading) -> Sheet:
 
 
 def _read_parquet(path: Path, how: Reading) -> Sheet:
-    from bridge_flower.tasks.data.parquet import read_parquet  # only now, since it loads DuckDB
+    from bridge_flower.tasks.data.tables.parquet import (
+        read_parquet,  # only now, since it loads DuckDB
+    )
 
     titles, cells, typed = read_parquet(path, MAX_BYTES)
     if not len(cells):

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Indices, Mask
-from bridge_flower.tasks.data.torch_batches import TorchBatch, leaves
-from bridge_flower.tasks.data.torch_stream import LabelRange, Read, checked_inputs
+from bridge_flower.tasks.pytorch.batches import TorchBatch, leaves
+from bridge_flower.tasks.pytorch.stream import LabelRange, Read, checked_inputs
 
 _SAMPLES_AT_ONCE = 32
 _MOST_LABEL_BYTES = 2**26

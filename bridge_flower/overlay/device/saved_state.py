@@ -8,10 +8,10 @@ from typing import Any
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.overlay.carry_over import carried_over, neighbours_in, started_from
-from bridge_flower.overlay.continuation import device_identity, obstacles
-from bridge_flower.overlay.device_folder import DeviceFolder
-from bridge_flower.overlay.direct.transport import logger
+from bridge_flower.overlay.device.carry_over import carried_over, neighbours_in, started_from
+from bridge_flower.overlay.device.continuation import device_identity, obstacles
+from bridge_flower.overlay.device.folder import DeviceFolder
+from bridge_flower.overlay.notices import logger
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.host import Host

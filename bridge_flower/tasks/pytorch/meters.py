@@ -8,7 +8,7 @@ import torch
 
 from bridge_flower.common import Vector, users_code
 from bridge_flower.tasks.data.samples import Labels
-from bridge_flower.tasks.models.torch_model import Prediction
+from bridge_flower.tasks.pytorch.model import Prediction
 from bridge_flower.tasks.torch_state import repeatable
 
 MAIN = ""

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.overlay.direct.transport import logger
+from bridge_flower.overlay.notices import logger
 from bridge_flower.runtime.results.folder import (
     COLUMNS,
     FORMAT,

@@ -18,15 +18,15 @@ from bridge_flower.common import ConfigError, Indices, users_code
 from bridge_flower.tasks.data.assembly import REGRESSION, assemble, held_out, joined_labels
 from bridge_flower.tasks.data.own_data import MAX_BYTES, TEST, TRAIN, checked_samples
 from bridge_flower.tasks.data.samples import Dataset, Samples
-from bridge_flower.tasks.data.torch_batches import (
+from bridge_flower.tasks.pytorch.batches import (
     TorchBatch,
     as_array,
     collate,
     is_array,
     parsed,
 )
-from bridge_flower.tasks.data.torch_scan import Scan
-from bridge_flower.tasks.data.torch_stream import LabelRange, Streamed
+from bridge_flower.tasks.pytorch.scan import Scan
+from bridge_flower.tasks.pytorch.stream import LabelRange, Streamed
 from bridge_flower.tasks.torch_state import repeatable, repeatable_outside_torch
 from bridge_flower.tasks.torch_task import find_task
 

@@ -14,11 +14,11 @@ import numpy as np
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import StorageError, Vector
 from bridge_flower.gpu import download
-from bridge_flower.overlay.carry_over import carried_over, neighbours_in
-from bridge_flower.overlay.continuation import described, device_identity
-from bridge_flower.overlay.device_folder import DeviceFolder
-from bridge_flower.overlay.direct.transport import logger
-from bridge_flower.overlay.saved_state import check_can_continue, saved_state
+from bridge_flower.overlay.device.carry_over import carried_over, neighbours_in
+from bridge_flower.overlay.device.continuation import described, device_identity
+from bridge_flower.overlay.device.folder import DeviceFolder
+from bridge_flower.overlay.device.saved_state import check_can_continue, saved_state
+from bridge_flower.overlay.notices import logger
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.planning.plan import Plan

@@ -15,7 +15,7 @@ from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Adaptive, State
 from bridge_flower.common import ConfigError, Vector, users_code
 from bridge_flower.gpu import as_tensor, download, held_as, is_tensor
-from bridge_flower.tasks.models.torch_model import STEPPING, TorchModel
+from bridge_flower.tasks.pytorch.model import STEPPING, TorchModel
 from bridge_flower.tasks.task import Batch
 from bridge_flower.tasks.torch_state import repeatable
 

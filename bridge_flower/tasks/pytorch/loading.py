@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.tasks.models.torch_calls import input_dtype
-from bridge_flower.tasks.models.torch_frozen import checksum
+from bridge_flower.tasks.pytorch.calls import input_dtype
+from bridge_flower.tasks.pytorch.frozen import checksum
 
 
 class Rescale(nn.Module):

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.overlay.device_folder import DeviceFolder
-from bridge_flower.overlay.device_settings import DeviceSettings
-from bridge_flower.overlay.direct.transport import logger
+from bridge_flower.overlay.device.folder import DeviceFolder
+from bridge_flower.overlay.device.settings import DeviceSettings
+from bridge_flower.overlay.notices import logger
 from bridge_flower.runtime.config.formats import begun_in_first_form
 from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.runtime.planning.plan import Plan

@@ -1,0 +1,1 @@
+"""A table's file, as a header and columns of cells."""

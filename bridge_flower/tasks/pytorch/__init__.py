@@ -1,0 +1,1 @@
+"""A user's `TorchTask` at work. These modules load torch."""
