@@ -54,6 +54,10 @@ class AppError(ConfigError):
     """The user's app has raised. The first line says where, and its traceback follows."""
 
 
+class ListenError(ConfigError):
+    """A port cannot be opened. That may pass, as when a VPN's address is not yet up."""
+
+
 class StorageError(OSError):
     """A run has ended without all its results on the disk. The message says which are missing."""
 

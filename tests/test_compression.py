@@ -59,6 +59,16 @@ def test_each_value_is_within_half_a_step_of_its_own_block(name, dtype, size):
         assert abs(copy[block] - vector[block]).max() <= most
 
 
+@every_codec
+def test_a_variance_near_zero_never_turns_negative(name):
+    rng = np.random.default_rng(0)
+    held = rng.random(1000, np.float32)
+    variances = np.where(held < 0.9, 1e-9, 3 * held)
+    copy = through(CODECS[name], variances, held)
+    assert copy.min() >= 0
+    assert abs(copy - variances).max() <= 2 * 2 * HALF_A_STEP[name]
+
+
 def test_what_a_code_rounds_away_is_sent_later():
     """A steady drift, far below the step that its loud neighbour sets, is not lost."""
     held = np.zeros(2, np.float32)
@@ -119,7 +129,7 @@ def test_a_stream_begins_whole_and_then_carries_only_codes_even_across_skipped_r
                 [copy] = receiver.packets(payload, 1)
             assert sizes == [4000, 8 * 4 + 500]
             change = vectors[rounds[-1]] - vectors[rounds[-2]]
-            assert abs(copy - vectors[rounds[-1]]).max() < abs(change).max() / 13.9
+            assert abs(copy - vectors[rounds[-1]]).max() < abs(change).max() / 6.99
 
 
 @pytest.mark.parametrize(("algorithm", "attack"), [("bridge-t", "gaussian"), ("robust", "nan")])

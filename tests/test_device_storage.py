@@ -186,6 +186,14 @@ def test_another_edit_starts_anew_loudly_and_going_back_revives_nothing(first, e
     assert files(old.folder.path) == kept
 
 
+def test_a_finished_run_stays_finished_though_a_new_sample_moves_its_rate():
+    write_federation()
+    finished = run()
+    write_data(samples=61)
+    write_federation(learning_rate=0.051)  # as `auto` does with a data set of one's own
+    assert start().folder.path == finished.folder.path
+
+
 def test_a_slip_that_is_undone_before_any_round_loses_nothing():
     write_federation()
     stopped()

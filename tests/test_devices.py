@@ -16,8 +16,9 @@ from bridge_flower.flower import direct_run
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.protocol import Introduction
 from bridge_flower.flower.records import read_reply, to_records
-from bridge_flower.overlay.authority import write_federation
+from bridge_flower.overlay.authority import load_authority, write_federation
 from bridge_flower.overlay.device.recorder import DeviceRecorder
+from bridge_flower.overlay.roster import Roster
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.results.folder import RunFolder
 
@@ -166,6 +167,16 @@ def test_a_supernode_cannot_take_anothers_place_by_its_word(caplog):
     summary = run(devices({2: pose}), **DIRECT | {"round-timeout": 5})
     assert set(summary["reported"]) == set("0134")
     assert "the key does not belong to the certificate" in caplog.text
+
+
+def test_a_revoked_device_gets_no_place(caplog):
+    grid = devices()
+    roster = Roster(version=1, certificates={"4": ""})
+    signed = roster.signed(load_authority(Path("certs/authority")).key)
+    Path("certs/watcher/roster.json").write_bytes(signed)
+    assert run(grid, **DIRECT | {"round-timeout": 1})["status"] == "completed"
+    assert "it shows a node that was removed" in caplog.text
+    assert set(load_file("server/models.safetensors")) == set("0123")
 
 
 def test_a_restarted_device_is_asked_again_and_goes_on_from_its_checkpoint(monkeypatch):

@@ -204,7 +204,72 @@ def test_a_running_peer_takes_up_its_new_certificate_and_address(federation):
         peers.ask("a", Credentials.load(Path("certs/revoked/watcher-2")), "Watch")
 
 
-def test_an_older_or_forged_roster_changes_nothing(federation):
+def test_the_watcher_and_a_node_can_be_rekeyed_again_and_again(federation):
+    peers = federation("abcd")
+    fleet("rotate", "d", "--offline")
+    peers.start("abcd")
+    peers.await_hearing({"a": "bcd"})
+    for _ in range(2):
+        assert "4 of 4 peers" in fleet("rotate", "--watcher")
+    stolen = Credentials.load(Path("certs/revoked/watcher-3"))
+    for method, request in ("Watch", b""), ("Offer", Path("certs/roster.json").read_bytes()):
+        with pytest.raises(grpc.RpcError, match="a certificate that was replaced"):
+            peers.ask("a", stolen, method, request)
+
+    fleet("rotate", "d", "--offline")
+    shutil.copytree("certs/node-d", "d", dirs_exist_ok=True)
+    wait_for(lambda: [said.roster for said in peers.status().values()] == [4] * 4, 60)
+    peers.await_hearing({"a": "bcd", "d": "abc"})
+
+
+def test_a_removed_node_brings_the_roster_that_admits_it_again(federation):
+    peers = federation("abcde")
+    fleet("remove", "e", "--offline")
+    shutil.copy("certs/roster.json", "certs/node-a")
+    peers.start("abcd")
+    wait_for(lambda: [said.roster for said in peers.status().values()] == [1] * 4, 60)
+    fleet("add", "e", peers.addresses["e"], "--offline")
+    peers.start("e")
+    peers.await_hearing({"a": "bcde", "e": "abcd"})
+
+
+def test_a_node_that_was_edited_out_of_the_file_can_still_be_revoked(federation):
+    federation("abcde").write("abcd")
+    fleet("remove", "e", "--offline")
+    assert Fleet.open(Path("f.toml"), "certs").roster.has_removed("e")
+    assert "no node 'e'" in fleet("remove", "e", "--offline", code=2)
+
+
+def test_a_wrong_clock_keeps_a_new_certificate_out_but_not_a_roster(
+    federation, monkeypatch, caplog
+):
+    federation("abcd")
+    monkeypatch.setattr("bridge_flower.overlay.certs_folder._LOOK_EVERY", 0)
+    folder = CertsFolder(Path(shutil.copytree("certs/node-a", "a")))
+    fleet("rotate", "a", "--offline")
+    shutil.copytree("certs/node-a", "a", dirs_exist_ok=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("bridge_flower.overlay.identity.time_problem", lambda _: "clock is behind")
+        folder.refresh()
+    assert "clock is behind" in caplog.text
+    assert folder.roster.objection_to(folder.credentials.names)
+    folder.refresh()
+    assert not folder.roster.objection_to(folder.credentials.names)
+
+
+def test_a_newcomer_with_too_few_neighbours_to_trim_takes_no_liars_model(federation):
+    keys = {"algorithm": "ios", "byzantine": "b", "attack": "uniform", "attack_scale": 1e6}
+    peers = federation("abc", when_short="continue", join_timeout=1, round_timeout=0.2, **keys)
+    peers.start("ab")
+    peers.await_round(15)
+    peers.start("c")
+    wait_for(lambda: len(peers.rows["c"]) > 2, 60)
+    assert peers.rows["c"][1].round > 15
+    assert peers.rows["c"][1].loss < 100
+
+
+def test_an_older_or_forged_roster_changes_nothing(federation, monkeypatch):
+    monkeypatch.setattr("bridge_flower.overlay.direct.control._PAUSE_AFTER_BAD_ROSTER", 0)
     peers = federation("abcde")
     fleet("add", "f", peers.addresses["f"], "--offline")
     older = Path("certs/roster.json").read_bytes()
@@ -220,7 +285,11 @@ def test_an_older_or_forged_roster_changes_nothing(federation):
     ) as insider:
         assert offer(insider, "", older, 30) == 2
         for data in (json.dumps(edited).encode(), foreign, b"[" * 50_000):
-            with pytest.raises(grpc.RpcError, match="refused a roster"):
+            with pytest.raises(grpc.RpcError, match="refused a roster: it is"):
+                offer(insider, "", data, 30)
+        monkeypatch.setattr("bridge_flower.overlay.direct.control._PAUSE_AFTER_BAD_ROSTER", 600)
+        for data, words in (foreign, "not signed"), (older, "so soon after a bad one"):
+            with pytest.raises(grpc.RpcError, match=words):
                 offer(insider, "", data, 30)
     assert sorted(peers.status()["a"].neighbours) == list("bcde")
 

@@ -192,13 +192,14 @@ def test_a_name_that_does_not_resolve_is_named(network, names):
     ("address", "expected"),
     [
         ("me.local:7000", "[::]:7000"),
+        ("debian:7000", "[::]:7000"),
         ("unknown.local:7000", "[::]:7000"),
         ("localhost:7000", "localhost:7000"),
         ("127.0.1.1:7000", "127.0.1.1:7000"),
     ],
 )
 def test_a_devices_own_name_does_not_bind_it_to_loopback(names, address, expected):
-    names["me.local"] = "127.0.1.1"
+    names["me.local"] = names["debian"] = "127.0.1.1"
     assert where_to_listen(address) == expected
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import stat
 import tomllib
 from pathlib import Path
@@ -220,3 +221,14 @@ def test_a_peer_takes_each_gradient_once_and_before_it_waits_for_its_neighbours(
     monkeypatch.setattr(DirectOverlay, "_wait", lambda *_: events.append("wait"))
     peer.run()
     assert events == ["gradient", "wait"] * 4  # a trial step and the join come first
+
+
+def test_a_port_that_cannot_be_opened_is_a_failure_that_a_restart_may_mend():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        Path("f.toml").write_text(
+            'algorithm = "dgd"\nedges = [["a", "b"]]\n'
+            f'[addresses]\na = "{address}"\nb = "127.0.0.1:1"\n'
+        )
+        done = command("peer", "f.toml", "--insecure", "--node", "a")
+    assert (done.returncode, "Cannot listen on" in done.stderr) == (1, True)

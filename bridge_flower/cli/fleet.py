@@ -68,7 +68,9 @@ def remove(federation: File, node: Node, certs: Certs = _CERTS, offline: Offline
             "Give them more with `fleet link` or `fleet add` first. To lock a stolen device out "
             "meanwhile, use `fleet rotate`."
         )
-        members = changes.remove(known.members, node)
+        if not draft.is_certified(node):  # it may have been taken out of the file already
+            changes.require(known.members, node)
+        members = known.members.without({node})
         _warn(changes.check(members, known.federation.plan, mend))
         draft.revoke(node)
         draft.sign(members)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from bridge_flower.cli.exits import FAILED, end_as, plain_errors, stop
-from bridge_flower.common import AppError
+from bridge_flower.common import AppError, ListenError
 
 
 def _text(metavar: str, help: str) -> object:
@@ -48,7 +48,7 @@ def peer(
         try:
             with display.progress(member.plan, "Waiting for neighbours") as watch:
                 summary = member.run(watch, stay, metrics).summary
-        except AppError as error:  # no bad input: the app has loaded, so a restart may mend it
+        except (AppError, ListenError) as error:  # a restart may mend these
             stop(f"Error: {error}", FAILED)
         display.summarise(member.plan, summary, member.folder.path)
     end_as(summary)

@@ -14,7 +14,8 @@ from bridge_flower.flower.grid import is_deployment
 from bridge_flower.flower.handshake import Handshake, assign_nodes, statement_to_sign
 from bridge_flower.flower.protocol import DirectSetup, Introduction
 from bridge_flower.overlay.authority import Authority
-from bridge_flower.overlay.device.settings import credentials_from
+from bridge_flower.overlay.certs_folder import CertsFolder
+from bridge_flower.overlay.device.settings import certs_folder
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.direct.wiring import WaitPolicy, check_all_at_once, wire_up
 from bridge_flower.overlay.identity import Credentials
@@ -61,8 +62,9 @@ def set_up_direct(
         watcher: Credentials | None = authority.watcher()
         node_ids, addresses = _simulated_hosts(handshake, config), free_addresses(len(names))
     else:
-        watcher = credentials_from(config.certs, config.insecure, node=False)
-        node_ids, addresses = _devices(handshake, names, watcher)
+        certs = certs_folder(config.certs, config.insecure, node=False)
+        watcher = certs.credentials if certs else None
+        node_ids, addresses = _devices(handshake, names, certs)
     policy = WaitPolicy.of(config, handshake.faults, bool(authority), needed)
     run = secrets.token_hex(8)  # so that a stop meant for an earlier attempt cannot end this one
     setups = [
@@ -95,7 +97,7 @@ def _simulated_hosts(handshake: Handshake, config: Config) -> list[int]:
 
 
 def _devices(
-    handshake: Handshake, names: list[str], watcher: Credentials | None
+    handshake: Handshake, names: list[str], watcher: CertsFolder | None
 ) -> tuple[list[int], list[str]]:
     """Put each device at the node that its certificate names, and learn its address."""
     challenge = secrets.token_hex(16)
@@ -106,7 +108,10 @@ def _devices(
             raise MalformedError("of it and the run, one has certs and the other is insecure")
         if watcher:
             statement = statement_to_sign(challenge, id, reply.address)
-            name = watcher.holder_of(reply.certificate, reply.signature, statement)
+            name = watcher.credentials.holder_of(reply.certificate, reply.signature, statement)
+            shown = replace(watcher.credentials, certificate=reply.certificate)
+            if objection := watcher.roster.objection_to(shown.names):
+                raise MalformedError(f"it shows {objection}")
             if name not in names:
                 raise MalformedError(f"its certificate is for node {name}, which the graph lacks")
             if place not in (None, names.index(name)):

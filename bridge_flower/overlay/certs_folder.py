@@ -80,6 +80,9 @@ class CertsFolder:
                 self._reload()
             except ConfigError as error:  # the copy may still be under way
                 self._notices.warn(str(error))
+            except ConnectionError as error:  # the clock may yet be set right
+                self._stamps = []
+                self._notices.warn(str(error), "clock")
         with self._lock:
             self._keep()
         if now > self._warned_at + _DAY:
@@ -90,13 +93,14 @@ class CertsFolder:
                 logger.warning(warning)
 
     def _reload(self) -> None:
-        loaded, held = Credentials.load(self.path), self.credentials
+        held = self.credentials
+        self._take(read_roster(self.path / NAME, held.authority))
+        loaded = Credentials.load(self.path)
         if (loaded.authority, loaded.node) != (held.authority, held.node):
             raise ConfigError(f"{self.path} is now another holder's folder. Restart to use it.")
         if loaded != held:
             logger.info("Took up the new certificate in %s.", self.path)
             self.credentials = loaded
-        self._take(read_roster(self.path / NAME, loaded.authority))
 
     def _take(self, signed: SignedRoster) -> None:
         with self._lock:

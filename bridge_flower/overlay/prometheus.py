@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, ListenError
 from bridge_flower.overlay.direct.addresses import split
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.status import PeerStatus
@@ -32,7 +32,7 @@ def serving_metrics(address: str, status: Callable[[], PeerStatus]) -> Iterator[
         server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "It is not a host name"
-        raise ConfigError(
+        raise ListenError(
             f"Cannot serve metrics on port {port} of {host} ({reason}). Choose another --metrics."
         ) from None
     try:

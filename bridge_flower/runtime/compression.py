@@ -47,8 +47,14 @@ class Codec:
             return packet
         blocks /= np.where(scales, scales, np.inf)[:, None]
         # A scale near the least float32 is rounded so coarsely that a value may pass the top.
-        values = self._packed(np.clip(blocks, -self.top, self.top, out=blocks).ravel())
-        return np.concatenate([scales.view(np.uint8), values])[: self.size(packet.size)]
+        np.clip(blocks, -self.top, self.top, out=blocks)
+        values = blocks.astype("<f2") if self.bits == 16 else np.rint(blocks)
+        # A running variance near 0 must not come out negative, so such a value is rounded up.
+        crossed = np.flatnonzero((packet >= 0) & (_added(held, values, scales) < 0))
+        low = (values := values.ravel())[crossed]
+        values[crossed] = np.minimum(np.nextafter(low, 2) if self.bits == 16 else low + 1, self.top)
+        code = np.concatenate([scales.view(np.uint8), self._packed(values)])
+        return code[: self.size(packet.size)]
 
     @np.errstate(all="ignore")
     def restored(self, sent: Packet, held: Packet) -> Packet:
@@ -58,14 +64,13 @@ class Codec:
         if sent.dtype != np.uint8 or sent.shape != (self.size(held.size),):
             return sent
         split = _SCALE.itemsize * math.ceil(held.size / BLOCK)
-        blocks = _in_blocks(self._unpacked(sent[split:])[: held.size], held.dtype)
-        blocks *= sent[:split].view(_SCALE)[:, None]
-        return held + blocks.ravel()[: held.size].reshape(held.shape)
+        values = _in_blocks(self._unpacked(sent[split:])[: held.size])
+        return _added(held, values, sent[:split].view(_SCALE))
 
     def _packed(self, values: Vector) -> NDArray[Any]:
         if self.bits == 16:
-            return values.astype("<f2").view(np.uint8)
-        whole = np.rint(values).astype(np.int8).view(np.uint8)
+            return values.view(np.uint8)
+        whole = values.astype(np.int8).view(np.uint8)
         return whole if self.bits == 8 else whole[::2] << 4 | whole[1::2] & 15
 
     def _unpacked(self, data: NDArray[Any]) -> NDArray[Any]:
@@ -82,8 +87,14 @@ def _is_vector(packet: Packet) -> TypeGuard[Vector]:
     return isinstance(packet, np.ndarray) and packet.dtype in (np.float32, np.float64)
 
 
-def _in_blocks(values: NDArray[Any], dtype: Any = None) -> Vector:
+def _added(held: Vector, blocks: NDArray[Any], scales: Vector) -> Vector:
+    change = np.multiply(blocks, scales[:, None], dtype=held.dtype)
+    total: Vector = held + change.ravel()[: held.size].reshape(held.shape)
+    return total
+
+
+def _in_blocks(values: NDArray[Any]) -> Vector:
     """Return a copy with a row for each block, and zeros after the last value."""
-    blocks = np.zeros((math.ceil(values.size / BLOCK), BLOCK), dtype or values.dtype)
+    blocks = np.zeros((math.ceil(values.size / BLOCK), BLOCK), values.dtype)
     blocks.ravel()[: values.size] = values.ravel()
     return blocks

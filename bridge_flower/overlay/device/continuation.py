@@ -42,9 +42,12 @@ def obstacles(stored: Identity, plan: Plan, summary: Mapping[str, Any]) -> list[
     has_more = plan.config.rounds > summary.get("rounds", 0)
     ended = status == "diverged" or (status == "completed" and not has_more)
     free = MEMBERSHIP_KEYS if ended else MEMBERSHIP_KEYS | TUNING_KEYS
+    changed = differing_keys(stored, wanted) if stored else []
+    if MEMBERSHIP_KEYS.intersection(changed):  # `auto` follows the samples
+        free |= {"learning-rate"}
     if "init-model" not in wanted:  # it has done its work, and may be taken out of the file
         free |= {"init-model"}
-    return [key for key in differing_keys(stored, wanted) if key not in free] if stored else []
+    return [key for key in changed if key not in free]
 
 
 def described(keys: Iterable[str], stored: Identity, wanted: Identity) -> str:

@@ -25,13 +25,14 @@ def where_to_listen(address: str) -> str:
     """Return where a node listens if it is told only the address at which others reach it.
 
     A host name means every interface, unless it leads to an address of this machine that others
-    can reach. Debian, for one, gives a machine's own name the loopback address 127.0.1.1.
+    can reach. Debian, for one, gives a machine's own name the loopback address 127.0.1.1. A
+    `.local` name always means every interface, since DHCP may move it.
     """
     host, port = split(address)
-    if host.lower().rstrip(".").rpartition(".")[2] == "localhost" or _is_ip(host):
+    if (domain := host.lower().rstrip(".").rpartition(".")[2]) == "localhost" or _is_ip(host):
         return address
     try:
-        own = [ip for ip in _look_up(host) if _is_reachable_here(ip)]
+        own = [ip for ip in _look_up(host) if domain != "local" and _is_reachable_here(ip)]
     except OSError:
         own = []
     return f"{own[0]}:{port}" if len(own) == 1 and ":" not in own[0] else f"[::]:{port}"

@@ -23,16 +23,26 @@ class Callers:
         self._notices = Notices()
 
     def admit(
-        self, context: grpc.ServicerContext, method: str, allowed: Container[str] | None = None
+        self,
+        context: grpc.ServicerContext,
+        method: str,
+        allowed: Container[str] | None = None,
+        on_trial: bool = False,
     ) -> str:
-        """Return who is calling. By default, any holder whose certificate is not revoked may."""
+        """Return who is calling. By default, any holder whose certificate is not revoked may.
+
+        With `on_trial`, so may one whose key a roster that is newer than ours could name. Such a
+        caller goes by that key, so that a thief cannot end the rightful holder's stream.
+        """
         names = caller(context, self._secure)
-        key = names[0], method
+        on_trial = on_trial and len(names) > 1
+        key = who, _ = names[-1 if on_trial else 0], method
         with self._changed:  # so that a roster cannot arrive between the check and the entry
-            objection = self._roster().objection_to(names)
+            objection = "" if on_trial else self._roster().objection_to(names)
             if not objection and allowed is not None and names[0] not in allowed:
                 objection = "a caller that is not a neighbour in the graph"
-            if objection or names[0] == WATCHER:  # several operators may watch at once
+            is_watcher = names[0] == WATCHER and not self._roster().objection_to(names)
+            if objection or is_watcher:  # several operators may watch at once
                 earlier = None
             else:
                 earlier, self._streams[key] = self._streams.get(key), (context, names)
@@ -50,7 +60,10 @@ class Callers:
 
         if not context.add_callback(forget):
             forget()
-        return names[0]
+        return who
+
+    def objection_to(self, context: grpc.ServicerContext) -> str:
+        return self._roster().objection_to(caller(context, self._secure))
 
     def stream_of(self, who: str, method: str) -> grpc.ServicerContext | None:
         return self._streams.get((who, method), (None,))[0]

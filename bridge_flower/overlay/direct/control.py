@@ -69,6 +69,7 @@ class Control:
         self._run, self._callers, self._outbox, self._certs = run, callers, outbox, certs
         self._settings, self._progress, self._status = dict(settings), progress, status
         self._changed = changed
+        self._barred_until: dict[str, float] = {}
         self.stop_asked = False
 
     @property
@@ -88,15 +89,22 @@ class Control:
         yield greeting.model_dump_json().encode()
 
     def _offer(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        """Take a roster from any holder: a newcomer may bring the one that admits it."""
-        self._callers.admit(context, OFFER)
+        """Take a roster from any holder, who may bring the one that names its certificate."""
+        callers = self._callers
+        who = callers.admit(context, OFFER, on_trial=True)
         if not self._certs:
-            self._callers.refuse(context, "a roster, which needs certificates")
-        try:
-            self._certs.accept(joined(requests, roster.MAX_BYTES))
-        except MalformedError as error:
-            time.sleep(_PAUSE_AFTER_BAD_ROSTER)
-            self._callers.refuse(context, f"a roster: {error}")
+            callers.refuse(context, "a roster, which needs certificates")
+        problem = "a roster, so soon after a bad one"
+        if time.monotonic() >= self._barred_until.get(who, 0):
+            try:
+                self._certs.accept(joined(requests, roster.MAX_BYTES))
+                problem = ""
+            except MalformedError as error:
+                problem = f"a roster: {error}"
+            if problem or callers.objection_to(context):
+                self._barred_until[who] = time.monotonic() + _PAUSE_AFTER_BAD_ROSTER
+        if problem := callers.objection_to(context) or problem:
+            callers.refuse(context, problem)
         yield str(self._certs.roster.version).encode()
 
     def _watch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:

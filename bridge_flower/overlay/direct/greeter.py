@@ -38,6 +38,10 @@ def offer(channel: grpc.Channel, own: str, roster: bytes, timeout: float) -> int
         stream.cancel()
 
 
+def _is_refusal(error: grpc.RpcError) -> bool:
+    return bool(error.code() == grpc.StatusCode.PERMISSION_DENIED)
+
+
 class Greeter:
     """A thread that greets one neighbour: each second while `troubled()`, and otherwise seldom."""
 
@@ -54,7 +58,7 @@ class Greeter:
         self._route, self._own, self._name = route, own, name
         self._signed, self._troubled, self._greeted = signed, troubled, greeted
         self._woken, self._closed = threading.Event(), False
-        self._last_failure = ""
+        self._last_failure, self._refused_under = "", 0
         self.problem = ""
         """Why the last greeting failed."""
         self.roster = 0
@@ -87,7 +91,7 @@ class Greeter:
     def _greet(self, signed: SignedRoster) -> Greeting | None:
         try:
             channel = self._route.channel()
-            greeting = greet(channel, self._own, _TIMEOUT)
+            greeting = self._introduce(channel, signed)
             if greeting and greeting.roster < signed.roster.version:
                 offer(channel, self._own, signed.data, _ROSTER_TIMEOUT)
         except (grpc.RpcError, OSError) as error:
@@ -95,6 +99,20 @@ class Greeter:
             return None
         self.problem = self._last_failure = ""
         return greeting
+
+    def _introduce(self, channel: grpc.Channel, signed: SignedRoster) -> Greeting | None:
+        """A neighbour may refuse us only because it lacks the roster that names our certificate."""
+        try:
+            return greet(channel, self._own, _TIMEOUT)
+        except grpc.RpcError as error:
+            if not _is_refusal(error) or self._refused_under >= signed.roster.version:
+                raise
+        try:
+            offer(channel, self._own, signed.data, _ROSTER_TIMEOUT)
+        except grpc.RpcError as error:
+            self._refused_under = signed.roster.version * _is_refusal(error)
+            raise
+        return greet(channel, self._own, _TIMEOUT)
 
     def _note(self, error: grpc.RpcError | OSError) -> None:
         if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.UNIMPLEMENTED:

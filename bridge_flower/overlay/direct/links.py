@@ -91,7 +91,8 @@ class Links:
 
     @property
     def say_we_were_removed(self) -> bool:
-        said = sum(link.problem == f"it refused {REMOVED}" for link in self)
+        """A greeter hears that only after it has offered our roster, which may admit us again."""
+        said = sum(link.greeter.problem == f"it refused {REMOVED}" for link in self)
         return said > self._policy.faults
 
     def describe_unheard(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from bridge_flower.algorithms.base import Clock
+from bridge_flower.algorithms.baselines import Dgd
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError
 from bridge_flower.gpu import download
@@ -182,7 +183,7 @@ class DirectOverlay(Overlay):
         if not (outdated and isinstance(host, Host)):
             host.clock = Clock(target)
             return
-        b = min(self._policy.faults, (len(links.senders) - 1) // 2)
+        b = 0 if isinstance(host.algorithm, Dgd) else self._policy.faults
 
         def models() -> dict[int, Packet]:
             since = max(1, frontier - _CLOSING_ROUNDS)

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ListenError
 from bridge_flower.overlay.direct.addresses import target_of
 from bridge_flower.overlay.direct.wire import FRAME, MAX_REQUEST
 from bridge_flower.overlay.identity import Credentials
@@ -135,7 +135,7 @@ def serve(
             )
             server.add_secure_port(address, tls)
     except RuntimeError:
-        raise ConfigError(
+        raise ListenError(
             f"Cannot listen on {address}. Free its port, or if that is not an address of this "
             "machine, set listen to one that is, such as 0.0.0.0:PORT."
         ) from None

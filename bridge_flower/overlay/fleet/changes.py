@@ -38,11 +38,6 @@ def move(members: Members, name: str, address: str) -> Members:
     )
 
 
-def remove(members: Members, name: str) -> Members:
-    require(members, name)
-    return members.without({name})
-
-
 def link(members: Members, plan: Plan, sender: str, receiver: str, wanted: bool) -> Members:
     """Add an edge or take it away: in both directions, unless the graph is directed."""
     require(members, sender)

@@ -32,6 +32,10 @@ class Draft:
         else:
             self._informed.append(folder_name(node))
 
+    def is_certified(self, node: str) -> bool:
+        """Say whether a node has a certificate that is not revoked, even if it is no member."""
+        return bool(self._certificates.get(node, (self._folder / folder_name(node)).exists()))
+
     def replace(self, node: str, days: int) -> None:
         issued = self._issued[folder_name(node)] = self._authority.node(node, days, named_key=True)
         self._certificates[node] = issued.names[1]

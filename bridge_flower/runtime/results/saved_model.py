@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, Vector, parse_json
 from bridge_flower.runtime.planning.init_model import in_node_order
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import MODELS, write_whole
@@ -76,10 +76,10 @@ def load_model(
     if (folder / MODULE).exists():
         with _opened(folder / MODULE) as file:
             layout, scaling = (
-                json.loads(file.metadata().get("layout", "null")),
+                parse_json(file.metadata().get("layout", "null")),
                 _under(file, "scaling"),
             )
-            untrained, base = _under(file, "shared"), json.loads(file.metadata().get("base", "{}"))
+            untrained, base = _under(file, "shared"), parse_json(file.metadata().get("base", "{}"))
             untrained |= {k: v for k, v in _under(file, f"node/{node}").items() if k in untrained}
     if layout and all(key.isdecimal() for key in layout):
         layout, untrained = by_position(module, layout), by_position(module, untrained)
