@@ -125,6 +125,7 @@ def test_an_app_that_raises_later_leaves_its_model_and_asks_for_a_restart():
     write(app=app, ports=free_ports(4), when_short="continue", join_timeout=1, round_timeout=1)
     done = command("peer", "f.toml", "--insecure", "--node", "2")
     assert (done.returncode, "at node 2 in round 3" in done.stderr) == (1, True), done.stderr
+    assert done.stderr.count("is starting on") == 1
     [folder] = Path("runs").iterdir()
     assert json.loads((folder / "summary.json").read_text())["model_round"] == 2
     assert load_file(folder / "models.safetensors")["2"].any()

@@ -17,6 +17,7 @@ def start_peer_log(logger: logging.Logger) -> None:
         sys.stderr.stamps = not _HANDLER.stamps
     logger.addHandler(_HANDLER)
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # an app loads Flower, whose own handler would repeat each line
 
 
 class _Stream:
