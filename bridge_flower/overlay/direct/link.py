@@ -136,10 +136,7 @@ class Link:
             return self.problem
         if self.greeter.problem and self._greeted_at >= self._held_at:
             return self.greeter.problem
-        patience = max(self._own.policy.round_grace, _LEAST_SLOW)
-        if slow := self.speed.complaint(
-            len(self.held.payload) if self.held else self._limit, patience
-        ):
+        if slow := self._slower_than(self._own.policy.round_grace):
             return slow
         if self.problem != UNREACHABLE and (round := self.round_said_since(self._held_at)):
             return f"{_LATE} {round}" if round < self._now.round else SILENT
@@ -169,6 +166,10 @@ class Link:
             self._changed.notify_all()
         self.greeter.close()
         self.route.close()
+
+    def _slower_than(self, seconds: float) -> str:
+        size = len(self.held.payload) if self.held else self._limit
+        return self.speed.complaint(size, max(seconds, _LEAST_SLOW))
 
     def _keep_fetching(self) -> None:
         pause = _FIRST_PAUSE
@@ -250,6 +251,9 @@ class Link:
             self.greeting, self._greeted_at = greeting, asked_at
             self._changed.notify_all()
             reason = "" if self.fresh or (self.heard and not self.problem) else self.reason
+            # A greeting queues behind the model, so it may come only when that has just arrived.
+            if not reason and (slow := self._slower_than(self._own.policy.round_timeout)):
+                self._notices.warn(f"Node {self.neighbour.name} is late: {slow}.", "slow")
         starting = time.monotonic() < self._made_at + _TIME_TO_START
         if not reason and self._reported:
             self._reported = False
