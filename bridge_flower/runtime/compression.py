@@ -51,7 +51,8 @@ class Codec:
         values = blocks.astype("<f2") if self.bits == 16 else np.rint(blocks)
         # A running variance near 0 must not come out negative, so such a value is rounded up.
         crossed = np.flatnonzero((packet >= 0) & (_added(held, values, scales) < 0))
-        low = (values := values.ravel())[crossed]
+        values = values.ravel()
+        low = values[crossed]
         values[crossed] = np.minimum(np.nextafter(low, 2) if self.bits == 16 else low + 1, self.top)
         code = np.concatenate([scales.view(np.uint8), self._packed(values)])
         return code[: self.size(packet.size)]

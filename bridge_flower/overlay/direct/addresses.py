@@ -29,10 +29,13 @@ def where_to_listen(address: str) -> str:
     `.local` name always means every interface, since DHCP may move it.
     """
     host, port = split(address)
-    if (domain := host.lower().rstrip(".").rpartition(".")[2]) == "localhost" or _is_ip(host):
+    domain = host.lower().rstrip(".").rpartition(".")[2]
+    if domain == "localhost" or _is_ip(host):
         return address
+    if domain == "local":
+        return f"[::]:{port}"
     try:
-        own = [ip for ip in _look_up(host) if domain != "local" and _is_reachable_here(ip)]
+        own = [ip for ip in _look_up(host) if _is_reachable_here(ip)]
     except OSError:
         own = []
     return f"{own[0]}:{port}" if len(own) == 1 and ":" not in own[0] else f"[::]:{port}"

@@ -27,21 +27,23 @@ class Callers:
         context: grpc.ServicerContext,
         method: str,
         allowed: Container[str] | None = None,
-        on_trial: bool = False,
+        provisional: bool = False,
     ) -> str:
         """Return who is calling. By default, any holder whose certificate is not revoked may.
 
-        With `on_trial`, so may one whose key a roster that is newer than ours could name. Such a
+        With `provisional`, so may one whose key a roster that is newer than ours could name. Such a
         caller goes by that key, so that a thief cannot end the rightful holder's stream.
         """
         names = caller(context, self._secure)
-        on_trial = on_trial and len(names) > 1
-        key = who, _ = names[-1 if on_trial else 0], method
+        provisional = provisional and len(names) > 1
+        who = names[-1] if provisional else names[0]
+        key = who, method
         with self._changed:  # so that a roster cannot arrive between the check and the entry
-            objection = "" if on_trial else self._roster().objection_to(names)
+            revoked = self._roster().objection_to(names)
+            objection = "" if provisional else revoked
             if not objection and allowed is not None and names[0] not in allowed:
                 objection = "a caller that is not a neighbour in the graph"
-            is_watcher = names[0] == WATCHER and not self._roster().objection_to(names)
+            is_watcher = names[0] == WATCHER and not revoked
             if objection or is_watcher:  # several operators may watch at once
                 earlier = None
             else:

@@ -91,19 +91,19 @@ class Control:
     def _offer(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """Take a roster from any holder, who may bring the one that names its certificate."""
         callers = self._callers
-        who = callers.admit(context, OFFER, on_trial=True)
+        who = callers.admit(context, OFFER, provisional=True)
         if not self._certs:
             callers.refuse(context, "a roster, which needs certificates")
-        problem = "a roster, so soon after a bad one"
-        if time.monotonic() >= self._barred_until.get(who, 0):
-            try:
-                self._certs.accept(joined(requests, roster.MAX_BYTES))
-                problem = ""
-            except MalformedError as error:
-                problem = f"a roster: {error}"
-            if problem or callers.objection_to(context):
-                self._barred_until[who] = time.monotonic() + _PAUSE_AFTER_BAD_ROSTER
-        if problem := callers.objection_to(context) or problem:
+        if time.monotonic() < self._barred_until.get(who, 0):
+            too_soon = "a roster, so soon after a bad one"
+            callers.refuse(context, callers.objection_to(context) or too_soon)
+        malformed = ""
+        try:
+            self._certs.accept(joined(requests, roster.MAX_BYTES))
+        except MalformedError as error:
+            malformed = f"a roster: {error}"
+        if problem := callers.objection_to(context) or malformed:
+            self._barred_until[who] = time.monotonic() + _PAUSE_AFTER_BAD_ROSTER
             callers.refuse(context, problem)
         yield str(self._certs.roster.version).encode()
 

@@ -58,7 +58,8 @@ class Greeter:
         self._route, self._own, self._name = route, own, name
         self._signed, self._troubled, self._greeted = signed, troubled, greeted
         self._woken, self._closed = threading.Event(), False
-        self._last_failure, self._refused_under = "", 0
+        self._last_failure = ""
+        self._refused_under = 0  # the version of the last roster that did not get us admitted
         self.problem = ""
         """Why the last greeting failed."""
         self.roster = 0
@@ -110,7 +111,8 @@ class Greeter:
         try:
             offer(channel, self._own, signed.data, _ROSTER_TIMEOUT)
         except grpc.RpcError as error:
-            self._refused_under = signed.roster.version * _is_refusal(error)
+            if _is_refusal(error):
+                self._refused_under = signed.roster.version
             raise
         return greet(channel, self._own, _TIMEOUT)
 
