@@ -128,8 +128,11 @@ def test_a_stream_begins_whole_and_then_carries_only_codes_even_across_skipped_r
                 sizes.append(len(payload) - 8 - 128)  # its own size, and the header of an .npy
                 [copy] = receiver.packets(payload, 1)
             assert sizes == [4000, 8 * 4 + 500]
-            change = vectors[rounds[-1]] - vectors[rounds[-2]]
-            assert abs(copy - vectors[rounds[-1]]).max() < abs(change).max() / 6.99
+            vector = vectors[rounds[-1]]
+            error, change = abs(copy - vector), abs(vector - vectors[rounds[-2]]).max()
+            may_be_rounded_up = (vector >= 0) & (vector < change / 13.9)
+            assert error[~may_be_rounded_up].max() < change / 13.9
+            assert error.max() < change / 6.99
 
 
 @pytest.mark.parametrize(("algorithm", "attack"), [("bridge-t", "gaussian"), ("robust", "nan")])

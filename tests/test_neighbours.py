@@ -294,5 +294,6 @@ def test_a_link_that_is_too_slow_is_named_with_its_speed():
     run = f"{sys.executable} -c 'import test_neighbours as t; t.over_a_slow_link()'"
     line = ["unshare", "--map-root-user", "--net", "sh", "-c", f"{shape} && {run}"]
     done = subprocess.run(line, cwd=Path(__file__).parent, capture_output=True, text=True)
-    assert re.search(r"Node 1 is .*: its link is too slow for the model: 40\d.\d kB", done.stderr)
+    said = r"Node 1 is (not heard|late): its link is too slow for the model: 40\d\.\d kB"
+    assert re.search(said, done.stderr)
     assert 1e6 / 8 / 4 < json.loads(done.stdout)["bytes_per_second"] < 1.05e6 / 8
