@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from bridge_flower.algorithms.inbox import Inbox
-from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.objective import Objective, precompute_gradients_at
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser, State
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.gpu import typed_as
@@ -262,6 +262,14 @@ class Gossip(Algorithm):
         return turn.descend(
             state, checked_parameters(self.combine(state["w"], inbox, turn), state["w"], self)
         )
+
+    def _precompute(self, steps: Sequence[StepArguments]) -> None:
+        precompute_gradients(steps)
+
+
+def precompute_gradients(steps: Sequence[StepArguments]) -> None:
+    """Take each node's gradient at its own parameters."""
+    precompute_gradients_at([(turn.objective, state["w"]) for state, _, turn in steps])
 
 
 def checked_parameters(result: Vector, w: Vector, algorithm: Algorithm) -> Vector:

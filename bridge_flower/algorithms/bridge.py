@@ -1,12 +1,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
+from bridge_flower.algorithms.base import (
+    Algorithm,
+    StepArguments,
+    StepContext,
+    precompute_gradients,
+)
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
 from bridge_flower.rules import Bulyan, Rule
 from bridge_flower.rules.base import usable_b
-from bridge_flower.rules.threads import run_in_threads
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,3 @@ def precompute_screening(rule: Rule, steps: Sequence[StepArguments]) -> None:
             cases.append((inbox.own, inbox.neighbours, b))
     for inbox, [y] in zip(inboxes, rule._screen_all(cases), strict=True):
         inbox._keep(rule, y)
-
-
-def precompute_gradients(steps: Sequence[StepArguments]) -> None:
-    """Take each node's gradient at its own parameters, on every core, where its model allows."""
-    offered = [turn.objective.precompute_gradient(state["w"]) for state, _, turn in steps]
-    calls = [call for call in offered if call]
-    state, _, turn = steps[0]
-    list(run_in_threads(calls, len(calls) * len(state["w"]) * turn.objective.samples))

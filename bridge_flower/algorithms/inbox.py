@@ -38,6 +38,8 @@ class Inbox:
     starved: bool = False
     _precomputed: tuple[Rule, Vector] | None = field(default=None, init=False, repr=False)
     """A rule and its result on this inbox, kept from `_keep` until the next call of `screen`."""
+    _combined: dict[str, Vector] | None = field(default=None, init=False, repr=False)
+    """What `StepFirst.combine` made of this inbox, where it was called ahead of the step."""
 
     def __len__(self) -> int:
         return len(self.seats)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bridge_flower.common import Vector
+from bridge_flower.rules.threads import run_in_threads
 
 
 class Objective(ABC):
@@ -42,6 +43,13 @@ class Objective(ABC):
     def _take_gradient_early(self, w: Vector) -> None:  # noqa: B027
         """Do the work of the next `gradient(w)` now. It changes only the speed."""
 
+    def _batches_at(self, w: Vector) -> bool:
+        """Say whether `_take_gradients_together` may gain time for vectors like this one."""
+        return False
+
+    def _take_gradients_together(self, cases: Sequence[tuple["Objective", Vector]]) -> None:  # noqa: B027
+        """Do `_take_gradient_early` for several nodes' objectives, each with its vector."""
+
     def ahead(self, w: Vector) -> Callable[[], None] | None:
         """Another name for `precompute_gradient`."""
         return self.precompute_gradient(w)
@@ -69,3 +77,12 @@ class Objective(ABC):
         for k in range(len(w)):
             w[k] = y[k] - rate * self.gradient(w)[k]
         return w
+
+
+def precompute_gradients_at(cases: Sequence[tuple[Objective, Vector]]) -> None:
+    """Take some nodes' gradients in one pass, or on every core, where their model allows."""
+    first, w = cases[0]
+    if first._batches_at(w):
+        first._take_gradients_together(cases)
+    elif calls := [call for each, at in cases if (call := each.precompute_gradient(at))]:
+        list(run_in_threads(calls, len(calls) * len(w) * first.samples))

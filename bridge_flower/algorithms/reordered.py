@@ -55,6 +55,7 @@ class Reordered(StepFirst):
     def _precompute(self, steps: Sequence[StepArguments]) -> None:
         if isinstance(self.rule, Rule):
             precompute_screening(self.rule, steps)
+        super()._precompute(steps)
 
 
 def can_be_reordered(kind: type) -> bool:

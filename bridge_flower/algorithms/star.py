@@ -1,13 +1,14 @@
 """Federated learning with a server, which is a node that has no data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from bridge_flower.algorithms.base import Algorithm, StepContext
+from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
 from bridge_flower.algorithms.baselines import Dgd
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.algorithms.consensus import step_without_training
 from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.objective import precompute_gradients_at
 from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.algorithms.robust_v1 import RobustV1Gossip
@@ -73,6 +74,11 @@ class Star(Algorithm):
             for row, client in enumerate(inbox.positions.tolist())
         }
         return changes | self.strategy(state, turn.clock.round, models)
+
+    def _precompute(self, steps: Sequence[StepArguments]) -> None:
+        clients = [(inbox, turn) for _, inbox, turn in steps if turn.clock.exchange == TO_CLIENTS]
+        if cases := [(turn.objective, inbox.neighbours[0][0]) for inbox, turn in clients if inbox]:
+            precompute_gradients_at(cases)
 
     def _before_step(self, state: State, turn: StepContext) -> State:
         return {}  # the server takes none

@@ -1,9 +1,11 @@
 """The other order of a round: a node steps, and then aggregates what everyone has stepped to."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
-from bridge_flower.algorithms.base import Algorithm, StepContext, checked_parameters
+from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext, checked_parameters
 from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.objective import precompute_gradients_at
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
 from bridge_flower.common import Vector
 from bridge_flower.gpu import typed_as, zeros_like
@@ -48,7 +50,7 @@ class StepFirst(Algorithm):
         return state["w"] + state["step"]
 
     def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        combined = self.combine(state, inbox, turn)
+        combined = inbox._combined or self.combine(state, inbox, turn)
         y = checked_parameters(combined["w"], state["w"], self)
         if not turn.optimiser.trains:
             return combined | {"w": y, "step": zeros_like(y)}
@@ -65,6 +67,19 @@ class StepFirst(Algorithm):
             for part in statistics:
                 smoothed["step"][part] = step[part]
         return trained | smoothed | {"w": y}
+
+    def _precompute(self, steps: Sequence[StepArguments]) -> None:
+        """Each gradient is taken at an aggregate, so a batch of them needs all those first."""
+        first, _, context = steps[0]
+        if len(steps) == 1 or not context.objective._batches_at(first["w"]):
+            return
+        cases = []
+        for state, inbox, turn in steps:
+            combined = self.combine(state, inbox, turn)
+            y = checked_parameters(combined["w"], state["w"], self)
+            inbox._combined = combined | {"w": y}
+            cases.append((turn.objective, y))
+        precompute_gradients_at(cases)
 
     def _boosted(self, state: State, turn: StepContext, boost: float) -> State:
         return {"step": (1 + boost) * state["step"]}

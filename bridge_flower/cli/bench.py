@@ -22,6 +22,7 @@ class Suite(StrEnum):
     SIZES = "sizes"
     REPLIES = "replies"
     HOST = "host"
+    GRADIENTS = "gradients"
     HOSTS = "hosts"
     SCALE = "scale"
     OVERLAYS = "overlays"
@@ -42,7 +43,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timings to take the median of.")] = 3,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="For each rival or host.")] = 1,
     data_dir: Annotated[
-        Path | None, typer.Option(help="Holds MNIST, for host, hosts, scale and gpu-round.")
+        Path | None, typer.Option(help="Holds MNIST, for the suites that train on it.")
     ] = None,
     app: Annotated[Path | None, typer.Option(help="The Flower app, for app.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -57,6 +58,8 @@ def bench(
 
     host: the parts of a round, and a round beside a loop of torch and Flower.
 
+    gradients: a round of a small torch module, batched and node by node, and the CNN's gradients.
+
     hosts: a run under Flower beside one in process, and two hosts beside one. Ten minutes.
 
     scale: 10,000 nodes beside 1,000. It takes some minutes, and 5 GB.
@@ -69,7 +72,7 @@ def bench(
 
     gpu-round: a round of the CNN on a GPU, beside one on the CPU. About a minute.
     """
-    from bridge_flower.lab.bench import gpu, host, overlays, replies, rules, runs, timing
+    from bridge_flower.lab.bench import gpu, gradients, host, overlays, replies, rules, runs, timing
     from bridge_flower.lab.bench.app import NODES, bench_app
 
     size = f"{neighbours} neighbours of {parameters:,} float32 parameters, b={b}"
@@ -82,6 +85,7 @@ def bench(
             replies.bench_replies(neighbours, b, repeats),
         ),
         Suite.HOST: ("A round of 50 nodes on MNIST", host.bench_host(mnist, repeats)),
+        Suite.GRADIENTS: ("50 nodes on MNIST", gradients.bench_gradients(mnist, repeats)),
         Suite.HOSTS: ("Runs of 50 nodes on MNIST", runs.bench_hosts(mnist, repeats)),
         Suite.SCALE: ("Nodes of degree 20 on MNIST", runs.bench_scale(mnist)),
         Suite.OVERLAYS: (

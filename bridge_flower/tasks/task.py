@@ -204,7 +204,7 @@ class Batch(Objective):
 
     def precompute_gradient(self, w: Vector) -> Callable[[], None] | None:
         task = self._task
-        if is_tensor(w) or not isinstance(task.model, CompiledModel) or self._is_precomputed(w):
+        if is_tensor(w) or not isinstance(task.model, CompiledModel) or self._has_gradient(w):
             return None
         total = task.weight_decay * w
         self._precomputed = w, total
@@ -213,8 +213,9 @@ class Batch(Objective):
     def _take_gradient_early(self, w: Vector) -> None:
         self._precomputed = w, self._gradient(w)
 
-    def _is_precomputed(self, w: Vector) -> bool:
-        return bool(self._precomputed and self._precomputed[0] is w)
+    def _has_gradient(self, w: Vector) -> bool:
+        known = self._precomputed or self._kept
+        return known is not None and known[0] is w and known[1] is not None
 
     def _keep_gradient(self, w: Vector) -> None:
         self._kept = self._kept or (w, None)

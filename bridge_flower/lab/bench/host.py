@@ -8,8 +8,9 @@ from typing import Any, cast
 import torch
 from flwr.server.strategy.aggregate import aggregate_trimmed_avg
 
-from bridge_flower.algorithms.base import StepArguments
-from bridge_flower.algorithms.bridge import Bridge, precompute_gradients, precompute_screening
+from bridge_flower.algorithms.base import StepArguments, precompute_gradients
+from bridge_flower.algorithms.bridge import Bridge, precompute_screening
+from bridge_flower.algorithms.robust import AXES_ROUNDS, EARLY_ROUNDS
 from bridge_flower.common import Vector
 from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
 from bridge_flower.runtime.config.keys import make_config
@@ -28,6 +29,19 @@ def bench_host(data: dict[str, Any], repeats: int) -> Contests:
     models = [plan.task.initial() for _ in plan.nodes]
     rivals = {OURS: partial(host.step, {}), "torch and Flower": partial(_loop, plan, models)}
     yield "A bridge-t round", race(rivals, 5 * repeats)
+    for model in ("linear", "mlp", "cnn"):
+        yield f"A round of the {model} model", _beside_robust(data | {"model": model})
+
+
+def _beside_robust(keys: dict[str, Any]) -> dict[str, Cost]:
+    """Return means over later rounds, of which `robust` finds its axes in one."""
+    plans = {n: make_plan(make_config(keys, {"algorithm": n})) for n in ("bridge-t", "robust")}
+    hosts = {name: plan.host(plan.nodes) for name, plan in plans.items()}
+    turns = [
+        {name: timed(partial(host.step, {})) for name, host in hosts.items()}
+        for _ in range(EARLY_ROUNDS + AXES_ROUNDS)
+    ]
+    return {n: Cost(statistics.mean(turn[n] for turn in turns[EARLY_ROUNDS:])) for n in hosts}
 
 
 def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:

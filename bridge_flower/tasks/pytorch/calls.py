@@ -23,7 +23,7 @@ class Call:
         self._required = [p.name for p in named if p.default is p.empty]
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
 
-    def __call__(self, module: nn.Module, batch: TorchBatch, device: torch.device) -> Any:
+    def __call__(self, module: Callable[..., Any], batch: TorchBatch, device: torch.device) -> Any:
         place = self._placer(device)
         arguments, label_name = mapped(batch.inputs, place), self.label_name(batch)
         keywords = {label_name: place(batch.labels)} if label_name else {}

@@ -1,6 +1,6 @@
 """A user's torch module, over a flat vector of its trainable parameters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -83,11 +83,26 @@ class TorchModel:
     def add_gradient(
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
-        batch = batch_of(samples, rows, self.seed_of(draw, READING))
+        batch = self.training_batch(samples, rows, draw)
         with self._running(w, self.seed_of(draw, FORWARD)), torch.enable_grad():
-            loss = self._predict(self._training(), batch).loss
+            loss = self.loss_of(self._training(), batch)
             grads = torch.autograd.grad(loss, [*self.trained.values()], materialize_grads=True)
         total += held_as(_flat([grad.to_dense() for grad in grads]), total)
+
+    def training_batch(self, samples: Samples, rows: Indices, draw: Draw) -> TorchBatch:
+        seed = self.seed_of(draw, READING) if isinstance(samples, Streamed) else 0
+        return batch_of(samples, rows, seed)
+
+    def loss_of(self, forward: Callable[..., Any], batch: TorchBatch) -> Tensor:
+        """`forward` is the module, or stands for it."""
+        return self._predict(forward, batch).loss
+
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        """Make the module ready, on the CPU, for a caller that brings its own parameters."""
+        with self._running(self._initial, self._seed), torch.enable_grad():
+            self._training()
+            yield
 
     def predict(self, w: Vector, statistics: Statistics, batch: TorchBatch) -> Prediction:
         running = self._running(w, self._seed, statistics)
@@ -175,7 +190,7 @@ class TorchModel:
     def _saw_labels(self, batch: TorchBatch) -> bool:
         return batch.labels is None or bool(self._call.label_name(batch))
 
-    def _predict(self, module: nn.Module, batch: TorchBatch) -> Prediction:
+    def _predict(self, module: Callable[..., Any], batch: TorchBatch) -> Prediction:
         output = self._call(module, batch, self._device)
         logits = logits_in(output)
         labels = self._labels(batch, logits)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
+from bridge_flower.gpu import is_tensor
 from bridge_flower.tasks.data.assembly import MULTI_LABEL
 from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import Draw
+from bridge_flower.tasks.pytorch.batching import Batcher, Job
 from bridge_flower.tasks.pytorch.meters import (
     MAIN,
     AccuracyMeter,
@@ -24,7 +27,7 @@ from bridge_flower.tasks.pytorch.meters import (
 from bridge_flower.tasks.pytorch.model import READING, Prediction, Statistics, TorchModel
 from bridge_flower.tasks.pytorch.stream import batch_of
 from bridge_flower.tasks.pytorch.targets import Numbers, OneHot, Positions, Targets
-from bridge_flower.tasks.task import LEAST_R2, Evaluation, Task
+from bridge_flower.tasks.task import LEAST_R2, Batch, Evaluation, Task
 
 CALIBRATION = 256
 """How many of a node's training samples give its normalisation layers their statistics."""
@@ -36,6 +39,13 @@ _NUMBERS_AT_ONCE, _MOST_AT_ONCE = 2**16, 512
 class ModuleTask(Task):
     model: Any
     """A `TorchModel`."""
+
+    def objective(self, node: int, round: int) -> "ModuleBatch":
+        return ModuleBatch(self, node, round * self.steps)
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.model)
 
     def statistics(self, w: Vector, node: int) -> Statistics:
         """Measure them on a node's own samples. A server takes the median of its clients'."""
@@ -96,6 +106,21 @@ class ModuleTask(Task):
     def _accuracy(self, scores: dict[str, float]) -> float:
         value = scores[self.metric.removeprefix("-")] * (-1 if self.metric[:1] == "-" else 1)
         return max(value, LEAST_R2) if math.isfinite(value) else LEAST_R2
+
+
+class ModuleBatch(Batch):
+    _task: ModuleTask
+
+    def _batches_at(self, w: Vector) -> bool:
+        return not is_tensor(w) and self._task.batcher.applies
+
+    def _take_gradients_together(self, cases: Sequence[tuple[Any, Vector]]) -> None:
+        jobs = []
+        for batch, w in cases:
+            if not batch._has_gradient(w):
+                batch._precomputed = w, (total := batch._task.weight_decay * w)
+                jobs.append(Job(w, batch._task.data.train, batch._rows, total, batch.draw))
+        self._task.batcher.add_gradients(jobs)
 
 
 class _Scoresheet:

@@ -1,0 +1,141 @@
+"""The gradients of many nodes from one pass through a user's module, where that is faster."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bridge_flower.common import Indices, Vector
+from bridge_flower.tasks.data.samples import Samples
+from bridge_flower.tasks.models.base import Draw
+from bridge_flower.tasks.pytorch.batches import TorchBatch
+from bridge_flower.tasks.pytorch.model import FORWARD, TorchModel
+from bridge_flower.tasks.pytorch.stacked import NodeOperations
+
+MOST_NODES, MOST_PARAMETERS = 64, 2**20
+SLOW_SECONDS = 0.005
+"""A slower gradient spends little of its time in Python, and its activations may be large."""
+
+
+class Job(NamedTuple):
+    """The arguments of one `TorchModel.add_gradient`."""
+
+    w: Vector
+    samples: Samples
+    rows: Indices
+    total: Vector
+    draw: Draw
+
+
+class Batcher:
+    """Tries each size of group once, beside the plain gradients.
+
+    It goes on only if the bits are the same and the time is less. So the choice changes no result.
+    """
+
+    def __init__(self, model: TorchModel) -> None:
+        self._model, self._tried = model, dict[tuple[int, int], bool]()
+        small = sum(p.numel() for p in model.module.parameters()) <= MOST_PARAMETERS
+        self.applies = small and model.takes_arrays
+
+    def add_gradients(self, jobs: Sequence[Job]) -> None:
+        alike = defaultdict(list)
+        for job in jobs:
+            alike[len(job.rows)].append(job)
+        for samples, members in alike.items():
+            for start in range(0, len(members), MOST_NODES):
+                group = members[start : start + MOST_NODES]
+                if len(group) == 1 or not self._add_together(group, (len(group), samples)):
+                    _add_plainly(self._model, group)
+
+    def _add_together(self, group: Sequence[Job], size: tuple[int, int]) -> bool:
+        try:
+            if self.applies and size not in self._tried:
+                self._tried[size] = self._is_better(group)
+            if chosen := self.applies and self._tried[size]:
+                add_together(self._model, group)
+        except Exception:  # `vmap` refuses much. A fault of the user's shows in the plain pass.
+            self.applies = chosen = False
+        return chosen
+
+    def _is_better(self, group: Sequence[Job]) -> bool:
+        # A layer that starts at zero would give equal bits in any order.
+        noise = np.random.default_rng(0).standard_normal(len(group[0].w), np.float32) / 100
+        plain, together = (
+            [job._replace(w=job.w + noise, total=np.zeros_like(job.w)) for job in group]
+            for _ in range(2)
+        )
+        first = plain[0]._replace(total=np.zeros_like(noise))
+        if min(_timed(_add_plainly, self._model, [first]) for _ in range(2)) > SLOW_SECONDS:
+            return False
+        seconds = _timed(_add_plainly, self._model, plain)
+        add_together(self._model, together)
+        pairs = zip(plain, together, strict=True)
+        same = all(np.array_equal(one.total, other.total) for one, other in pairs)
+        return same and any(_timed(add_together, self._model, together) < seconds for _ in range(2))
+
+
+def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
+    """Add each job's gradient to its total. If this raises, no total has changed."""
+    batches = [model.training_batch(job.samples, job.rows, job.draw) for job in jobs]
+    x = _stacked([batch.array for batch in batches])
+    y = _stacked([batch.labels for batch in batches])
+    seeds = [partial(model.seed_of, job.draw, FORWARD) for job in jobs]
+
+    def loss(tensors: dict[str, Tensor], x: Tensor, y: Any) -> Tensor:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(model.module, tensors, args, kwargs)
+
+        batch: TorchBatch = replace(batches[0], inputs=(x,), labels=y)
+        with NodeOperations(x, seeds):
+            return model.loss_of(forward, batch)
+
+    with model.in_training():
+        drawn = _draws_outside_torch()
+        trained = _parameters(model, [job.w for job in jobs])
+        buffers = {n: torch.stack([b] * len(jobs)) for n, b in model.module.named_buffers()}
+        losses = torch.func.vmap(loss)(trained | buffers, x, y)
+        if drawn != _draws_outside_torch():
+            raise RuntimeError("the module draws from a generator that the nodes would share")
+        grads = torch.autograd.grad(losses.sum(), [*trained.values()], materialize_grads=True)
+    parts, start = [grad.reshape(len(jobs), -1).float().numpy() for grad in grads], 0
+    for part in parts:
+        place = slice(start, start := start + part.shape[1])
+        for job, row in zip(jobs, part, strict=True):
+            job.total[place] += row
+
+
+def _parameters(model: TorchModel, ws: Sequence[Vector]) -> dict[str, Tensor]:
+    stacked, start = {}, 0
+    for name, parameter in model.trained.items():
+        place = slice(start, start := start + parameter.numel())
+        rows = _stacked([w[place] for w in ws]).view(len(ws), *parameter.shape)
+        stacked[name] = rows.to(parameter.dtype).requires_grad_()
+    return stacked
+
+
+def _stacked(arrays: Sequence[Any]) -> Tensor:
+    return torch.from_numpy(np.stack(arrays))
+
+
+def _draws_outside_torch() -> tuple[Any, ...]:
+    _, key, *place = np.random.get_state()
+    return random.getstate(), bytes(key), *place  # type: ignore[arg-type]
+
+
+def _add_plainly(model: TorchModel, jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        model.add_gradient(*job)
+
+
+def _timed(add: Callable[[TorchModel, Sequence[Job]], None], *arguments: Any) -> float:
+    started = time.thread_time()
+    add(*arguments)
+    return time.thread_time() - started

@@ -1,0 +1,128 @@
+"""Torch's operations under `vmap`, made to give each node the very bits that it would get alone.
+
+`vmap` by itself sums in other orders, and draws one stream of random numbers for all. Here only
+linear layers, the usual loss and operations that cannot round are done for all the nodes at once.
+Any other is called once for each node, with that node's random generator.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from bridge_flower.tasks.pytorch.batches import leaves, mapped
+
+_EXACT = frozenset(
+    {"__get__", "__len__", "dim", "numel", "size", "is_floating_point"}
+    | {"contiguous", "flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"}
+    | {"cpu", "detach", "float", "long", "to", "add_", "relu", "relu_"}
+)
+_LEAST_PRODUCT = 400
+"""With fewer multiplications, `bmm` leaves BLAS for a loop of its own, which rounds differently."""
+
+
+class NodeOperations(TorchFunctionMode):
+    """Enter it inside `vmap`. `like` is any tensor that is mapped over."""
+
+    def __init__(self, like: Tensor, seeds: Sequence[Callable[[], int]]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._like, self._seeds, self._generators = like, seeds, dict[int, Tensor]()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.__name__ in _EXACT or _is_plain_loss(func, args, kwargs) or _is_idle(func, args):
+            return func(*args, **kwargs)
+        if func is functional.linear and not kwargs and _is_worth_stacking(*args):
+            return _unmapped(_linear, self._like, args)
+        return _unmapped(
+            lambda *stacked: self._for_each_node(func, *stacked), self._like, (args, kwargs)
+        )
+
+    def _for_each_node(self, func: Any, args: Any, kwargs: Any) -> Any:
+        rows = {id(t): t.unbind() for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
+        generator, results = torch.default_generator, []
+        for node, seed in enumerate(self._seeds):
+            if node in self._generators:
+                generator.set_state(self._generators[node])
+            else:
+                generator.manual_seed(seed())
+            own, named = mapped(
+                (args, kwargs), lambda t, n=node: rows[id(t)][n] if id(t) in rows else t
+            )
+            results.append(func(*own, **named))
+            self._generators[node] = generator.get_state()
+        if isinstance(results[0], tuple):
+            return tuple(map(torch.stack, zip(*results, strict=True)))
+        return torch.stack(results)
+
+
+def _is_plain_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    return (
+        func is functional.cross_entropy
+        and args[0].ndim == 2
+        and not args[1].is_floating_point()
+        and kwargs["weight"] is None
+        and not kwargs["label_smoothing"]
+    )
+
+
+def _is_idle(func: Any, args: Any) -> bool:
+    return func is Tensor.mean and not args[0].ndim
+
+
+def _is_worth_stacking(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    return x.ndim == weight.ndim == 2 and len(x) * weight.numel() >= _LEAST_PRODUCT
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+
+
+class _Linear(torch.autograd.Function):
+    """Autograd's own gradient for `baddbmm` is the weight's transpose, which is slow to copy."""
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return x @ weight.mT if bias is None else torch.baddbmm(bias[:, None], x, weight.mT)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> Any:
+        (x, weight), [slope] = ctx.saved_tensors, slopes
+        parts = lambda: slope @ weight, lambda: slope.mT @ x, lambda: slope.sum(dim=1)
+        return tuple(
+            p() if asked else None for p, asked in zip(parts, ctx.needs_input_grad, strict=False)
+        )
+
+
+def _unmapped(call: Callable[..., Any], like: Tensor, arguments: Any) -> Any:
+    """Call a function outside `vmap`, where each tensor has a first axis for the nodes."""
+    return _Unmapped.apply(call, like, arguments)  # type: ignore[no-untyped-call]
+
+
+class _Unmapped(torch.autograd.Function):
+    """Only its rule for `vmap` runs, and autograd records what that does."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+        (call, _, arguments), axes = args, iter(leaves(in_dims[2]))
+
+        def stacked(value: Any) -> Any:
+            axis = next(axes)
+            if axis is None and isinstance(value, Tensor):
+                return value.expand(info.batch_size, *value.shape)
+            return value if axis is None else value.movedim(axis, 0)
+
+        return call(*mapped(arguments, stacked)), 0

@@ -1,0 +1,204 @@
+"""A host takes many nodes' gradients in one pass through a user's module, and no bit changes."""
+
+import random
+from collections import Counter
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from own_tasks import jitter, normal, rows_of
+from torch import nn
+from torch.nn import functional
+
+from bridge_flower import TorchTask, simulate
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.make import make_plan
+from bridge_flower.tasks.pytorch import batching
+from bridge_flower.tasks.pytorch.batching import Batcher, Job, add_together
+
+KEYS = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 0, "batch-size": 16, "rounds": 3}
+
+
+def points():
+    x = normal(260, 4)
+    y = x[:, :3].argmax(1)
+    return (x[:200], y[:200]), (x[200:], y[200:])
+
+
+def around(*layers, **keys):
+    """Return a task whose module has these layers between two linear ones."""
+    keys = {"data": points} | keys
+    return TorchTask(
+        lambda: nn.Sequential(nn.Linear(4, 24), *deepcopy(layers), nn.Linear(24, 3)), **keys
+    )
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = nn.Linear(24, 24, bias=False), nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        y = self.gain * self.inner(x.view(x.size(0), -1))
+        y += x
+        return y
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(24, 24)
+
+    def forward(self, x):
+        return self.cell(x, self.cell(x))
+
+
+relu = around(nn.ReLU(inplace=True))
+dropout = around(nn.Dropout(0.3), nn.GELU(), nn.Dropout(0.5))
+norms = around(nn.BatchNorm1d(24), nn.Tanh(), nn.LayerNorm(24))
+noise = around(Apply(lambda x: x + torch.randn(x.shape)))
+residual = around(Residual())
+recurrent = around(Recurrent())
+convolution = around(nn.Unflatten(1, (2, 12)), nn.Conv1d(2, 4, 1), nn.MaxPool1d(2), nn.Flatten())
+frozen = around(nn.Linear(24, 24).requires_grad_(False), nn.ReLU())
+weighted = around(loss=nn.CrossEntropyLoss(torch.tensor([1.0, 0.3, 2.0]), label_smoothing=0.1))
+augmented = around(nn.ReLU(), data=rows_of(points, jitter))
+branching = around(Apply(lambda x: x if x.sum() > 0 else -x))
+python_draws = around(Apply(lambda x: x * random.choice([1, 2])))
+numpy_draws = around(Apply(lambda x: x * np.random.choice([1.0, 2.0]).item()))
+
+
+def jobs_of(name, sizes=(16,) * 5):
+    task = make_plan(make_config(KEYS, {"task": f"test_batching:{name}"})).task
+    rng, w = np.random.default_rng(0), task.initial()
+    jobs = [
+        Job(
+            w + rng.standard_normal(len(w), np.float32) / 10,
+            task.data.train,
+            rng.permutation(200)[:size],
+            np.zeros_like(w),
+            (node, 7),
+        )
+        for node, size in enumerate(sizes)
+    ]
+    return task.model, jobs
+
+
+def assert_plain(model, jobs, tolerance=0):
+    for job in jobs:
+        alone = np.zeros_like(job.w)
+        model.add_gradient(*job._replace(total=alone))
+        assert alone.any()
+        np.testing.assert_allclose(job.total, alone, rtol=0, atol=tolerance)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Makes batching seem the faster, and counts its passes by their number of nodes."""
+    counts = Counter()
+
+    def counted(model, jobs):
+        add_together(model, jobs)
+        counts[len(jobs)] += 1
+
+    def timed(add, *arguments):
+        add(*arguments)
+        return 0 if add is counted else 1e-9
+
+    monkeypatch.setattr(batching, "add_together", counted)
+    monkeypatch.setattr(batching, "_timed", timed)
+    return counts
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "relu",
+        "dropout",
+        "norms",
+        "noise",
+        "residual",
+        "recurrent",
+        "convolution",
+        "frozen",
+        "weighted",
+        "augmented",
+    ],
+)
+def test_one_pass_gives_each_node_its_own_gradient(name):
+    model, jobs = jobs_of(name)
+    add_together(model, jobs)
+    assert_plain(model, jobs, tolerance=1e-6)
+
+
+def test_the_gradients_are_those_of_a_plain_torch_loop():
+    model, jobs = jobs_of("norms")
+    add_together(model, jobs)
+    module, (x, y) = norms.module((4,), 3), points()[0]
+    for job in jobs:
+        nn.utils.vector_to_parameters(torch.tensor(job.w), module.parameters())
+        loss = functional.cross_entropy(module.train()(x[job.rows]), y[job.rows])
+        expected = nn.utils.parameters_to_vector(torch.autograd.grad(loss, [*module.parameters()]))
+        np.testing.assert_allclose(job.total, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["dropout", "norms"])
+def test_unequal_batches_are_grouped_by_their_size(name, passes):
+    model, jobs = jobs_of(name, sizes=(16, 1, 5, 16, 1, 16, 9))
+    Batcher(model).add_gradients(jobs)
+    assert set(passes) == {2, 3}
+    assert_plain(model, jobs)
+
+
+@pytest.mark.parametrize("name", ["branching", "python_draws", "numpy_draws"])
+def test_a_module_that_cannot_be_batched_gets_plain_gradients(name, passes):
+    model, jobs = jobs_of(name)
+    (batcher := Batcher(model)).add_gradients(jobs)
+    assert not passes
+    assert not batcher.applies
+    assert_plain(model, jobs)
+
+
+def test_a_pass_that_rounds_differently_is_not_used(passes, monkeypatch):
+    counted = batching.add_together
+
+    def rounded(model, jobs):
+        counted(model, jobs)
+        jobs[-1].total[-1] = np.nextafter(jobs[-1].total[-1], np.float32(9))
+
+    monkeypatch.setattr(batching, "add_together", rounded)
+    monkeypatch.setattr(batching, "_timed", lambda add, *a: add(*a) or (add is not rounded) * 1e-9)
+    model, jobs = jobs_of("relu")
+    Batcher(model).add_gradients(jobs)
+    assert passes == {5: 1}
+    assert_plain(model, jobs)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"algorithm": "bridge-t", "byzantine": 1, "attack": "label-flip"},
+        {"algorithm": "dgd", "optimizer": "adam", "local-steps": 2},
+        {"algorithm": "robust", "byzantine": 1, "attack": "alie"},
+        {"algorithm": "bridge-m", "topology": "server"},
+    ],
+    ids=lambda keys: keys["algorithm"],
+)
+def test_a_run_is_the_same_as_where_each_node_is_alone(keys, passes, monkeypatch):
+    keys = KEYS | {"task": "test_batching:dropout"} | keys
+    batched = simulate(**keys).models
+    assert max(passes) >= 5
+    monkeypatch.setattr(batching, "MOST_PARAMETERS", 0)
+    passes.clear()
+    np.testing.assert_equal(simulate(**keys).models, batched)
+    assert not passes
