@@ -60,6 +60,18 @@ class DirectSetup:
 
 
 @dataclass(frozen=True)
+class StoreSetup:
+    """How a simulated host swaps packets with the others through Ray's object store."""
+
+    host: int
+    hosts: int
+    exports: list[int]
+    """Its nodes that another host hears."""
+    imports: dict[int, list[int]]
+    """The nodes that it hears, by their host."""
+
+
+@dataclass(frozen=True)
 class Hello(Payload):
     """The first request of a run. It is answered by `Introduction`."""
 
@@ -95,6 +107,7 @@ class RunHost(Payload):
     first_loss: float | None = None
     """Lets a run's only host go past `until`, since it can then tell that the run diverges."""
     wants_snapshot: bool = False
+    store: StoreSetup | None = None
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,12 @@ class Router:
         return self.direct.setups[host] if self.direct else None
 
     def messages(
-        self, requests: Mapping[int, Request], message_type: str = MessageType.TRAIN
+        self,
+        requests: Mapping[int, Request],
+        message_type: str = MessageType.TRAIN,
+        long: bool = False,
     ) -> list[Message]:
-        ttl = WHOLE_RUN if self.direct else None
+        ttl = WHOLE_RUN if self.direct or long else None
         return self.pending.track(
             Message(to_records(request), self.node_ids[host], message_type, ttl=ttl)
             for host, request in requests.items()

@@ -50,6 +50,12 @@ class Relay(Generic[Encoded]):
         """Return the nodes of a host that another host listens to."""
         return [node for node in self.placement[host] if node in self._needed]
 
+    def imports(self, host: int) -> dict[int, list[int]]:
+        """Return the nodes that a host listens to, by the other host that has them."""
+        needs = set(self._needs[host])
+        heard = ([node for node in own if node in needs] for own in self.placement)
+        return {other: nodes for other, nodes in enumerate(heard) if nodes}
+
     def post(self, host: int, packets: Mapping[int, Encoded]) -> None:
         """Take a host's packets. It can speak for its own nodes only."""
         self._packets |= {node: packets[node] for node in self.exports(host) if node in packets}

@@ -1,7 +1,7 @@
 """A stack of NumPy arrays, for the compiled kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -39,7 +39,7 @@ class ArrayStack(Stack):
 
     def __init__(
         self,
-        vectors: list[Layers],
+        vectors: Sequence[Layers],
         addresses: Indices,
         layout: Layout,
         unchecked: bool = False,
@@ -65,7 +65,7 @@ class ArrayStack(Stack):
         if not isinstance(other, ArrayStack) or self._layout != other._layout:
             raise ValueError("only stacks of the same layout can be joined")
         return type(self)(
-            self._vectors + other._vectors,
+            [*self._vectors, *other._vectors],
             np.concatenate([self._addresses, other._addresses], axis=1),
             self._layout,
             self._unchecked or other._unchecked,
@@ -73,7 +73,7 @@ class ArrayStack(Stack):
         )
 
     def take(self, indices: Indices) -> Self:
-        vectors = [self._vectors[index] for index in indices.tolist()]
+        vectors = _Taken(self._vectors, indices.tolist())
         addresses = self._addresses.take(indices, axis=1)
         return type(self)(vectors, addresses, self._layout, self._unchecked, self._shared_distances)
 
@@ -113,7 +113,8 @@ class ArrayStack(Stack):
             columns.append((start, start + len(ranked._vectors), end, trim))
         like = (trims[0].exempt or first)[0]
         means = [np.empty((len(trims), layer.size), layer.dtype) for layer in like]
-        first._run(_trimming_calls(np.concatenate(tables, axis=1), columns, means), end)
+        calls = _trimming_calls(np.concatenate(tables, axis=1), columns, means, first._unchecked)
+        first._run(calls, end)
         return [[mean[row] for mean in means] for row in range(len(trims))]
 
     def mean_near_median(self, count: int) -> Layers:
@@ -214,6 +215,24 @@ class ArrayStack(Stack):
         return [np.empty_like(layer) for layer in self[0]]
 
 
+class _Taken(Sequence[Layers]):
+    """Some of a list's vectors. A list of them would touch each, and so miss the cache on most."""
+
+    __slots__ = ("_indices", "_whole")
+
+    def __init__(self, whole: Sequence[Layers], indices: list[int]) -> None:
+        self._whole, self._indices = whole, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._whole[self._indices[index]]
+
+    def __iter__(self) -> Iterator[Layers]:
+        return map(self._whole.__getitem__, self._indices)
+
+
 class _SharedDistances:
     """The distances within some groups of flat vectors, each of which is known by its address."""
 
@@ -254,7 +273,9 @@ class _SharedDistances:
         return known, rows, Distances.measured(len(rows), np.sort(keys), measure)
 
 
-def _trimming_calls(table: Indices, columns: list[Columns], means: list[Vector]) -> list[Call]:
+def _trimming_calls(
+    table: Indices, columns: list[Columns], means: list[Vector], checks: bool
+) -> list[Call]:
     """Return the calls that put each trimmed mean into its row of each layer of `means`."""
     calls: list[Call] = []
     for addresses, mean in zip(table, means, strict=True):
@@ -266,7 +287,7 @@ def _trimming_calls(table: Indices, columns: list[Columns], means: list[Vector])
             shape = (trim,) if sieved else (trim, ranked_end - start, end - start)
             jobs[shape].append((start, ranked_end, end, base + row * size))
         for shape, alike in jobs.items():
-            kernel = ranking.sieve(*shape) if len(shape) == 1 else _network_kernel(*shape)
+            kernel = ranking.sieve(shape[0], checks) if len(shape) == 1 else _network_kernel(*shape)
             calls += cut_into_calls(kernel, addresses, np.array(alike, np.intp), mean[0])
     return calls
 

@@ -1,7 +1,7 @@
 """Cutting work into calls of the kernels that threads can share, by its size alone."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.rules.kernels.blocks import BLOCK
@@ -17,7 +17,7 @@ def pieces(table: Indices, layers: Sequence[Vector]) -> Iterator[tuple[Indices, 
     """Yield the addresses of each piece of some vectors, with that piece of `layers`."""
     for addresses, layer in zip(table, layers, strict=True):
         for start, end in _spans(layer.size):
-            yield addresses + start * layer.itemsize, layer[start:end]
+            yield addresses + start * layer.itemsize if start else addresses, layer[start:end]
 
 
 def cut_into_calls(
@@ -32,7 +32,8 @@ def cut_into_calls(
     ]
 
 
-def _spans(size: int) -> Iterator[tuple[int, int]]:
+@lru_cache(maxsize=1024)
+def _spans(size: int) -> list[tuple[int, int]]:
     count = max(1, min(size // _LEAST_PIECE, _MOST_PIECES))
     starts = [k * size // count // BLOCK * BLOCK for k in range(count)]
-    return zip(starts, [*starts[1:], size], strict=True)
+    return list(zip(starts, [*starts[1:], size], strict=True))

@@ -57,7 +57,7 @@ class Stack(ABC):
     """
 
     __slots__ = ("_vectors",)
-    _vectors: list[Layers]
+    _vectors: Sequence[Layers]
     _holds_tensors: ClassVar[bool] = False
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
@@ -39,6 +39,8 @@ _HELD = "compression.held"
 """The copy of a node's vector that its neighbours hold."""
 _BYTES_AT_ONCE = 2**25
 """Nodes with so much in parameters are screened in one call. It bounds the results held."""
+_INBOXES_AT_ONCE = 128
+"""Few enough that they are gone before Python's collector takes them for long-lived."""
 
 
 @dataclass(frozen=True)
@@ -131,23 +133,23 @@ class Host:
     def step(self, remote: Mapping[int, Packet]) -> None:
         """Complete one exchange, given the packets of the neighbours on other hosts.
 
-        Every node's inbox is made first. The algorithm may then screen many of them in one call,
-        as `algorithms/bridge.py` does, before each node takes its own step.
+        Many nodes' inboxes are made first. The algorithm may then screen them in one call, as
+        `algorithms/bridge.py` does, before each node takes its own step.
         """
-        steps, sent = self._prepare(remote)
+        coming, sent = self._prepare(remote)
         self._early = {}
-        while steps:
-            group = {node: steps.pop(node) for node in list(islice(steps, self._nodes_at_once))}
-            self.algorithm._precompute(list(group.values()))
-            for node, arguments in group.items():
-                self._step(node, *arguments)
+        while steps := _with_shared_distances(islice(coming, _INBOXES_AT_ONCE)):
+            while group := {n: steps.pop(n) for n in list(islice(steps, self._nodes_at_once))}:
+                self.algorithm._precompute(list(group.values()))
+                for node, arguments in group.items():
+                    self._step(node, *arguments)
         for node, packet in sent.items() if self._codes else ():
             self.states[node] = self.states[node] | {_HELD: _held(packet, self.states[node][_HELD])}
         self.clock = self.algorithm.after(self.clock)
 
     def prepare_steps(self, remote: Mapping[int, Packet]) -> dict[int, StepArguments]:
         """Return the arguments of each learning node's step. Only `tally` and `notes` change."""
-        return self._prepare(remote)[0]
+        return _with_shared_distances(self._prepare(remote)[0])
 
     @np.errstate(all="ignore")
     def vector(self, node: int) -> Vector:
@@ -184,22 +186,20 @@ class Host:
 
     def _prepare(
         self, remote: Mapping[int, Packet]
-    ) -> tuple[dict[int, StepArguments], dict[int, Packet]]:
-        """Also return what the nodes have sent."""
+    ) -> tuple[Iterator[tuple[int, StepArguments]], dict[int, Packet]]:
+        """Return the nodes' steps, each made when it is asked for, and what they have sent."""
         present = self.participants(self.states, self.clock) if self.participants else _EVERYONE
         contexts = {node: self._context(node, self.clock) for node in self.states}
         vectors = {node: self._vector(node, context) for node, context in contexts.items()}
         like = self._with_history(*next(iter(vectors.items())))
         sent = self._packets(vectors)
         mail = Mail({**remote, **sent}, like)
-        steps = {
-            node: self._step_arguments(node, own, mail, contexts[node], present.senders)
+        steps = (
+            (node, self._step_arguments(node, own, mail, contexts.pop(node), present.senders))
             for node, own in vectors.items()
             if self.adversary.learns(node, self.clock.round)
             and (present.steppers is None or node in present.steppers)
-        }
-        if len(steps) > 1:
-            share_distances([inbox for _, inbox, _ in steps.values()])
+        )
         return steps, sent
 
     def _step_arguments(
@@ -326,6 +326,12 @@ class Host:
             return packet
         held = download(self.states[node][_HELD])
         return self.codec.restored(self.codec.compressed(download(packet), held), held)
+
+
+def _with_shared_distances(made: Iterable[tuple[int, StepArguments]]) -> dict[int, StepArguments]:
+    if len(steps := dict(made)) > 1:
+        share_distances([inbox for _, inbox, _ in steps.values()])
+    return steps
 
 
 def _held(packet: Packet, like: Vector) -> Vector:

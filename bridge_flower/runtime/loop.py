@@ -67,5 +67,6 @@ def run_rounds(host: H, overlay: Overlay, recorder: Recorder[H]) -> None:
                 return
             host.step(received)
             recorder.record(host, received)
+            del received  # or two exchanges' packets would be held at once
         recorder.finish(host)
         overlay.leave(host)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from flwr.app import ArrayRecord, Context
 
 from bridge_flower.flower.app.state_store import read_snapshot, record_snapshot
+from bridge_flower.flower.app.store_relay import StoreRelay
 from bridge_flower.flower.client import direct_overlay, unpack_all
 from bridge_flower.flower.protocol import HostReport, RunHost
 from bridge_flower.flower.records import pack, record_of
@@ -32,6 +33,8 @@ def run_host(request: RunHost, plan: Plan, context: Context) -> HostReport:
     overlay = Overlay()
     if request.exports is not None:
         overlay = RelayOverlay(unpack_all(request.packets))
+    elif request.store:
+        overlay = StoreRelay(request.store)
     elif request.direct and not recorder.done(host):
         overlay = direct_overlay(
             request.direct, context, host.like().nbytes, request.until, recorder

@@ -8,9 +8,10 @@ from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.flower.app.plan_cache import spec_of
 from bridge_flower.flower.app.state_store import read_snapshot, record_snapshot
+from bridge_flower.flower.app.store_relay import can_use_store, gather
 from bridge_flower.flower.grid import VerifiedGrid, logger, wait_for_nodes
 from bridge_flower.flower.handshake import Handshake
-from bridge_flower.flower.protocol import Failure, FailureCode, HostReport, RunHost
+from bridge_flower.flower.protocol import Failure, FailureCode, HostReport, RunHost, StoreSetup
 from bridge_flower.flower.records import views_of
 from bridge_flower.flower.routing import Router
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
@@ -42,6 +43,7 @@ class HostPool(Overlay):
         self._router = Router(plan.topology, placement, node_ids[:hosts])
         self._plan, self._grid, self._spec = plan, grid, spec_of(plan, shares_data=hosts > 1)
         self._edges_cross = plan.algorithm.communicates and not self._router.relay.idle
+        self._stores: dict[int, StoreSetup] = {}
         self._checkpoint: Snapshot | None = None
         self._reports: list[HostReport] = []
         self.clock = Clock()
@@ -49,8 +51,14 @@ class HostPool(Overlay):
 
     def join(self, host: HostLike) -> None:
         config, ids = self._plan.config, list(self._router.node_ids)
+        handshake, relay = Handshake(self._grid, ids, 0, config.join_timeout), self._router.relay
         if config.overlay == "direct" and self._edges_cross:
-            self._router.connect(Handshake(self._grid, ids, 0, config.join_timeout), config)
+            self._router.connect(handshake, config)
+        elif self._edges_cross and can_use_store(handshake):
+            self._stores = {
+                host: StoreSetup(host, len(ids), relay.exports(host), relay.imports(host))
+                for host in range(len(ids))
+            }
         self._ask()
 
     def send(self) -> Packets:
@@ -77,7 +85,7 @@ class HostPool(Overlay):
     def _ask(self, may_run_ahead: bool = False, wants_snapshot: bool = False) -> None:
         """Send every host one message. They are the simulator's own, so losing one ends the run."""
         router, relay = self._router, self._router.relay
-        relayed = self._edges_cross and not router.direct
+        relayed = self._edges_cross and not (router.direct or self._stores)
         requests = {
             host: RunHost(
                 plan=self._spec,
@@ -89,11 +97,16 @@ class HostPool(Overlay):
                 checkpoint=self._checkpoint_of(host),
                 first_loss=self.first_loss if may_run_ahead else None,
                 wants_snapshot=wants_snapshot,
+                store=self._stores.get(host),
             )
             for host, packets in enumerate(relay.deliver())
         }
         self._checkpoint = None
-        replies = router.replies(self._grid.send_and_receive(router.messages(requests)), HostReport)
+        messages = router.messages(requests, long=bool(self._stores))
+        answers = (
+            gather(self._grid, messages) if self._stores else self._grid.send_and_receive(messages)
+        )
+        replies = router.replies(answers, HostReport)
         if len(replies) < len(requests):
             raise RuntimeError(f"Only {len(replies)} of the {len(requests)} hosts answered.")
         failures = {host: reply for host, reply in replies.items() if isinstance(reply, Failure)}

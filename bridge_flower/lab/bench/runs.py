@@ -20,7 +20,8 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
 
 COMMAND = [sys.executable, "-c", "from bridge_flower.cli import main; main()", "run"]
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 1.0
+"""Weighing a run takes a good part of a core, which its hosts would miss."""
 
 
 def bench_hosts(data: dict[str, Any], repeats: int) -> Contests:

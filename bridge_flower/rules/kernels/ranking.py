@@ -132,11 +132,11 @@ def _past(side: int, trim: int, extremes: Any, x: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _read(address: int, probe: Any, zero: Any) -> tuple[Any, Any]:
-    """Return a line, and a probe that stays zero until it meets NaN or infinity."""
+def _read(address: int, checks: bool, probe: Any, zero: Any) -> tuple[Any, Any]:
+    """Return a line, and a probe that stays zero until it `checks` a NaN or an infinity."""
     lanes.prefetch(address + _AHEAD)
     x = lanes.load(address, zero)
-    return x, lanes.add_product(probe, x, zero)
+    return x, lanes.add_product(probe, x, zero) if checks else probe
 
 
 @compiled
@@ -146,11 +146,12 @@ def _keep(kept: Any, x: Any, scale: Any) -> tuple[Any, Any, Any]:
 
 
 @cache
-def sieve(trim: int) -> Callable[[Indices, Indices, int, Vector], bool]:
+def sieve(trim: int, checks: bool) -> Callable[[Indices, Indices, int, Vector], bool]:
     """Return a trimmed mean in registers, for a small `trim` and rows of a cache line or more.
 
     Each ranked value passes through the `trim` least so far, then the `trim`
-    greatest, and what falls out is kept. The other rows are always kept.
+    greatest, and what falls out is kept. The other rows are always kept. Unless it `checks`, it
+    takes the values to be finite.
     """
 
     def sieved_means(table: Indices, jobs: Indices, first: int, like: Vector) -> bool:
@@ -167,17 +168,17 @@ def sieve(trim: int) -> Callable[[Indices, Indices, int, Vector], bool]:
                 low, high = (top, top, top, top), (bottom, bottom, bottom, bottom)
                 kept = zero, top, bottom
                 for row in range(2 * trim):  # what falls out is an infinity that it began with
-                    x, probe = _read(ranked[row] + offset, probe, zero)
+                    x, probe = _read(ranked[row] + offset, checks, probe, zero)
                     low, x = _past(_LEAST, trim, low, x)
                     if row >= trim:
                         high, x = _past(_GREATEST, trim, high, x)
                 for row in range(2 * trim, len(ranked)):
-                    x, probe = _read(ranked[row] + offset, probe, zero)
+                    x, probe = _read(ranked[row] + offset, checks, probe, zero)
                     low, x = _past(_LEAST, trim, low, x)
                     high, x = _past(_GREATEST, trim, high, x)
                     kept = _keep(kept, x, scale)
                 for row in range(len(exempt)):
-                    x, probe = _read(exempt[row] + offset, probe, zero)
+                    x, probe = _read(exempt[row] + offset, checks, probe, zero)
                     kept = _keep(kept, x, scale)
                 total, least, most = kept
                 mean = lanes.divide(total, divisor)
@@ -185,5 +186,5 @@ def sieve(trim: int) -> Callable[[Indices, Indices, int, Vector], bool]:
         return bool(lanes.total(probe) == 0)
 
     # The name decides the cache file, and processes that write one file at once can mix it up.
-    sieved_means.__qualname__ = f"sieved_means_{trim}"
+    sieved_means.__qualname__ = f"sieved_means_{trim}_{checks}"
     return compiled(sieved_means)

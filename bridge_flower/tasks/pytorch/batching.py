@@ -18,6 +18,7 @@ from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.model import FORWARD, TorchModel
 from bridge_flower.tasks.pytorch.stacked import NodeOperations
+from bridge_flower.tasks.pytorch.stream import Streamed
 
 MOST_NODES, MOST_PARAMETERS = 64, 2**20
 SLOW_SECONDS = 0.005
@@ -84,16 +85,14 @@ class Batcher:
 
 def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
     """Add each job's gradient to its total. If this raises, no total has changed."""
-    batches = [model.training_batch(job.samples, job.rows, job.draw) for job in jobs]
-    x = _stacked([batch.array for batch in batches])
-    y = _stacked([batch.labels for batch in batches])
+    first, x, y = _batches(model, jobs)
     seeds = [partial(model.seed_of, job.draw, FORWARD) for job in jobs]
 
     def loss(tensors: dict[str, Tensor], x: Tensor, y: Any) -> Tensor:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return torch.func.functional_call(model.module, tensors, args, kwargs)
 
-        batch: TorchBatch = replace(batches[0], inputs=(x,), labels=y)
+        batch = replace(first, inputs=(x,), labels=y)
         with NodeOperations(x, seeds):
             return model.loss_of(forward, batch)
 
@@ -110,6 +109,17 @@ def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
         place = slice(start, start := start + part.shape[1])
         for job, row in zip(jobs, part, strict=True):
             job.total[place] += row
+
+
+def _batches(model: TorchModel, jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor, Tensor]:
+    """Return the first job's batch, and all the inputs and labels."""
+    first = model.training_batch(jobs[0].samples, jobs[0].rows, jobs[0].draw)
+    if isinstance(jobs[0].samples, Streamed):
+        batches = [first, *(model.training_batch(j.samples, j.rows, j.draw) for j in jobs[1:])]
+        return first, _stacked([b.array for b in batches]), _stacked([b.labels for b in batches])
+    x, white = _stacked([job.samples.inputs[job.rows] for job in jobs]), jobs[0].samples.white
+    y = _stacked([job.samples.labels[job.rows] for job in jobs])
+    return first, x if white == 1 else x.float().mul_(1 / white), y
 
 
 def _parameters(model: TorchModel, ws: Sequence[Vector]) -> dict[str, Tensor]:
