@@ -137,7 +137,7 @@ def test_a_rule_works_where_no_cache_can_be_written():
         package.with_name("__pycache__").touch()
     code = "import numpy as np, bridge_flower.rules.gate, bridge_flower.tasks.models.linear\n"
     code += "from bridge_flower.rules.kernels.blocks import scratch\n"
-    code += "print(scratch(2, np.ones(1)).sum())"
+    code += "print(scratch(2, 8, np.ones(1)).sum())"
 
     def run(**variables):
         variables |= {"HOME": os.devnull, "OPENBLAS_NUM_THREADS": "1"}

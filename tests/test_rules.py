@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
-from bridge_flower.rules.kernels.networks import sorting_network, trimming_network
+from bridge_flower.rules.backends import stack_of
 
 RULES = [Bulyan, Krum, Median, TrimmedMean]
 # Around one cache line of float64 and of float32, and one and two of the kernels' blocks.
@@ -230,23 +230,25 @@ def test_inputs_are_neither_changed_nor_shared(kind, form, dtype):
     assert not np.shares_memory(result, rows)
 
 
-@pytest.mark.parametrize("wires", range(1, 15))
+@pytest.mark.parametrize("wires", range(1, 18))
 def test_networks_rank_every_column_of_zeros_and_ones(wires):
     """A comparator network that ranks all of these ranks any numbers."""
-    columns = (np.arange(2**wires) >> np.arange(wires)[:, None]) & 1
-    ranked = np.sort(columns, axis=0)
-
-    def through(network):
-        rows = list(columns)
-        for low, high in network:
-            rows[low], rows[high] = rows[low] & rows[high], rows[low] | rows[high]
-        return np.array(rows)
-
-    np.testing.assert_array_equal(through(sorting_network(wires)), ranked)
+    columns = ((np.arange(2**wires) >> np.arange(wires)[:, None]) & 1).astype(np.float32)
+    ranked, stack = np.sort(columns, axis=0), stack_of([row] for row in columns)
     for trim in range((wires + 1) // 2):
-        kept = slice(trim, wires - trim)
-        middle = through(trimming_network(wires, trim))[kept]
-        np.testing.assert_array_equal(np.sort(middle, axis=0), ranked[kept])
+        np.testing.assert_allclose(
+            stack.trimmed_mean(trim)[0], ranked[trim : wires - trim].mean(axis=0), rtol=1e-6
+        )
+
+
+@pytest.mark.parametrize("wires", [*range(18, 70), 127, 128, 129, 300, 512, 513, 1000, 1025])
+def test_wide_networks_rank_as_a_sort_does(wires):
+    rng = np.random.default_rng(wires)
+    own, *rows = rng.integers(-1000, 1000, (wires + 1, 90)).astype(float)
+    ranked, stack = np.sort(rows, axis=0), stack_of([row] for row in rows)
+    for trim in (5, wires // 4, (wires - 1) // 2):
+        expected = np.vstack([ranked[trim : wires - trim], own]).mean(axis=0)
+        np.testing.assert_array_equal(stack.trimmed_mean(trim, stack_of([[own]]))[0], expected)
 
 
 @every_rule

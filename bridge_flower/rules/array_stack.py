@@ -15,6 +15,7 @@ from bridge_flower.rules.kernels import pairs, ranking, sums
 from bridge_flower.rules.kernels.lanes import LINE
 from bridge_flower.rules.kernels.moments import moments
 from bridge_flower.rules.kernels.networks import sorting_network, trimming_network
+from bridge_flower.rules.shortlist import LEAST_VALUES, LEAST_VECTORS, shortlist
 from bridge_flower.rules.stack import VAST, Layers, Moments, NotFiniteError, Stack, check_trims
 from bridge_flower.rules.threads import run_in_threads
 
@@ -146,11 +147,27 @@ class ArrayStack(Stack):
         return result
 
     def squared_distances(self) -> Vector:
-        shared = self._shared_distances
-        if shared and (squares := shared.among(self._addresses[0])) is not None:
-            return squares
+        if self._shared_distances and self._shared_distances.pays():
+            return self._shared_distances.among(self._addresses[0])
         distances = Distances.measured(len(self), all_strips(len(self)), self._strip_distances)
         return distances.among(np.arange(len(self)))
+
+    def krum_order(self, b: int, count: int, *, squared: bool, exempt: int = 0) -> Indices:
+        candidates, shared = len(self) - exempt, self._shared_distances
+        many = candidates >= LEAST_VECTORS and self._size >= LEAST_VALUES
+        if many and count == 1 and not (shared and shared.pays()):
+            # Any centre gives true bounds, and one amid the honest vectors gives tight ones.
+            centre = self.take(np.linspace(0, len(self) - 1, 9, dtype=np.intp)).median()
+            terms = max(1, candidates - b - 2)
+            left = shortlist([*pieces(self._addresses, centre)], candidates, terms, squared)
+            if len(left) == 1:
+                return left
+            if 2 * len(left) < candidates:
+                kept, groups = self.take(left), np.array_split(range(len(self)), len(self) // 48)
+                squares = np.hstack([kept._squared_distances_to(self.take(g)) for g in groups])
+                scored = squares if squared else np.sqrt(squares)
+                return left[pairs.least_score(np.sort(scored, axis=1), terms), None]
+        return super().krum_order(b, count, squared=squared, exempt=exempt)
 
     def distances_to(self, point: Layers) -> Vector:
         squares, point = np.zeros(len(self)), self._alike(point)
@@ -183,6 +200,14 @@ class ArrayStack(Stack):
     @property
     def _size(self) -> int:
         return sum(size for size, _ in self._layout)
+
+    def _squared_distances_to(self, others: Self) -> Vector:
+        """Return a row for each vector, with the very bits of `squared_distances`."""
+        shorts = range(len(self), len(self) + len(others), pairs.SHORT)
+        long, short = np.meshgrid(range(0, len(self), pairs.LONG), shorts)
+        squares = (self + others)._strip_distances(np.column_stack([long.ravel(), short.ravel()]))
+        by_row = squares.reshape(*long.shape, pairs.SHORT, pairs.LONG).transpose(1, 3, 0, 2)
+        return by_row.reshape(-1, len(shorts) * pairs.SHORT)[: len(self), : len(others)]
 
     def _strip_distances(self, strips: Indices) -> Vector:
         calls = [
@@ -237,10 +262,10 @@ class _SharedDistances:
     """The distances within some groups of flat vectors, each of which is known by its address."""
 
     _tried: bool
-    """Whether `among` has been called. Most rules never ask for distances."""
+    """Whether `pays` has been called. Most rules never ask for distances."""
     _measured: tuple[Indices, Indices, Distances] | None
     """The vectors' sorted addresses, their rows, and their distances, from the first call of
-    `among` on. It stays None where sharing would cost more than it saves."""
+    `pays` on. It stays None where sharing would cost more than it saves."""
 
     def __init__(self, groups: Sequence[Sequence[ArrayStack]]) -> None:
         # Not the stacks themselves, or only the cycle collector could free a round's vectors.
@@ -248,12 +273,15 @@ class _SharedDistances:
         self._layout = groups[0][0]._layout
         self._tried, self._measured = False, None
 
-    def among(self, addresses: Indices) -> Vector | None:
-        """Return the distances of a part of one group, unless each had better measure its own."""
+    def pays(self) -> bool:
+        """Say whether sharing costs less than it would for each group to measure its own."""
         if not self._tried:
             self._measured, self._tried = self._measure(), True
-        if self._measured is None:
-            return None
+        return self._measured is not None
+
+    def among(self, addresses: Indices) -> Vector:
+        """Return the distances of a part of one group."""
+        assert self._measured
         known, rows, distances = self._measured
         return distances.among(rows[known.searchsorted(addresses)])
 
@@ -294,7 +322,7 @@ def _trimming_calls(
 
 def _network_kernel(trim: int, ranked: int, rows: int) -> Callable[..., bool]:
     kept = np.array([*range(trim, ranked - trim), *range(ranked, rows)], np.uint32)
-    return partial(ranking.ranked_means, trimming_network(ranked, trim), kept, False)
+    return partial(ranking.ranked_means, trimming_network(ranked, trim, rows), kept, False)
 
 
 def _readable(layer: Vector) -> Vector:

@@ -14,23 +14,23 @@ inlined = njit(inline="always")
 
 
 @compiled
-def scratch(rows: int, like: Vector) -> Vector:
-    """Return zeros of shape (rows, BLOCK) that start on a cache line."""
-    memory = np.zeros(rows * BLOCK + LINE, like.dtype)
+def scratch(rows: int, width: int, like: Vector) -> Vector:
+    """Return a matrix of zeros that starts on a cache line."""
+    memory = np.zeros(rows * width + LINE, like.dtype)
     skip = (LINE - np.intp(memory.ctypes.data) % LINE) // like.itemsize
-    return memory[skip : skip + rows * BLOCK].reshape(rows, BLOCK)
+    return memory[skip : skip + rows * width].reshape(rows, width)
 
 
 @inlined
 def load(addresses: Indices, start: int, width: int, block: Vector) -> bool:
     """Copy `width` values of each row, padded with zeros, and say whether all are finite."""
-    base, size = np.intp(block.ctypes.data), BLOCK * block.itemsize
+    base, size = np.intp(block.ctypes.data), block.strides[0]
     probe = zero = lanes.splat(block.dtype.type(0))
     for row in range(len(addresses)):
         source = addresses[row] + start * block.itemsize
-        if width < BLOCK:
+        if width < block.shape[1]:
             values = carray(lanes.pointer(source), width, block.dtype)
-            for k in range(BLOCK):
+            for k in range(block.shape[1]):
                 block[row, k] = values[k] if k < width else 0
             source = base + row * size
         for offset in range(0, size, LINE):
@@ -43,4 +43,5 @@ def load(addresses: Indices, start: int, width: int, block: Vector) -> bool:
 @inlined
 def upcoming(addresses: Indices, start: int, step: int, steps: int, block: Vector) -> int:
     """Return where one row's next block is. Fetching one in each step hides the wait for them."""
-    return int(addresses[int(step * (len(addresses) / steps))] + (start + BLOCK) * block.itemsize)
+    row = int(step * (len(addresses) / steps))
+    return int(addresses[row] + start * block.itemsize + block.strides[0])

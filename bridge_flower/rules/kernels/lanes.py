@@ -148,6 +148,29 @@ def add_product(_typing: Any, total: Any, x: Any, y: Any) -> Any:
     return total(total, x, y), emit
 
 
+@intrinsic
+def add_pair_products(_typing: Any, total: Any, x: Any, y: Any) -> Any:
+    """Take each int32 of x and y as two int16, and add both products. x86 has it as one step."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        count = 2 * signature.return_type.count
+        narrow, wide = ir.VectorType(ir.IntType(16), count), ir.VectorType(_INT, count)
+        both = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in arguments[1:]))
+        halves = [ir.VectorType(_INT, count // 2)([*range(k, count, 2)]) for k in (0, 1)]
+        sums = builder.add(*(builder.shuffle_vector(both, both, half) for half in halves))
+        return builder.add(arguments[0], sums)
+
+    return total(total, x, y), emit
+
+
+@intrinsic
+def as_floats(_typing: Any, integers: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sitofp(arguments[0], context.get_value_type(signature.return_type))
+
+    return Lanes(types.float32)(integers), emit
+
+
 add = _lanewise(ir.IRBuilder.fadd)
 subtract = _lanewise(ir.IRBuilder.fsub)
 multiply = _lanewise(ir.IRBuilder.fmul)

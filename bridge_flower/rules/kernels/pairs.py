@@ -36,7 +36,8 @@ def strip_distances(strips: Indices, addresses: Indices, like: Vector) -> tuple[
     A strip is the first of its four rows, and of its two. Differences are taken before squaring,
     so vectors near consensus keep their digits and a huge row spoils no distance but its own.
     """
-    block, out = scratch(len(addresses) + LONG - 1, like), np.zeros((len(strips), SHORT, LONG))
+    block = scratch(len(addresses) + LONG - 1, BLOCK, like)
+    out = np.zeros((len(strips), SHORT, LONG))
     base, size, finite = np.intp(block.ctypes.data), BLOCK * like.itemsize, True
     zero = lanes.splat(like.dtype.type(0))
     for start in range(0, len(like), BLOCK):
@@ -120,6 +121,11 @@ def _score(i: int, terms: int, row: Vector, nearest: Indices, in_pool: Mask) -> 
             if not terms:
                 break
     return score, place
+
+
+def least_score(ranked: Vector, terms: int) -> np.intp:
+    """Return the first pick of `krum_order`, given each candidate's sorted distances."""
+    return ranked[:, 1 : terms + 1].cumsum(axis=1)[:, -1].argmin()  # summed in the same order
 
 
 @compiled

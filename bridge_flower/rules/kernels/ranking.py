@@ -17,27 +17,78 @@ from numpy.typing import NDArray
 from bridge_flower.common import Indices, Vector
 from bridge_flower.compiling import compiled
 from bridge_flower.rules.kernels import lanes
-from bridge_flower.rules.kernels.blocks import BLOCK, inlined, load, scratch, upcoming
+from bridge_flower.rules.kernels.blocks import inlined, load, scratch, upcoming
 from bridge_flower.rules.kernels.lanes import LINE
+from bridge_flower.rules.kernels.networks import SORT, SPLIT, Network
 
 Wires = NDArray[np.uint32]
 
 MAX_SIEVE_TRIM = 4
+_LINES = 5
+"""Of each row at a time. With an odd number, rows do not all fall on the same sets of the cache."""
 _LEAST, _GREATEST = 0, 1
 _AHEAD = 8 * LINE  # rows outnumber the streams that the processor follows by itself
 
 
+@compiled
+def _swap(x: Any, y: Any) -> tuple[Any, Any]:
+    return lanes.lesser(x, y), lanes.greater(x, y)
+
+
+@compiled
+def _split_four(p: Any, q: Any, r: Any, s: Any) -> tuple[Any, Any, Any, Any]:
+    (p, r), (q, s) = _swap(p, r), _swap(q, s)
+    return _swap(p, q) + _swap(r, s)
+
+
+@compiled
+def _sort_four(p: Any, q: Any, r: Any, s: Any) -> tuple[Any, Any, Any, Any]:
+    (p, q), (r, s) = _swap(p, q), _swap(r, s)
+    (p, r), (q, s) = _swap(p, r), _swap(q, s)
+    q, r = _swap(q, r)
+    return p, q, r, s
+
+
 @inlined
-def _compare(network: Wires, block: Vector, addresses: Indices, start: int) -> None:
-    base, row, like = np.intp(block.ctypes.data), BLOCK * block.itemsize, lanes.splat(block[0, 0])
-    for step in range(len(network)):
-        low, high = base + network[step, 0] * row, base + network[step, 1] * row
-        later = upcoming(addresses, start, step, len(network), block)
-        for offset in range(0, row, LINE):
-            lanes.prefetch(later + offset)
-            x, y = lanes.load(low + offset, like), lanes.load(high + offset, like)
-            lanes.store(low + offset, lanes.lesser(x, y))
-            lanes.store(high + offset, lanes.greater(x, y))
+def _load_four(at: int, rows: Any, like: Any) -> tuple[Any, Any, Any, Any]:
+    return (
+        lanes.load(at + rows[0], like),
+        lanes.load(at + rows[1], like),
+        lanes.load(at + rows[2], like),
+        lanes.load(at + rows[3], like),
+    )
+
+
+@inlined
+def _store_four(at: int, rows: Any, values: Any) -> None:
+    lanes.store(at + rows[0], values[0])
+    lanes.store(at + rows[1], values[1])
+    lanes.store(at + rows[2], values[2])
+    lanes.store(at + rows[3], values[3])
+
+
+@inlined
+def _compare(network: Network, block: Vector, addresses: Indices, start: int) -> None:
+    base, size, like = np.intp(block.ctypes.data), block.strides[0], lanes.splat(block[0, 0])
+    for number in range(len(network)):
+        step, ahead = (
+            network[number],
+            upcoming(addresses, start, number, len(network), block) - base,
+        )
+        low = step[1] * size, step[2] * size, step[3] * size, step[4] * size
+        high = step[5] * size, step[6] * size, step[7] * size, step[8] * size
+        kind = step[0]
+        for at in range(base, base + size, LINE):
+            lanes.prefetch(at + ahead)
+            (a, b, c, d), (e, f, g, h) = _load_four(at, low, like), _load_four(at, high, like)
+            if kind == SORT:
+                (a, b, c, d), (e, f, g, h) = _sort_four(a, b, c, d), _sort_four(e, f, g, h)
+            if kind == SPLIT:
+                (a, e), (b, f), (c, g), (d, h) = _swap(a, e), _swap(b, f), _swap(c, g), _swap(d, h)
+            else:
+                (a, h), (b, g), (c, f), (d, e) = _swap(a, h), _swap(b, g), _swap(c, f), _swap(d, e)
+            _store_four(at, low, _split_four(a, b, c, d))
+            _store_four(at, high, _split_four(e, f, g, h))
 
 
 @inlined
@@ -47,13 +98,13 @@ def _keep_nearest_median(count: int, block: Vector, median: Vector) -> None:
     They form a window of the column, and a window holds one row of each remainder modulo its
     length. So it is enough to keep the nearest row of each remainder. A tie keeps the lower.
     """
-    rows = len(block)
+    rows, width = block.shape
     half = block.dtype.type(0.5)
-    for k in range(BLOCK):
+    for k in range(width):
         median[k] = block[(rows - 1) // 2, k] * half + block[rows // 2, k] * half
     for row in range(count, rows):
         slot = row % count
-        for k in range(BLOCK):
+        for k in range(width):
             x, y = block[slot, k], block[row, k]
             block[slot, k] = y if abs(y - median[k]) < abs(x - median[k]) else x
 
@@ -70,11 +121,11 @@ def _average(kept: Wires, block: Vector, work: Vector, out: Vector) -> None:
     base, number = np.intp(block.ctypes.data), block.dtype.type
     scale = lanes.splat(number(_headroom(len(kept))))
     divisor = lanes.multiply(scale, lanes.splat(number(len(kept))))
-    for offset in range(0, BLOCK * block.itemsize, LINE):
+    for offset in range(0, block.strides[0], LINE):
         total = lanes.splat(number(0))
         least, most = lanes.splat(number(np.inf)), lanes.splat(number(-np.inf))
         for row in kept:
-            x = lanes.load(base + row * BLOCK * block.itemsize + offset, total)
+            x = lanes.load(base + row * block.strides[0] + offset, total)
             total = lanes.add(total, lanes.multiply(x, scale))
             least, most = lanes.lesser(least, x), lanes.greater(most, x)
         mean = lanes.lesser(lanes.greater(lanes.divide(total, divisor), least), most)
@@ -85,7 +136,7 @@ def _average(kept: Wires, block: Vector, work: Vector, out: Vector) -> None:
 
 @compiled
 def ranked_means(
-    network: Wires,
+    network: Network,
     kept: Wires,
     near_median: bool,
     table: Indices,
@@ -94,16 +145,19 @@ def ranked_means(
     like: Vector,
 ) -> bool:
     """Pass each coordinate through a comparator network, and average the `kept` wires."""
-    block, work, finite = scratch(jobs[0, 2] - jobs[0, 0], like), scratch(1, like), True
+    rows, finite = jobs[0, 2] - jobs[0, 0], True
+    most = _LINES * LINE // like.itemsize
+    block, work = scratch(rows + 1, most, like), scratch(1, most, like)
+    block[rows] = np.inf
     for job in jobs:
         addresses = table[job[0] : job[2]]
         out = carray(lanes.pointer(job[3]), first + len(like), like.dtype)
-        for start in range(first, len(out), BLOCK):
-            width = min(BLOCK, len(out) - start)
+        for start in range(first, len(out), most):
+            width = min(most, len(out) - start)
             finite &= load(addresses, start, width, block)
             _compare(network, block, addresses, start)
             if near_median:
-                _keep_nearest_median(len(kept), block, work[0])
+                _keep_nearest_median(len(kept), block[:rows], work[0])
             _average(kept, block, work, out[start : start + width])
     return finite
 
