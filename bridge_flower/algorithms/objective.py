@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.rules.threads import run_in_threads
+from bridge_flower.rules.threads import run_in_threads, threads_for
 
 
 class Objective(ABC):
@@ -84,5 +84,7 @@ def precompute_gradients_at(cases: Sequence[tuple[Objective, Vector]]) -> None:
     first, w = cases[0]
     if first._batches_at(w):
         first._take_gradients_together(cases)
-    elif calls := [call for each, at in cases if (call := each.precompute_gradient(at))]:
-        list(run_in_threads(calls, len(calls) * len(w) * first.samples))
+    # On one thread, a gradient is better taken in its step, while the vector is in the cache.
+    elif threads_for(len(cases), values := len(cases) * len(w) * first.samples) > 1:
+        calls = [call for each, at in cases if (call := each.precompute_gradient(at))]
+        list(run_in_threads(calls, values))

@@ -21,6 +21,8 @@ STEP_DECAY = 0.9
 EARLY_ROUNDS, AXES_ROUNDS = 16, 16
 """The axes are found in each of the early rounds, and after those once in so many."""
 
+_RULE = Robust(0)
+
 
 @dataclass(frozen=True)
 class RobustGossip(StepFirst):
@@ -45,10 +47,10 @@ class RobustGossip(StepFirst):
 
     def combine(self, state: State, inbox: Inbox, turn: StepContext) -> State:
         own, shapes, round = inbox.own[0], turn.objective._shapes, turn.clock.round
-        if (b := inbox.faults(self.b, lambda b: Robust(b).min_neighbours)) is None:
+        if (b := inbox.faults(self.b, _RULE._least_neighbours)) is None:
             return {"w": own[0]}
         kept = download(state["axes"])
-        due = round < EARLY_ROUNDS or round % AXES_ROUNDS == 0 or not kept.any()
+        due = round < EARLY_ROUNDS or round % AXES_ROUNDS == 0 or not _holds_axes(kept)
         axes = {} if due else _unpacked(kept, _axes_places(own[0], shapes))
         [w] = clipped_mean(inbox.neighbours + inbox.own, len(inbox), b, shapes, axes)
         if not (due and axes):
@@ -64,6 +66,11 @@ class RobustGossip(StepFirst):
         round = turn.clock.round
         decay = min(STEP_DECAY**turn.optimiser.local_steps, round / (round + 1))
         return {"step": decay * state["step"] + (1 - decay) * step}
+
+
+def _holds_axes(packed: Vector) -> bool:
+    """They are zeros until they are first found. The first entry nearly always settles it."""
+    return bool(packed.size and (packed[0] or packed.any()))
 
 
 def _axes_places(w: Vector, shapes: Shapes) -> dict[int, list[tuple[int, int]]]:

@@ -55,8 +55,9 @@ class ArrayStack(Stack):
         layouts = set(map(_layout_of, readable))
         if len(layouts) != 1:
             raise ValueError("a stack needs one or more vectors of the same layout")
-        addresses = [[layer.ctypes.data for layer in vector] for vector in readable]
-        return cls(readable, np.array(addresses, np.intp).T.copy(), layouts.pop(), unchecked)
+        addresses = [layer.ctypes.data for vector in readable for layer in vector]
+        table = np.array(addresses, np.intp).reshape(len(readable), -1).T.copy()
+        return cls(readable, table, layouts.pop(), unchecked)
 
     @staticmethod
     def is_finite(layer: Vector) -> bool:
@@ -74,12 +75,13 @@ class ArrayStack(Stack):
         )
 
     def take(self, indices: Indices) -> Self:
-        vectors = _Taken(self._vectors, indices.tolist())
+        vectors = _View(self._vectors.__getitem__, indices.tolist())
         addresses = self._addresses.take(indices, axis=1)
         return type(self)(vectors, addresses, self._layout, self._unchecked, self._shared_distances)
 
     def part(self, layer: int, place: slice) -> Self:
-        vectors, itemsize = [[v[layer][place]] for v in self._vectors], self._layout[layer][1]
+        vectors = _View(lambda vector: [vector[layer][place]], self._vectors)
+        itemsize = self._layout[layer][1]
         addresses = self._addresses[layer : layer + 1] + place.start * itemsize
         return type(self)(vectors, addresses, _layout_of(vectors[0]), self._unchecked)
 
@@ -173,8 +175,9 @@ class ArrayStack(Stack):
         squares, point = np.zeros(len(self)), self._alike(point)
         for addresses, layer in zip(self._addresses, point, strict=True):
             sums.add_squared_distances_to(addresses, layer, squares)
-        for row in np.flatnonzero((squares < pairs.TINY) | np.isinf(squares)).tolist():
-            squares[row] = sum(map(pairs.wide_squared_distance, self[row], point))
+        for row, square in enumerate(squares.tolist()):
+            if square < pairs.TINY or square == np.inf:
+                squares[row] = sum(map(pairs.wide_squared_distance, self[row], point))
         return np.sqrt(squares)
 
     def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
@@ -240,22 +243,22 @@ class ArrayStack(Stack):
         return [np.empty_like(layer) for layer in self[0]]
 
 
-class _Taken(Sequence[Layers]):
-    """Some of a list's vectors. A list of them would touch each, and so miss the cache on most."""
+class _View(Sequence[Layers]):
+    """Vectors that are found only when they are asked for. The kernels need just the addresses."""
 
-    __slots__ = ("_indices", "_whole")
+    __slots__ = ("_find", "_keys")
 
-    def __init__(self, whole: Sequence[Layers], indices: list[int]) -> None:
-        self._whole, self._indices = whole, indices
+    def __init__(self, find: Callable[[Any], Layers], keys: Sequence[Any]) -> None:
+        self._find, self._keys = find, keys
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._keys)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._whole[self._indices[index]]
+        return self._find(self._keys[index])
 
     def __iter__(self) -> Iterator[Layers]:
-        return map(self._whole.__getitem__, self._indices)
+        return map(self._find, self._keys)
 
 
 class _SharedDistances:

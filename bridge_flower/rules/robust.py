@@ -1,8 +1,8 @@
 """Our own rule. It has no theorem: docs/robust.md says what was measured."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from bridge_flower.common import Vector
 from bridge_flower.gpu import beside, library_of, typed_as
 from bridge_flower.rules.axes import NO_AXES, Axes, principal_axes
 from bridge_flower.rules.base import Rule, Shapes
-from bridge_flower.rules.centred import clipping_factors, largest
+from bridge_flower.rules.centred import largest
 from bridge_flower.rules.stack import Layers, Stack
 
 FADE_RADII = 4.0
@@ -95,17 +95,23 @@ class Matrix(NamedTuple):
         return self.outputs > 1
 
 
-def matrices(layers: Layers, shapes: Shapes) -> Iterator[Matrix]:
+def matrices(layers: Layers, shapes: Shapes) -> list[Matrix]:
     """Find the arrays in a vector's layers. Whatever the shapes do not cover is one more row."""
-    remaining = (shape for shape in shapes if math.prod(shape))
-    for index, layer in enumerate(layers):
+    return _matrices(tuple(map(len, layers)), tuple(shapes))
+
+
+@lru_cache(maxsize=16)
+def _matrices(sizes: tuple[int, ...], shapes: Shapes) -> list[Matrix]:
+    found, remaining = [], (shape for shape in shapes if math.prod(shape))
+    for index, length in enumerate(sizes):
         start = 0
-        while start < len(layer):
-            shape = next(remaining, (len(layer) - start,))
+        while start < length:
+            shape = next(remaining, (length - start,))
             size = math.prod(shape)
             outputs = shape[0] if len(shape) > 1 and shape[0] < size else 1
-            yield Matrix(index, slice(start, start + size), outputs, size // outputs)
+            found.append(Matrix(index, slice(start, start + size), outputs, size // outputs))
             start += size
+    return found
 
 
 @np.errstate(over="ignore")
@@ -118,20 +124,21 @@ def clipped_mean(pool: Stack, judges: int, b: int, shapes: Shapes, axes: dict[in
 
     centre = pool.trimmed_mean(b)
     lengths = pool.distances_to(centre)
-    radius = largest(lengths[:judges], b + 1)
-    if not _LEAST_LENGTH < radius < np.inf:
+    ranked = sorted(lengths[:judges].tolist())
+    if not _LEAST_LENGTH < (radius := ranked[-b - 1]) < np.inf:
         return centre
-    most = max(MOST_MEDIANS * largest(lengths[:judges], (judges + 1) // 2), _LEAST_LENGTH)
-    near = np.flatnonzero(lengths <= DROP_RADII * radius)
-    dropped = judges - int((near < judges).sum())
-    pool, judges, b = pool.take(near), judges - dropped, b - dropped
+    most = max(MOST_MEDIANS * ranked[judges // 2], _LEAST_LENGTH)
+    if max(lengths.tolist()) > DROP_RADII * radius:
+        near = np.flatnonzero(lengths <= DROP_RADII * radius)
+        dropped = judges - int((near < judges).sum())
+        pool, lengths, judges, b = pool.take(near), lengths[near], judges - dropped, b - dropped
     # Only this distance fades. By the others, a class that the model neglects would make outliers
     # of its nodes, and fading them would make the model neglect it more.
-    fading = clipping_factors(lengths[near], FADE_RADII * radius) ** 3
-    least_far = lengths[near] / most
+    fading = (FADE_RADII * radius / np.maximum(lengths, FADE_RADII * radius)) ** 3
+    least_far = lengths / most
 
     result = [library_of(layer).empty_like(layer) for layer in centre]
-    found = list(matrices(centre, shapes))
+    found = matrices(centre, shapes)
     last = max((number for number, matrix in enumerate(found) if matrix.has_axes), default=None)
     cases = []
     for number, matrix in enumerate(found):

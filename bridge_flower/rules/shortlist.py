@@ -13,7 +13,7 @@ import numpy as np
 from bridge_flower.common import Indices, Vector
 from bridge_flower.rules.kernels import gram
 from bridge_flower.rules.stack import VAST
-from bridge_flower.rules.threads import run_in_threads, thread_count
+from bridge_flower.rules.threads import run_in_threads, threads_for
 
 LEAST_VECTORS, LEAST_VALUES = 128, 1024
 """With fewer of either, it is as quick to measure every distance."""
@@ -46,7 +46,7 @@ def shortlist(pieces: Sequence[Piece], candidates: int, terms: int, squared: boo
 def distance_bounds(pieces: Sequence[Piece]) -> tuple[Vector, Vector] | None:
     """Return the least and the most that each squared distance can be, unless a length is vast."""
     count, size = len(pieces[0][0]), sum(len(centre) for _, centre in pieces)
-    threads = min(thread_count(), len(pieces))
+    threads = threads_for(len(pieces), count * size)
     calls = [partial(_products, pieces[k::threads]) for k in range(threads)]
     parts = run_in_threads(calls, count * size)
     tiles, squares = next(parts)

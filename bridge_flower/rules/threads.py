@@ -26,10 +26,15 @@ def thread_count() -> int:
     return int(asked) if asked.isdecimal() and int(asked) else cores()
 
 
+def threads_for(calls: int, values: int) -> int:
+    """Return how many threads would share so many calls, which together read so many values."""
+    most = min(calls, values // _WORTH_A_THREAD)
+    return min(most, thread_count()) if most > 1 else 1
+
+
 def run_in_threads(calls: Sequence[Callable[[], Outcome]], values: int) -> Iterator[Outcome]:
     """Yield the results, in order, of some calls that together read so many values."""
-    threads = min(len(calls), values // _WORTH_A_THREAD)
-    if threads < 2 or (threads := min(threads, thread_count())) < 2:
+    if (threads := threads_for(len(calls), values)) == 1:
         yield from (call() for call in calls)
         return
     size = max(1, len(calls) // (threads * _RUNS_PER_THREAD))

@@ -39,8 +39,8 @@ _HELD = "compression.held"
 """The copy of a node's vector that its neighbours hold."""
 _BYTES_AT_ONCE = 2**25
 """Nodes with so much in parameters are screened in one call. It bounds the results held."""
-_INBOXES_AT_ONCE = 128
-"""Few enough that they are gone before Python's collector takes them for long-lived."""
+_INBOXES_AT_ONCE = 64
+"""On a sparse graph. Few enough that they are gone before Python's collector takes them for long-lived."""
 
 
 @dataclass(frozen=True)
@@ -137,12 +137,13 @@ class Host:
         `algorithms/bridge.py` does, before each node takes its own step.
         """
         coming, sent = self._prepare(remote)
-        self._early = {}
-        while steps := _with_shared_distances(islice(coming, _INBOXES_AT_ONCE)):
+        at_once = len(self.states) if self._is_dense else _INBOXES_AT_ONCE
+        while steps := _with_shared_distances(islice(coming, at_once)):
             while group := {n: steps.pop(n) for n in list(islice(steps, self._nodes_at_once))}:
                 self.algorithm._precompute(list(group.values()))
                 for node, arguments in group.items():
                     self._step(node, *arguments)
+        self._early = {}
         for node, packet in sent.items() if self._codes else ():
             self.states[node] = self.states[node] | {_HELD: _held(packet, self.states[node][_HELD])}
         self.clock = self.algorithm.after(self.clock)
@@ -181,6 +182,11 @@ class Host:
         return max(1, _BYTES_AT_ONCE // max(1, next(iter(self.states.values()))["w"].nbytes))
 
     @property
+    def _is_dense(self) -> bool:
+        """Whether most pairs of vectors meet in some inbox, so that all should share distances."""
+        return sum(len(n.senders) ** 2 for n in self.neighbourhoods.values()) >= len(self.states) ** 2
+
+    @property
     def _codes(self) -> bool:
         return bool(self.codec) and not self.on_device
 
@@ -189,13 +195,12 @@ class Host:
     ) -> tuple[Iterator[tuple[int, StepArguments]], dict[int, Packet]]:
         """Return the nodes' steps, each made when it is asked for, and what they have sent."""
         present = self.participants(self.states, self.clock) if self.participants else _EVERYONE
-        contexts = {node: self._context(node, self.clock) for node in self.states}
-        vectors = {node: self._vector(node, context) for node, context in contexts.items()}
+        vectors = {n: self._vector(n, self._context(n, self.clock)) for n in self.states}
         like = self._with_history(*next(iter(vectors.items())))
         sent = self._packets(vectors)
         mail = Mail({**remote, **sent}, like)
         steps = (
-            (node, self._step_arguments(node, own, mail, contexts.pop(node), present.senders))
+            (node, self._step_arguments(node, own, mail, present.senders))
             for node, own in vectors.items()
             if self.adversary.learns(node, self.clock.round)
             and (present.steppers is None or node in present.steppers)
@@ -203,13 +208,9 @@ class Host:
         return steps, sent
 
     def _step_arguments(
-        self,
-        node: int,
-        own: Vector,
-        mail: Mail,
-        context: StepContext,
-        senders: Collection[int] | None,
+        self, node: int, own: Vector, mail: Mail, senders: Collection[int] | None
     ) -> StepArguments:
+        context = self._context(node, self.clock)
         network, neighbourhood = self.network, self.neighbourhoods[node]
         links = network.links(node, self.clock) if network else Links.all_of(neighbourhood)
         if senders is not None:

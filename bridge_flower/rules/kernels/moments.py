@@ -1,5 +1,7 @@
 """The sums over one matrix of each vector from which `Robust` judges it."""
 
+from typing import Any
+
 import numpy as np
 from numba import carray  # type: ignore[attr-defined]
 
@@ -7,12 +9,13 @@ from bridge_flower.common import Indices, Vector
 from bridge_flower.compiling import compiled, compiled_sum
 from bridge_flower.rules.axes import INPUT_AXES
 from bridge_flower.rules.kernels import lanes
+from bridge_flower.rules.kernels.blocks import inlined, scratch
 from bridge_flower.rules.kernels.lanes import LINE
 
 WIDTH = LINE // 4
 """So many float32 fill the lanes."""
 assert WIDTH == INPUT_AXES
-_ROWS = 4  # multiplied together, so that they share each load
+_ROWS = 6  # multiplied together, so that they share each load and need not wait for each other
 
 
 @compiled
@@ -27,27 +30,34 @@ def moments(
     count, (height, width) = len(addresses), centre.shape
     columns = np.zeros((count, width), np.float32)
     within, on_axes = np.zeros(count), np.zeros((count, len(outputs), WIDTH), np.float32)
-    z = np.empty((min(_ROWS, height), width), np.float32)
-    projected = np.empty((height if len(outputs) else 0, WIDTH), np.float32)
+    z = scratch(min(_ROWS, count * height), -(-width // WIDTH) * WIDTH, columns)
+    projected = scratch(count * height if len(outputs) else 0, WIDTH, columns)
+    aligned, factor = scratch(len(inputs), WIDTH, columns), centre.dtype.type(scale)
+    for k in range(len(inputs)):
+        line = lanes.load(np.intp(inputs.ctypes.data) + k * LINE, lanes.splat(np.float32(0)))
+        lanes.store(np.intp(aligned.ctypes.data) + k * LINE, line)
+    done = held = 0
     for row in range(count):
-        matrix = carray(lanes.pointer(addresses[row]), centre.shape, centre.dtype)
-        for top in range(0, height, _ROWS):
-            rows = min(_ROWS, height - top)
-            for k in range(rows):
-                _offset(matrix[top + k], centre[top + k], scale, z[k], columns[row])
-            if len(outputs):
-                _multiply(z[:rows], inputs, projected[top : top + rows])
-        if len(outputs):
-            within[row] = _square(projected.reshape(-1))
-            _multiply(outputs, projected, on_axes[row])
+        for top in range(height):
+            values = addresses[row] + top * centre.strides[0]
+            _offset(values, centre[top], factor, z[held], columns[row])
+            held += 1
+            if held == _ROWS or done + held == count * height:
+                if len(outputs):
+                    _multiply(z[:held], aligned, projected[done:])
+                done, held = done + held, 0
+    for row in range(count if len(outputs) else 0):
+        own = projected[row * height : (row + 1) * height]
+        within[row] = _square(own.reshape(-1))
+        _multiply(outputs, own, on_axes[row])
     return columns, within, on_axes.reshape(count, len(outputs) * WIDTH)
 
 
-@compiled
-def _offset(values: Vector, centre: Vector, scale: float, z: Vector, squares: Vector) -> None:
-    """Write the offsets to z, and add their squares to `squares`."""
-    factor = centre.dtype.type(scale)
-    for k in range(len(z)):
+@inlined
+def _offset(address: int, centre: Vector, factor: float, z: Vector, squares: Vector) -> None:
+    """Write the offsets of the values at an address to z, and add their squares to `squares`."""
+    values = carray(lanes.pointer(address), len(centre), centre.dtype)
+    for k in range(len(centre)):
         z[k] = offset = np.float32((values[k] - centre[k]) * factor)
         squares[k] += offset * offset
 
@@ -62,20 +72,26 @@ def _square(values: Vector) -> float:
 
 @compiled
 def _multiply(left: Vector, right: Vector, out: Vector) -> None:
-    """Write left @ right to `out`. Those two have `WIDTH` columns."""
+    """Write left @ right to `out`. Those two have `WIDTH` columns, and `left` may have spare ones."""
     zero, last = lanes.splat(np.float32(0)), len(left) - 1
     source, target = np.intp(right.ctypes.data), np.intp(out.ctypes.data)
     for top in range(0, len(left), _ROWS):
-        i, j, k, m = top, min(top + 1, last), min(top + 2, last), min(top + 3, last)
-        p, q, r, s = left[i], left[j], left[k], left[m]
-        a = b = c = d = zero
-        for column in range(len(p)):
+        upper = top, min(top + 1, last), min(top + 2, last)
+        lower = min(top + 3, last), min(top + 4, last), min(top + 5, last)
+        above = below = zero, zero, zero
+        for column in range(len(right)):
             x = lanes.load(source + column * LINE, zero)
-            a = lanes.add_product(a, lanes.splat(p[column]), x)
-            b = lanes.add_product(b, lanes.splat(q[column]), x)
-            c = lanes.add_product(c, lanes.splat(r[column]), x)
-            d = lanes.add_product(d, lanes.splat(s[column]), x)
-        lanes.store(target + i * LINE, a)
-        lanes.store(target + j * LINE, b)
-        lanes.store(target + k * LINE, c)
-        lanes.store(target + m * LINE, d)
+            above = _add_three(above, left, upper, column, x)
+            below = _add_three(below, left, lower, column, x)
+        for k in range(3):
+            lanes.store(target + upper[k] * LINE, above[k])
+            lanes.store(target + lower[k] * LINE, below[k])
+
+
+@compiled
+def _add_three(sums: Any, left: Vector, rows: Any, column: int, x: Any) -> tuple[Any, Any, Any]:
+    return (
+        lanes.add_product(sums[0], lanes.splat(left[rows[0], column]), x),
+        lanes.add_product(sums[1], lanes.splat(left[rows[1], column]), x),
+        lanes.add_product(sums[2], lanes.splat(left[rows[2], column]), x),
+    )
