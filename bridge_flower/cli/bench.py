@@ -62,7 +62,7 @@ def bench(
 
     hosts: a run under Flower beside one in process, and two hosts beside one. Ten minutes.
 
-    scale: 10,000 nodes beside 1,000. It takes some minutes, and 5 GB.
+    scale: 1,000 to 100,000 nodes, and 10,000 on two hosts beside one. Five minutes, and 8 GB.
 
     overlays: a direct round beside a relayed one, on real SuperNodes. Some minutes.
 

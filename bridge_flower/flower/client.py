@@ -79,6 +79,8 @@ def _slots() -> int | None:
     """Return how many ClientApps Flower's simulation can run at once, by actors and threads."""
     if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
         return None
-    total, each = ray.cluster_resources(), ray.get_runtime_context().get_assigned_resources()
-    actors = [int(total[kind] / each[kind]) for kind in ("CPU", "GPU") if each.get(kind)]
-    return min(32, (os.cpu_count() or 1) + 4, *actors)
+    each = ray.get_runtime_context().get_assigned_resources()
+    kinds = [kind for kind in ("CPU", "GPU") if each.get(kind)]
+    machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    actors = sum(min(int(own.get(kind, 0) / each[kind]) for kind in kinds) for own in machines)
+    return min(32, (os.cpu_count() or 1) + 4, actors)

@@ -184,7 +184,9 @@ class Host:
     @property
     def _is_dense(self) -> bool:
         """Whether most pairs of vectors meet in some inbox, so that all should share distances."""
-        return sum(len(n.senders) ** 2 for n in self.neighbourhoods.values()) >= len(self.states) ** 2
+        return (
+            sum(len(n.senders) ** 2 for n in self.neighbourhoods.values()) >= len(self.states) ** 2
+        )
 
     @property
     def _codes(self) -> bool:

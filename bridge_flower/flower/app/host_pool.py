@@ -55,6 +55,7 @@ class HostPool(Overlay):
         if config.overlay == "direct" and self._edges_cross:
             self._router.connect(handshake, config)
         elif self._edges_cross and can_use_store(handshake):
+            logger.info("The hosts exchange their vectors through Ray's object store.")
             self._stores = {
                 host: StoreSetup(host, len(ids), relay.exports(host), relay.imports(host))
                 for host in range(len(ids))

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from flwr.server.strategy.aggregate import aggregate_trimmed_avg
 
-from bridge_flower.algorithms.base import StepArguments, precompute_gradients
+from bridge_flower.algorithms.base import StepArguments
 from bridge_flower.algorithms.bridge import Bridge, precompute_screening
 from bridge_flower.algorithms.robust import AXES_ROUNDS, EARLY_ROUNDS
 from bridge_flower.common import Vector
@@ -56,10 +56,14 @@ def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:
     def screening() -> None:
         precompute_screening(rule, steps)
 
+    def gradients() -> None:
+        for state, _, context in steps:
+            context.objective.gradient(state["w"])
+
     for _ in range(rounds):
         seconds["sending, validating, inboxes"].append(timed(deliver))
         seconds["screening"].append(timed(screening))
-        seconds["gradients"].append(timed(partial(precompute_gradients, steps)))
+        seconds["gradients"].append(timed(gradients))
         steps.clear()
         seconds["the whole round"].append(timed(partial(host.step, {})))
     first = {"gradients": seconds["gradients"]}

@@ -4,7 +4,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,41 +14,53 @@ import psutil
 import tomli_w
 
 from bridge_flower.lab.bench.host import parts_of_a_round
-from bridge_flower.lab.bench.timing import Contests, Cost
+from bridge_flower.lab.bench.timing import Contests, Cost, timed
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.planning.make import make_plan
+from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.results.folder import RunFolder
 
 COMMAND = [sys.executable, "-c", "from bridge_flower.cli import main; main()", "run"]
+MANY: dict[str, Any] = {"nodes": 10_000, "topology": "random-regular", "degree": 20}
+MANY |= {"rounds": 40, "eval-every": 40}
 _LOOK_SECONDS = 1.0
 """Weighing a run takes a good part of a core, which its hosts would miss."""
 
 
 def bench_hosts(data: dict[str, Any], repeats: int) -> Contests:
     linear = data | {"rounds": 1500}
-    _run(linear | {"rounds": 1}, "--in-process")  # compiles the kernels, if need be
+    timed_run(linear | {"rounds": 1}, "--in-process")  # compiles the kernels, if need be
     rivals = {
-        "in process": partial(_run, linear, "--in-process"),
-        "flwr run": partial(_run, linear),
+        "in process": partial(timed_run, linear, "--in-process"),
+        "flwr run": partial(timed_run, linear),
     }
     yield "The linear model, 1,500 rounds", by_turns(rivals, repeats)
     cnn = data | {"model": "cnn", "rounds": 60, "eval-every": 60}
     rivals = {
-        "1 host": partial(_run, cnn),
-        "2 hosts, relay": partial(_run, cnn | {"hosts": 2}),
-        "2 hosts, direct": partial(_run, cnn | {"hosts": 2, "overlay": "direct"}),
+        "1 host": partial(timed_run, cnn),
+        "2 hosts, relay": partial(timed_run, cnn | {"hosts": 2}),
+        "2 hosts, direct": partial(timed_run, cnn | {"hosts": 2, "overlay": "direct"}),
     }
     yield "The CNN, 60 rounds", by_turns(rivals, repeats)
 
 
 def bench_scale(data: dict[str, Any]) -> Contests:
-    shape = {"topology": "random-regular", "degree": 20, "rounds": 40, "eval-every": 40}
-    sizes = {f"{nodes:,} nodes": data | shape | {"nodes": nodes} for nodes in (1000, 10_000)}
-    parts = {n: parts_of_a_round(make_plan(make_config(keys)), 5) for n, keys in sizes.items()}
-    yield "A round in process", {name: costs["the whole round"] for name, costs in parts.items()}
-    for hosts in (1, 2):
-        runs = {name: _run(keys | {"hosts": hosts}, weigh=True) for name, keys in sizes.items()}
-        yield f"flwr run, 40 rounds, hosts={hosts}", runs
+    yield (
+        "A round in process",
+        {f"{n:,} nodes": _round_of(data, n) for n in (10_000, 1000, 100_000)},
+    )
+    parts = parts_of_a_round(make_plan(make_config(data, MANY)), 5)
+    yield "The parts of a round of 10,000 nodes", parts
+    runs = {f"hosts={n}": timed_run(data | MANY | {"hosts": n}, weigh=True) for n in (2, 1)}
+    yield "flwr run, 10,000 nodes, 40 rounds", runs
+
+
+def _round_of(data: dict[str, Any], nodes: int) -> Cost:
+    """Each node gets the samples of one of 10,000, so that its own work is the same at any size."""
+    keys = data | MANY
+    topology = plan_without_data(make_config(keys, {"nodes": nodes})).topology
+    host = make_plan(make_config(keys)).with_members(topology).host(range(nodes))
+    host.step({})
+    return Cost(statistics.median(timed(partial(host.step, {})) for _ in range(3)))
 
 
 def by_turns(rivals: Mapping[str, Callable[[], Cost]], repeats: int) -> dict[str, Cost]:
@@ -56,14 +68,18 @@ def by_turns(rivals: Mapping[str, Callable[[], Cost]], repeats: int) -> dict[str
     return {name: Cost(statistics.median(turn[name] for turn in turns)) for name in rivals}
 
 
-def _run(keys: dict[str, Any], *flags: str, weigh: bool = False) -> Cost:
+def timed_run(
+    keys: dict[str, Any], *flags: str, weigh: bool = False, through: Sequence[str] = ()
+) -> Cost:
+    """`through` is a command that starts the run. Every process started from here is weighed."""
     make_plan(make_config(keys, {"nodes": 50}))  # says so in one line if the data is missing
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         config, out, peak = Path(scratch, "keys.toml"), Path(scratch, "out"), 0
         config.write_text(tomli_w.dumps(keys | {"out": str(out)}), encoding="utf-8")
-        with psutil.Popen([*COMMAND, str(config), *flags], stdout=log, stderr=log) as process:
+        command = [*through, *COMMAND, str(config), *flags]
+        with psutil.Popen(command, stdout=log, stderr=log) as process:
             while weigh and process.poll() is None:
-                peak = max(peak, _memory_of(process))
+                peak = max(peak, _memory_of_children())
                 with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                     process.wait(_LOOK_SECONDS)
         if (summary := RunFolder(out).summary()).get("status") != "completed":
@@ -72,12 +88,11 @@ def _run(keys: dict[str, Any], *flags: str, weigh: bool = False) -> Cost:
         return Cost(summary["seconds"], total_bytes=peak or None)
 
 
-def _memory_of(process: psutil.Process) -> int:
-    """Count a page that several of its descendants share once, where the system can."""
+def _memory_of_children() -> int:
+    """Count a page that several of them share once, where the system can."""
     total = 0
-    with suppress(psutil.Error):
-        for member in [process, *process.children(recursive=True)]:
-            with suppress(psutil.Error):
-                memory = member.memory_full_info()
-                total += getattr(memory, "pss", memory.rss)
+    for member in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            memory = member.memory_full_info()
+            total += getattr(memory, "pss", memory.rss)
     return total
