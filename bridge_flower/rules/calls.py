@@ -24,11 +24,12 @@ def cut_into_calls(
     kernel: Callable[..., bool], addresses: Indices, jobs: Indices, like: Vector
 ) -> list[Call]:
     """Return calls of a kernel of `ranking` that together do all the jobs."""
-    step = max(1, _VALUES_IN_A_CALL // max(1, like.size * int(jobs[0, 2] - jobs[0, 0])))
+    spans, rows = _spans(like.size), int(jobs[0, 2] - jobs[0, 0])
+    step = max(1, _VALUES_IN_A_CALL * len(spans) // max(1, like.size * rows))
     return [
         partial(kernel, addresses, jobs[first : first + step], start, like[start:end])
+        for start, end in spans  # nodes share vectors, so their piece may still be in the cache
         for first in range(0, len(jobs), step)
-        for start, end in _spans(like.size)
     ]
 
 

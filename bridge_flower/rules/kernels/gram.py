@@ -34,7 +34,8 @@ def add_products(addresses: Indices, centre: Vector, tiles: Vector, squares: Vec
     `squares` gets the offsets' squared lengths, from the values as they are.
     """
     rounded, units = np.zeros(BLOCK, np.int16), np.zeros(len(tiles) * SHORT, np.float32)
-    pairs, count = rounded.view(np.int32), len(addresses)
+    pairs: Any = rounded.view(np.int32)
+    count = len(addresses)
     panels = scratch(len(units) // _PANEL, len(pairs) * _PANEL, pairs)
     for start in range(0, len(centre), BLOCK):
         middle, skip = centre[start : start + BLOCK], start * centre.itemsize
@@ -69,7 +70,7 @@ def bounds(
     least, most = np.zeros((count, count)), np.zeros((count, count))
     for i in range(count):
         for j in range(i + 1, count):
-            product = np.float64(tiles[i // SHORT, j // LONG, i % SHORT, j % LONG])
+            product: Any = np.float64(tiles[i // SHORT, j // LONG, i % SHORT, j % LONG])
             both, error = squares[i] + squares[j], of_lengths * lengths[i] * lengths[j]
             if not math.isfinite(
                 product
@@ -97,7 +98,7 @@ def _round(values: Vector, centre: Vector, one: Any, rounded: Any) -> float:
 
 
 @inlined
-def _add_tile(panels: Any, units: Vector, top: int, left: int, lines: int, tile: int) -> None:
+def _add_tile(panels: Any, units: Vector, top: int, left: int, lines: int, tile: Any) -> None:
     base, size, zero = np.intp(panels.ctypes.data), panels.strides[0], lanes.splat(np.int32(0))
     few, many = base + top // _PANEL * size + top % _PANEL * 4, base + left // _PANEL * size
     for offset in range(0, 4 * SHORT * LONG, LINE):
@@ -128,7 +129,7 @@ def _add_two(sums: Any, x: Any, y: Any, at: int) -> tuple[Any, Any, Any, Any]:
 
 
 @compiled
-def _store_two(sums: Any, own: int, others: int, at: int) -> None:
+def _store_two(sums: Any, own: Any, others: Any, at: int) -> None:
     """Add them to the tile, times the units of their rows and columns."""
     units = carray(lanes.pointer(own), 2, np.float32)
     for k in range(4):

@@ -54,7 +54,7 @@ def moments(
 
 
 @inlined
-def _offset(address: int, centre: Vector, factor: float, z: Vector, squares: Vector) -> None:
+def _offset(address: int, centre: Vector, factor: Any, z: Vector, squares: Vector) -> None:
     """Write the offsets of the values at an address to z, and add their squares to `squares`."""
     values = carray(lanes.pointer(address), len(centre), centre.dtype)
     for k in range(len(centre)):
@@ -72,7 +72,7 @@ def _square(values: Vector) -> float:
 
 @compiled
 def _multiply(left: Vector, right: Vector, out: Vector) -> None:
-    """Write left @ right to `out`. Those two have `WIDTH` columns, and `left` may have spare ones."""
+    """Write left @ right to `out`. Those two have `WIDTH` columns. `left` may have spare ones."""
     zero, last = lanes.splat(np.float32(0)), len(left) - 1
     source, target = np.intp(right.ctypes.data), np.intp(out.ctypes.data)
     for top in range(0, len(left), _ROWS):

@@ -46,8 +46,10 @@ class Samples:
 
     def take(self, rows: Indices) -> tuple[Vector, Labels]:
         """Return copies of some rows' inputs, with pixels from 0 to 1, and of their labels."""
-        x = self.inputs[rows]
-        return x if self.white == 1 else x * np.float32(1 / self.white), self.labels[rows]
+        return self.scaled(self.inputs[rows]), self.labels[rows]
+
+    def scaled(self, x: NDArray[Any]) -> Vector:
+        return x if self.white == 1 else x * np.float32(1 / self.white)
 
     def batches(self, rows: Indices) -> Iterator[tuple[Vector, Labels]]:
         """As `take`, in pieces of bounded memory."""

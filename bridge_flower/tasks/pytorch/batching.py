@@ -117,9 +117,8 @@ def _batches(model: TorchModel, jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor
     if isinstance(jobs[0].samples, Streamed):
         batches = [first, *(model.training_batch(j.samples, j.rows, j.draw) for j in jobs[1:])]
         return first, _stacked([b.array for b in batches]), _stacked([b.labels for b in batches])
-    x, white = _stacked([job.samples.inputs[job.rows] for job in jobs]), jobs[0].samples.white
-    y = _stacked([job.samples.labels[job.rows] for job in jobs])
-    return first, x if white == 1 else x.float().mul_(1 / white), y
+    x = jobs[0].samples.scaled(np.stack([job.samples.inputs[job.rows] for job in jobs]))
+    return first, torch.from_numpy(x), _stacked([job.samples.labels[job.rows] for job in jobs])
 
 
 def _parameters(model: TorchModel, ws: Sequence[Vector]) -> dict[str, Tensor]:

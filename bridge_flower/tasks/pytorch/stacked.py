@@ -6,6 +6,7 @@ Any other is called once for each node, with that node's random generator.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class NodeOperations(TorchFunctionMode):
     """Enter it inside `vmap`. `like` is any tensor that is mapped over."""
 
     def __init__(self, like: Tensor, seeds: Sequence[Callable[[], int]]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._like, self._seeds, self._generators = like, seeds, dict[int, Tensor]()
 
     def __torch_function__(
@@ -46,14 +47,16 @@ class NodeOperations(TorchFunctionMode):
     def _for_each_node(self, func: Any, args: Any, kwargs: Any) -> Any:
         rows = {id(t): t.unbind() for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
         generator, results = torch.default_generator, []
+
+        def own_row(node: int, value: Any) -> Any:
+            return rows[id(value)][node] if id(value) in rows else value
+
         for node, seed in enumerate(self._seeds):
             if node in self._generators:
                 generator.set_state(self._generators[node])
             else:
                 generator.manual_seed(seed())
-            own, named = mapped(
-                (args, kwargs), lambda t, n=node: rows[id(t)][n] if id(t) in rows else t
-            )
+            own, named = mapped((args, kwargs), partial(own_row, node))
             results.append(func(*own, **named))
             self._generators[node] = generator.get_state()
         if isinstance(results[0], tuple):
@@ -80,7 +83,7 @@ def _is_worth_stacking(x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    return _Linear.apply(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -97,15 +100,17 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> Any:
         (x, weight), [slope] = ctx.saved_tensors, slopes
-        parts = lambda: slope @ weight, lambda: slope.mT @ x, lambda: slope.sum(dim=1)
-        return tuple(
-            p() if asked else None for p, asked in zip(parts, ctx.needs_input_grad, strict=False)
+        for_x, for_weight, *for_bias = ctx.needs_input_grad
+        return (
+            slope @ weight if for_x else None,
+            slope.mT @ x if for_weight else None,
+            slope.sum(dim=1) if any(for_bias) else None,
         )
 
 
 def _unmapped(call: Callable[..., Any], like: Tensor, arguments: Any) -> Any:
     """Call a function outside `vmap`, where each tensor has a first axis for the nodes."""
-    return _Unmapped.apply(call, like, arguments)  # type: ignore[no-untyped-call]
+    return _Unmapped.apply(call, like, arguments)
 
 
 class _Unmapped(torch.autograd.Function):
