@@ -12,7 +12,7 @@ from test_placement import assert_same
 
 from bridge_flower import simulate
 from bridge_flower.flower.app.state_store import LARGE
-from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.runtime.results.folder import LOG, RunFolder
 
 CLUSTER = """
 import sys
@@ -72,6 +72,7 @@ def test_a_run_uses_both_machines_and_gives_the_same_models(address):
     done = command("run", *arguments, "hosts=2", "out=there", "--address", address)
     assert done.returncode == 0, done.stderr
     assert [threads for _, threads in places()] == ["1", "1"]
+    assert "through Ray's object store" in Path("there", LOG).read_text()
     expected = simulate(**keys)
     assert 50 * next(iter(expected.models.values())).nbytes > LARGE  # so states were shelved
     assert_same(RunFolder(Path("there")), expected)

@@ -14,11 +14,14 @@ import pytest
 from hosts import advance, make_host, method
 from test_rules import apply, assert_agrees, both_dtypes, both_forms, every_rule, spread, tied
 
+from bridge_flower import simulate
+from bridge_flower.algorithms import objective
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean, threads
 from bridge_flower.rules.backends import stack_of
 from bridge_flower.rules.kernels import pairs, sums
 from bridge_flower.rules.stack import Stack
+from bridge_flower.runtime import host as host_module
 
 LONG = 3 * 8192 + 77  # three pieces, and a ragged end
 
@@ -168,6 +171,34 @@ def test_a_whole_host_screens_as_each_node_would(monkeypatch, graph, name, kind)
             heard = starts[sorted(graph[node])]
             np.testing.assert_array_equal(w, kind(1)(starts[node], heard))
             np.testing.assert_allclose(w, oracles.screen(kind(1), starts[node], heard), atol=1e-12)
+
+
+def test_a_large_dense_graph_still_measures_each_pair_once(monkeypatch):
+    monkeypatch.setattr("bridge_flower.runtime.host._INBOXES_AT_ONCE", 5)
+    calls = spy(monkeypatch, pairs, "strip_distances")
+    starts = spread(np.random.default_rng(0), (24, 20))
+    advance(make_host(method("bridge-k"), GRAPHS["dense"], starts), 1)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("algorithm", ["bridge-b", "robust", "dgd"])
+def test_a_sparse_graph_gives_the_same_run_a_few_inboxes_at_a_time(monkeypatch, algorithm):
+    keys = {"algorithm": algorithm, "nodes": 70, "topology": "random-regular", "degree": 6, "b": 1}
+    keys |= {"rounds": 3, "byzantine": 1, "attack": "alie", "max-delay": 1, "detect": "rank"}
+    batches = spy(monkeypatch, host_module, "share_distances")
+    chunked = simulate(**keys).models
+    assert {len(inboxes) for (inboxes,) in batches} == {64, 5}
+    monkeypatch.setattr(host_module, "_INBOXES_AT_ONCE", 70)
+    np.testing.assert_equal(simulate(**keys).models, chunked)
+
+
+def test_gradients_on_threads_change_no_bit(monkeypatch):
+    alone = simulate(rounds=3).models
+    monkeypatch.setattr(threads, "_WORTH_A_THREAD", 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    shared = spy(monkeypatch, objective, "run_in_threads")
+    np.testing.assert_equal(simulate(rounds=3).models, alone)
+    assert [len(calls) for calls, _ in shared] == [48] * 3
 
 
 def test_one_call_screens_all_of_a_hosts_nodes(monkeypatch):

@@ -246,7 +246,7 @@ def test_wide_networks_rank_as_a_sort_does(wires):
     rng = np.random.default_rng(wires)
     own, *rows = rng.integers(-1000, 1000, (wires + 1, 90)).astype(float)
     ranked, stack = np.sort(rows, axis=0), stack_of([row] for row in rows)
-    for trim in (5, wires // 4, (wires - 1) // 2):
+    for trim in (5, 8, wires // 10, wires // 4, (wires - 1) // 2):
         expected = np.vstack([ranked[trim : wires - trim], own]).mean(axis=0)
         np.testing.assert_array_equal(stack.trimmed_mean(trim, stack_of([[own]]))[0], expected)
 

@@ -19,21 +19,27 @@ SORT, MERGE, SPLIT = range(3)
 bitonic order, which rises and then falls or is a rotation of such an order."""
 
 
-def _sort(span: range, wires: int) -> Iterator[list[int]]:
-    """Depth first, a part of the network is finished while its rows are in the cache."""
-    half, stride = len(span) // 2, len(span) // GROUP
-    if stride == 1:
-        yield [SORT, *span]
-        return
-    yield from _sort(span[:half], wires)
-    if span[half] < wires:
-        yield from _sort(span[half:], wires)
-        for k in range(stride):
-            yield [MERGE, *span[k:half:stride], *span[half + stride - 1 - k :: stride]]
-        yield from _split_parts(span)
+def _sort(span: range, wires: int, outer: int, steps: list[list[int]]) -> list[int]:
+    """Add steps that sort the `outer` least and greatest values, and return their wires.
+
+    A value that is between those in one half is so in the whole, and takes no further part. Depth
+    first, a part of the network is finished while its rows are in the cache.
+    """
+    if len(span) == GROUP:
+        steps.append([SORT, *span])
+        return [*span]
+    low = _sort(span[: len(span) // 2], wires, outer, steps)
+    if span[len(span) // 2] >= wires:
+        return [*low, *[wires] * len(low)][: 2 * outer]
+    high = _sort(span[len(span) // 2 :], wires, outer, steps)
+    stride = 2 * len(low) // GROUP
+    steps += ([MERGE, *low[k::stride], *high[stride - 1 - k :: stride]] for k in range(stride))
+    steps += _split_parts(both := low + high)
+    real = [wire for wire in both if wire < wires]
+    return real[:outer] + real[-outer:] if len(real) > 2 * outer else both[: 2 * outer]
 
 
-def _split_parts(span: range) -> Iterator[list[int]]:
+def _split_parts(span: list[int]) -> Iterator[list[int]]:
     """Sort a span whose eighths are bitonic, and are in order among themselves."""
     size = max(len(span) // GROUP, GROUP)
     for start in range(0, len(span) if len(span) > GROUP else 0, size):
@@ -42,8 +48,11 @@ def _split_parts(span: range) -> Iterator[list[int]]:
         yield from _split_parts(part)
 
 
-def _steps(wires: int) -> list[list[int]]:
-    steps = _sort(range(max(GROUP, 2 ** (wires - 1).bit_length())), wires)
+def _steps(wires: int, ends: int) -> list[list[int]]:
+    """Return steps that put at least so many values at each end in their places."""
+    size, outer = (max(GROUP, 2 ** (count - 1).bit_length()) for count in (wires, ends))
+    steps = list[list[int]]()
+    _sort(range(size), wires, outer, steps)
     return [step for step in steps if step[2] < wires]
 
 
@@ -56,7 +65,7 @@ def _table(steps: list[list[int]], wires: int, spare: int) -> Network:
 @lru_cache(maxsize=256)
 def sorting_network(wires: int) -> Network:
     """The row after the last must hold infinity. It fills the wires up to a power of two."""
-    return _table(_steps(wires), wires, wires)
+    return _table(_steps(wires, wires), wires, wires)
 
 
 @lru_cache(maxsize=1024)
@@ -69,7 +78,7 @@ def trimming_network(wires: int, trim: int, spare: int) -> Network:
     """
     fate = ["kept" if trim <= wire < wires - trim else "trimmed" for wire in range(wires)]
     needed = []
-    for step in reversed(_steps(wires)):
+    for step in reversed(_steps(wires, trim)):
         real = [wire for wire in step[1:] if wire < wires]
         if {fate[wire] for wire in real} not in ({"kept"}, {"trimmed"}):
             needed.append(step)
