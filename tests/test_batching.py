@@ -63,6 +63,47 @@ class Recurrent(nn.Module):
         return self.cell(x, self.cell(x))
 
 
+class Bounded(nn.Module):
+    """It reaches its weight through a list, for a penalty that is zero at first."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(24, 24)
+        self.bounded = [self.inner.weight]
+
+    def forward(self, x):
+        return self.inner(x) + (self.bounded[0].abs() - 5).relu().sum()
+
+
+class Tied(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 24))
+        self[2].weight = self[0].weight
+
+
+def clamp_a_slice(x):
+    x[:, :4].clamp_(-50, 50)
+    return x
+
+
+def change_under_a_view(x):
+    view = x[:, :]
+    x += (x - 50).relu()
+    return view
+
+
+def clipped_by_a_hook():
+    module = relu.model()
+    module[0].weight.register_hook(lambda gradient: gradient.clamp(-50, 50))
+    return module
+
+
+def with_a_large_buffer():
+    module = relu.model()
+    module.register_buffer("table", torch.zeros(batching.MOST_PARAMETERS))
+    return module
+
+
 relu = around(nn.ReLU(inplace=True))
 dropout = around(nn.Dropout(0.3), nn.GELU(), nn.Dropout(0.5))
 norms = around(nn.BatchNorm1d(24), nn.Tanh(), nn.LayerNorm(24))
@@ -73,6 +114,15 @@ convolution = around(nn.Unflatten(1, (2, 12)), nn.Conv1d(2, 4, 1), nn.MaxPool1d(
 frozen = around(nn.Linear(24, 24).requires_grad_(False), nn.ReLU())
 weighted = around(loss=nn.CrossEntropyLoss(torch.tensor([1.0, 0.3, 2.0]), label_smoothing=0.1))
 augmented = around(nn.ReLU(), data=rows_of(points, jitter))
+tied = around(Tied())
+reused = around(*[nn.Sequential(nn.Linear(24, 24), nn.BatchNorm1d(24))] * 2)
+sliced = around(Apply(lambda x: torch.cat([x[:, 12:], x[:, :12]], 1)))
+one_output = around(nn.Linear(24, 40), nn.Linear(40, 1), nn.Linear(1, 24))
+reference = around(Bounded())
+slice_clamp = around(Apply(clamp_a_slice))
+stale_view = around(Apply(change_under_a_view))
+hooked = TorchTask(clipped_by_a_hook, data=points)
+large_buffer = TorchTask(with_a_large_buffer, data=points)
 branching = around(Apply(lambda x: x if x.sum() > 0 else -x))
 python_draws = around(Apply(lambda x: x * random.choice([1, 2])))
 numpy_draws = around(Apply(lambda x: x * np.random.choice([1.0, 2.0]).item()))
@@ -133,6 +183,10 @@ def passes(monkeypatch):
         "frozen",
         "weighted",
         "augmented",
+        "tied",
+        "reused",
+        "sliced",
+        "one_output",
     ],
 )
 def test_one_pass_gives_each_node_its_own_gradient(name):
@@ -160,7 +214,19 @@ def test_unequal_batches_are_grouped_by_their_size(name, passes):
     assert_plain(model, jobs)
 
 
-@pytest.mark.parametrize("name", ["branching", "python_draws", "numpy_draws"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "branching",
+        "python_draws",
+        "numpy_draws",
+        "reference",
+        "slice_clamp",
+        "stale_view",
+        "hooked",
+        "large_buffer",
+    ],
+)
 def test_a_module_that_cannot_be_batched_gets_plain_gradients(name, passes):
     model, jobs = jobs_of(name)
     (batcher := Batcher(model)).add_gradients(jobs)

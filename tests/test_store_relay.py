@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,8 +11,9 @@ from processes import command
 from test_placement import assert_same
 
 from bridge_flower import simulate
-from bridge_flower.flower.app.store_relay import _Barrier
+from bridge_flower.flower.app.store_relay import _Barrier, can_use_store
 from bridge_flower.flower.client import _slots
+from bridge_flower.flower.protocol import Introduction
 from bridge_flower.rules.threads import cores
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 
@@ -69,6 +71,19 @@ def test_cores_that_are_left_over_on_several_machines_make_no_slot(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "ray", ray)
     assert _slots() == 2
+
+
+def test_hosts_beyond_the_threads_of_the_starting_machine_use_messages(monkeypatch):
+    @dataclass
+    class LargeCluster:
+        ids: range
+        timeout: float = 1
+
+        def ask(self, read):
+            return {id: read(id, Introduction(None, slots=100)) for id in self.ids}
+
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    assert [can_use_store(LargeCluster(range(hosts))) for hosts in (6, 7)] == [True, False]
 
 
 @pytest.mark.flower

@@ -1,6 +1,5 @@
 """What the bundled ClientApp and `bridge_mod` share: how a request is answered."""
 
-import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -76,11 +75,10 @@ def _introduce(hello: Hello, context: Context) -> Introduction:
 
 
 def _slots() -> int | None:
-    """Return how many ClientApps Flower's simulation can run at once, by actors and threads."""
+    """Return how many ClientApps Flower's simulation has actors for."""
     if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
         return None
     each = ray.get_runtime_context().get_assigned_resources()
     kinds = [kind for kind in ("CPU", "GPU") if each.get(kind)]
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    actors = sum(min(int(own.get(kind, 0) / each[kind]) for kind in kinds) for own in machines)
-    return min(32, (os.cpu_count() or 1) + 4, actors)
+    return sum(min(int(own.get(kind, 0) / each[kind]) for kind in kinds) for own in machines)

@@ -11,7 +11,7 @@ from typing import Any
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.grid import is_deployment
-from bridge_flower.flower.handshake import Handshake, assign_nodes, statement_to_sign
+from bridge_flower.flower.handshake import Handshake, assign_nodes, hosts_at_once, statement_to_sign
 from bridge_flower.flower.protocol import DirectSetup, Introduction
 from bridge_flower.overlay.authority import Authority
 from bridge_flower.overlay.certs_folder import CertsFolder
@@ -92,7 +92,7 @@ def _simulated_hosts(handshake: Handshake, config: Config) -> list[int]:
     if os.environ.get("RAY_ADDRESS", "local") != "local":
         raise ConfigError(ONE_MACHINE)
     replies, hosts = replace(handshake, faults=0).ask(lambda id, reply: reply), len(handshake.ids)
-    check_all_at_once(hosts, min(reply.slots or hosts for reply in replies.values()))
+    check_all_at_once(hosts, hosts_at_once(replies.values()) or hosts)
     return assign_nodes(handshake.ids, {id: reply.partition_id for id, reply in replies.items()})
 
 

@@ -1,6 +1,7 @@
 """The first message of a run: who is there, and which node of the graph each one is."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -63,6 +64,13 @@ class Handshake:
     def node_assignment(self) -> list[int]:
         """Return the SuperNode at each node of the graph, by their `partition-id`s."""
         return assign_nodes(self.ids, self.ask(lambda id, reply: reply.partition_id))
+
+
+def hosts_at_once(replies: Iterable[Introduction]) -> int | None:
+    """Return how many hosts a simulation on Ray can run at once, or None for anything else."""
+    actors = [reply.slots for reply in replies if reply.slots]
+    threads = min(32, (os.cpu_count() or 1) + 4)  # Flower hands out messages from this process
+    return min(threads, *actors) if actors else None
 
 
 def assign_nodes(ids: list[int], claims: Mapping[int, int | None]) -> list[int]:

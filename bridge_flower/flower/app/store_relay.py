@@ -15,14 +15,12 @@ from typing import Any
 from flwr.app import Message
 
 from bridge_flower.flower.grid import VerifiedGrid
-from bridge_flower.flower.handshake import Handshake
+from bridge_flower.flower.handshake import Handshake, hosts_at_once
 from bridge_flower.flower.protocol import Failure, HostReport, StoreSetup
 from bridge_flower.flower.records import read_reply
 from bridge_flower.gpu import download
 from bridge_flower.overlay.direct.overlay import LostError
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
-
-_POLL = 0.01
 
 
 @dataclass
@@ -45,16 +43,18 @@ class StoreRelay(Overlay):
 
 def can_use_store(handshake: Handshake) -> bool:
     """It takes Ray, and a slot for each host. Hosts that took turns would wait for ever."""
-    slots = replace(handshake, timeout=float("inf")).ask(lambda id, reply: reply.slots or 0)
-    return min(slots.values()) >= len(handshake.ids)
+    replies = replace(handshake, timeout=float("inf")).ask(lambda id, reply: reply)
+    return (hosts_at_once(replies.values()) or 0) >= len(handshake.ids)
 
 
 def gather(grid: VerifiedGrid, messages: Sequence[Message]) -> list[Message]:
     """Return the hosts' replies. If one fails, the others are told not to wait for it."""
-    barrier, replies = _barrier(), []
+    barrier, replies, started = _barrier(), [], time.monotonic()
     waiting = {id: message for message in messages for id in grid.push(message)}
+    if len(waiting) < len(messages):
+        barrier.abort.remote()
     while waiting:
-        time.sleep(_POLL)
+        time.sleep(min(0.1, 0.002 + (time.monotonic() - started) / 50))
         for id, message in list(waiting.items()):
             if reply := grid.pull(id, message):
                 replies.append(reply)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.tasks.data.samples import Samples
@@ -38,13 +38,15 @@ class Job(NamedTuple):
 class Batcher:
     """Tries each size of group once, beside the plain gradients.
 
-    It goes on only if the bits are the same and the time is less. So the choice changes no result.
+    It goes on only if the bits are the same and the time is less. A trial cannot show what acts
+    only later, such as a rare clipping, so whatever a batched pass would lose is refused outright.
     """
 
     def __init__(self, model: TorchModel) -> None:
         self._model, self._tried = model, dict[tuple[int, int], bool]()
-        small = sum(p.numel() for p in model.module.parameters()) <= MOST_PARAMETERS
-        self.applies = small and model.takes_arrays
+        size = sum(t.numel() for t in (*model.module.parameters(), *model.module.buffers()))
+        hooked = any(parameter._backward_hooks for parameter in model.trained.values())
+        self.applies = size <= MOST_PARAMETERS and model.takes_arrays and not hooked
 
     def add_gradients(self, jobs: Sequence[Job]) -> None:
         alike = defaultdict(list)
@@ -90,7 +92,8 @@ def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
 
     def loss(tensors: dict[str, Tensor], x: Tensor, y: Any) -> Tensor:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return torch.func.functional_call(model.module, tensors, args, kwargs)
+            named = _by_attribute(model.module, tensors)
+            return torch.func.functional_call(model.module, named, args, kwargs, tie_weights=False)
 
         batch = replace(first, inputs=(x,), labels=y)
         with NodeOperations(x, seeds):
@@ -109,6 +112,22 @@ def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
         place = slice(start, start := start + part.shape[1])
         for job, row in zip(jobs, part, strict=True):
             job.total[place] += row
+
+
+def _by_attribute(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Name a tied tensor in each layer that holds it, but a layer that is used twice only once.
+
+    `functional_call` would otherwise swap that layer's tensors twice, and restore the wrong ones.
+    """
+    originals = dict(module.named_parameters()) | dict(module.named_buffers())
+    stand_ins = {id(originals[name]): tensor for name, tensor in tensors.items()}
+    return {
+        name: stand_ins[id(tensor)]
+        for prefix, layer in module.named_modules()
+        for members in (layer.named_parameters, layer.named_buffers)
+        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
+        if id(tensor) in stand_ins
+    }
 
 
 def _batches(model: TorchModel, jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor, Tensor]:

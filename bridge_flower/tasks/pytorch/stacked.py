@@ -1,8 +1,9 @@
-"""Torch's operations under `vmap`, made to give each node the very bits that it would get alone.
+"""Torch's operations under `vmap`, made to round for each node as they would for it alone.
 
 `vmap` by itself sums in other orders, and draws one stream of random numbers for all. Here only
 linear layers, the usual loss and operations that cannot round are done for all the nodes at once.
-Any other is called once for each node, with that node's random generator.
+Any other is called once for each node, with that node's random generator. What cannot be done
+faithfully raises, and the nodes' gradients are then taken one by one.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,16 +11,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from bridge_flower.tasks.pytorch.batches import leaves, mapped
 
-_EXACT = frozenset(
+_IN_PLACE = frozenset({"add_", "relu_"})
+_EXACT = _IN_PLACE | frozenset(
     {"__get__", "__len__", "dim", "numel", "size", "is_floating_point"}
     | {"contiguous", "flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"}
-    | {"cpu", "detach", "float", "long", "to", "add_", "relu", "relu_"}
+    | {"cpu", "detach", "float", "long", "to", "relu"}
 )
 _LEAST_PRODUCT = 400
 """With fewer multiplications, `bmm` leaves BLAS for a loop of its own, which rounds differently."""
@@ -31,11 +33,16 @@ class NodeOperations(TorchFunctionMode):
     def __init__(self, like: Tensor, seeds: Sequence[Callable[[], int]]) -> None:
         super().__init__()
         self._like, self._seeds, self._generators = like, seeds, dict[int, Tensor]()
+        self._copied_a_view = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(isinstance(t, nn.Parameter) and t.requires_grad for t in leaves((args, kwargs))):
+            raise RuntimeError("the module keeps a reference to a parameter, which no node has")
+        if self._copied_a_view and (func.__name__ in _IN_PLACE or kwargs.get("inplace")):
+            raise RuntimeError("a change in place might not show in a view")
         if func.__name__ in _EXACT or _is_plain_loss(func, args, kwargs) or _is_idle(func, args):
             return func(*args, **kwargs)
         if func is functional.linear and not kwargs and _is_worth_stacking(*args):
@@ -45,7 +52,8 @@ class NodeOperations(TorchFunctionMode):
         )
 
     def _for_each_node(self, func: Any, args: Any, kwargs: Any) -> Any:
-        rows = {id(t): t.unbind() for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
+        given = [t for t in leaves((args, kwargs)) if isinstance(t, Tensor)]
+        rows, versions = {id(t): t.unbind() for t in given}, [t._version for t in given]
         generator, results = torch.default_generator, []
 
         def own_row(node: int, value: Any) -> Any:
@@ -59,6 +67,12 @@ class NodeOperations(TorchFunctionMode):
             own, named = mapped((args, kwargs), partial(own_row, node))
             results.append(func(*own, **named))
             self._generators[node] = generator.get_state()
+        if versions != [t._version for t in given]:
+            raise RuntimeError("a change in place may be to a tensor that the nodes share")
+        memory = {t.untyped_storage().data_ptr() for t in given}
+        self._copied_a_view |= any(
+            t.untyped_storage().data_ptr() in memory for t in leaves(results)
+        )
         if isinstance(results[0], tuple):
             return tuple(map(torch.stack, zip(*results, strict=True)))
         return torch.stack(results)
@@ -79,7 +93,9 @@ def _is_idle(func: Any, args: Any) -> bool:
 
 
 def _is_worth_stacking(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return x.ndim == weight.ndim == 2 and len(x) * weight.numel() >= _LEAST_PRODUCT
+    if not x.ndim == weight.ndim == 2 or 1 in (len(x), *weight.shape):  # BLAS has other routines
+        return False
+    return len(x) * weight.numel() >= _LEAST_PRODUCT
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
