@@ -56,13 +56,13 @@ def bench(
 
     replies: ScreenedFedAvg on ResNet-18 replies, beside FedTrimmedAvg and FedMedian.
 
-    host: the parts of a round, and a round beside a loop of torch and Flower.
+    host: the parts of a round, a round beside a loop of torch and Flower, and robust's round.
 
     gradients: a round of a small torch module, batched and node by node, and the CNN's gradients.
 
     hosts: a run under Flower beside one in process, and two hosts beside one. Ten minutes.
 
-    scale: 1,000 to 100,000 nodes, and 10,000 on two hosts beside one. Five minutes, and 8 GB.
+    scale: 1,000 to 100,000 nodes, and 10,000 on two hosts beside one. Ten minutes, and 8 GB.
 
     overlays: a direct round beside a relayed one, on real SuperNodes. Some minutes.
 
@@ -87,7 +87,7 @@ def bench(
         Suite.HOST: ("A round of 50 nodes on MNIST", host.bench_host(mnist, repeats)),
         Suite.GRADIENTS: ("50 nodes on MNIST", gradients.bench_gradients(mnist, repeats)),
         Suite.HOSTS: ("Runs of 50 nodes on MNIST", runs.bench_hosts(mnist, repeats)),
-        Suite.SCALE: ("Nodes of degree 20 on MNIST", runs.bench_scale(mnist)),
+        Suite.SCALE: ("Nodes of degree 20 on MNIST", runs.bench_scale(mnist, repeats)),
         Suite.OVERLAYS: (
             f"{overlays.NODES} real SuperNodes on this machine, with the digits task",
             overlays.bench_overlays(),

@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 import tomli_w
 
-from bridge_flower.lab.bench.host import parts_of_a_round
 from bridge_flower.lab.bench.timing import Contests, Cost, timed
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
@@ -43,15 +42,15 @@ def bench_hosts(data: dict[str, Any], repeats: int) -> Contests:
     yield "The CNN, 60 rounds", by_turns(rivals, repeats)
 
 
-def bench_scale(data: dict[str, Any]) -> Contests:
+def bench_scale(data: dict[str, Any], repeats: int) -> Contests:
     yield (
         "A round in process",
         {f"{n:,} nodes": _round_of(data, n) for n in (10_000, 1000, 100_000)},
     )
-    parts = parts_of_a_round(make_plan(make_config(data, MANY)), 5)
-    yield "The parts of a round of 10,000 nodes", parts
-    runs = {f"hosts={n}": timed_run(data | MANY | {"hosts": n}, weigh=True) for n in (2, 1)}
-    yield "flwr run, 10,000 nodes, 40 rounds", runs
+    rivals = {
+        f"hosts={n}": partial(timed_run, data | MANY | {"hosts": n}, weigh=True) for n in (2, 1)
+    }
+    yield "flwr run, 10,000 nodes, 40 rounds", by_turns(rivals, repeats)
 
 
 def _round_of(data: dict[str, Any], nodes: int) -> Cost:
@@ -64,8 +63,15 @@ def _round_of(data: dict[str, Any], nodes: int) -> Cost:
 
 
 def by_turns(rivals: Mapping[str, Callable[[], Cost]], repeats: int) -> dict[str, Cost]:
-    turns = [{name: rival().seconds for name, rival in rivals.items()} for _ in range(repeats)]
-    return {name: Cost(statistics.median(turn[name] for turn in turns)) for name in rivals}
+    """Return each one's median time, and the most memory that it was seen to take."""
+    turns = [{name: rival() for name, rival in rivals.items()} for _ in range(repeats)]
+    return {
+        name: Cost(
+            statistics.median(turn[name].seconds for turn in turns),
+            total_bytes=max(turn[name].total_bytes or 0 for turn in turns) or None,
+        )
+        for name in rivals
+    }
 
 
 def timed_run(
