@@ -182,7 +182,6 @@ def passes(monkeypatch):
         "convolution",
         "frozen",
         "weighted",
-        "augmented",
         "tied",
         "reused",
         "sliced",
@@ -225,6 +224,7 @@ def test_unequal_batches_are_grouped_by_their_size(name, passes):
         "stale_view",
         "hooked",
         "large_buffer",
+        "augmented",
     ],
 )
 def test_a_module_that_cannot_be_batched_gets_plain_gradients(name, passes):

@@ -46,7 +46,9 @@ class Batcher:
         self._model, self._tried = model, dict[tuple[int, int], bool]()
         size = sum(t.numel() for t in (*model.module.parameters(), *model.module.buffers()))
         hooked = any(parameter._backward_hooks for parameter in model.trained.values())
-        self.applies = size <= MOST_PARAMETERS and model.takes_arrays and not hooked
+        # A trial would read a user's own data set again, and reading it is the cost in any case.
+        in_memory = model.takes_arrays and not isinstance(model.data.train, Streamed)
+        self.applies = size <= MOST_PARAMETERS and in_memory and not hooked
 
     def add_gradients(self, jobs: Sequence[Job]) -> None:
         alike = defaultdict(list)
@@ -133,9 +135,6 @@ def _by_attribute(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Te
 def _batches(model: TorchModel, jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor, Tensor]:
     """Return the first job's batch, and all the inputs and labels."""
     first = model.training_batch(jobs[0].samples, jobs[0].rows, jobs[0].draw)
-    if isinstance(jobs[0].samples, Streamed):
-        batches = [first, *(model.training_batch(j.samples, j.rows, j.draw) for j in jobs[1:])]
-        return first, _stacked([b.array for b in batches]), _stacked([b.labels for b in batches])
     x = jobs[0].samples.scaled(np.stack([job.samples.inputs[job.rows] for job in jobs]))
     return first, torch.from_numpy(x), _stacked([job.samples.labels[job.rows] for job in jobs])
 
