@@ -21,8 +21,6 @@ STEP_DECAY = 0.9
 EARLY_ROUNDS, AXES_ROUNDS = 16, 16
 """The axes are found in each of the early rounds, and after those once in so many."""
 
-_RULE = Robust(0)
-
 
 @dataclass(frozen=True)
 class RobustGossip(StepFirst):
@@ -47,7 +45,7 @@ class RobustGossip(StepFirst):
 
     def combine(self, state: State, inbox: Inbox, turn: StepContext) -> State:
         own, shapes, round = inbox.own[0], turn.objective._shapes, turn.clock.round
-        if (b := inbox.faults(self.b, _RULE._least_neighbours)) is None:
+        if (b := inbox.faults(self.b, lambda b: Robust(b).min_neighbours)) is None:
             return {"w": own[0]}
         kept = download(state["axes"])
         due = round < EARLY_ROUNDS or round % AXES_ROUNDS == 0 or not _holds_axes(kept)

@@ -11,7 +11,7 @@ from bridge_flower.common import Vector
 from bridge_flower.gpu import beside, library_of, typed_as
 from bridge_flower.rules.axes import NO_AXES, Axes, principal_axes
 from bridge_flower.rules.base import Rule, Shapes
-from bridge_flower.rules.centred import largest
+from bridge_flower.rules.centred import clipping_factors, largest
 from bridge_flower.rules.stack import Layers, Stack
 
 FADE_RADII = 4.0
@@ -124,17 +124,17 @@ def clipped_mean(pool: Stack, judges: int, b: int, shapes: Shapes, axes: dict[in
 
     centre = pool.trimmed_mean(b)
     lengths = pool.distances_to(centre)
-    ranked = sorted(lengths[:judges].tolist())
-    if not _LEAST_LENGTH < (radius := ranked[-b - 1]) < np.inf:
+    radius = largest(lengths[:judges], b + 1)
+    if not _LEAST_LENGTH < radius < np.inf:
         return centre
-    most = max(MOST_MEDIANS * ranked[judges // 2], _LEAST_LENGTH)
+    most = max(MOST_MEDIANS * largest(lengths[:judges], (judges + 1) // 2), _LEAST_LENGTH)
     if max(lengths.tolist()) > DROP_RADII * radius:
         near = np.flatnonzero(lengths <= DROP_RADII * radius)
         dropped = judges - int((near < judges).sum())
         pool, lengths, judges, b = pool.take(near), lengths[near], judges - dropped, b - dropped
     # Only this distance fades. By the others, a class that the model neglects would make outliers
     # of its nodes, and fading them would make the model neglect it more.
-    fading = (FADE_RADII * radius / np.maximum(lengths, FADE_RADII * radius)) ** 3
+    fading = clipping_factors(lengths, FADE_RADII * radius) ** 3
     least_far = lengths / most
 
     result = [library_of(layer).empty_like(layer) for layer in centre]

@@ -40,7 +40,7 @@ _HELD = "compression.held"
 _BYTES_AT_ONCE = 2**25
 """Nodes with so much in parameters are screened in one call. It bounds the results held."""
 _INBOXES_AT_ONCE = 64
-"""On a sparse graph. So few are gone before Python's collector takes them for long-lived."""
+"""On a sparse graph. More would live long enough to set off full garbage collections."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ machine that needs it, and a process reads arrays there in place.
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,13 @@ from bridge_flower.runtime.snapshot import Snapshot
 LARGE = 2**24
 """Bytes. The record of a larger snapshot holds only its name in the store."""
 _NAME = "stored as"
+
+
+@cache
+def shared_actor(kind: type) -> Any:
+    """Return the run's one Ray actor of a class. It lasts while a handle does, so this is kept."""
+    actor = sys.modules["ray"].remote(kind)
+    return actor.options(name=kind.__name__, get_if_exists=True, num_cpus=0).remote()
 
 
 class _Index:
@@ -45,23 +52,16 @@ class StateStore:
 
     def put(self, name: str, value: object) -> None:
         """Store a value, in the place of any that had the name."""
-        self._ray.get(self._index.put.remote(name, [self._ray.put(value)]))
+        self._ray.get(shared_actor(_Index).put.remote(name, [self._ray.put(value)]))
 
     def get(self, name: str, make: Callable[[], object] | None = None) -> Any:
         """Return a value, whose arrays are read-only. Of many that ask, one has it made."""
-        [reference] = self._ray.get(self._index.get.remote(name, make))
+        [reference] = self._ray.get(shared_actor(_Index).get.remote(name, make))
         return self._ray.get(reference)
 
     @property
     def _ray(self) -> Any:
         return sys.modules.get("ray")
-
-    @cached_property
-    def _index(self) -> Any:
-        """The actor lasts as long as some process holds a handle to it, so this one is kept."""
-        return (
-            self._ray.remote(_Index).options(name="index", get_if_exists=True, num_cpus=0).remote()
-        )
 
 
 STORE = StateStore()

@@ -9,11 +9,11 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 from flwr.app import Message
 
+from bridge_flower.flower.app.state_store import shared_actor
 from bridge_flower.flower.grid import VerifiedGrid
 from bridge_flower.flower.handshake import Handshake, hosts_at_once
 from bridge_flower.flower.protocol import Failure, HostReport, StoreSetup
@@ -33,7 +33,7 @@ class StoreRelay(Overlay):
         ray, setup, sent = sys.modules["ray"], self.setup, host.send()
         own = ray.put({node: download(sent.get(node)) for node in setup.exports})
         # In a list, a reference stays one. Alone, Ray would put its value in its place.
-        references = ray.get(_barrier().swap.remote(setup.host, setup.hosts, [own]))
+        references = ray.get(shared_actor(_Barrier).swap.remote(setup.host, setup.hosts, [own]))
         if references is None:
             raise LostError("Another host has failed")
         parcels = ray.get([references[other] for other in setup.imports])
@@ -49,7 +49,7 @@ def can_use_store(handshake: Handshake) -> bool:
 
 def gather(grid: VerifiedGrid, messages: Sequence[Message]) -> list[Message]:
     """Return the hosts' replies. If one fails, the others are told not to wait for it."""
-    barrier, replies, started = _barrier(), [], time.monotonic()
+    barrier, replies, started = shared_actor(_Barrier), [], time.monotonic()
     waiting = {id: message for message in messages for id in grid.push(message)}
     if len(waiting) < len(messages):
         barrier.abort.remote()
@@ -84,10 +84,3 @@ class _Barrier:
     async def abort(self) -> None:
         self._aborted = True
         self._complete.set()
-
-
-@cache
-def _barrier() -> Any:
-    """The actor lasts as long as some process holds a handle to it, so this one is kept."""
-    actor = sys.modules["ray"].remote(_Barrier)
-    return actor.options(name="barrier", get_if_exists=True, num_cpus=0).remote()

@@ -72,9 +72,7 @@ def bounds(
         for j in range(i + 1, count):
             product: Any = np.float64(tiles[i // SHORT, j // LONG, i % SHORT, j % LONG])
             both, error = squares[i] + squares[j], of_lengths * lengths[i] * lengths[j]
-            if not math.isfinite(
-                product
-            ):  # it has overflowed, which leaves the triangle inequality
+            if not math.isfinite(product):  # after overflow, only the lengths are known
                 product, error = 0.0, lengths[i] * lengths[j]
             error += of_squares * both + slack
             least[i, j] = least[j, i] = max(both - 2 * (product + error), 0.0)

@@ -18,7 +18,7 @@ from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.model import FORWARD, TorchModel
 from bridge_flower.tasks.pytorch.stacked import NodeOperations
-from bridge_flower.tasks.pytorch.stream import Streamed
+from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
 
 MOST_NODES, MOST_PARAMETERS = 64, 2**20
 SLOW_SECONDS = 0.005
@@ -89,7 +89,7 @@ class Batcher:
 
 def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
     """Add each job's gradient to its total. If this raises, no total has changed."""
-    first, x, y = _batches(model, jobs)
+    first, x, y = _batches(jobs)
     seeds = [partial(model.seed_of, job.draw, FORWARD) for job in jobs]
 
     def loss(tensors: dict[str, Tensor], x: Tensor, y: Any) -> Tensor:
@@ -132,9 +132,9 @@ def _by_attribute(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Te
     }
 
 
-def _batches(model: TorchModel, jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor, Tensor]:
+def _batches(jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor, Tensor]:
     """Return the first job's batch, and all the inputs and labels."""
-    first = model.training_batch(jobs[0].samples, jobs[0].rows, jobs[0].draw)
+    first = batch_of(jobs[0].samples, jobs[0].rows, 0)
     x = jobs[0].samples.scaled(np.stack([job.samples.inputs[job.rows] for job in jobs]))
     return first, torch.from_numpy(x), _stacked([job.samples.labels[job.rows] for job in jobs])
 

@@ -83,15 +83,12 @@ class TorchModel:
     def add_gradient(
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
-        batch = self.training_batch(samples, rows, draw)
+        seed = self.seed_of(draw, READING) if isinstance(samples, Streamed) else 0
+        batch = batch_of(samples, rows, seed)
         with self._running(w, self.seed_of(draw, FORWARD)), torch.enable_grad():
             loss = self.loss_of(self._training(), batch)
             grads = torch.autograd.grad(loss, [*self.trained.values()], materialize_grads=True)
         total += held_as(_flat([grad.to_dense() for grad in grads]), total)
-
-    def training_batch(self, samples: Samples, rows: Indices, draw: Draw) -> TorchBatch:
-        seed = self.seed_of(draw, READING) if isinstance(samples, Streamed) else 0
-        return batch_of(samples, rows, seed)
 
     def loss_of(self, forward: Callable[..., Any], batch: TorchBatch) -> Tensor:
         """`forward` is the module, or stands for it."""
