@@ -22,8 +22,7 @@ from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import ConfigError, Indices, Vector
 from bridge_flower.gpu import download, open_gpu, upload
 from bridge_flower.runtime.compression import CODECS
-from bridge_flower.runtime.config.formats import identity_of
-from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS, Config
+from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import AUTO, SERVER
 from bridge_flower.runtime.host import Host, Participants
@@ -31,6 +30,7 @@ from bridge_flower.runtime.network import Network
 from bridge_flower.runtime.planning.graph import (
     check_degrees,
 )
+from bridge_flower.runtime.planning.identity import identifying_keys
 from bridge_flower.runtime.planning.init_model import ModelParts, read_init_model
 from bridge_flower.runtime.planning.module import make_module, settled_by_module
 from bridge_flower.runtime.planning.settling import auto_rate, highest_rate, typical_rate
@@ -227,10 +227,9 @@ class Plan:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What decides the result. Defaults are left out, so that a new key changes nothing."""
-        usual, ignored = DEFAULTS.keys(), OPERATIONAL_KEYS | {"topology", "init-model"}
-        keys = {k: v for k, v in self.config.keys().items() if k not in ignored and v != usual[k]}
-        return identity_of(keys) | {"topology": self.topology.digest()} | self._task_identity
+        """What decides the result."""
+        graph = {"topology": self.topology.digest()}
+        return identifying_keys(self.config) | graph | self._task_identity
 
     @property
     def start_identity(self) -> dict[str, Any]:
