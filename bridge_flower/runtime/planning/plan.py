@@ -239,6 +239,15 @@ class Plan:
         return {"init-model": hashlib.sha256(self._trained.tobytes()).hexdigest()[:16]}
 
     @property
+    def base_digest(self) -> str:
+        """A short digest of the frozen arrays that all nodes must share, or "" if there are none.
+
+        For a user's module it needs the task, and so the data.
+        """
+        model: Any = self.task.model if self.config.task else None
+        return model.digest if model else ""
+
+    @property
     def eval_every(self) -> int:
         return self.config.eval_every or math.ceil(self.config.rounds / 20)
 

@@ -56,6 +56,11 @@ def with_base(make: Callable[[int], nn.Module], seed: int) -> tuple[nn.Module, d
     return module, dict(pair for pair in _frozen_checksums(module).items() if pair in other.items())
 
 
+def digest_of(module: nn.Module) -> str:
+    found = sorted(_frozen_checksums(module).items())
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16] if found else ""
+
+
 def checksum(tensor: torch.Tensor) -> str:
     return hashlib.sha256(
         tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data

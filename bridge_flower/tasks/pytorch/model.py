@@ -14,7 +14,7 @@ from bridge_flower.tasks.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array
 from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
-from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm, with_base
+from bridge_flower.tasks.pytorch.frozen import digest_of, frozen_layers, is_norm, with_base
 from bridge_flower.tasks.pytorch.norms import LoneSamples
 from bridge_flower.tasks.pytorch.problem import Trial, outputs_for, targets_of, widened
 from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
@@ -56,6 +56,7 @@ class TorchModel:
         self._sizes = [parameter.numel() for parameter in self.trained.values()]
         self._initial = _flat(list(self.trained.values())).numpy(force=True)
         self._buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+        self.digest = digest_of(self.module)
         self._norms = [m for m in self._training().modules() if is_norm(m) and m.training]
         for norm in self._norms:
             vars(norm)["momentum"] = 1.0
