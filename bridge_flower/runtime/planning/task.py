@@ -62,6 +62,16 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
         raise
 
 
+def with_nodes_of_data(config: Config) -> Config:
+    """Unless `nodes` is set, there are as many as the data has owners."""
+    if "nodes" in config.model_fields_set or config.dataset in DATASETS:
+        return config
+    from bridge_flower.tasks.data.own_files import node_files
+
+    count = node_files(Path(config.dataset))
+    return config.model_copy(update={"nodes": count}) if count else config
+
+
 def reading_of(config: Config) -> Reading:
     keys = {field.name: getattr(config, field.name) for field in fields(Reading)}
     for key in ("ignore", "categorical"):

@@ -86,6 +86,12 @@ def read_files(path: Path, how: Reading, schema: Schema | None = None) -> Files:
     return Files(kind, parts, table, warnings)
 
 
+def node_files(path: Path) -> int:
+    """Return how many nodes have a file of their own in a folder. It is 0 for any other layout."""
+    found = _parts_in(path) if path.is_dir() else {}
+    return 0 if TRAIN in found else len(found.keys() - {TEST})
+
+
 def kind_of(path: Path) -> Kind:
     first = next(iter(_parts_in(path).values())) if path.is_dir() else path
     return "images" if first.is_dir() else "arrays" if first.suffix.lower() == ARRAYS else "table"
