@@ -23,6 +23,7 @@ from bridge_flower.runtime.planning.init_model import ModelParts
 from bridge_flower.runtime.planning.plan import ModuleParts, Plan, Scores
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.tasks.app.hook import poisoning
+from bridge_flower.tasks.app.privacy import refuse_central_noise, within_reach
 from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.scores import (
     SERVER,
@@ -240,12 +241,8 @@ class AppPlan(Plan):
                 "The app already has a decentralised strategy. Give the app as it was with its "
                 "FedAvg, and choose the defence with algorithm=NAME."
             )
-        unscreened_star = self.server is not None and isinstance(self.algorithm, Dgd)
-        if any(name.startswith("DifferentialPrivacy") for name in names) and not unscreened_star:
-            raise ConfigError(
-                "The app's strategy sizes its noise for a mean, which is too little for any other "
-                "rule or for a graph. Add the noise at the clients, with Flower's LocalDpMod."
-            )
+        if self.server is None or not isinstance(self.algorithm, Dgd):
+            refuse_central_noise(within_reach(server.strategy))
         for kind in kinds:
             own = [
                 m for m in ("start", "aggregate_evaluate") if is_users(getattr(kind, m, is_users))

@@ -2,9 +2,7 @@
 
 import hashlib
 import logging
-import random
 import struct
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +10,9 @@ from enum import IntEnum
 from pathlib import Path
 
 import flwr
-import numpy as np
 
 from bridge_flower.common import AppError, ConfigError, refuse_if_not_installed
+from bridge_flower.tasks.generators import seed_from, seed_from_entropy
 
 _NOT_THE_USERS = (
     str(Path(__file__).parents[2]),
@@ -36,17 +34,13 @@ class Phase(IntEnum):
     EVALUATE = 4
 
 
-def seed_generators(seed: int, phase: Phase, node: int = 0, round: int = 0) -> None:
-    """Seed the global generators of Python, NumPy and torch, which is what apps draw from."""
-    key = struct.pack("<4I", seed, phase, node, round)
-    number = int.from_bytes(hashlib.blake2s(key, digest_size=4).digest())
-    random.seed(number)
-    np.random.seed(number)
-    if torch := sys.modules.get("torch"):
-        # torch.manual_seed would also record a stack trace for CUDA, which takes far longer.
-        torch.default_generator.manual_seed(number)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(number)
+def seed_generators(seed: int | None, phase: Phase, node: int = 0, round: int = 0) -> None:
+    """A device has no `seed`: its neighbours know the run's, and could subtract its noise."""
+    if seed is None:
+        seed_from_entropy()
+    else:
+        key = struct.pack("<4I", seed, phase, node, round)
+        seed_from(int.from_bytes(hashlib.blake2s(key, digest_size=4).digest()))
 
 
 @contextmanager
