@@ -6,7 +6,8 @@ from pathlib import Path
 import tomli_w
 
 from bridge_flower.flower.app.app_file import app_file
-from bridge_flower.runtime.config.keys import DEFAULTS, FIELDS
+from bridge_flower.runtime.config.formats import DEMO
+from bridge_flower.runtime.config.keys import FIELDS, make_config
 
 ROOT = Path(__file__).parent.parent
 
@@ -22,7 +23,7 @@ def key_table() -> str:
 def generated() -> dict[Path, str]:
     page = ROOT / "docs/configuration.md"
     text = re.sub(r"\| Key \| Default .*\n(\|.*\n)*", lambda _: key_table(), page.read_text())
-    return {ROOT / "simulations/pyproject.toml": app_file(DEFAULTS), page: text}
+    return {ROOT / "simulations/pyproject.toml": app_file(make_config(DEMO)), page: text}
 
 
 if __name__ == "__main__":

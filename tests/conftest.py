@@ -2,9 +2,12 @@ import os
 
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
 
 # Many processes share few cores here, and idle threads of theirs would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+pytest.register_assert_rewrite("stored_files")
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -55,3 +58,18 @@ def server(monkeypatch):
     monkeypatch.setattr(direct_run, "_POLL", 0.02)
     monkeypatch.setattr(grid, "_SETTLE", 0)
     monkeypatch.setattr(grid, "PATIENCE", 0.05)
+
+
+@pytest.fixture
+def cli(monkeypatch):
+    """Return a function that runs the command in this process, and returns its output."""
+    from bridge_flower.cli import app as command_line
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        result = CliRunner().invoke(command_line, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run

@@ -54,7 +54,7 @@ def test_a_file_of_format_1_is_announced_once(caplog):
 def test_the_shipped_files_are_in_todays_format():
     """Or a copy in which someone writes `robust` would run its first form."""
     paths = [*ROOT.glob("strategies/*.toml"), *ROOT.glob("simulations/*.toml")]
-    assert [path.name for path in paths if "format = 2\n" not in path.read_text()] == []
+    assert [path.name for path in paths if "format = 3\n" not in path.read_text()] == []
 
 
 @pytest.mark.parametrize(("was", "now"), [("robust", "robust-v1"), ("robust-v1", "robust")])
@@ -97,6 +97,6 @@ def test_a_sweep_files_format_covers_neither_its_base_nor_the_command_line():
 def test_a_federation_file_with_no_format_follows_the_peers_folder(head, out, meant):
     path = Path(shutil.copy(STORED / "robust-federation.toml", "f.toml"))
     path.write_text(f"{head}\n{path.read_text()}")
-    shared = read_federation(path, lambda run: STORED / out / f"{run}-node-0")
+    shared = read_federation(path, lambda run: next((STORED / out).glob(f"{run}*-node-0")))
     assert shared.plan.config.algorithm == meant
     assert (STORED / "robust-peers" / f"{shared.run}-node-0").exists() == (meant == "robust-v1")

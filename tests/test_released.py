@@ -5,7 +5,6 @@ interface, apart from the command's Typer app and two imports that are marked as
 """
 
 import ast
-import csv
 import dataclasses
 import hashlib
 import inspect
@@ -36,8 +35,16 @@ from federation import LocalGrid, ThreadedGrid, arrays, client_app, model, recor
 from flwr.app import Context, RecordDict
 from processes import COMMAND, free_ports
 from safetensors.numpy import load_file
+from stored_files import (
+    assert_holds,
+    assert_reaches,
+    assert_same_arrays,
+    figures,
+    mark,
+    read_csv,
+    read_json,
+)
 from torch import nn
-from typer.testing import CliRunner
 
 from bridge_flower import Bridge, BridgeT, ConfigError, bridge_mod, load_model, rules, simulate
 from bridge_flower.cli import app as command_line
@@ -46,20 +53,6 @@ TESTS = Path(__file__).parent
 STORED = TESTS / "released" / "0cf33df"
 EXPECTED = STORED / "expected"
 NODES = "0123"
-MARK = "12345.0"
-
-# Another processor rounds differently, which may also move a few test samples to another class.
-MODEL_TOLERANCE = 1e-5
-FIGURE_TOLERANCE = 0.01
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text())
-
-
-def read_csv(path):
-    with Path(path).open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def read_app(folder):
@@ -77,66 +70,8 @@ def stored(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
 
 
-@pytest.fixture
-def cli(monkeypatch):
-    """Return a function that runs the command in this process, and returns its output."""
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def run(*arguments):
-        result = CliRunner().invoke(command_line, arguments, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.stdout
-
-    return run
-
-
-def mark(folder):
-    """Change the first loss of a run. One that starts again from round 0 loses this mark."""
-    path = Path(folder, "metrics.csv")
-    loss = read_csv(path)[0]["loss"]
-    path.write_text(path.read_text().replace(f"\n0,{loss},", f"\n0,{MARK},"))
-
-
-def number(text):
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def assert_holds(found, expected):
-    """Check that `found` has all of `expected`. It may have more keys or columns."""
-    if isinstance(expected, dict):
-        for key in expected.keys() - {"seconds", "version"}:
-            assert_holds(found[key], expected[key])
-    elif isinstance(expected, list):
-        for pair in zip(found, expected, strict=True):
-            assert_holds(*pair)
-    elif isinstance(expected, float):
-        assert found == pytest.approx(expected, rel=1e-4, abs=FIGURE_TOLERANCE)
-    else:
-        assert found == expected
-
-
-def figures(path):
-    return [{key: number(text) for key, text in row.items()} for row in read_csv(path)]
-
-
-def assert_same_arrays(found, expected):
-    assert found.keys() == expected.keys()
-    for key, values in expected.items():
-        np.testing.assert_allclose(found[key], values, rtol=0, atol=MODEL_TOLERANCE, strict=True)
-
-
 def assert_ends_as(folder, name, marked=False):
-    """Compare the models and metrics of a finished run with those that the release reached."""
-    folder, expected = Path(folder), EXPECTED / name
-    assert read_json(folder / "summary.json")["status"] == "completed"
-    assert_same_arrays(*(load_file(path / "models.safetensors") for path in (folder, expected)))
-    rows = figures(expected / "metrics.csv")
-    if marked:
-        rows[0]["loss"] = float(MARK)
-    assert_holds(figures(folder / "metrics.csv"), rows)
+    assert_reaches(folder, EXPECTED / name, marked)
 
 
 def in_todays_names(entries):
@@ -158,7 +93,7 @@ def bundled_grid(supernodes):
 def test_a_run_stored_in_a_released_format_resumes():
     folder = TESTS / "released" / "format-1"
     keys = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "batch-size": 8}
-    keys |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}
+    keys |= {"algorithm": "bridge-t", "rounds": 20, "eval-every": 3, "checkpoint-every": 5}
     resumed, whole = simulate(resume=shutil.copytree(folder, "old")), simulate(**keys)
     assert read_csv(resumed.out / "metrics.csv")[:4] == read_csv(folder / "metrics.csv")[:4]
     assert_same_arrays(resumed.models, whole.models)
@@ -568,9 +503,9 @@ def test_a_command_keeps_its_arguments_and_flags(name):
     assert {flag: flags.get(flag) for flag in released["flags"]} == released["flags"]
 
 
-def test_every_key_is_accepted_and_keeps_its_default():
+def test_every_key_is_accepted_and_keeps_its_value_in_the_demo():
     declared = read_app(TESTS.parent / "simulations")["config"]
-    assert {key: declared.get(key) for key in SURFACE["keys"]} == SURFACE["keys"] | {"format": 2}
+    assert {key: declared.get(key) for key in SURFACE["keys"]} == SURFACE["keys"] | {"format": 3}
     keys = {key.replace("-", "_"): value for key, value in SURFACE["keys"].items()}
     assert simulate(**keys | {"rounds": 1}).summary["status"] == "completed"
 

@@ -12,6 +12,7 @@ import numpy as np
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.app_file import app_file
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.topology.families import FAMILIES
 
@@ -39,6 +40,10 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
                 trial["dataset"] = Path(draft, EXAMPLE_FILE)
             description = make_plan(make_config(keys, trial)).describe()
             config = make_config(keys, {"task": f"{Path(TASK_FILE).stem}:task"})
+            # Left as `auto`, an attack that is named later gets its attackers.
+            config = config.model_copy(
+                update=dict.fromkeys({"byzantine", "attack"} - {*keys}, AUTO)
+            )
             name = re.sub("[^a-z0-9]+", "-", folder.absolute().name.lower()).strip("-")[:24]
             text = app_file(config, name if name[:1].isalpha() else f"app{name}")
             Path(draft, "pyproject.toml").write_text(text, encoding="utf-8")

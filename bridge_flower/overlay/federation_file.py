@@ -14,7 +14,15 @@ from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.direct.wiring import WaitPolicy, Wiring, wire_up
 from bridge_flower.overlay.roster import Members, Roster
-from bridge_flower.runtime.config.formats import all_renamed, announce, begun_in_first_form
+from bridge_flower.runtime.config.formats import (
+    FORMER_DEFAULTS,
+    all_renamed,
+    announce,
+    announce_defaults,
+    begun_in_first_form,
+    left_to_defaults,
+    stored_keys,
+)
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import names_a_file
@@ -96,12 +104,21 @@ class Federation:
 def read_federation(path: Path, folder_of: Callable[[str], Path] | None = None) -> Federation:
     """`folder_of` says where this peer keeps a run. One begun there keeps its meaning."""
     keys = {spelled(key): value for key, value in read_keys(path).items()}
-    if folder_of and "format" not in keys and (meant := all_renamed(keys)) != keys:
-        earlier = _federation(path, meant)
-        if begun_in_first_form(folder := folder_of(earlier.run)):
-            announce(f"An earlier release began the run in {folder}")
-            return earlier
+    if folder_of and "format" not in keys:
+        # A peer's folders are found by the run's name, whatever its digest.
+        keys = _as_begun(keys, folder_of(f"{keys.get('run') or 'run'!s:.60}-"))
     return _federation(path, keys)
+
+
+def _as_begun(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if (meant := all_renamed(keys)) != keys and begun_in_first_form(folder):
+        announce(f"An earlier release began the run in {folder}")
+        keys = meant
+    stored = (stored := stored_keys(folder)) and FORMER_DEFAULTS | stored
+    left = left_to_defaults(keys | {"byzantine": 0})
+    kept = {key: stored[key] for key in left if stored.get(key) == FORMER_DEFAULTS[key]}
+    announce_defaults(f"The run in {folder} has begun", tuple(kept))
+    return keys | kept
 
 
 def _federation(path: Path, keys: dict[str, Any]) -> Federation:

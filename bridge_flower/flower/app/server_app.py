@@ -1,5 +1,6 @@
 """The ServerApp that `flwr run simulations` starts, on simulated SuperNodes or real ones."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.device_pool import DevicePool, DevicePoolRecorder
 from bridge_flower.flower.app.host_pool import HostPool, HostPoolRecorder
 from bridge_flower.flower.grid import VerifiedGrid, is_deployment, logger
-from bridge_flower.runtime.config.formats import upgraded
+from bridge_flower.runtime.config.formats import DEMO, upgraded, with_former_defaults
 from bridge_flower.runtime.config.reading import changed_keys, config_of
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
@@ -31,12 +32,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _main(grid: VerifiedGrid, context: Context) -> None:
-    keys, overrides = changed_keys(context.run_config), getattr(grid.run, "override_config", {})
-    if "format" not in overrides:  # the app's own format says nothing about a name typed today
-        keys |= upgraded({key: value for key, value in keys.items() if key not in overrides})
-    # An override that equals the default must still beat a stored key, or an app's own rounds.
-    if keys.get("resume") or keys.get("app"):
-        keys |= overrides
+    keys = _asked_for(context.run_config, getattr(grid.run, "override_config", {}))
     on_devices = is_deployment(grid)
     plan = (plan_without_data if on_devices else make_plan)(config_of(keys))
     pool: Any = (DevicePool if on_devices else HostPool)(plan, grid)
@@ -54,6 +50,16 @@ def _main(grid: VerifiedGrid, context: Context) -> None:
     )
     if summary["status"] != "completed":
         raise ConfigError(summary["message"])
+
+
+def _asked_for(run_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    # The app's own format says nothing about a name typed today.
+    covered = {k: v for k, v in run_config.items() if k not in overrides or "format" in overrides}
+    keys = changed_keys(with_former_defaults({**run_config, **upgraded(covered)}))
+    if keys.get("resume"):  # the demo's keys are declared, but nobody asked that run for them
+        keys = {key: value for key, value in keys.items() if value != DEMO.get(key)}
+    # An override that equals the default must still beat a stored key, or an app's own rounds.
+    return keys | dict(overrides) if keys.get("resume") or keys.get("app") else keys
 
 
 def _log(plan: Plan, row: Row) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from bridge_flower.common import ConfigError, load_users
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, BASELINES, baseline_keys
 from bridge_flower.lab.sweep.users_files import app_digest, fingerprints, users_names
+from bridge_flower.runtime.config.attackers import settled_attackers
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.make import plan_without_data
@@ -42,6 +43,8 @@ class Cell:
     """Of the code and config of the user's app, as they were when the cell was named."""
     searches: bool = False
     """Whether its result is the worst of several runs, at different scales of the attack."""
+    identity: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What `run` is a digest of. It is not stored."""
 
 
 def make_cells(grid: Iterable[Mapping[str, Any]], baselines: bool) -> list[Cell]:
@@ -79,25 +82,34 @@ def make_cell(
         digest = plan.config.app and digest_of(plan.config.app, plan.config.app_config)
     except ConfigError as error:
         return Cell(keys, name_of(keys), baseline, refusal=str(error)), 0
-    if plan.own_graph:
+    if plan.own_graph or plan.config.nodes != config.nodes:  # the graph or the data decides
         keys = keys | {"nodes": plan.config.nodes}
     identity = _identity(plan)
     if search:
         identity["attack-scale"] = search.requested()
     if digest:  # only the app knows its own number of rounds, and it is not imported here
         identity |= {"app-digest": digest, "rounds": keys.get("rounds", AUTO)}
-    cell = Cell(keys, name_of(identity), baseline, app_digest=digest, searches=bool(search))
+    cell = Cell(
+        keys,
+        name_of(identity),
+        baseline,
+        app_digest=digest,
+        searches=bool(search),
+        identity=identity,
+    )
     return cell, plan.config.nodes
 
 
 def with_defaults(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Return every key. An app's own number of rounds is `auto`."""
-    return DEFAULTS.keys() | ({"rounds": AUTO} if keys.get("app") else {}) | dict(keys)
+    every = DEFAULTS.keys() | ({"rounds": AUTO} if keys.get("app") else {}) | dict(keys)
+    return every | settled_attackers(every)
 
 
 def varying_keys(key_sets: Iterable[Mapping[str, Any]]) -> list[str]:
     """Return the keys that differ among some sets, in the config's order."""
-    usual, sets = DEFAULTS.keys(), list(key_sets)
+    usual = DEFAULTS.keys()
+    sets = [dict(keys) | settled_attackers(usual | dict(keys)) for keys in key_sets]
     known = dict.fromkeys([*usual, *(key for keys in sets for key in keys)])
     return [key for key in known if len({keys.get(key, usual.get(key)) for keys in sets}) > 1]
 

@@ -2,16 +2,20 @@
 
 import fcntl
 import json
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
-from bridge_flower.lab.sweep.cells import Cell
+from bridge_flower.lab.sweep.cells import Cell, name_of
 from bridge_flower.lab.sweep.worker import SUMMARY, TRACEBACK, Files
 from bridge_flower.runtime.config import formats
+from bridge_flower.runtime.planning.identity import PATH_KEYS, without_folders
 from bridge_flower.runtime.results.folder import RunFolder, write_whole
 from bridge_flower.tables import read_json
 
@@ -53,7 +57,7 @@ class SweepFolder:
 
     def write_listing(self, title: str, cells: list[Cell]) -> None:
         versions = {"format": FORMAT, _KEYS_FORMAT: formats.FORMAT}
-        listing = versions | {"title": title, "cells": list(map(_listed, cells))}
+        listing = versions | {"title": title, "cells": list(map(self._listed, cells))}
         write_whole(self.path / LISTING, json.dumps(listing, indent=1).encode() + b"\n")
 
     def listing(self) -> tuple[str, list[Cell]]:
@@ -62,8 +66,8 @@ class SweepFolder:
             listing = read_json(path)
             if (version := listing["format"]) <= FORMAT:
                 cells = [Cell(**cell) for cell in listing["cells"]]
-                for cell in cells if listing.get(_KEYS_FORMAT, 1) == 1 else ():
-                    cell.keys.update(formats.all_renamed(cell.keys))
+                for cell in cells:
+                    cell.keys = _in_todays_format(cell.keys, listing.get(_KEYS_FORMAT, 1))
                 return str(listing["title"]), cells
         except (OSError, KeyError, TypeError, ValueError):
             raise ConfigError(
@@ -80,7 +84,8 @@ class SweepFolder:
         yield from self.path.glob("cells/*")
 
     def of(self, cell: Cell) -> RunFolder:
-        return RunFolder(self.path / "cells" / cell.run)
+        paths = (self.path / "cells" / name for name in self._names_of(cell))
+        return RunFolder(next(filter(Path.exists, paths), self.path / "cells" / cell.run))
 
     def summary(self, cell: Cell) -> dict[str, Any]:
         return {"status": "pending"} | self.of(cell).summary()
@@ -93,8 +98,29 @@ class SweepFolder:
         for name in sorted(files, key=lambda name: name == SUMMARY):
             write_whole(path / Path(name).name, files[name])
 
+    def _listed(self, cell: Cell) -> dict[str, Any]:
+        listed = {name: value for name, value in vars(cell).items() if name != "identity"}
+        return listed | {"run": self.of(cell).path.name}
 
-def _listed(cell: Cell) -> dict[str, Any]:
-    """A sweep with no app and no search stays readable by the releases that had neither."""
-    later = ("app_digest", "searches")
-    return {name: value for name, value in asdict(cell).items() if name not in later or value}
+    def _names_of(self, cell: Cell) -> Iterator[str]:
+        """Yield its name, and then those that it had when whole paths went into a name."""
+        yield cell.run
+        if named := [(key, cell.identity[key]) for key in PATH_KEYS if key in cell.identity]:
+            choices = ([(k, v) for v in self._paths.get((k, name), [name])] for k, name in named)
+            yield from (name_of(cell.identity | dict(paths)) for paths in product(*choices))
+
+    @cached_property
+    def _paths(self) -> dict[tuple[str, str], set[str]]:
+        """By a key and its value in today's form, each form that a stored result has."""
+        paths = defaultdict(set)
+        for run in self.runs():
+            with suppress(ConfigError):  # whoever needs that result will say why
+                stored = RunFolder(run).summary().get("identity", {})
+                for key in stored.keys() & PATH_KEYS:
+                    paths[key, without_folders(stored)[key]].add(stored[key])
+        return paths
+
+
+def _in_todays_format(keys: dict[str, Any], version: int) -> dict[str, Any]:
+    keys = formats.all_renamed(keys) if version == 1 else keys
+    return formats.FORMER_DEFAULTS | keys if version < formats.FORMAT else keys

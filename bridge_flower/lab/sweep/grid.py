@@ -9,13 +9,18 @@ from typing import Any, Self
 
 from bridge_flower.common import ConfigError, read_toml, spelled, suggest
 from bridge_flower.runtime.config.conflicts import THE_APPS_OWN
-from bridge_flower.runtime.config.formats import FORMAT, announce, begun_in_first_form, renamed
-from bridge_flower.runtime.config.keys import FIELDS
-from bridge_flower.runtime.config.reading import (
-    changed_keys,
-    parse_assignments,
-    read_keys,
+from bridge_flower.runtime.config.formats import (
+    FORMAT,
+    FORMER_DEFAULTS,
+    announce,
+    announce_defaults,
+    begun_in_first_form,
+    left_to_defaults,
+    renamed,
+    stored_keys,
 )
+from bridge_flower.runtime.config.keys import FIELDS
+from bridge_flower.runtime.config.reading import changed_keys, declared_keys, parse_assignments
 from bridge_flower.runtime.config.values import absolute
 from bridge_flower.tasks.app.project import APP_FILE
 
@@ -47,14 +52,17 @@ class Grid:
             yield from map(_handed_to_the_app, _crossed(case))
 
     def continuing(self, runs: Iterable[Path]) -> Self:
-        """Return the grid for a folder with these runs: a name means what it did in them."""
-        cases = list(map(_renamed, self.cases))
-        if self.format == FORMAT or cases == self.cases:
+        """Return the grid for a folder with these runs: its keys mean what they did in them."""
+        earlier = [] if self.format else [run for run in runs if _is_earlier(run)]
+        if not earlier:
             return self
-        if (earlier := next(filter(begun_in_first_form, runs), None)) is None:
-            return self
-        announce(f"An earlier release began the sweep in {earlier.parents[1]}")
-        return replace(self, cases=cases)
+        reason, cases = f"An earlier release began the sweep in {earlier[0].parents[1]}", self.cases
+        if (meant := list(map(_renamed, cases))) != cases and any(
+            map(begun_in_first_form, earlier)
+        ):
+            announce(reason)
+            cases = meant
+        return replace(self, cases=_with_former_defaults(cases, reason))
 
 
 def read_grid(path: Path, assignments: Sequence[str] = (), quick: bool = False) -> Grid:
@@ -86,6 +94,8 @@ def read_grid(path: Path, assignments: Sequence[str] = (), quick: bool = False) 
     if version == 1 and (meant := [first | _renamed(axes) | last for axes in own]) != whole:
         announce(f"{path} has format 1")
         whole = meant
+    if version and version < FORMAT:
+        whole = _with_former_defaults(whole, f"{path} has format {version}")
     _check_size(sum(math.prod(map(len, case.values())) for case in whole))
     return Grid(str(title), baselines, whole, version)
 
@@ -101,10 +111,10 @@ def _base(path: object) -> Axes:
         return {}
     if not isinstance(path, str):
         raise ConfigError(f"base={path!r:.40} is not valid. Give one config file or app folder.")
-    stored = _spelled(read_keys(Path(path)))
-    keys = changed_keys(stored)
-    if keys.get("app") and "rounds" in stored:  # left out, it would be the app's own
-        keys["rounds"] = stored["rounds"]
+    stored = _spelled(declared_keys(Path(path)))
+    # Left out, these would be the app's own rounds, or the defaults of the sweep's format.
+    kept = {*FORMER_DEFAULTS, *["rounds"] * bool(stored.get("app"))}
+    keys = changed_keys(stored) | {key: value for key, value in stored.items() if key in kept}
     return {key: [value] for key, value in keys.items()}
 
 
@@ -133,6 +143,16 @@ def _handed_to_the_app(keys: dict[str, Any]) -> dict[str, Any]:
 def _renamed(axes: Axes) -> Axes:
     """Read the values as format 1 names them."""
     return {key: [renamed(key, value) for value in axis] for key, axis in axes.items()}
+
+
+def _is_earlier(run: Path) -> bool:
+    return stored_keys(run).get("format", FORMAT) != FORMAT
+
+
+def _with_former_defaults(cases: list[Axes], reason: str) -> list[Axes]:
+    for case in cases:
+        announce_defaults(reason, left_to_defaults(case))
+    return [case | {k: [v] for k, v in FORMER_DEFAULTS.items() if k not in case} for case in cases]
 
 
 def _checked_format(version: object, path: Path) -> int:

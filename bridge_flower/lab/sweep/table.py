@@ -23,7 +23,8 @@ def write_table(
     means = [means_in(summaries[cell.run]) for cell in cells]
     names = dict.fromkeys(name for scores in means for name in scores)
     rows = [
-        {"format": FORMAT, "title": title, "run": cell.run, "baseline": cell.baseline}
+        {"format": FORMAT, "title": title, "run": folder.of(cell).path.name}
+        | {"baseline": cell.baseline}
         | {key: value for key, value in with_defaults(cell.keys).items() if key in given}
         | _results(summaries[cell.run], cell.keys.get("metric"))
         | {f"score_{name}": scores.get(name) for name in names}

@@ -9,10 +9,10 @@ from bridge_flower.overlay.device.folder import DeviceFolder
 from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.notices import logger
 from bridge_flower.runtime.config.formats import begun_in_first_form
-from bridge_flower.runtime.config.keys import DEFAULTS
+from bridge_flower.runtime.planning.identity import LEFT_OUT
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import DamagedError, differing_keys, find_checkpoint
-from bridge_flower.runtime.results.folder import METRICS, RunFolder
+from bridge_flower.runtime.results.folder import CONFIG, METRICS, RunFolder
 
 MEMBERSHIP_KEYS = frozenset(
     {"nodes", "topology", "directed", "edge-probability", "degree", "rewire-probability", "radius"}
@@ -52,11 +52,11 @@ def obstacles(stored: Identity, plan: Plan, summary: Mapping[str, Any]) -> list[
 
 def described(keys: Iterable[str], stored: Identity, wanted: Identity) -> str:
     """Say how some keys have changed."""
-    usual, texts = DEFAULTS.keys(), []
+    texts = []
     digests = {"topology": "the graph", "data": "this node's data", "init-model": "init-model"}
     digests["app's code and config"] = "the app's code or config"
     for key in keys:
-        was, now = (identity.get(key, usual.get(key, "none")) for identity in (stored, wanted))
+        was, now = (identity.get(key, LEFT_OUT.get(key, "none")) for identity in (stored, wanted))
         texts.append(digests.get(key, f"{key} (from {was} to {now})"))
     return ", ".join(texts)
 
@@ -83,9 +83,9 @@ def peer_folder(settings: DeviceSettings, run: str, node: str, plan: Plan) -> Ru
 
 
 def first_form_folder(settings: DeviceSettings, run: str, node: str) -> Path:
-    """Return a folder by which `read_federation` can tell if an earlier release began the run."""
-    paths = (path for _, path in _folders(settings, run, node))
-    return next(filter(begun_in_first_form, paths), settings.path_of(run, node))
+    """Return a folder by which `read_federation` can tell what the run's file meant so far."""
+    paths = [path for _, path in _folders(settings, run, node) if (path / CONFIG).is_file()]
+    return next(filter(begun_in_first_form, paths), (paths or [settings.path_of(run, node)])[0])
 
 
 def _folders(settings: DeviceSettings, run: str, node: str) -> list[tuple[int, Path]]:

@@ -14,7 +14,7 @@ from bridge_flower.topology.families import FAMILIES
 
 THE_APPS_OWN = [
     *("task", "model", "device", "dataset", "label", "ignore", "standardise", "image_size"),
-    *("data_schema", "categorical", "header", "missing"),
+    *("data_schema", "categorical", "header", "missing", "missing_values", "as_is"),
     *("problem", "test_share", "classes", "partition", "local_samples", "dirichlet_alpha"),
     *("batch_size", "learning_rate", "schedule", "decay_rounds", "weight_decay", "eval_samples"),
     *sorted(OPTIMISER_KEYS),
@@ -118,6 +118,7 @@ def idle_keys(
 def _unread_keys(config: Config) -> list[str]:
     """Return the keys for reading the user's files that this data set has no use for."""
     of_tables = ["label", "ignore", "categorical", "header", "missing", "standardise"]
+    of_tables += ["missing_values", "as_is"]
     if config.data_schema:
         return []
     if config.dataset in DATASETS:

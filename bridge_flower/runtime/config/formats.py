@@ -2,6 +2,7 @@
 
 Formats 1 and 2 differ in some names. In format 1, the algorithm `robust` is what is now
 `robust-v1`, and the values `rank` and `exclude` of `detect` are `rank-v1` and `exclude-v1`.
+Formats 2 and 3 differ in some defaults.
 """
 
 import hashlib
@@ -14,7 +15,11 @@ from typing import Any
 from bridge_flower.common import read_toml
 from bridge_flower.runtime.config import values
 
-FORMAT = 2
+FORMAT = 3
+
+DEMO = {"algorithm": "bridge-t", "byzantine": 2, "attack": "gaussian"}
+FORMER_DEFAULTS = DEMO | {"data-format": 1}
+"""Those of formats 1 and 2."""
 
 VERSION_KEY = "algorithm-version"
 NEW_ROBUST = {VERSION_KEY: 2}
@@ -38,12 +43,27 @@ def all_renamed(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded(keys: Mapping[str, Any], source: object = "This config") -> dict[str, Any]:
-    """Return the keys of one source in today's format. Those with no `format` are in it already."""
+    """Return the keys of one source in today's names. Those with no `format` have them already."""
     if type(version := keys.get("format")) is not int or version != 1:
         return dict(keys)
     if _changes(keys):
         announce(f"{source} has format 1")
-    return all_renamed(keys) | {"format": FORMAT}
+    return all_renamed(keys) | {"format": 2}
+
+
+def with_former_defaults(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all the keys of a run in today's format, once each source has been `upgraded`."""
+    if type(version := keys.get("format")) is not int or version != 2:
+        return dict(keys)
+    announce_defaults("This config has an earlier format", left_to_defaults(keys))
+    return FORMER_DEFAULTS | dict(keys) | {"format": FORMAT}
+
+
+def left_to_defaults(keys: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the keys that are not given, and whose former default would make a difference."""
+    own_data = bool({"/", "."} & set(str(keys.get("dataset")))) and not keys.get("data-schema")
+    matter = ["algorithm", "byzantine", *["data-format"] * own_data]
+    return tuple(key for key in matter if key not in keys)
 
 
 def identity_of(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,8 +86,13 @@ def identity_of(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 def begun_in_first_form(folder: Path) -> bool:
     """Whether a folder holds a run that was begun under a name whose meaning has since changed."""
-    keys = read_toml(path) if (path := folder / "config.toml").is_file() else {}
+    keys = stored_keys(folder)
     return keys.get("format") == 1 and _changes(keys)
+
+
+def stored_keys(folder: Path) -> dict[str, Any]:
+    """Return the keys of the run in a folder as they were written, or none."""
+    return read_toml(path) if (path := folder / "config.toml").is_file() else {}
 
 
 @cache  # a file may be read several times
@@ -78,6 +103,14 @@ def announce(reason: str) -> None:
         reason,
         FORMAT,
     )
+
+
+@cache
+def announce_defaults(reason: str, keys: tuple[str, ...]) -> None:
+    if kept := " and ".join(f"{key}={FORMER_DEFAULTS[key]}" for key in keys):
+        logging.getLogger(__name__).warning(
+            "%s, so it keeps %s. For today's defaults, set format = %d.", reason, kept, FORMAT
+        )
 
 
 def _changes(keys: Mapping[str, Any]) -> bool:

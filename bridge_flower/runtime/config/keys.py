@@ -22,13 +22,14 @@ from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.runtime.compression import CODECS, NONE
 from bridge_flower.runtime.config import values
-from bridge_flower.runtime.config.formats import FORMAT, upgraded
+from bridge_flower.runtime.config.attackers import check_attack_is_named, settled_attackers
+from bridge_flower.runtime.config.formats import FORMAT, upgraded, with_former_defaults
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.tasks.data.datasets import DATASETS
 from bridge_flower.tasks.data.partitions import PARTITIONS
-from bridge_flower.tasks.data.reading import IMPUTE, REFUSE
+from bridge_flower.tasks.data.reading import DATA_FORMAT, IMPUTE, REFUSE
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.topology.families import FAMILIES
 
@@ -57,7 +58,7 @@ class Config(BaseModel):
     )
 
     algorithm: Annotated[str, AfterValidator(values.algorithm)] = Field(
-        "bridge-t",
+        "robust",
         description=f"The method that the nodes run: {_listed(ALGORITHMS)}. It may also be a chain "
         "such as `nnm+ios`, or your own class as `module:name`.",
     )
@@ -68,7 +69,11 @@ class Config(BaseModel):
         2, description="The number of Byzantine neighbours that each node is set to tolerate."
     )
     nodes: int = Field(
-        50, ge=1, le=100_000, description="The number of nodes in a generated graph."
+        50,
+        ge=1,
+        le=100_000,
+        description="The number of nodes in a generated graph. If your data has a file for each "
+        "node, or is divided by a column, the default is one node for each.",
     )
     topology: Annotated[str, AfterValidator(values.topology)] = Field(
         "erdos-renyi",
@@ -101,9 +106,10 @@ class Config(BaseModel):
         "the unit square.",
     )
     byzantine: Annotated[Count | str, BeforeValidator(values.nodes)] = Field(
-        2,
+        "auto",
         description="The number of Byzantine nodes, which the seed then chooses. To choose them "
-        'yourself, list them, as in `"3,17"` or `"[3]"`.',
+        'yourself, list them, as in `"3,17"` or `"[3]"`. `auto` is 0, or 2 if you name an '
+        "`attack` and set no `faulty-links`.",
     )
     faulty_links: Count = Field(
         0,
@@ -111,9 +117,9 @@ class Config(BaseModel):
         "again in every round.",
     )
     attack: Annotated[str, BeforeValidator(values.joined), AfterValidator(values.attacks)] = Field(
-        "gaussian",
+        "auto",
         description=f"What the Byzantine nodes send: {_listed(ATTACKS)}, or your own function as "
-        "`module:callable`. Separate several attacks with commas.",
+        "`module:callable`. Separate several attacks with commas. `auto` is `gaussian`.",
     )
     attack_scale: Annotated[
         Annotated[float, Field(ge=0, le=values.MAX_SCALE)] | str, BeforeValidator(values.scales)
@@ -200,6 +206,11 @@ class Config(BaseModel):
         description="The columns of a table to read as text although they hold numbers, such as "
         "codes, separated by commas.",
     )
+    as_is: Annotated[str, BeforeValidator(values.columns)] = Field(
+        "",
+        description="The numeric columns of a table to take as they are, separated by commas. They "
+        "are not left out as ids, refused for holding a sentinel, or clipped.",
+    )
     header: Annotated[bool | Literal["auto"], BeforeValidator(values.auto)] = Field(
         "auto",
         description="Whether a table has a header. With `false`, columns go by their "
@@ -209,6 +220,11 @@ class Config(BaseModel):
         "impute",
         description="What to do with a table's missing cells: `impute` the training mean and drop "
         "the rows without a label, or `refuse` the file.",
+    )
+    missing_values: Annotated[str, BeforeValidator(values.cells)] = Field(
+        "",
+        description="The numbers or words that stand for a missing cell in a table, separated by "
+        'commas. `COLUMN:VALUE` holds for one column only, as in `"-200,age:999"`.',
     )
     standardise: bool = Field(
         True,
@@ -250,8 +266,9 @@ class Config(BaseModel):
     )
     partition: Annotated[str, AfterValidator(values.partition)] = Field(
         "iid",
-        description=f"How the training data is divided among the nodes: {_listed(PARTITIONS)}, or "
-        "a Flower Datasets partitioner as `module:name`.",
+        description=f"How the training data is divided among the nodes: {_listed(PARTITIONS)}, "
+        "`column:NAME` for a node for each value in a table's column, or a Flower Datasets "
+        "partitioner as `module:name`.",
     )
     local_samples: Count = Field(
         0,
@@ -301,7 +318,7 @@ class Config(BaseModel):
     schedule: Annotated[str, AfterValidator(values.schedule)] = Field(
         "auto",
         description=f"How the learning rate decays: {_listed(SCHEDULES)}. `auto` uses the "
-        "algorithm's default.",
+        "algorithm's default, and in an unlimited run `inverse-floor` in place of `inverse`.",
     )
     decay_rounds: Count = Field(
         500,
@@ -418,11 +435,19 @@ class Config(BaseModel):
         description="The folder for the results, which must be new or empty. By default, a new "
         "folder is made under `runs/`.",
     )
+    data_format: int = Field(
+        DATA_FORMAT,
+        ge=1,
+        le=DATA_FORMAT,
+        description="The version of the rules by which your own data is prepared. In version 1, "
+        "ids are features, and outliers and sentinels count in full. A schema has its own version.",
+    )
     format: int = Field(
         FORMAT,
         ge=1,
         description="The version of the config format. In format 1, `robust` stands for "
-        "`robust-v1`, and `detect` scores by distance alone.",
+        "`robust-v1`, and `detect` scores by distance alone. In formats 1 and 2, the defaults are "
+        "`bridge-t`, two Byzantine nodes and `data-format` 1.",
     )
 
     def keys(self) -> dict[str, Any]:
@@ -444,7 +469,10 @@ class Config(BaseModel):
         return self.detect.startswith("exclude")
 
     def schedule_for(self, algorithm: Algorithm) -> str:
-        return algorithm.schedule if self.schedule == AUTO else self.schedule
+        if self.schedule != AUTO:
+            return self.schedule
+        runs_out = self.unlimited and algorithm.schedule == "inverse"
+        return "inverse-floor" if runs_out else algorithm.schedule
 
 
 DEFAULTS = Config.model_validate({})
@@ -483,9 +511,11 @@ def make_config(*sources: Mapping[str, Any]) -> Config:
             "Upgrade bridge-flower."
         )
     try:
-        return Config.model_validate(keys)
+        config = Config.model_validate(with_former_defaults(keys))
     except ValidationError as error:
         raise ConfigError(_explained(error, keys)) from None
+    check_attack_is_named(every := config.keys())
+    return config.model_copy(update=settled_attackers(every))
 
 
 def _normalised(source: Mapping[str, Any]) -> dict[str, Any]:

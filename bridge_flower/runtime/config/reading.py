@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError, read_toml, spelled
-from bridge_flower.runtime.config.formats import upgraded
+from bridge_flower.runtime.config.formats import upgraded, with_former_defaults
 from bridge_flower.runtime.config.keys import DEFAULTS, FIELDS, Config, make_config
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.topology.files import SUFFIX
@@ -18,13 +18,18 @@ GRAPH = f"graph{SUFFIX}"
 
 def read_keys(path: Path) -> dict[str, Any]:
     """Read a config, or the keys of a Flower app: from its folder, or its `pyproject.toml`."""
-    if (app := path.expanduser() / APP_FILE).is_file() or (app := path).name == APP_FILE:
-        return app_keys(app, read_toml(app))
+    if app := _app_file(path):
+        return changed_keys(_app_keys(app))
     keys = upgraded(read_toml(path), path)
     # A run's folder holds its own graph, and may have been moved since.
     if Path(str(keys.get("topology"))).name == GRAPH and path.with_name("summary.json").exists():
         keys["topology"] = str(path.with_name(GRAPH))
     return keys
+
+
+def declared_keys(path: Path) -> dict[str, Any]:
+    """As `read_keys`, but in today's format, and with the keys that an app leaves at defaults."""
+    return _app_keys(app) if (app := _app_file(path)) else with_former_defaults(read_keys(path))
 
 
 def changed_keys(declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,16 +38,22 @@ def changed_keys(declared: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in declared.items() if repr(value) != usual.get(key)}
 
 
-def app_keys(path: Path, document: Mapping[str, Any]) -> dict[str, Any]:
+def _app_file(path: Path) -> Path | None:
+    inside = path.expanduser() / APP_FILE
+    return inside if inside.is_file() else path if path.name == APP_FILE else None
+
+
+def _app_keys(path: Path) -> dict[str, Any]:
     """Return an app's keys. As under Flower, its task is found in its own folder.
 
     An app with components of its own is not configured by our keys. It is itself the task.
     """
+    document = read_toml(path)
     try:
         components = document["tool"]["flwr"]["app"].get("components", {})
         if components.get("serverapp", BUNDLED_SERVER_APP) != BUNDLED_SERVER_APP:
             return {"app": str(path.parent)}
-        keys = changed_keys(upgraded(document["tool"]["flwr"]["app"]["config"], path))
+        keys = with_former_defaults(upgraded(document["tool"]["flwr"]["app"]["config"], path))
     except (KeyError, TypeError, AttributeError):
         raise ConfigError(f"{path} has no [tool.flwr.app.config], so it is no app.") from None
     module, _, name = str(keys.get("task", "")).partition(":")

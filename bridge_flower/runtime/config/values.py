@@ -18,6 +18,7 @@ from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.tasks.data.datasets import DATASETS
 from bridge_flower.tasks.data.partitions import PARTITIONS
+from bridge_flower.tasks.data.reading import BY_COLUMN
 from bridge_flower.tasks.data.schema import is_inline
 from bridge_flower.topology.families import FAMILIES
 
@@ -101,6 +102,10 @@ def columns(value: object) -> object:
     return str(value) if type(value) is int else joined(value)
 
 
+def cells(value: object) -> object:
+    return str(value) if type(value) in (int, float) else joined(value)
+
+
 def users(value: str) -> str:
     module, _, name = value.strip().rpartition(":")
     if value and not (module and name):
@@ -109,6 +114,11 @@ def users(value: str) -> str:
 
 
 def partition(value: str) -> str:
+    kind, _, column = value.partition(":")
+    if f"{spelled(kind)}:" == BY_COLUMN:
+        if not column.strip():
+            raise ValueError(f"Name the column, as in {BY_COLUMN}site.")
+        return BY_COLUMN + column.strip()
     return users(value) if ":" in value else one_of(PARTITIONS, value)
 
 
@@ -125,6 +135,8 @@ def algorithm(value: str) -> str:
 
 
 def attacks(value: str) -> str:
+    if spelled(value) == AUTO:
+        return AUTO
     known = [*ATTACKS, *(layer[0] for layer in ASCENT_IN_LAYER.finditer(spelled(value)))]
     return ",".join(_chain(known, name.strip("'\"")) for name in _items(value) or [""])
 
@@ -136,7 +148,7 @@ def joined(value: object) -> object:
 
 
 def nodes(value: object) -> object:
-    return value if (text := joined(value)) is value else text or 0
+    return auto(value) if (text := joined(value)) is value else text or 0
 
 
 def scales(value: object) -> object:

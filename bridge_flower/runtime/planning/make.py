@@ -39,6 +39,7 @@ from bridge_flower.runtime.planning.models_only import check_needs_only_models
 from bridge_flower.runtime.planning.module import with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.planning.settling import auto_rate, settled_by_schema
+from bridge_flower.runtime.planning.task import with_nodes_of_data
 from bridge_flower.tasks.models.rates import NETWORK_RATE, tuned_rate
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.graph import Topology
@@ -68,6 +69,8 @@ def plan_without_data(
     refuse_conflicts(config, algorithm)
     on_star = config.topology == SERVER and graph is None
     graph = None if on_star else own_graph(config, graph)
+    if graph is None:
+        config = with_nodes_of_data(config)
     scales = settled_scales(attacks)
     if scales is None and WORST in str(config.attack_scale):  # the one run is the worst
         config = config.model_copy(update={"attack_scale": AUTO})

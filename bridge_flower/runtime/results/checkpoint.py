@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, parse_json
-from bridge_flower.runtime.config.formats import DETECTOR_KEY, VERSION_KEY
-from bridge_flower.runtime.config.keys import DEFAULTS
+from bridge_flower.runtime.config.formats import DETECTOR_KEY, FORMER_DEFAULTS, VERSION_KEY
+from bridge_flower.runtime.planning.identity import LEFT_OUT, without_folders
 from bridge_flower.runtime.results.folder import write_tensors
 from bridge_flower.runtime.snapshot import Snapshot
 
@@ -103,7 +103,7 @@ def _read(path: Path) -> Checkpoint | None:
 
 def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored identity with the `rounds` that are wanted, if those are more."""
-    was, now = (keys.get("rounds", DEFAULTS.rounds) for keys in (stored, wanted))
+    was, now = (keys.get("rounds", LEFT_OUT["rounds"]) for keys in (stored, wanted))
     if not (isinstance(was, int) and isinstance(now, int) and now > was):
         return dict(stored)
     others = {key: value for key, value in stored.items() if key != "rounds"}
@@ -111,12 +111,13 @@ def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, 
 
 
 def differing_keys(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    stored, wanted = without_folders(stored), without_folders(wanted)
     return [key for key in {**wanted, **stored} if stored.get(key) != wanted.get(key)]
 
 
 def check_same_run(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     differing = differing_keys(stored, wanted)
-    if differing[:1] == [VERSION_KEY]:
+    if VERSION_KEY in differing and "algorithm" not in differing:
         was, now = ("robust", "robust-v1") if VERSION_KEY in stored else ("robust-v1", "robust")
         rule = "Robust" if VERSION_KEY in stored else "RobustV1"
         raise ConfigError(
@@ -131,7 +132,8 @@ def check_same_run(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, A
         )
     if differing:
         key = differing[0]
-        was, now = (repr(keys[key]) if key in keys else "the default" for keys in (stored, wanted))
+        both = FORMER_DEFAULTS | dict(stored), FORMER_DEFAULTS | dict(wanted)
+        was, now = (repr(keys[key]) if key in keys else "the default" for keys in both)
         raise ConfigError(
             f"{path} is from another config: its {key} is {was}, not {now}. "
             "Use the keys that it was run with, or another folder."

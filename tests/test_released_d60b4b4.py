@@ -1,0 +1,114 @@
+"""What release d60b4b4 stored opens, though in another folder than it was written in."""
+
+import shutil
+import subprocess
+import tarfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from processes import COMMAND, free_ports
+from stored_files import assert_holds, assert_reaches, figures, mark, read_json
+
+from bridge_flower import load_model, simulate
+from bridge_flower.common import load_users
+
+STORED = Path(__file__).parent / "released" / "d60b4b4"
+EXPECTED = STORED / "expected"
+TABLE = {"dataset": "data/parts.csv"}
+
+
+@pytest.fixture(autouse=True)
+def _stored(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.filterwarnings("ignore:A graph has no server")
+@pytest.mark.parametrize(
+    ("name", "moved"),
+    [
+        ("defaults", TABLE),
+        ("robust", TABLE),
+        ("module", TABLE | {"task": "task.py:task"}),
+        ("app-star", {"app": "app"}),
+        ("app-graph", {"app": "app"}),
+    ],
+)
+def test_an_interrupted_run_goes_on_from_its_checkpoint(name, moved):
+    mark(name)
+    simulate(resume=name, **moved)
+    assert_reaches(name, EXPECTED / name, marked=True)
+
+
+def test_a_stored_config_repeats_its_run(cli):
+    cli("run", "defaults/config.toml", "dataset=data/parts.csv", "out=again", "--in-process")
+    assert_reaches("again", EXPECTED / "defaults")
+
+
+def test_a_stored_model_predicts_as_it_did():
+    expected = read_json(EXPECTED / "predictions.json")
+    trained = load_model(EXPECTED / "module", load_users("task", "task.py:model")())
+    predictions = trained(torch.tensor(expected["inputs"]))
+    torch.testing.assert_close(predictions, torch.tensor(expected["predictions"]))
+
+
+def test_a_stored_schema_reads_a_table_as_it_did():
+    keys = {"data_schema": "schema.json", "algorithm": "local", "topology": "complete"}
+    run = simulate(**keys, dataset="data/0.csv", nodes=1, rounds=1)
+    stored = read_json("peers/second-87f0323f-node-0/summary.json")["identity"]
+    for key in ("data", "data-schema"):
+        assert run.summary["identity"][key] == stored[key]
+
+
+def test_a_sweep_keeps_its_defaults_and_runs_only_its_missing_cells(cli):
+    finished = {path: path.read_bytes() for path in Path("sweep/cells").glob("*/*")}
+    cli("report", "sweep")
+    assert "bridge-t" in Path("sweep/report/results.md").read_text()
+    for _ in range(2):  # the second time, the list of cells is in today's format
+        cli("sweep", "sweep.toml", "--out", "sweep", "--jobs", "1")
+    assert finished == {path: path.read_bytes() for path in finished}
+
+    found, expected = figures("sweep/results.csv"), figures(EXPECTED / "sweep/results.csv")
+    assert {row["run"] for row in found} == {path.name for path in Path("sweep/cells").iterdir()}
+    for row in expected:
+        del row["run"], row["dataset"]
+    assert_holds(found, expected)
+
+
+def test_the_same_sweep_in_a_new_folder_has_todays_defaults(cli):
+    cli("sweep", "sweep.toml", "seed=0", "baselines=false", "--out", "new", "--jobs", "1")
+    [row] = figures("new/results.csv")
+    assert (row["algorithm"], row["byzantine"], row["faulty_nodes"]) == ("robust", 0, "")
+
+
+def test_an_audit_is_made_again_from_its_stored_runs(cli):
+    with tarfile.open("audit.tar.gz") as packed:
+        packed.extractall(filter="data")
+    before = read_json("audit/audit.json")
+    stored = {path: path.read_bytes() for path in Path("audit/cells").glob("*/summary.json")}
+    stored = {path: text for path, text in stored.items() if b'"failed"' not in text}
+    cli("audit", "app", "nodes=5", "rounds=3", "--out", "audit", "--jobs", "1")
+
+    assert stored == {path: path.read_bytes() for path in stored}
+    now = {defence["name"]: defence for defence in read_json("audit/audit.json")["defences"]}
+    for defence in before["defences"]:
+        assert_holds(now[defence["name"]]["clean"], defence["clean"])  # which names its cell
+
+
+def test_peers_finish_with_their_algorithm_roster_and_schema():
+    file = Path("federation.toml")
+    for node, port in enumerate(free_ports(5)):
+        file.write_text(file.read_text().replace(f':700{node}"', f':{port}"'))
+    folders = sorted(Path("peers").iterdir())
+    with ExitStack() as stack:
+        peers = []
+        for node, folder in enumerate(folders):
+            mark(folder)
+            flags = ["--certs", f"certs/node-{node}", "--data", f"data/{node}.csv"]
+            command = [COMMAND, "peer", file, *flags, "--out", "peers"]
+            peers.append(stack.enter_context(subprocess.Popen(command)))
+            stack.callback(peers[-1].kill)
+        assert [peer.wait(120) for peer in peers] == [0] * 4
+    for node, folder in enumerate(folders):
+        assert_reaches(folder, EXPECTED / "peers" / str(node), marked=True)
