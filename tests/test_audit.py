@@ -169,7 +169,7 @@ def test_an_app_that_fails_by_itself_or_a_dead_worker_gives_no_verdict(audit, mo
     Path("audit/audit.json").write_text("{}")
     monkeypatch.setattr(cluster, "results", lambda cells, _: [(next(cells), failure("It died."))])
     found, output = audit(NUMPY, code=1)
-    assert found is None
+    assert found == {}
     assert "A run failed. It died." in output
 
 

@@ -31,7 +31,7 @@ def audit(
         str | None, typer.Option(metavar="RAY", help="Use the Ray cluster at HOST:PORT.")
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Runs at once; one for each core.")
+        int | None, typer.Option(metavar="N", min=1, help="Runs at once; one per core or GPU.")
     ] = None,
 ) -> None:
     """Find out whether your Flower app can be poisoned, and which lines defend it.
@@ -47,7 +47,7 @@ def audit(
     from bridge_flower.cli import audit_display
     from bridge_flower.lab.audit.document import document_of
     from bridge_flower.lab.audit.driver import Audit, RunFailedError
-    from bridge_flower.lab.audit.page import JSON, PAGE, write_audit
+    from bridge_flower.lab.audit.page import write_audit
     from bridge_flower.lab.audit.subject import Subject
     from bridge_flower.lab.sweep.cluster import check_address
     from bridge_flower.lab.sweep.folder import SweepFolder
@@ -58,8 +58,6 @@ def audit(
         folder = SweepFolder(out or Path("runs", f"audit-{subject.plan.project.folder.name}"))
         audit_display.introduce(subject)
         with folder.claimed():
-            for name in (PAGE, JSON):  # an earlier verdict must not outlive an audit that fails
-                (folder.path / name).unlink(missing_ok=True)
             work = Audit(subject, folder)
             if work.wanted():
                 if address:
