@@ -105,7 +105,7 @@ def on_a_device(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        ("run", "'flwr[simulation]'"),
+        ("run --flower", "'flwr[simulation]'"),
         ("run --in-process model=cnn", "torch"),
         ("run --in-process device=cuda", "torch"),
         ("run --in-process task=net.py:model", "torch"),
@@ -219,6 +219,11 @@ def test_systemd_finds_no_fault_in_the_unit(tmp_path):
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     # A key that it cannot read is only a warning.
     assert (verdict.returncode, UNIT.name in verdict.stdout + verdict.stderr) == (0, False), verdict
+
+
+def test_the_unit_hides_no_gpu():
+    keys = {line.partition("=")[0] for line in UNIT.read_text().splitlines()}
+    assert not keys & {"PrivateDevices", "ProtectClock", "DevicePolicy", "DeviceAllow"}
 
 
 def test_the_unit_knows_the_commands_exit_codes():
