@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-slow lint docs generated install
 
 demo: .venv/demo-installed
-	$(BIN)/bridge-flower run
+	$(BIN)/bridge-flower run simulations --flower
 
 test: install
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder

@@ -1,4 +1,4 @@
-"""A sweep's folder, filled in this process and so without Ray's start-up."""
+"""A sweep's folder, filled in this process and so without the start-up of workers."""
 
 import signal
 from contextlib import nullcontext

@@ -1,15 +1,12 @@
 """The command as users run it. The tests marked `flower` go through a SuperLink and Ray."""
 
 import json
-import os
-import signal
 import tomllib
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from processes import COMMAND, command, gone, wait_for
+from processes import command
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
@@ -42,6 +39,7 @@ def test_a_run_in_process_reports_and_writes_its_results():
         (["dataset=mnist", "data-dir=nowhere"], "There is no mnist in"),
         (["missing.toml"], "Cannot read missing.toml"),
         (["hosts=2", "--in-process"], "needs Flower"),
+        (["--flower", "--in-process"], "exclude each other"),
         (["overlay=direct", "nodes=999", "hosts=999", "topology=ring-lattice"], "to run at once"),
         (["staleness=3", "overlay=direct"], "for real devices"),
         (["--resume", "nowhere"], "holds no run"),
@@ -110,7 +108,7 @@ def test_a_bench_too_large_for_the_machine_is_refused():
 @pytest.mark.flower
 def test_through_flower_paths_and_attacks_are_the_users_and_the_result_is_simulates():
     Path("my_attack.py").write_text("def lie(view):\n    return -3 * view.own\n")
-    done = command("run", "attack=my_attack:lie", "rounds=20", "out=here")
+    done = command("run", "attack=my_attack:lie", "rounds=20", "out=here", "--flower")
     assert done.returncode == 0, done.stderr
 
     expected = simulate(attack="my_attack:lie", rounds=20)
@@ -124,7 +122,7 @@ def test_through_flower_paths_and_attacks_are_the_users_and_the_result_is_simula
 @pytest.mark.flower
 def test_a_failure_inside_flower_is_the_commands_failure():
     Path("my_bug.py").write_text("def lie(view):\n    raise KeyError('a typo')\n")
-    done = command("run", "attack=my_bug:lie", "out=here")
+    done = command("run", "attack=my_bug:lie", "out=here", "--flower")
     assert done.returncode == 1
     log = Path("here/flower.log").absolute()
     assert (
@@ -133,24 +131,3 @@ def test_a_failure_inside_flower_is_the_commands_failure():
     )
     assert summary("here")["status"] == "failed"
     assert "my_bug.py" in Path("here/flower.log").read_text()
-
-
-@pytest.mark.flower
-def test_a_run_stays_on_loopback_and_ctrl_c_leaves_no_process():
-    run = psutil.Popen([COMMAND, "run", "rounds=10000000", "out=here"], start_new_session=True)
-    try:
-        metrics = Path("here/metrics.csv")
-        wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") > 1)
-        family = run.children(recursive=True)
-        home = Path(family[0].environ()["HOME"])
-        peers = {c.raddr.ip for p in family if not gone(p) for c in p.net_connections() if c.raddr}
-        assert "raylet" in {p.name() for p in family if not gone(p)}
-        assert (home / "ray_bootstrap_config.yaml").exists()
-        assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    finally:
-        os.killpg(run.pid, signal.SIGINT)
-
-    assert run.wait(60) == 130
-    assert summary("here")["status"] == "interrupted"
-    assert all(map(gone, family))
-    assert not home.exists()

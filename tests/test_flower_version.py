@@ -6,7 +6,7 @@ from bridge_flower.flower.app import launcher
 
 def test_the_launcher_starts_nothing_on_an_older_flower(monkeypatch):
     monkeypatch.setattr("flwr.__version__", "1.41.0")
-    monkeypatch.setattr(launcher, "_private_home", lambda: pytest.fail("it went on"))
+    monkeypatch.setattr(launcher, "private_folder", lambda: pytest.fail("it went on"))
     refusal = pytest.raises(ConfigError, match=r"needs flwr 1\.42, and this is 1\.41\.0")
     with refusal, launcher.flwr_run([], None):
         pass

@@ -20,7 +20,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.launcher import private_ray
 from bridge_flower.lab.sweep import users_files
 from bridge_flower.lab.sweep.cells import make_cells
-from bridge_flower.lab.sweep.folder import SweepFolder
+from bridge_flower.lab.sweep.folder import LOG, SweepFolder
 from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.lab.sweep.worker import run_cell
 
@@ -39,7 +39,7 @@ def rows_of(folder):
 
 @pytest.fixture
 def sweep(monkeypatch):
-    """The command in this process, for whatever ends before Ray starts."""
+    """The command in this process, for whatever ends before a worker starts."""
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     return lambda *arguments: CliRunner().invoke(app, ["sweep", *arguments])
 
@@ -163,7 +163,7 @@ def test_a_folder_in_use_or_of_a_later_format_is_refused():
         pass
 
 
-def test_names_stay_text_in_the_table_and_a_finished_sweep_starts_no_ray():
+def test_names_stay_text_in_the_table_and_a_finished_sweep_starts_no_worker():
     Path("g.csv").write_text("source,target\n=1+1,<script>\n<script>,c\nc,=1+1\n")
     swept(
         'title = "=1+1 é"\nbaselines = false\ntopology = "g.csv"\nalgorithm = "dgd"\nrounds = 1\n'
@@ -175,7 +175,7 @@ def test_names_stay_text_in_the_table_and_a_finished_sweep_starts_no_ray():
     assert [(row["title"], row["byzantine"], row["faulty_nodes"]) for row in rows_of("runs/s")] == [
         ("'=1+1 é", name, name) for name in ("'=1+1", "<script>")
     ]
-    assert not Path("runs/s/ray.log").exists()
+    assert not Path("runs/s", LOG).exists()
 
 
 # The attack's scale numbers the cell. It notes that the cell runs, and hangs where it is told to.
@@ -210,7 +210,7 @@ def stop_at(cell, ending):
         try:
             wait_for(lambda: Path(f"ran-{cell}").exists() or process.poll() is not None)
             family = psutil.Process(process.pid).children(recursive=True)
-            assert "raylet" in [member.name() for member in family]
+            assert family
         finally:
             os.killpg(process.pid, ending)  # the whole group, as a terminal does
     wait_for(lambda: all(map(gone, family)), 60)

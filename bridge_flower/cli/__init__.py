@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -67,6 +68,8 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a name
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A user's app runs in this process, and Flower Datasets would report what it loads.
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     # Python's last collections would walk all of torch's objects, which takes about two seconds.
     atexit.register(gc.freeze)
     try:

@@ -12,8 +12,11 @@ from bridge_flower.common import ConfigError, require
 
 def run(
     arguments: ConfigArguments = None,
+    flower: Annotated[
+        bool, typer.Option("--flower", help="Run in Flower's simulation engine.")
+    ] = False,
     in_process: Annotated[
-        bool, typer.Option("--in-process", help="Skip Flower: one host, in this process.")
+        bool, typer.Option("--in-process", help="Never start Flower: one host, in this process.")
     ] = False,
     resume: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Continue a run from its checkpoint.")
@@ -25,6 +28,8 @@ def run(
 ) -> None:
     """Run a simulation, and write its results to a new folder.
 
+    It runs in this process, unless --flower, --address or several hosts call for Flower's engine.
+
     Exits with 0 if it completed, 1 if it failed, 2 on bad input, 3 if it diverged, and 130 if it
     was interrupted.
     """
@@ -35,12 +40,12 @@ def run(
         display.list_keys()
         return
     with plain_errors():
-        summary = _simulate(arguments or [], in_process, resume, address)
+        summary = _simulate(arguments or [], flower, in_process, resume, address)
     end_as(summary)
 
 
 def _simulate(
-    arguments: list[str], in_process: bool, resume: Path | None, address: str
+    arguments: list[str], flower: bool, in_process: bool, resume: Path | None, address: str
 ) -> dict[str, Any]:
     from bridge_flower.cli import display
     from bridge_flower.flower.app.launcher import run_in_flower
@@ -54,6 +59,8 @@ def _simulate(
     from bridge_flower.runtime.search.trials import ScaleSearch
     from bridge_flower.runtime.simulate import check_one_host, run_in_process
 
+    if flower and in_process:
+        raise ConfigError("--flower and --in-process exclude each other. Leave out one.")
     resumed = {"resume": resume} if resume else {}
     search = ScaleSearch.of(config := config_in(arguments, **resumed))
     plan = make_plan(search.at_defaults if search else config)
@@ -65,17 +72,17 @@ def _simulate(
         check_all_at_once(plan.config.hosts, cores())
     if in_process:
         check_one_host(plan)
-    else:
-        require("ray", "A run without --in-process")
+    if flower := flower or bool(address) or plan.config.hosts > 1:
+        require("ray", "Flower's simulation engine")
     folder = RunFolder.make(plan.config)
 
     def run_one(plan: Plan, folder: RunFolder) -> dict[str, Any]:
         if search:
             print(f"Trying attack-scale={plan.config.attack_scale}", flush=True)
-        with display.progress(plan, "Starting" if in_process else "Starting Flower") as watch:
-            if in_process:
-                return run_in_process(plan, watch, folder).summary
-            return run_in_flower(plan, folder, watch, address)
+        with display.progress(plan, "Starting Flower" if flower else "Starting") as watch:
+            if flower:
+                return run_in_flower(plan, folder, watch, address)
+            return run_in_process(plan, watch, folder).summary
 
     display.introduce(plan)
     summary = run_search(search, plan, folder, run_one) if search else run_one(plan, folder)

@@ -20,11 +20,11 @@ def sweep(
         str | None, typer.Option(metavar="RAY", help="Use the Ray cluster at HOST:PORT.")
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Cells at once; one for each core.")
+        int | None, typer.Option(metavar="N", min=1, help="Cells at once; one per core or GPU.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
 ) -> None:
-    """Run a grid of simulations on Ray. The same command again runs only what is missing.
+    """Run a grid of simulations. The same command again runs only what is missing.
 
     Exits with 0 if every cell completed or diverged, 1 if any failed, 2 on bad input, and 130 if
     it was interrupted.

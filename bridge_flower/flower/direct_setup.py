@@ -23,6 +23,8 @@ from bridge_flower.rules.npy import MalformedError
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 
+OWN_RAY = "BRIDGE_FLOWER_OWN_RAY"
+"""The launcher sets this variable when `RAY_ADDRESS` names its own Ray, on this machine."""
 ONE_MACHINE = (
     "overlay=direct cannot be honoured on a Ray cluster, where a simulated host has no fixed "
     "address. Use overlay=relay."
@@ -89,7 +91,7 @@ def free_addresses(count: int) -> list[str]:
 def _simulated_hosts(handshake: Handshake, config: Config) -> list[int]:
     if config.staleness:
         raise ConfigError("staleness is for real devices: a simulation keeps in step.")
-    if os.environ.get("RAY_ADDRESS", "local") != "local":
+    if os.environ.get("RAY_ADDRESS", "local") != "local" and OWN_RAY not in os.environ:
         raise ConfigError(ONE_MACHINE)
     replies, hosts = replace(handshake, faults=0).ask(lambda id, reply: reply), len(handshake.ids)
     check_all_at_once(hosts, hosts_at_once(replies.values()) or hosts)

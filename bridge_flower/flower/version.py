@@ -13,5 +13,5 @@ def check_launcher_version() -> None:
         needed = ".".join(map(str, LAUNCHER_NEEDS))
         raise ConfigError(
             f"Starting Flower from bridge-flower needs flwr {needed}, and this is "
-            f"{flwr.__version__}. Upgrade flwr, or add --in-process."
+            f"{flwr.__version__}. Upgrade flwr, or run in process, on one host."
         )

@@ -1,32 +1,35 @@
-"""`flwr run` on a SuperLink of its own, or a Ray of its own. Each is gone when the work is."""
+"""`flwr run` on a SuperLink and a Ray of its own, closed to other users and gone afterwards."""
 
+import json
 import math
-import os
+import secrets
 import site
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import tomli_w
 
-from bridge_flower.common import require
 from bridge_flower.flower.app.app_file import app_file
+from bridge_flower.flower.app.supervised import private_folder, supervised
+from bridge_flower.flower.direct_setup import OWN_RAY
 from bridge_flower.flower.version import check_launcher_version
-from bridge_flower.gpu import CPU
 from bridge_flower.rules.threads import cores
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 from bridge_flower.runtime.results.recorder import record_early_end
 from bridge_flower.runtime.results.run_recorder import HostRecorder, Watch
 from bridge_flower.stopping import raise_if_stopped
-from bridge_flower.tasks.data.datasets import cache_home
 
+KEEP_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+"""Without this in its own environment, a Ray worker that reserves no GPU is shown none."""
+
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "no_grpc_proxy": "127.0.0.1"}
 _POLL = 0.1
 _TRACEBACK_SECONDS = 10.0
 """Seconds that Flower gets to log the traceback of a run that failed."""
@@ -45,15 +48,16 @@ def run_in_flower(
             pass
     with folder.open_log(again=bool(config.resume)) as log, tempfile.TemporaryDirectory() as app:
         Path(app, "pyproject.toml").write_text(app_file(config), encoding="utf-8")
-        flags = federation(max(1, config.hosts), config.device != CPU, bool(ray_address))
+        # Ray shows a host only the GPU that it reserves, so `cuda:N` reserves none.
+        flags = federation(max(1, config.hosts), config.device == "cuda", bool(ray_address))
         if config.resume or config.app:  # only an override counts when it equals the default
             Path(app, "keys.toml").write_text(tomli_w.dumps(config.keys()), encoding="utf-8")
             flags += ["--run-config", str(Path(app, "keys.toml"))]
         try:
             with flwr_run([app, *flags], log, ray_address=ray_address) as flower:
                 _follow(flower, folder, watch)
-        except KeyboardInterrupt as interrupt:
-            record_early_end(folder, interrupt)
+        except (KeyboardInterrupt, ConnectionError) as cause:
+            record_early_end(folder, cause)
             raise
     record_early_end(folder, RuntimeError("Flower stopped before the run ended"))
     summary = folder.summary()
@@ -69,8 +73,6 @@ def federation(supernodes: int, gpu: bool = False, cluster: bool = False) -> lis
     """
     cpus = 1 if cluster else max(1, cores() // supernodes)
     keys = f"num-supernodes={supernodes} client-resources-num-cpus={cpus}"
-    if not cluster:
-        keys += f" init-args-num-cpus={cores()}"
     if gpu:
         import torch
 
@@ -92,87 +94,40 @@ def flwr_run(
     `ray_address` the simulation runs on that cluster, and not on a Ray of its own.
     """
     check_launcher_version()
-    home = _private_home()
-    (home / "supernodes").write_text("\n".join(node_configs))
-    with _supervised(home, ["flwr", *arguments], log, {}, ray_address) as supervisor:
-        yield supervisor
+    with ExitStack() as stack:
+        variables, for_workers = {"RAY_ADDRESS": ray_address}, KEEP_GPUS
+        if not (ray_address or node_configs):
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            address = stack.enter_context(private_ray(cores(), log, token))
+            variables = {"RAY_ADDRESS": address, OWN_RAY: "1"} | token | _LOOPBACK_ONLY
+            for_workers = for_workers | {"HOME": str(Path.home())}
+        folder = private_folder()
+        (folder / "supernodes").write_text("\n".join(node_configs))
+        # Flower calls `ray.init`, which adds this to what Flower asks for.
+        job = {"runtime_env": {"env_vars": for_workers}}
+        variables |= {"FLWR_HOME": str(folder), "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}
+        variables |= KEEP_GPUS  # or Ray warns of GPUs
+        yield stack.enter_context(supervised(folder, ["flwr", *arguments], log, variables))
 
 
 @contextmanager
 def private_ray(cpus: int, log: IO[bytes], variables: Mapping[str, str]) -> Iterator[str]:
-    """Start Ray on loopback, and yield its address. It ends with the block, or with this process.
+    """Start Ray, and yield its address. It ends with the block, or with this process.
 
-    `variables` are added to the environment of its workers.
+    `variables` are added to the environment of all its processes.
     """
-    require("ray", "A sweep or an audit")
-    home = _private_home()
-    with _supervised(home, ["ray", str(cpus)], log, variables) as supervisor:
+    home = private_folder()
+    # Without this file in its home, Ray asks cloud metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    own = {"HOME": str(home), "RAY_TMPDIR": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    head = [sys.executable, "-P", str(Path(__file__).with_name("ray_head.py")), str(cpus)]
+    with supervised(home, ["command", *head], log, {**own, **_LOOPBACK_ONLY, **variables}) as ray:
         while not (home / "address").exists():
-            if supervisor.poll() is not None:
+            raise_if_stopped()
+            if ray.poll() is not None:
                 raise ConnectionError(f"Ray did not start. See {log.name}.")
             time.sleep(_POLL)
         yield (home / "address").read_text()
-
-
-def _private_home() -> Path:
-    # Ray's sockets live here, and a socket's path may have only about 100 characters.
-    home = Path(tempfile.mkdtemp(prefix="bf", dir="/tmp"))
-    # Without this file, Ray asks cloud metadata addresses where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return home
-
-
-@contextmanager
-def _supervised(
-    home: Path,
-    arguments: Sequence[str],
-    log: IO[bytes],
-    variables: Mapping[str, str],
-    ray_address: str = "",
-) -> Iterator["subprocess.Popen[bytes]"]:
-    supervisor = subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            str(Path(__file__).with_name("supervisor.py")),
-            str(home),
-            *arguments,
-        ],
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-        env={**_environment(home, ray_address), **variables},
-        start_new_session=True,  # Ctrl-C comes to us alone
-    )
-    try:
-        yield supervisor
-    finally:
-        supervisor.communicate()  # closes its input, which is its sign to end everything
-
-
-def _environment(home: Path, ray_address: str) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-
-    def first(name: str, entry: str, separator: str = os.pathsep) -> dict[str, str]:
-        return {name: separator.join(filter(None, [entry, inherited.get(name)]))}
-
-    own_ray = {"RAY_TMPDIR": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on loopback
-    return inherited | {
-        "HOME": str(home),
-        "FLWR_HOME": str(home),
-        # What would have been found through the real home.
-        "XDG_CACHE_HOME": str(cache_home()),
-        "PYTHONUSERBASE": site.getuserbase(),
-        # Nothing is reported to anyone.
-        "FLWR_TELEMETRY_ENABLED": "0",
-        "FLWR_DISABLE_UPDATE_CHECK": "1",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        **({"RAY_ADDRESS": ray_address} if ray_address else own_ray),
-        **first("NO_PROXY", "127.0.0.1,localhost", ","),
-        **first("no_proxy", "127.0.0.1,localhost", ","),
-        **first("PATH", sysconfig.get_path("scripts")),
-        "PYTHONUNBUFFERED": "1",
-    }
 
 
 def _follow(flower: "subprocess.Popen[bytes]", folder: RunFolder, watch: Watch) -> None:

@@ -1,10 +1,10 @@
-"""A script that runs Flower or Ray, then ends every process that they started.
+"""A script that runs Flower or another command, then ends every process that it started.
 
-With the arguments HOME flwr [ARGUMENT ...], it runs `flwr run` on a new SuperLink. Each line of
-HOME/supernodes is the node config of a real SuperNode to start; with none, the run is a simulation.
-With HOME ray CPUS, it starts a Ray of one machine, and writes its address to HOME/address.
+With the arguments FOLDER flwr [ARGUMENT ...], it runs `flwr run` on a new SuperLink. Each line of
+FOLDER/supernodes is the node config of a real SuperNode to start; with none, the run is a
+simulation. With FOLDER command [WORD ...], it runs that command, which inherits its open files.
 
-It stops early when its input closes, which happens however its parent dies. It removes HOME as it
+It stops early when its input closes, which happens however its parent dies. It removes FOLDER as it
 leaves.
 """
 
@@ -22,18 +22,7 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 PR_SET_CHILD_SUBREAPER = 36
-
-# Unlike `ray start`, this takes no fixed port, so several can run side by side.
-_RAY_HEAD = """
-import pathlib, signal, sys, ray
-head = ray.init("local", num_cpus=int(sys.argv[2]), include_dashboard=False,
-                object_store_memory=100 * 2**20, log_to_driver=False)
-draft = pathlib.Path(sys.argv[1], "address.part")
-draft.write_text(head.address_info["gcs_address"])
-draft.replace(draft.with_suffix(""))
-while True:
-    signal.pause()
-"""
+GUARDED = [sys.executable, "-P", str(Path(__file__).with_name("guard.py")), str(os.getpid())]
 
 
 class ProcessTree:
@@ -87,17 +76,17 @@ def _input_closed(seconds: float) -> bool:
     return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
-def _flwr(home: Path, arguments: list[str], tree: ProcessTree) -> None:
+def _flwr(folder: Path, arguments: list[str], tree: ProcessTree) -> None:
     port = _free_port()
-    (home / "config.toml").write_text(
+    (folder / "config.toml").write_text(
         f'[superlink]\ndefault = "private"\n'
         f'[superlink.private]\naddress = "{LOOPBACK}:{port}"\ninsecure = true\n'
     )
-    node_configs = (home / "supernodes").read_text().splitlines()
+    node_configs = (folder / "supernodes").read_text().splitlines()
     flags = f"--insecure --host {LOOPBACK} --port {port}".split()
     flags += [] if node_configs else ["--simulation"]
     superlink = subprocess.Popen(
-        ["flower-superlink", *flags, "--disable-runtime-dependency-installation"],
+        [*GUARDED, "flower-superlink", *flags, "--disable-runtime-dependency-installation"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
     )
@@ -107,27 +96,28 @@ def _flwr(home: Path, arguments: list[str], tree: ProcessTree) -> None:
     for node_config in node_configs:
         flags = f"--insecure --superlink {LOOPBACK}:{port} --port {_free_port()}".split()
         subprocess.Popen(
-            ["flower-supernode", *flags, "--node-config", node_config], stdin=subprocess.DEVNULL
+            [*GUARDED, "flower-supernode", *flags, "--node-config", node_config],
+            stdin=subprocess.DEVNULL,
         )
     flwr = subprocess.Popen(["flwr", "run", *arguments, "--stream"], stdin=subprocess.DEVNULL)
     while flwr.poll() is None and superlink.poll() is None and not _input_closed(0.5):
         tree.note()
 
 
-def _ray(home: Path, arguments: list[str], tree: ProcessTree) -> None:
-    command = [sys.executable, "-P", "-c", _RAY_HEAD, str(home), *arguments]
-    head = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    while head.poll() is None and not _input_closed(2):
-        tree.note()
+def _command(folder: Path, command: list[str], tree: ProcessTree) -> None:
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
+    while process.poll() is None and not _input_closed(0.5):
+        if sys.platform != "linux":  # on Linux, orphans come to us
+            tree.note()
 
 
 def main() -> None:
-    home, tree = Path(sys.argv[1]), ProcessTree()
+    folder, tree = Path(sys.argv[1]), ProcessTree()
     try:
-        {"flwr": _flwr, "ray": _ray}[sys.argv[2]](home, sys.argv[3:], tree)
+        {"flwr": _flwr, "command": _command}[sys.argv[2]](folder, sys.argv[3:], tree)
     finally:
         tree.end()
-        shutil.rmtree(home, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

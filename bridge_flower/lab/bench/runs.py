@@ -30,12 +30,12 @@ def bench_hosts(data: dict[str, Any], repeats: int) -> Contests:
     timed_run(linear | {"rounds": 1}, "--in-process")  # compiles the kernels, if need be
     rivals = {
         "in process": partial(timed_run, linear, "--in-process"),
-        "flwr run": partial(timed_run, linear),
+        "flwr run": partial(timed_run, linear, "--flower"),
     }
     yield "The linear model, 1,500 rounds", by_turns(rivals, repeats)
     cnn = data | {"model": "cnn", "rounds": 60, "eval-every": 60}
     rivals = {
-        "1 host": partial(timed_run, cnn),
+        "1 host": partial(timed_run, cnn, "--flower"),
         "2 hosts, relay": partial(timed_run, cnn | {"hosts": 2}),
         "2 hosts, direct": partial(timed_run, cnn | {"hosts": 2, "overlay": "direct"}),
     }
@@ -48,7 +48,8 @@ def bench_scale(data: dict[str, Any], repeats: int) -> Contests:
         {f"{n:,} nodes": _round_of(data, n) for n in (10_000, 1000, 100_000)},
     )
     rivals = {
-        f"hosts={n}": partial(timed_run, data | MANY | {"hosts": n}, weigh=True) for n in (2, 1)
+        f"hosts={n}": partial(timed_run, data | MANY | {"hosts": n}, "--flower", weigh=True)
+        for n in (2, 1)
     }
     yield "flwr run, 10,000 nodes, 40 rounds", by_turns(rivals, repeats)
 

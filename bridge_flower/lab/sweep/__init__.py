@@ -1,1 +1,1 @@
-"""A grid of runs on Ray, which resumes where it stopped."""
+"""A grid of runs, which resumes where it stopped."""

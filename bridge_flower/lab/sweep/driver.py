@@ -9,10 +9,10 @@ from typing import Any
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
+from bridge_flower.lab.sweep.hardware import default_jobs
 from bridge_flower.lab.sweep.schedule import Schedule
 from bridge_flower.lab.sweep.table import write_table
 from bridge_flower.lab.sweep.worker import REFUSED, Files, failure
-from bridge_flower.rules.threads import cores
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.task import load_data
 from bridge_flower.runtime.search.ladder import MOST_AT_ONCE
@@ -51,7 +51,7 @@ class Sweep:
         """Run what is unfinished. The caller has claimed the folder."""
         runnable = [cell for cell in self.unfinished if not cell.refusal]
         most = sum(MOST_AT_ONCE if cell.searches else 1 for cell in runnable)
-        jobs = min(most, jobs or (most if address else cores()))
+        jobs = min(most, jobs or (most if address else default_jobs(runnable)))
         with self.kept_up_to_date():
             for cell in self.unfinished:
                 if cell.refusal:

@@ -5,6 +5,7 @@ import tempfile
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,14 @@ Files = dict[str, bytes]
 SUMMARY, TRACEBACK = "summary.json", "traceback.txt"
 APP_RAISED, REFUSED = "app", "config"
 """The `cause` in a failed cell's summary: the user's app raised, or the keys cannot be honoured."""
+WORKER_DIED = "Its worker died. If memory ran out, lower --jobs."
+
+
+def serve(descriptor: int) -> None:
+    """Run each cell that comes through a pipe, as a local worker does."""
+    with Connection(descriptor) as pipe, suppress(EOFError):
+        while True:
+            pipe.send(run_cell(*pipe.recv()))
 
 
 def run_cell(keys: Mapping[str, Any], digest: str = "") -> Files:
