@@ -1,24 +1,21 @@
 """Rosters and `bridge-flower fleet`, with real peers on threads, over mutual TLS."""
 
 import json
-import logging
 import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import pytest
-from processes import free_ports, wait_for
+from peers import federation_fixture, fleet, members  # noqa: F401
+from processes import wait_for
 from safetensors.numpy import load_file
-from typer.testing import CliRunner
 
 from bridge_flower import ConfigError
 from bridge_flower.algorithms.base import Clock
-from bridge_flower.cli import app
 from bridge_flower.overlay.authority import Authority, load_authority
 from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.device.settings import DeviceSettings
@@ -31,90 +28,9 @@ from bridge_flower.overlay.fleet.operator import Fleet
 from bridge_flower.overlay.fleet.peer import Peer
 from bridge_flower.overlay.identity import Credentials, tls_name
 from bridge_flower.overlay.roster import Roster
-from bridge_flower.overlay.status import PeerStatus
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/0cf33df"
-KEYS = {
-    **{"topology": "complete", "b": 1, "rounds": "unlimited", "eval-every": 1, "detect": "rank"},
-    **{"round-interval": 0.03, "round-grace": 0.5, "round-timeout": 2},
-}
-
-
-def cli(*arguments, code=0):
-    done = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
-    assert done.exit_code == code, done.output
-    return done.output
-
-
-def fleet(verb, *arguments, code=0):
-    return cli("fleet", verb, "f.toml", *arguments, code=code)
-
-
-class Federation:
-    def __init__(self, names, **keys):
-        self.addresses = {
-            n: f"127.0.0.1:{p}" for n, p in zip("abcdefg", free_ports(7), strict=True)
-        }
-        self.write(names, **keys)
-        cli("certs", "certs", *names)
-        self.pool, self.runs, self.rows = ThreadPoolExecutor(20), {}, {}
-
-    def write(self, names, file="f.toml", **keys):
-        keys = KEYS | {key.replace("_", "-"): value for key, value in keys.items()}
-        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items() if value is not None]
-        lines += ["[addresses]", *(f'{name} = "{self.addresses[name]}"' for name in names)]
-        Path(file).write_text("\n".join(lines))
-
-    def start(self, names, file="f.toml", **options):
-        """Each device has its own copy of its certificates, as a real one would."""
-        for name in names:
-            if not Path(name).exists():
-                shutil.copytree(f"certs/node-{name}", name)
-            peer, self.rows[name] = Peer.open(Path(file), DeviceSettings(certs=name)), []
-            self.runs[name] = self.pool.submit(peer.run, self.rows[name].append, **options)
-
-    def status(self):
-        answers = Fleet.open(Path("f.toml"), "certs").status()
-        return {name: said for name, said in answers.items() if isinstance(said, PeerStatus)}
-
-    def await_hearing(self, heard):
-        def hearing():
-            return {
-                name: "".join(sorted(n for n, link in said.neighbours.items() if link.heard))
-                for name, said in self.status().items()
-            }
-
-        wait_for(lambda: heard.items() <= hearing().items(), 90)
-
-    def await_round(self, round):
-        live = [name for name, run in self.runs.items() if not run.done()]
-        wait_for(lambda: all(self.rows[n] and self.rows[n][-1].round >= round for n in live), 120)
-
-    def ask(self, name, credentials, method="Greet", request=b""):
-        with dial(self.addresses[name], tls_name(name), credentials) as channel:
-            return next(call(channel, method, iter([request]), "", 30))
-
-    def stop(self):
-        def stopped():
-            for file in Path().glob("*.toml"):
-                with Fleet.open(file, "certs").watcher() as watcher:
-                    watcher.stop()
-            return all(run.done() for run in self.runs.values())
-
-        wait_for(stopped, 60)
-
-
-@pytest.fixture
-def federation(caplog):
-    caplog.set_level(logging.INFO, "flwr.bridge.peer")
-    made = []
-    yield lambda *arguments, **keys: made.append(Federation(*arguments, **keys)) or made[0]
-    made[0].stop()
-
-
-def members():
-    return Fleet.open(Path("f.toml"), "certs").members
 
 
 def test_a_newcomer_brings_its_own_roster_and_starts_from_its_neighbours_models(federation):

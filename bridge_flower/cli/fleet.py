@@ -29,6 +29,10 @@ Certs = Annotated[Path, typer.Option(metavar="DIR", help="The folder of `bridge-
 Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate is valid.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Only sign the roster; call no peer.")]
 _CERTS, _DAYS = Path("certs"), 825
+_SIGNED_APART = (
+    "The peers have a roster that this one did not grow from, as after a restore from a backup. "
+    "The removals, keys and newcomers of both hold, but the other edges and addresses of only one."
+)
 
 
 @fleet.command()
@@ -203,14 +207,13 @@ def _open(federation: Path, certs: Path) -> "Fleet":
 
 
 def _deliver(known: "Fleet", only: list[str] | None = None) -> bool:
-    assert known.certs
-    with known.watcher(only) as watcher:
-        answers = watcher.give(known.certs.signed.data)
-    version = known.roster.version
-    others = {name: answer for name, answer in answers.items() if answer != version}
+    answers = known.deliver(only)
+    others = {name: reason for name, reason in answers.items() if reason}
     print(f"{len(answers) - len(others)} of {len(answers)} peers say that they have it.")
-    for name, answer in list(others.items())[:10]:
-        print(f"  {name}: {answer if isinstance(answer, str) else f'it has roster {answer}'}")
+    for name, reason in list(others.items())[:10]:
+        print(f"  {name}: {reason}")
+    if known.certs and len(known.certs.signed.parts) > 1:
+        _warn([_SIGNED_APART])
     return len(others) < len(answers)
 
 

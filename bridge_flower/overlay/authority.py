@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -22,6 +23,7 @@ from cryptography.hazmat.primitives.serialization import (
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from bridge_flower.common import ConfigError
+from bridge_flower.durable import make_folder, rename, write_whole
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.identity import FILES, WATCHER, Credentials, key_name, tls_name
 
@@ -101,9 +103,9 @@ def write_federation(
     for host in superlink:
         checked_address(f"[{host}]:1" if host.count(":") > 1 else f"{host}:1")
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        make_folder(folder, 0o700)
         if not (home := folder / "authority").exists():
-            if any(folder.glob("*/cert.pem")):
+            if any(folder.glob("[!.]*/cert.pem")):
                 raise ConfigError(f"{home} is missing. Bring it back, or use a new folder.")
             new = Authority.new()
             public = new.certificate.public_bytes(Encoding.PEM)
@@ -165,10 +167,13 @@ def _supernode() -> dict[str, bytes]:
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> Path:
-    folder.mkdir(0o700)
+    """The folder appears whole or not at all, since one that exists is never written again."""
+    draft = folder.with_name(f".{folder.name}.part")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(0o700)
     for name, data in files.items():
-        (folder / name).touch(0o600, exist_ok=False)
-        (folder / name).write_bytes(data)
+        write_whole(draft / name, data, 0o600)
+    rename(draft, folder)
     return folder
 
 

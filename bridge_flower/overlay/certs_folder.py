@@ -2,62 +2,50 @@
 
 import hashlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from bridge_flower.common import ConfigError
+from bridge_flower.durable import make_folder, write_whole
 from bridge_flower.overlay.identity import FILES, Credentials
 from bridge_flower.overlay.notices import Notices, logger
-from bridge_flower.overlay.roster import MAX_BYTES, NAME, Roster
-from bridge_flower.rules.npy import MalformedError
-from bridge_flower.runtime.results.folder import write_whole
+from bridge_flower.overlay.roster import NAME, Roster
+from bridge_flower.overlay.signed_roster import SignedRoster
 
 EXPIRY_WARNING = timedelta(days=30)
 _LOOK_EVERY, _DAY = 1.0, 86_400.0
 
 
-@dataclass(frozen=True)
-class SignedRoster:
-    roster: Roster
-    data: bytes
-    """The file, to pass on. It is empty for version 0."""
-
-
-NO_ROSTER = SignedRoster(Roster(), b"")
-
-
-def read_roster(path: Path, authority: bytes) -> SignedRoster:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        return SignedRoster(Roster.verified(data, authority), data)
-    except FileNotFoundError:
-        return NO_ROSTER
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
-    except MalformedError as error:
-        raise ConfigError(f"Cannot use {path}: {error}.") from None
-
-
 class CertsFolder:
-    """The folder may be read-only, so a roster that a peer passes on is kept under `out`."""
+    """A node keeps the rosters that it is given beside its key, and also under `out`.
+
+    Either folder may be wiped or copied over, and no revocation may go with it. If its own folder
+    is read-only, the user's state folder takes that place.
+    """
 
     def __init__(self, path: Path, out: Path | None = None) -> None:
         self.path, self._stamps = path, _stamps(path)
         self.credentials = Credentials.load(path)
         authority, holder = self.credentials.authority, self.credentials.names[0]
         label = hashlib.sha256(authority + holder.encode()).hexdigest()[:16]
-        self._kept = out / "rosters" / f"{label}.json" if out else None
-        found = [read_roster(file, authority) for file in (self._kept, path / NAME) if file]
-        self.signed = max(found, key=lambda each: each.roster.version)
+        homes = [] if out is None else [path if os.access(path, os.W_OK) else _state_home(), out]
+        self._copies = {home / "rosters" / f"{label}.json": b"" for home in homes}
+        """What each of our own copies holds."""
+        self.signed = SignedRoster.read(path / NAME, authority)
+        for home in {path, _state_home(), out} if out else ():
+            if os.path.exists(file := home / "rosters" / f"{label}.json"):  # noqa: PTH110
+                found = SignedRoster.read(file, authority)
+                self.signed = self.signed.joined(found)
+                self._copies |= {file: found.data} if file in self._copies else {}
+        self.problem = ""
+        """Why a copy of the roster is not on the disk, if so."""
         self.on_roster: Callable[[], None] = lambda: None
-        """Is called, in any thread, once a newer roster has been accepted."""
-        self._kept_version = found[0].roster.version
+        """Is called, in any thread, once the roster has changed."""
         self._lock, self._notices = threading.Lock(), Notices()
         self._looked_at = self._warned_at = -math.inf
 
@@ -66,8 +54,8 @@ class CertsFolder:
         return self.signed.roster
 
     def accept(self, data: bytes) -> None:
-        """Take a roster that may be hostile, if it is newer than ours."""
-        self._take(SignedRoster(Roster.verified(data, self.credentials.authority), data))
+        """Take a roster that may be hostile, for whatever it adds to ours."""
+        self._take(SignedRoster.verified(data, self.credentials.authority))
 
     def refresh(self) -> None:
         """Take up what an operator has copied into the folder. It is cheap to call often."""
@@ -94,7 +82,7 @@ class CertsFolder:
 
     def _reload(self) -> None:
         held = self.credentials
-        self._take(read_roster(self.path / NAME, held.authority))
+        self._take(SignedRoster.read(self.path / NAME, held.authority))
         loaded = Credentials.load(self.path)
         if (loaded.authority, loaded.node) != (held.authority, held.node):
             raise ConfigError(f"{self.path} is now another holder's folder. Restart to use it.")
@@ -104,29 +92,36 @@ class CertsFolder:
 
     def _take(self, signed: SignedRoster) -> None:
         with self._lock:
-            if signed.roster.version <= self.roster.version:
+            if (joined := self.signed.joined(signed)) is self.signed:
                 return
-            self.signed = signed
+            self.signed = joined
         self.on_roster()
         with self._lock:
             self._keep()
 
     def _keep(self) -> None:
-        signed = self.signed
-        if not self._kept or self._kept_version == signed.roster.version:
-            return
-        try:
-            self._kept.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self._kept, signed.data)
-            self._kept_version = signed.roster.version
-        except OSError as error:
-            self._notices.warn(f"The roster holds, but is not yet on disk ({error.strerror}).")
+        data, problem = self.signed.data, ""
+        for file, held in self._copies.items():
+            try:
+                if data and (held != data or not file.exists()):
+                    make_folder(file.parent, 0o700)
+                    write_whole(file, data, 0o600)
+                    self._copies[file] = data
+            except OSError as error:
+                problem = f"cannot write the roster to {file.parent} ({error.strerror})"
+                self._notices.warn(f"The roster holds, but this node {problem}.")
+        self.problem = problem
 
 
 def expiry_warning(subject: str, expiry: datetime) -> str:
     if expiry - datetime.now(UTC) > EXPIRY_WARNING:
         return ""
     return f"{subject} expires on {expiry:%F}. Replace it with `bridge-flower fleet rotate`."
+
+
+def _state_home() -> Path:
+    usual = os.path.expanduser("~/.local/state")  # noqa: PTH111 (a service may have no home)
+    return Path(os.environ.get("XDG_STATE_HOME") or usual) / "bridge-flower"
 
 
 def _stamps(folder: Path) -> list[tuple[int, int, int]]:

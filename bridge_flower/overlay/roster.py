@@ -1,7 +1,8 @@
 """The roster: who belongs to a federation now, as its authority has signed it."""
 
+import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Literal, Self
 
@@ -22,6 +23,7 @@ MAX_BYTES = 2**24
 REMOVED = "a node that was removed from the federation"
 REPLACED = "a certificate that was replaced"
 _PURPOSE = b"bridge-flower roster\0"
+_MOST_PARTS = 64
 
 
 class Members(BaseModel):
@@ -60,6 +62,19 @@ class Roster(BaseModel):
     """For some nodes, the `key_name` of the only certificate that is accepted. Empty for none."""
     watcher: str = ""
     """The `key_name` of the watcher's certificate, if that was ever replaced."""
+    signed_at: int = 0
+    """Like the times below, in microseconds since 1970. Earlier releases wrote none of them."""
+    issued: dict[str, int] = {}
+    """When each entry of `certificates` was last changed."""
+    admitted: dict[str, int] = {}
+    removed: dict[str, int] = {}
+    watcher_issued: int = 0
+
+    @cached_property
+    def digest(self) -> str:
+        """What tells two rosters of one version apart."""
+        text = json.dumps(self.model_dump(), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def expected_name(self, node: str) -> str:
         """Return the host name that a node's certificate must hold."""
@@ -84,32 +99,46 @@ class Roster(BaseModel):
         """Return the file. The signature covers the roster's very text, so that is kept as text."""
         text = self.model_dump_json()
         signature = key.sign(_PURPOSE + text.encode(), ec.ECDSA(hashes.SHA256()))
-        return json.dumps({"format": FORMAT, "signature": signature.hex(), "roster": text}).encode()
-
-    @classmethod
-    def verified(cls, data: bytes, authority: bytes) -> Self:
-        """Read a file that may be hostile, given the authority's certificate."""
-        if len(data) > MAX_BYTES:
-            raise MalformedError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        key = x509.load_pem_x509_certificate(authority).public_key()
-        assert isinstance(key, ec.EllipticCurvePublicKey)
-        try:
-            file = _File.model_validate_json(data)
-            if file.format != FORMAT:
-                raise MalformedError("it has a newer format. Upgrade bridge-flower")
-            key.verify(
-                bytes.fromhex(file.signature),
-                _PURPOSE + file.roster.encode(),
-                ec.ECDSA(hashes.SHA256()),
-            )
-            return cls.model_validate_json(file.roster)
-        except ValidationError:
-            raise MalformedError("it is damaged, or is not a roster") from None
-        except InvalidSignature:
-            raise MalformedError("it is not signed by this federation's authority") from None
+        return file_of([Signed(signature=signature.hex(), roster=text)])
 
 
-class _File(BaseModel):
-    format: int
+class Signed(BaseModel):
     signature: str = Field(pattern="^([0-9a-f]{2}){1,200}$")
     roster: str
+
+    @cached_property
+    def content(self) -> Roster:
+        return Roster.model_validate_json(self.roster)
+
+
+class _File(Signed):
+    format: int
+    others: list[Signed] = Field([], max_length=_MOST_PARTS)
+    """Rosters that hold beside this one. Earlier releases pass over them."""
+
+
+def file_of(parts: Sequence[Signed]) -> bytes:
+    first, *others = (part.model_dump() for part in parts)
+    return json.dumps({"format": FORMAT, **first, "others": others}).encode()
+
+
+def verified(data: bytes, authority: bytes) -> list[Signed]:
+    """Return the rosters in a file that may be hostile, given the authority's certificate."""
+    if len(data) > MAX_BYTES:
+        raise MalformedError(f"it is larger than {MAX_BYTES >> 20} MiB")
+    key = x509.load_pem_x509_certificate(authority).public_key()
+    assert isinstance(key, ec.EllipticCurvePublicKey)
+    try:
+        file = _File.model_validate_json(data)
+        if file.format != FORMAT:
+            raise MalformedError("it has a newer format. Upgrade bridge-flower")
+        parts = [Signed(signature=file.signature, roster=file.roster), *file.others]
+        for part in parts:
+            text = _PURPOSE + part.roster.encode()
+            key.verify(bytes.fromhex(part.signature), text, ec.ECDSA(hashes.SHA256()))
+            _ = part.content
+    except ValidationError:
+        raise MalformedError("it is damaged, or is not a roster") from None
+    except InvalidSignature:
+        raise MalformedError("it is not signed by this federation's authority") from None
+    return parts

@@ -41,6 +41,7 @@ class PeerStatus(BaseModel):
     accuracy: Number | None = None
     loss: Number | None = None
     roster: Count = 0
+    roster_digest: Text = ""
     time: Time
     certificate_expiry: Time | None = None
     storage: Text = ""

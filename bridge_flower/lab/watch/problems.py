@@ -70,11 +70,13 @@ def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
     if abs(offset := peer.clock_offset or 0) > MOST_SKEW:
         by = f"{duration(abs(offset))} {'ahead of' if offset > 0 else 'behind'}"
         yield "clock", f"{node} has clock skew: its clock is {by} this machine's."
+    mend = "`bridge-flower fleet push` delivers it"
     if (roster := peer.roster or 0) < survey.roster:
-        mend = "`bridge-flower fleet push` delivers it"
         yield "roster", f"{node} has roster {roster}, and the newest is {survey.roster}. {mend}."
     elif roster > survey.roster:
         yield "roster", f"{node} claims roster {roster}, but no peer gave a signed copy of it."
+    elif peer.roster_differs:
+        yield "roster", f"{node} lacks a second roster that was signed beside its own. {mend}."
 
 
 def _of_watcher(survey: Survey) -> Iterator[Problem]:

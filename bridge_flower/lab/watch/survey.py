@@ -47,6 +47,8 @@ class Peer:
     heard: int | None = None
     slowest_bytes_per_second: float | None = None
     roster: int | None = None
+    roster_differs: bool = False
+    """Whether its roster is not the watcher's, whatever its version."""
     clock_offset: float | None = None
     """The seconds by which its clock is at least ahead of ours, or behind if negative."""
     certificate_expiry: float | None = None
@@ -76,7 +78,7 @@ class Survey:
             into[link.receiver].append(link)
             out_of[link.sender].append(link)
         peers = [
-            _peer(name, address, answers[name], into[name], out_of[name], b, (began, ended))
+            _peer(name, address, answers[name], into[name], out_of[name], fleet, (began, ended))
             for name, address in members.present.items()
         ]
         metrics = Counter(status.metric for status in statuses.values())
@@ -111,9 +113,10 @@ def _peer(
     said: PeerStatus | str,
     incoming: list[Link],
     outgoing: list[Link],
-    b: int,
+    fleet: Fleet,
     asked: tuple[float, float],
 ) -> Peer:
+    b = fleet.federation.plan.config.b
     flagged_by = [link.receiver for link in outgoing if link.flagged]
     judges = sum(link.flagged or link.score is not None for link in outgoing)
     known = name, address, len(incoming), judges, flagged_by, len(flagged_by) > max(b, 1)
@@ -131,6 +134,7 @@ def _peer(
         heard=len(heard),
         slowest_bytes_per_second=min(speeds, default=None),
         roster=said.roster,
+        roster_differs=said.roster_digest not in ("", fleet.roster.digest),
         # It read its clock at some moment while we were asking.
         clock_offset=said.time - min(max(said.time, asked[0]), asked[1]),
         certificate_expiry=said.certificate_expiry,

@@ -232,5 +232,6 @@ def _overwritten(path: Path, data: bytes) -> bool:
         if not fits:
             os.pwrite(file.fileno(), before, 0)
         file.truncate(len(data if fits else before))
+        os.fsync(file.fileno())
         return fits
     return False

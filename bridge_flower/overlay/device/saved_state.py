@@ -8,6 +8,7 @@ from typing import Any
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.durable import rename
 from bridge_flower.overlay.device.carry_over import carried_over, neighbours_in, started_from
 from bridge_flower.overlay.device.continuation import device_identity, obstacles
 from bridge_flower.overlay.device.folder import DeviceFolder
@@ -57,7 +58,7 @@ def saved_state(folder: DeviceFolder, host: Host, plan: Plan) -> Snapshot | None
                 checkpoint.adopt(logger)
             for name in (PREVIOUS, NAME) * damaged:
                 if (path := folder.path / name).exists():
-                    path.replace(folder.path / f"{NAME}.damaged")
+                    rename(path, folder.path / f"{NAME}.damaged")
     return snapshot
 
 

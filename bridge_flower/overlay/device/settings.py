@@ -8,6 +8,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from bridge_flower.common import ConfigError, read_toml, spelled
+from bridge_flower.durable import make_folder
 from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.direct.addresses import where_to_listen
 from bridge_flower.overlay.direct.connections import Endpoint
@@ -110,7 +111,7 @@ class DeviceSettings:
         """Return this device's folder for a run: the same one when it comes back to the run."""
         path = self.path_of(run, node)
         try:
-            path.mkdir(parents=True, exist_ok=True)
+            make_folder(path)
         except OSError as error:
             raise ConfigError(
                 f"Cannot make {path} ({error.strerror}). Choose another out."

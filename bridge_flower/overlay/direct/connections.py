@@ -9,7 +9,7 @@ import grpc
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError
-from bridge_flower.overlay.certs_folder import NO_ROSTER, CertsFolder, SignedRoster
+from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.direct.callers import Callers
 from bridge_flower.overlay.direct.control import Control
 from bridge_flower.overlay.direct.link import Link, OwnEnd
@@ -18,9 +18,11 @@ from bridge_flower.overlay.direct.outbox import FETCH, Outbox
 from bridge_flower.overlay.direct.transport import serve
 from bridge_flower.overlay.direct.wiring import Wiring, run_id
 from bridge_flower.overlay.identity import Credentials
+from bridge_flower.overlay.signed_roster import SignedRoster
 from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.runtime.compression import CODECS
 
+_NO_ROSTER = SignedRoster()
 _ROOM_TO_GROW = 128
 """So many more neighbours may join before a peer must restart."""
 
@@ -67,7 +69,7 @@ class Connections:
         self._server: grpc.Server | None = None
 
     def signed(self) -> SignedRoster:
-        return self.certs.signed if self.certs else NO_ROSTER
+        return self.certs.signed if self.certs else _NO_ROSTER
 
     def open(self) -> None:
         if self.certs:

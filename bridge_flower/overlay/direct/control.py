@@ -42,6 +42,16 @@ class Greeting(BaseModel):
     settings: dict[str, str]
     """The keys that two peers must agree on, with their values as text."""
     waits: list[tuple[Round, Round, Annotated[float, Field(ge=0)]]] = Field(max_length=WAITS_KEPT)
+    roster_digest: str = ""
+    """Earlier releases give neither this nor the fields after it."""
+
+    def may_lack(self, ours: roster.Roster) -> bool:
+        """Say whether our roster could tell it anything."""
+        differs = self.roster_digest not in ("", ours.digest)
+        return bool(ours.version) and (self.roster < ours.version or differs)
+
+    def may_add_to(self, ours: roster.Roster) -> bool:
+        return self.roster > 0 and self.roster_digest != ours.digest
 
     def differences(self, settings: Mapping[str, str]) -> str:
         """Name the keys in which its federation file differs from ours."""
@@ -78,10 +88,12 @@ class Control:
 
     def _greet(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         who = self._callers.admit(context, GREET)
+        held = self._certs.roster if self._certs else roster.Roster()
         greeting = Greeting(
             run=self._run.hex(),
             round=self._outbox.clock.round,
-            roster=self._certs.roster.version if self._certs else 0,
+            roster=held.version,
+            roster_digest=held.digest,
             time=time.time(),
             settings=self._settings,
             waits=self._outbox.waits_of(who),

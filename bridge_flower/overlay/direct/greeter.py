@@ -7,11 +7,11 @@ from collections.abc import Callable
 import grpc
 from pydantic import ValidationError
 
-from bridge_flower.overlay.certs_folder import SignedRoster
 from bridge_flower.overlay.direct.control import GREET, MAX_GREETING, OFFER, Greeting
 from bridge_flower.overlay.direct.diagnosis import REFUSES_US, UNREACHABLE, diagnose
 from bridge_flower.overlay.direct.transport import Route, call
 from bridge_flower.overlay.direct.wire import pieces
+from bridge_flower.overlay.signed_roster import SignedRoster
 
 _OFTEN, _SELDOM = 1.0, 5.0
 _TIMEOUT, _ROSTER_TIMEOUT = 10.0, 120.0
@@ -59,11 +59,11 @@ class Greeter:
         self._signed, self._troubled, self._greeted = signed, troubled, greeted
         self._woken, self._closed = threading.Event(), False
         self._last_failure = ""
-        self._refused_under = 0  # the version of the last roster that did not get us admitted
+        self._refused_under = b""  # the last roster that did not get us admitted
         self.problem = ""
         """Why the last greeting failed."""
-        self.roster = 0
-        """The newest roster that the neighbour has, or that could not be given to it."""
+        self.offered = b""
+        """The last roster that the neighbour has been given, or that could not be given to it."""
 
     def start(self) -> None:
         threading.Thread(target=self._keep_greeting, daemon=True).start()
@@ -83,7 +83,7 @@ class Greeter:
                 greeting = self._greet(signed)
             except ValueError:  # the route was closed under us
                 return
-            self.roster = signed.roster.version
+            self.offered = signed.data
             self._greeted(greeting, asked_at)
             while not self._woken.wait(_OFTEN):
                 if self._troubled() or time.monotonic() > asked_at + _SELDOM:
@@ -93,7 +93,7 @@ class Greeter:
         try:
             channel = self._route.channel()
             greeting = self._introduce(channel, signed)
-            if greeting and greeting.roster < signed.roster.version:
+            if greeting and greeting.may_lack(signed.roster):
                 offer(channel, self._own, signed.data, _ROSTER_TIMEOUT)
         except (grpc.RpcError, OSError) as error:
             self._note(error)
@@ -106,13 +106,13 @@ class Greeter:
         try:
             return greet(channel, self._own, _TIMEOUT)
         except grpc.RpcError as error:
-            if not _is_refusal(error) or self._refused_under >= signed.roster.version:
+            if not _is_refusal(error) or self._refused_under == signed.data:
                 raise
         try:
             offer(channel, self._own, signed.data, _ROSTER_TIMEOUT)
         except grpc.RpcError as error:
             if _is_refusal(error):
-                self._refused_under = signed.roster.version
+                self._refused_under = signed.data
             raise
         return greet(channel, self._own, _TIMEOUT)
 

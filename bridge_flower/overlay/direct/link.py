@@ -10,7 +10,6 @@ import grpc
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
-from bridge_flower.overlay.certs_folder import SignedRoster
 from bridge_flower.overlay.direct.control import Greeting
 from bridge_flower.overlay.direct.diagnosis import SILENT, UNREACHABLE, reason_for
 from bridge_flower.overlay.direct.greeter import Greeter
@@ -28,6 +27,7 @@ from bridge_flower.overlay.direct.wire import (
 from bridge_flower.overlay.direct.wiring import Neighbour, WaitPolicy
 from bridge_flower.overlay.identity import Credentials, tls_name
 from bridge_flower.overlay.notices import Notices, logger
+from bridge_flower.overlay.signed_roster import SignedRoster
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.runtime.compression import Codec
 

@@ -129,7 +129,8 @@ class DirectOverlay(Overlay):
 
     def status(self) -> PeerStatus:
         """Return what the overlay knows. Any thread may ask."""
-        credentials = self._connections.credentials
+        credentials, certs = self._connections.credentials, self._connections.certs
+        roster = self._connections.signed().roster
         with self._changed:
             neighbours = {}
             for link in self._links:
@@ -144,7 +145,9 @@ class DirectOverlay(Overlay):
                 "state": self._state,
                 "round": self.outbox.clock.round,
                 "rounds": self._end.round,
-                "roster": self._connections.signed().roster.version,
+                "roster": roster.version,
+                "roster_digest": roster.digest,
+                "storage": certs.problem if certs else "",
                 "time": time.time(),
                 "certificate_expiry": credentials and credentials.expiry.timestamp(),
                 "neighbours": neighbours,
@@ -322,8 +325,8 @@ class DirectOverlay(Overlay):
             self._sleep(host, self._policy.round_grace, self._roster_is_passed_on)
 
     def _roster_is_passed_on(self) -> bool:
-        version = self._connections.signed().roster.version
-        return all(link.greeter.roster >= version for link in self._links if link.heard)
+        data = self._connections.signed().data
+        return all(link.greeter.offered == data for link in self._links if link.heard)
 
     def _lost(self) -> LostError:
         return LostError(

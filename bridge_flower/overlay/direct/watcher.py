@@ -10,7 +10,14 @@ from pydantic import ValidationError
 from bridge_flower.common import parse_json
 from bridge_flower.overlay import roster as rosters
 from bridge_flower.overlay import status
-from bridge_flower.overlay.direct.control import OTHER_WATCHER, ROSTER, STATUS, STOP, WATCH
+from bridge_flower.overlay.direct.control import (
+    OTHER_WATCHER,
+    ROSTER,
+    STATUS,
+    STOP,
+    WATCH,
+    Greeting,
+)
 from bridge_flower.overlay.direct.diagnosis import diagnose
 from bridge_flower.overlay.direct.greeter import greet, offer
 from bridge_flower.overlay.direct.transport import Route, call
@@ -77,20 +84,20 @@ class Watcher:
 
         return self._ask_all(ask)
 
-    def rosters_after(self, version: int) -> list[bytes]:
-        """Return the rosters, yet to be verified, of a few peers that claim a later version."""
-
-        def claim(channel: grpc.Channel) -> int:
-            greeting = greet(channel, WATCHER, _TIMEOUT)
-            return greeting.roster if greeting else 0
+    def rosters_beside(self, ours: Roster) -> list[bytes]:
+        """Return the rosters, yet to be verified, of a few peers that may have another."""
 
         def fetch(channel: grpc.Channel) -> bytes:
             return self._read(channel, ROSTER, rosters.MAX_BYTES, _ROSTER_TIMEOUT)
 
-        claims = self._ask_all(claim, explain=False)
-        later = [name for name, said in claims.items() if isinstance(said, int) and said > version]
-        found = (self._ask(name, fetch, explain=False) for name in later[:16])
+        said = {name: g for name, g in self.greetings().items() if g.may_add_to(ours)}
+        names = sorted(said, key=lambda name: (not said[name].roster_digest, -said[name].roster))
+        found = (self._ask(name, fetch, explain=False) for name in names[:16])
         return list({data for data in found if isinstance(data, bytes)})
+
+    def greetings(self) -> dict[str, Greeting]:
+        answers = self._ask_all(lambda channel: greet(channel, WATCHER, _TIMEOUT), explain=False)
+        return {name: said for name, said in answers.items() if isinstance(said, Greeting)}
 
     def give(self, roster: bytes) -> dict[str, int | str]:
         """Return the version that each peer has afterwards."""

@@ -14,6 +14,10 @@ from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.rules.npy import MalformedError
 
 WATCHER_FOLDER = "watcher"
+_KEEPS_ONE = (
+    "it runs an earlier release, which cannot hold two rosters that were signed apart. Upgrade "
+    "it, or make any further change without --offline"
+)
 
 
 @dataclass(frozen=True)
@@ -42,21 +46,47 @@ class Fleet:
         credentials = self.certs.credentials if self.certs else None
         return Watcher(self.federation.run, addresses, credentials, self.roster)
 
-    def learn_roster(self) -> None:
-        """Take up a later roster, if the peers have one."""
+    def learn_roster(self, only: list[str] | None = None) -> bool:
+        """Take up what the peers' rosters add to ours, and say whether they did."""
         if not self.certs:
-            return
-        with self.watcher() as watcher:
-            for data in watcher.rosters_after(self.roster.version):
+            return False
+        before = self.roster
+        with self.watcher(only) as watcher:
+            for data in watcher.rosters_beside(before):
                 with suppress(MalformedError):
                     self.certs.accept(data)
+        return self.roster != before
+
+    def deliver(self, only: list[str] | None = None) -> dict[str, str]:
+        """Give the peers our roster. Return why each one lacks it, or nothing if it has it."""
+        answers = self._give(only)  # first, since it may be this roster that admits the watcher
+        if self.learn_roster(only):
+            answers = self._give(only)
+        assert self.certs
+        lacking, version = {}, self.roster.version
+        for name, said in answers.items():
+            other = f"it has roster {said}" * (said != version)
+            lacking[name] = said if isinstance(said, str) else other
+        if len(self.certs.signed.parts) > 1:
+            with self.watcher(only) as watcher:
+                earlier = [name for name, g in watcher.greetings().items() if not g.roster_digest]
+            lacking |= dict.fromkeys(earlier, _KEEPS_ONE)
+        return lacking
 
     def status(self) -> dict[str, PeerStatus | str]:
         """Ask every member. One that gives no status has the reason in its place."""
-        version, answers = self.roster.version, self._ask()
-        if any(isinstance(a, PeerStatus) and a.roster > version for a in answers.values()):
-            self.learn_roster()
-        return answers if self.roster.version == version else self._ask()
+        ours, answers = self.roster, self._ask()
+        other = any(
+            said.roster > ours.version or said.roster_digest not in ("", ours.digest)
+            for said in answers.values()
+            if isinstance(said, PeerStatus)
+        )
+        return self._ask() if other and self.learn_roster() else answers
+
+    def _give(self, only: list[str] | None) -> dict[str, int | str]:
+        assert self.certs
+        with self.watcher(only) as watcher:
+            return watcher.give(self.certs.signed.data)
 
     def _ask(self) -> dict[str, PeerStatus | str]:
         with self.watcher() as watcher:

@@ -88,8 +88,10 @@ class PeerOverlay(DirectOverlay):
         if federation.is_edited_since(roster):
             self._notices.warn(EDITED.format(roster.version))
             return super()._wiring_under(roster, host)
-        members, (_, wiring) = federation.members(roster), federation.wiring(self._name, roster)
+        members, (node, wiring) = federation.members(roster), federation.wiring(self._name, roster)
         plan, topology = self._recorder.plan, federation.topology(members)
+        if [node] != plan.nodes:  # two rosters that were signed apart have each added a node
+            raise ConnectionError(f"Roster {roster.version} renumbers this node. Start it again.")
         if (topology.names, topology.digest()) != (plan.topology.names, plan.topology.digest()):
             self._recorder.replan(self._host, plan.with_members(topology))
         was, now = ({each.name for each in w.neighbours} for w in (before, wiring))
