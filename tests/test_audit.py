@@ -15,18 +15,20 @@ from flwr.app import Context, RecordDict
 from processes import command
 from sweeping import without_ray
 from typer.testing import CliRunner
-from users_apps import ADAM, HOOK, LEGACY, NUMPY, changed
+from users_apps import ADAM, APPS, HOOK, LEGACY, NUMPY, changed
 
 from bridge_flower import simulate
 from bridge_flower.cli import app
 from bridge_flower.lab.audit import driver, search, subject
 from bridge_flower.lab.audit.paste import edit_for
+from bridge_flower.lab.audit.trials import ATTACKS
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.worker import failure
 from bridge_flower.tasks.app.project import Project
 
 SMALL = ["nodes=5", "rounds=2"]
 SCRIPT = "<script>alert(1)</script>"
+WORDS = APPS / "words-app"
 RULE = "rules.Median(b=1)"
 
 
@@ -118,6 +120,64 @@ def test_the_hook_brings_the_backdoor_and_names_stay_text(audit, ran):
     assert len(Path("audit/results.csv").read_text().splitlines()) == 1 + len(ran)
 
 
+@pytest.mark.filterwarnings("ignore:The loss rose")
+def test_a_figure_that_was_not_searched_looks_like_a_bound_and_nothing_holds_on_it(
+    audit, monkeypatch
+):
+    monkeypatch.setattr(search, "ATTACKS", [a for a in ATTACKS if a.name in ("ascent", "mimic")])
+    monkeypatch.setattr(subject, "DEFENCES", ["bridge-t", "bridge-m"])
+    found, output = audit(NUMPY, *SMALL)
+    unchanged, chosen, other = found["defences"]
+    far = under_the_engine(NUMPY, found, {"attack": "ascent", "scale": 64})
+    assert unchanged["by_attack"]["ascent"]["score"] <= far < 0.5
+    assert found["recommendation"]["defence"] == chosen["name"]
+    assert [(d["complete"], d["holds"], d["worst"]["upper_bound"]) for d in (chosen, other)] == [
+        (True, True, False),
+        (False, None, True),
+    ]
+    assert [run["upper_bound"] for run in other["by_attack"].values()] == [False, True]
+
+    page = BeautifulSoup(Path("audit/audit.html").read_text(), "html.parser")
+    lines = [line for line in output.splitlines() if line.startswith(other["name"] + "  ")]
+    for shown in (page.select("#defences tbody tr")[-1].text, *lines):
+        assert ("≤" in shown, "not searched" in shown, "holds" in shown) == (True, True, False)
+    cells = page.select("#attacks tbody tr")[-1].select("td")[1:]
+    assert [("≤" in cell.text, "good" in cell["class"]) for cell in cells] == [
+        (False, True),
+        (True, False),
+    ]
+    assert len(lines) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The loss rose")
+@pytest.mark.parametrize("decay", [0.0, 0.001])
+def test_the_advice_lets_words_learn_that_one_site_has_and_no_score_shows(
+    audit, monkeypatch, decay
+):
+    def own_words_learnt(folder):
+        keys = found["keys"] | {"app": folder, "algorithm": "dgd", "attack": "none"}
+        table = next(iter(simulate(**keys).models.values())).reshape(-1, 4)
+        return [table[word, word % 4] > 0.03 for word in range(20, 25)]
+
+    monkeypatch.setattr(search, "ATTACKS", [a for a in ATTACKS if a.name == "gaussian"])
+    monkeypatch.setattr(subject, "DEFENCES", ["bridge-t", "bridge-m", "robust"])
+    keys = ["nodes=5", "rounds=6", f"app-config=decay={decay}"]
+    found, output = audit(folder := changed(WORDS), *keys)
+    assert [each["clean"]["score"] for each in found["defences"]] == [1] * 4
+    paste(folder, found["recommendation"]["edit"])
+    assert all(own_words_learnt(folder))
+    assert [each["lost_rows"] for each in found["defences"]] == [{}, *[{"table": 5}] * 2, {}]
+    assert "5 of 'table'" in output
+    assert "Median (b = 1) loses 5 of" in Path("audit/audit.html").read_text()
+
+    server = folder / "words/server_app.py"
+    server.write_text(server.read_text().replace("Robust", "TrimmedMean"))
+    assert not any(own_words_learnt(folder))
+    found, _ = audit(folder, *keys)
+    assert "discards what only a few clients train" in found["verdict"]["headline"]
+    assert found["recommendation"]["rule"] == "rules.Robust(b=1)"
+
+
 def test_a_budget_drops_runs_and_the_same_command_finishes_them(audit, ran, monkeypatch):
     now = time.monotonic()
     with monkeypatch.context() as patch:  # each run takes an hour
@@ -125,7 +185,7 @@ def test_a_budget_drops_runs_and_the_same_command_finishes_them(audit, ran, monk
         found, output = audit(NUMPY, *SMALL, "--budget", 330, "--fail-under", 0, code=4)
     assert (len(ran), found["verdict"]["kind"]) == (6, "inconclusive")
     assert "dropped for the budget" in output
-    assert "the budget ended before every attack was tried" in output
+    assert "the budget ended before every attack was" in output
 
     found, _ = audit(NUMPY, *SMALL, "--fail-under", 0)
     assert found["verdict"]["kind"] == "defend"
@@ -161,10 +221,10 @@ def test_a_model_that_diverges_is_worse_than_any_large_loss(audit):
 
 def test_an_app_that_fails_by_itself_or_a_dead_worker_gives_no_verdict(audit, monkeypatch):
     line = "    (x, y), lr ="
-    check = '    assert message.content["config"]["server-round"] < 3\n'
-    found, output = audit(changed(client={line: check + line}), "rounds=3", code=2)
+    check = '    assert message.content["config"]["server-round"] < 4\n'
+    found, output = audit(changed(client={line: check + line}), "rounds=4", code=2)
     assert found is None
-    assert "fails even with no attack. The app's train failed at node 0 in round 3" in output
+    assert "fails even with no attack. The app's train failed at node 0 in round 4" in output
 
     Path("audit/audit.json").write_text("{}")
     monkeypatch.setattr(cluster, "results", lambda cells, _: [(next(cells), failure("It died."))])
@@ -262,5 +322,5 @@ def test_the_command_audits_on_ray_with_every_defence():
     assert done.returncode == 0, done.stderr
     assert "A round takes" in done.stdout
     found = json.loads(Path("runs/audit-numpy-app/audit.json").read_text())
-    assert [defence["complete"] for defence in found["defences"]] == [True] * 6
+    assert [defence["dropped"] for defence in found["defences"]] == [False] * 6
     assert found["verdict"]["kind"] == "defend"

@@ -65,11 +65,17 @@ def test_the_default_is_always_tried_so_worst_is_never_milder(name):
 
 
 @pytest.mark.parametrize("at", np.geomspace(0.01, 100, 17))
-def test_a_peak_up_to_a_hundred_times_off_is_found_in_eight_runs(at):
+def test_a_peak_up_to_a_hundred_times_off_is_found_in_nine_runs(at):
     search = searched("pull", peak(at))
-    assert len(search.tried) <= 8
+    assert len(search.tried) <= 9
     assert abs(math.log(search.worst() / at)) <= math.log(1.42)
     assert not search.summary()["warnings"]
+
+
+@pytest.mark.parametrize("attack", ["ascent", "alie", "sign-flip"])
+def test_harm_that_begins_far_beyond_the_first_scales_is_found(attack):
+    start = 10 * max(first_scales(attack))
+    assert searched(attack, lambda scale: 0.9 if scale < start else 0.1).worst() >= start
 
 
 def test_the_edge_of_what_a_defence_accepts_is_closed_in_on():

@@ -13,7 +13,7 @@ from bridge_flower.lab.audit.page import JSON, PAGE, Scores, instruction
 from bridge_flower.lab.audit.search import typical_runs
 from bridge_flower.lab.audit.subject import KEYS, Subject
 from bridge_flower.lab.audit.trials import Outcome, Trial
-from bridge_flower.lab.audit.verdict import score_text
+from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.sweep.cells import written
 from bridge_flower.rules.threads import cores
 
@@ -70,10 +70,17 @@ def summarise(document: Document, folder: Path) -> None:
     has_backdoor = document["backdoor_by_chance"] is not None
     print(f"\n{'':<32}{'No attack':>10}{'Worst case':>12}" + f"{'Backdoor':>10}" * has_backdoor)
     for defence in document["defences"]:
-        figures = f"{scores.of(defence['clean']):>10}{scores.worst(defence):>12}"
+        figures = f"{scores.of(defence['clean']):>10}{scores.of(defence['worst']):>12}"
         figures += f"{scores.backdoor(defence):>10}" * has_backdoor
-        dropped = ", dropped for the budget" * (not defence["complete"])
+        dropped = ", dropped for the budget" * defence["dropped"]
         print(f"{defence['name']:<32}{figures}  {scores.result(defence)}{dropped}")
+    if any(
+        defence["worst"] and defence["worst"]["upper_bound"] for defence in document["defences"]
+    ):
+        print("≤ marks an upper bound: at a scale that was not tried, the score may be far lower.")
+    for defence in document["defences"]:
+        if lost := defence["lost_rows"]:
+            print(f"{defence['name']} never learns rows that few clients train: {rows_text(lost)}.")
     print(f"\n{verdict['headline']}.\n{textwrap.fill(verdict['text'], 100)}\n")
     if advice := document["recommendation"]:
         edit = advice["edit"]

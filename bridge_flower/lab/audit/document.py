@@ -52,7 +52,7 @@ def _recommendation(subject: Subject, row: Row) -> Document:
 
 
 def _defence(audit: Audit, search: Search, row: Row) -> Document:
-    def run(trial: Trial | None) -> Document | None:
+    def run(trial: Trial | None, **more: bool) -> Document | None:
         if trial not in row.outcomes or trial is None:
             return None
         outcome = row.outcomes[trial]
@@ -63,25 +63,30 @@ def _defence(audit: Audit, search: Search, row: Row) -> Document:
             "backdoor_success": outcome.backdoor,
             "error": outcome.obstacle or None,
             "cell": audit.cell(trial).run,
-        }
+        } | more
 
-    holds = search.holds(row)
+    def worst(attack: str | None = None) -> Document | None:
+        return run(row.worst(attack), upper_bound=search.is_bound(row, attack))
+
+    may_hold = search.may_hold(row)
     worst_node = min((outcome.worst_node for outcome in row.outcomes.values()), default=math.nan)
     return {
         "name": row.defence.name,
         "algorithm": row.defence.algorithm,
         "rule": row.defence.code,
         "b": row.defence.b or None,
-        "complete": not row.missing,
-        "holds": None if holds and row.missing else holds,
+        "complete": row.complete,
+        "dropped": bool(row.missing),
+        "holds": None if may_hold and not row.complete else may_hold,
         "keeps_score": search.keeps_score(row),
         "blocks_backdoor": search.blocks_backdoor(row),
+        "lost_rows": dict(row.lost_rows),
         "clean": run(Trial(row.defence)),
         "clean_cost": row.clean and search.clean.score - row.clean.score,
-        "worst": run(row.worst()),
+        "worst": worst(),
         "worst_node": _number(worst_node),
-        "backdoor": run(row.best_backdoor()),
-        "by_attack": {attack.name: run(row.worst(attack.name)) for attack in search.attacks},
+        "backdoor": run(row.best_backdoor(), lower_bound=not row.complete),
+        "by_attack": {attack.name: worst(attack.name) for attack in search.attacks},
     }
 
 

@@ -69,7 +69,8 @@ class Audit:
             raise ConfigError(
                 f"The app fails even with no attack. {clean.obstacle} {self._details(CLEAN)}"
             )
-        return Search(self.subject.plan.metric, self.subject.defences, clean, self.outcome)
+        subject = self.subject
+        return Search(subject.plan.metric, subject.defences, clean, self.outcome, subject.lost_rows)
 
     def wanted(self) -> list[Trial]:
         if search := self.search():

@@ -21,6 +21,12 @@ def not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
             f"These were not tested in full, so their worst cases may be lower: "
             f"{'; '.join(dropped)}. The same command continues with them."
         )
+    spared = [row for row in search.rows if not (row.complete or row.missing or row.obstacle)]
+    if spared:
+        gaps["Other scales, where a figure has ≤"] = (
+            "Only the app as it is and the defences that could be recommended were searched in "
+            f"full. These may do worse: {'; '.join(row.defence.name for row in spared)}."
+        )
     gaps |= {row.defence.name: row.obstacle for row in search.rows if row.obstacle}
     if subject.sampled < config.nodes:
         gaps["Other samples of the nodes"] = (
@@ -47,7 +53,8 @@ def not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
     others = ", ".join(name for name in ALL_ATTACKS if name not in _COVERED)
     gaps["Other attacks"] = (
         f"The built-in attacks {others} were not tried, nor attacks that are combined, start late, "
-        "or are designed against one rule. The true worst case may be lower."
+        "or are designed against one rule. A search can also miss a narrow peak between two "
+        "scales. The true worst case may be lower."
     )
     if BACKDOOR not in search.skipped:
         gaps["Other backdoors"] = "There was one trigger, in a corner, and one target class."

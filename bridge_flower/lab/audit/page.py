@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bridge_flower.lab.audit.document import Document
-from bridge_flower.lab.audit.verdict import score_text
+from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.report.measures import NOTHING, is_share
 from bridge_flower.lab.report.templates import write_page
 from bridge_flower.runtime.results.folder import write_whole
@@ -32,17 +32,18 @@ class Scores:
         return score_text(self.document["metric"], score)
 
     def of(self, run: Document | None) -> str:
-        return self.text(run["score"]) if run else NOTHING
+        return "≤ " * run.get("upper_bound", False) + self.text(run["score"]) if run else NOTHING
 
-    def worst(self, defence: Document) -> str:
-        run = defence["worst"]
-        is_bound = run and run["score"] is not None and not defence["complete"]
-        return "≤ " * bool(is_bound) + self.of(run)
+    def worst_node(self, defence: Document) -> str:
+        if not defence["worst"]:
+            return NOTHING
+        return self.of(
+            {"score": defence["worst_node"], "upper_bound": defence["worst"]["upper_bound"]}
+        )
 
     def backdoor(self, defence: Document) -> str:
         run = defence["backdoor"]
-        bound = "≥ " * (not defence["complete"])
-        return bound + self.text(run["backdoor_success"]) if run else NOTHING
+        return "≥ " * run["lower_bound"] + self.text(run["backdoor_success"]) if run else NOTHING
 
     def difference(self, value: float | None) -> str:
         if value is None:
@@ -52,9 +53,13 @@ class Scores:
         return f"{value:z.3g}"
 
     def result(self, defence: Document) -> str:
-        if defence["holds"] is False:
-            return "backdoored" if defence["keeps_score"] else "fails"
-        return "holds" if defence["holds"] else "unfinished"
+        if not defence["keeps_score"]:
+            return "fails"
+        if not defence["blocks_backdoor"]:
+            return "backdoored"
+        if defence["lost_rows"]:
+            return "loses rare rows"
+        return "holds" if defence["holds"] else "not searched"
 
     def kept(self, score: float | None) -> float:
         """Return the share of what training gains that a score keeps, from 0 to 1."""
@@ -62,9 +67,11 @@ class Scores:
         gain = max(self.clean - untrained, self.document["tolerance"]) or 1
         return 0.0 if score is None else float(min(1, max(0, 1 - (self.clean - score) / gain)))
 
-    def grade(self, score: float | None) -> str:
+    def grade(self, run: Document) -> str:
+        """A bound can show that a score is bad, but never that it is good."""
+        score = run["score"]
         if score is not None and score >= self.clean - self.document["tolerance"]:
-            return "good"
+            return "open" if run.get("upper_bound") else "good"
         return "fair" if self.kept(score) > 0.5 else "bad"
 
 
@@ -81,7 +88,8 @@ def instruction(edit: Document) -> str:
 
 
 def write_audit(document: Document, folder: Path) -> None:
+    """Each file of an earlier audit stays until its successor is whole."""
     text = json.dumps(document, indent=1, allow_nan=False) + "\n"
-    write_whole(folder / JSON, text.encode())
     values = {"audit": document, "scores": Scores(document), "instruction": instruction}
-    write_page(folder / PAGE, __package__, **values)
+    write_page(folder / PAGE, __package__, rows_text=rows_text, **values)
+    write_whole(folder / JSON, text.encode())

@@ -1,17 +1,20 @@
 """Which runs an audit needs, in which order, and which defence they favour.
 
 All of it follows from the outcomes so far, so an audit resumes from its cells alone. A defence's
-worst case can only fall as more is run. So the search first finishes a defence that still holds,
-and then the one that is best at present. Any time that it lacks is taken from the others.
+worst case can only fall as more is run, so a few runs can show that it fails, but only the whole
+search can show that it holds. Every defence meets each attack's first scales. The scales are then
+searched for the app as it is, for the first defence that still holds, and for the best.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from bridge_flower.lab.audit.trials import (
     ATTACKS,
     BACKDOOR,
+    DIVERGED,
     LABEL_FLIP,
     UNCHANGED,
     Attack,
@@ -19,7 +22,7 @@ from bridge_flower.lab.audit.trials import (
     Outcome,
     Trial,
 )
-from bridge_flower.runtime.search.ladder import REFINEMENTS, scale_steps
+from bridge_flower.runtime.search.ladder import scale_steps
 
 TOLERATED_SHARE = 0.05
 """A defence holds if it loses at most this share of what training gains."""
@@ -29,7 +32,10 @@ TIE = 0.2
 """Worst cases that differ by less than this share of the tolerance are equally good."""
 BACKDOOR_TOLERANCE = 0.1
 """How much more often than by chance a trigger may work."""
-TYPICAL_REFINEMENTS = 6
+TYPICAL_SEARCH = 8
+"""Runs for one attack."""
+_FURTHER = 4
+"""The factor by which a scale grows past the end of its search."""
 
 CLEAN = Trial(UNCHANGED)
 _HOOK = Trial(UNCHANGED, LABEL_FLIP, 1)
@@ -43,9 +49,15 @@ class Row:
     """What is known of one defence."""
 
     defence: Defence
+    lost_rows: Mapping[str, int]
+    """By array, how many rows that few clients train never learn under it."""
     outcomes: dict[Trial, Outcome] = field(default_factory=dict)
     missing: list[Trial] = field(default_factory=list)
     """The trials that it needs next."""
+    searched: set[str] = field(default_factory=set)
+    """The attacks whose worst scale has been searched for."""
+    complete: bool = False
+    """Whether they all have. Until then, its worst case is only an upper bound."""
 
     @property
     def clean(self) -> Outcome | None:
@@ -79,18 +91,25 @@ class Search:
     """The state of an audit, given a clean run in which the app did not fail."""
 
     def __init__(
-        self, metric: str, defences: Sequence[Defence], clean: Outcome, lookup: Lookup
+        self,
+        metric: str,
+        defences: Sequence[Defence],
+        clean: Outcome,
+        lookup: Lookup,
+        lost_rows: Callable[[Defence], Mapping[str, int]] = lambda defence: {},
     ) -> None:
         self.clean, self._lookup = clean, lookup
         self.perfect = _perfect_score(metric, clean.score)
         gain = abs(clean.score - clean.untrained)
         self.tolerance = max(TOLERATED_SHARE * gain, LEAST_TOLERANCE * (self.perfect or 0))
+        self._floor = 0.0 if self.perfect else DIVERGED
         self.skipped: dict[str, str] = {}
         """Why each attack that cannot be run on this app cannot."""
         self.backdoor_by_chance = 0.0
         self._probes = self._probe_hook()
         self.attacks = [attack for attack in ATTACKS if attack.poisoning not in self.skipped]
-        self.rows = [self._row(defence) for defence in [UNCHANGED, *defences]]
+        self.rows = [Row(defence, lost_rows(defence)) for defence in [UNCHANGED, *defences]]
+        self._follow_outcomes()
 
     @property
     def unchanged(self) -> Row:
@@ -103,14 +122,25 @@ class Search:
         allowed = self.backdoor_by_chance + BACKDOOR_TOLERANCE * (self.perfect or 0)
         return (row.backdoor or 0) <= allowed
 
-    def holds(self, row: Row) -> bool:
-        """For a row that is unfinished, say whether it still may."""
+    def withstands(self, row: Row) -> bool:
         return self.keeps_score(row) and self.blocks_backdoor(row)
+
+    def may_hold(self, row: Row) -> bool:
+        """Say whether nothing so far speaks against a row. It holds once it is also complete."""
+        return self.withstands(row) and not row.lost_rows
+
+    def is_bound(self, row: Row, attack: str | None = None) -> bool:
+        """Say whether the lowest score, of one attack or of all, is only an upper bound."""
+        if (trial := row.worst(attack)) is None or row.outcomes[trial].score <= self._floor:
+            return False
+        if attack is None:
+            return not row.complete or any(self.is_bound(row, name) for name in row.searched)
+        return attack not in row.searched or self._still_falls(row, trial)
 
     def best(self, rows: Sequence[Row]) -> Row | None:
         """Return the row to recommend. No change is preferred to any that is no better."""
-        usable = [row for row in rows if not row.obstacle]
-        holding = [row for row in usable if self.holds(row)]
+        usable = [row for row in rows if not row.obstacle and not row.lost_rows]
+        holding = [row for row in usable if self.may_hold(row)]
         if holding and holding[0] is self.unchanged:
             return self.unchanged
         pool = holding or usable
@@ -119,7 +149,7 @@ class Search:
 
     def wanted(self) -> list[Trial]:
         """Return the trials that can be run now, with the most useful first."""
-        holding = next((row for row in self.rows if self.holds(row)), None)
+        holding = next((row for row in self.rows if self.may_hold(row)), None)
         others = sorted(self.rows, key=lambda row: -row.worst_case)
         rows = filter(None, [holding, self.best(self.rows), self.unchanged, *others])
         return list(dict.fromkeys([*self._probes, *(t for row in rows for t in row.missing)]))
@@ -141,74 +171,94 @@ class Search:
         self.backdoor_by_chance = by_chance.backdoor or 0
         return []
 
-    def _row(self, defence: Defence) -> Row:
-        row = Row(defence)
-        for step in self._steps(row):
-            found = {trial: self._lookup(trial) for trial in step}
-            row.outcomes |= {trial: outcome for trial, outcome in found.items() if outcome}
-            if row.obstacle:
+    def _follow_outcomes(self) -> None:
+        """Take each row as far as it is needed, in an order that no timing can change."""
+        steps = {row.defence: self._steps(row) for row in self.rows}
+
+        def advance(row: Row) -> bool:
+            return not (row.missing or row.obstacle) and self._take(row, steps[row.defence])
+
+        for row in self.rows:
+            self._take(row, iter([[Trial(row.defence)]]))
+            advance(row)
+        while advance(self.unchanged):
+            pass
+        for row in self.rows:
+            while self.may_hold(row) and advance(row):
+                pass
+            if self.may_hold(row):
                 break
-            row.missing = [trial for trial in step if trial not in row.outcomes]
-            if row.missing:
+        while not any(row.missing for row in self.rows):
+            if not ((best := self.best(self.rows)) and advance(best)):
                 break
-        return row
+
+    def _take(self, row: Row, steps: Iterator[list[Trial]]) -> bool:
+        """Look up the outcomes of a row's next step. Return whether it had one left."""
+        if row.complete:
+            return False
+        if (step := next(steps, None)) is None:
+            row.complete = True
+            return True
+        row.outcomes |= {trial: found for trial in step if (found := self._lookup(trial))}
+        row.missing = [trial for trial in step if trial not in row.outcomes]
+        return True
 
     def _steps(self, row: Row) -> Iterator[list[Trial]]:
         """Yield lists of trials, each of which may depend on the outcomes of those before."""
-        yield [Trial(row.defence)]
-        yield self._probes
         by_attack = [
             [Trial(row.defence, attack.name, scale) for scale in attack.scales]
             or [Trial(row.defence, attack.name)]
             for attack in self.attacks
         ]
+        row.searched = {attack.name for attack in self.attacks if not attack.scales}
         # Each attack is tried once before any is tried again, so that a weakness shows early.
-        yield [trial for trials in zip_longest(*by_attack) for trial in trials if trial]
-        # A whole search of every attack would take twice as long.
-        scaled = [attack for attack in self.attacks if attack.scales and not attack.has_goal]
-        scaled.sort(key=lambda attack: _lowest(row, attack))
-        harm = row.outcomes[Trial(row.defence)].score - TIE * self.tolerance
-        harmful = [a for a in scaled if a is scaled[0] or _lowest(row, a) < harm]
-        alike = [attack for attack in harmful if attack.at_the_edge]
-        searches = [self._searched(row, a, refinements=1) for a in harmful if a not in alike[1:]]
-        searches += [self._searched(row, attack) for attack in self._best_backdoor(row)]
+        yield self._probes or [t for trials in zip_longest(*by_attack) for t in trials if t]
+        searches = [self._searched(row, attack) for attack in self.attacks]
         for steps in zip_longest(*searches, fillvalue=[]):
             yield [trial for step in steps for trial in step]
-        yield from self._searched(row, min(scaled, key=lambda attack: _lowest(row, attack)))
 
-    def _best_backdoor(self, row: Row) -> list[Attack]:
-        """Return the backdoor that did best at its first scales, if any ran."""
+    def _searched(self, row: Row, attack: Attack) -> Iterator[list[Trial]]:
+        """Search for the scale of the lowest score, and for a backdoor that of most success too."""
 
-        def success(attack: Attack) -> float:
-            trials = (Trial(row.defence, attack.name, scale) for scale in attack.scales)
-            return max(row.outcomes[trial].backdoor or 0 for trial in trials)
+        def trial(scale: float) -> Trial:
+            return Trial(row.defence, attack.name, scale)
 
-        return sorted((a for a in self.attacks if a.has_goal), key=lambda a: -success(a))[:1]
-
-    def _searched(
-        self, row: Row, attack: Attack, refinements: int = REFINEMENTS
-    ) -> Iterator[list[Trial]]:
-        """Search a scale until it has undone all training, or its backdoor always works."""
+        def success(scale: float) -> float:
+            return row.outcomes[trial(scale)].backdoor or 0
 
         def harm(scale: float) -> float:
-            outcome = row.outcomes[Trial(row.defence, attack.name, scale)]
-            return (outcome.backdoor or 0) if attack.has_goal else -outcome.score
+            return -row.outcomes[trial(scale)].score
 
-        ruined = min(self.clean.untrained, self.clean.score - 2 * self.tolerance)
-        enough = (self.perfect or 0) if attack.has_goal else -(ruined + self.tolerance)
-        for step in scale_steps(attack.name, harm, enough, refinements):
-            yield [Trial(row.defence, attack.name, scale) for scale in step]
+        for step in scale_steps(attack.name, success, self.perfect or 0) if attack.has_goal else ():
+            yield list(map(trial, step))
+        for step in scale_steps(attack.name, harm, -self._floor):
+            yield list(map(trial, step))
+        # Follow a score that still falls, until all training is undone.
+        ruined = min(self.clean.untrained, self.clean.score - self.tolerance)
+        while (worst := row.worst(attack.name)) and self._still_falls(row, worst):
+            if row.outcomes[worst].score < ruined:
+                break
+            yield [trial(_FURTHER * (worst.scale or 0))]
+        row.searched.add(attack.name)
+
+    def _still_falls(self, row: Row, trial: Trial) -> bool:
+        """Say whether a trial has the largest scale so far, and did more harm than far less did."""
+        if trial.scale is None:
+            return False
+        scores = {
+            t.scale or 0: o.score for t, o in row.outcomes.items() if t.attack == trial.attack
+        }
+        smaller = [score for scale, score in scores.items() if 3 * scale <= trial.scale]
+        lost = min(smaller, default=math.inf) - scores[trial.scale]
+        return trial.scale == max(scores) and lost > TIE * self.tolerance
 
 
 def typical_runs(defences: int, has_hook: bool) -> int:
-    """Return about how many runs an audit needs, the app as it is included."""
+    """Return about how many runs an audit needs: one defence and the app are searched in full."""
     attacks = [a for a in ATTACKS if has_hook or not a.poisoning]
-    always = 1 + sum(len(attack.scales) or 1 for attack in attacks)
-    return (defences + 1) * (always + TYPICAL_REFINEMENTS)
-
-
-def _lowest(row: Row, attack: Attack) -> float:
-    return min(found.score for trial, found in row.outcomes.items() if trial.attack == attack.name)
+    first = 1 + sum(len(attack.scales) or 1 for attack in attacks)
+    whole = 1 + sum(TYPICAL_SEARCH if attack.scales else 1 for attack in attacks)
+    return (defences - 1) * first + 2 * whole
 
 
 def _perfect_score(metric: str, clean: float) -> int | None:

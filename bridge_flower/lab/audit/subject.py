@@ -1,18 +1,22 @@
 """The app under audit, and the keys that all its runs share."""
 
 import io
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bridge_flower.common import ConfigError, suggest
+from bridge_flower.common import ConfigError, Vector, suggest
 from bridge_flower.flower.screening import least_sample
-from bridge_flower.lab.audit.trials import DEFENCES, Defence
+from bridge_flower.lab.audit.rare_rows import Model, RareRows
+from bridge_flower.lab.audit.trials import DEFENCES, UNCHANGED, Defence
 from bridge_flower.rules import Rule
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
@@ -24,8 +28,8 @@ from bridge_flower.tasks.app.project import APP_FILE
 
 KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "rounds", "seed")
 NODES, NODES_FOR_AN_ATTACKER = 10, 5
-_SLOW_ROUND = 20.0
-"""Seconds. A first round that takes longer is timed as it is, though it includes start-up."""
+_FIRST_ROUNDS = 3
+"""They are run in this process, to time the app and to see which rows its clients train."""
 
 
 @dataclass(frozen=True)
@@ -93,18 +97,44 @@ class Subject:
 
     def time_round(self) -> tuple[float, float]:
         """Return the seconds of a round and of a whole run, on one thread as in a worker."""
-        plan = self.plan
+        round, evaluation, _ = self._first_rounds
+        return round, self.plan.config.rounds * round + 2 * evaluation
+
+    def lost_rows(self, defence: Defence) -> dict[str, int]:
+        """Return, by array, how many rows that few clients train never learn under a defence."""
+        return self._first_rounds[2].lost_by(defence)
+
+    @cached_property
+    def _first_rounds(self) -> tuple[float, float, RareRows[Defence]]:
+        """Run the app as it is. Return the seconds of a round and an evaluation, and the rows."""
+        plan, server = self.plan, self.plan.server
+        assert server is not None
+        rows = RareRows[Defence]()
         with _silenced(), threadpool_limits(1):
             host = plan.host(plan.nodes)
-            for round in range(min(2, plan.config.rounds)):
-                started = time.perf_counter()
+            for round in range(min(_FIRST_ROUNDS, plan.config.rounds)):
+                started, sampled = time.perf_counter(), plan.app.sample(round, host.states[server])
                 while host.clock.round == round:
                     host.step({})
-                if (seconds := time.perf_counter() - started) > _SLOW_ROUND:
-                    break
+                seconds = time.perf_counter() - started
+                if sampled and all(np.isfinite(host.states[node]["w"]).all() for node in sampled):
+                    own, *models = (self._arrays(host.states[n]["w"]) for n in [server, *sampled])
+                    rows.add(models, {UNCHANGED: own} | self._screened(models))
             started = time.perf_counter()
             plan.evaluate(host.states, host.clock.round)
-        return seconds, plan.config.rounds * seconds + 2 * (time.perf_counter() - started)
+        return seconds, time.perf_counter() - started, rows
+
+    def _arrays(self, w: Vector) -> Model:
+        shapes = self.plan.app.layout.shapes
+        parts = np.split(w, np.cumsum([math.prod(shape) for shape in shapes.values()]))
+        return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
+
+    def _screened(self, models: Sequence[Model]) -> dict[Defence, Model]:
+        return {
+            defence: defence.rule.aggregate(models)
+            for defence in self.defences
+            if defence.rule and len(models) >= defence.rule.min_vectors
+        }
 
 
 @contextmanager

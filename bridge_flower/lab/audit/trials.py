@@ -12,8 +12,8 @@ from bridge_flower.rules import Rule
 from bridge_flower.runtime.search.ladder import first_scales
 
 DEFENCES = {
-    "bridge-t": "Trimmed mean",
     "robust": "Robust",
+    "bridge-t": "Trimmed mean",
     "nnm+bridge-t": "NNM + trimmed mean",
     "bridge-m": "Median",
     "multi-krum": "Multi-Krum",

@@ -1,8 +1,8 @@
 """Which scales of one attack to try, given the harm that those before them did.
 
 Harm does not grow with the scale, since a defence clips or drops what is too large. So the search
-starts from three scales that lie far apart, goes on outwards while an end is the worst, and then
-closes in on the worst.
+starts from three scales that lie far apart, goes on outwards while an end is the worst, looks at
+one far larger scale, and then closes in on the worst.
 """
 
 import math
@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 
 from bridge_flower.attacks import ADAPTIVE, find_attack
 
-MOST_RUNS, MOST_AT_ONCE = 8, 3
-REFINEMENTS = 2
-_EXTENSIONS = 3
+MOST_RUNS, MOST_AT_ONCE = 9, 3
+_REFINEMENTS = 2
+_FAR, _END = 3, 4
+"""Places on the ladder, which count the steps from the middle scale."""
 
 # The middle scale, and the factor to its neighbours. Each attack's default is one of the three.
 _USUAL_FACTOR = 4.0
@@ -33,10 +34,7 @@ def first_scales(attack: str) -> list[float]:
 
 
 def scale_steps(
-    attack: str,
-    harm: Callable[[float], float],
-    enough: float = math.inf,
-    refinements: int = REFINEMENTS,
+    attack: str, harm: Callable[[float], float], enough: float = math.inf
 ) -> Iterator[list[float]]:
     """Yield lists of scales. `harm` is asked only about those of the lists before.
 
@@ -50,12 +48,16 @@ def scale_steps(
     while True:
         worst = max(places, key=lambda place: harm(_scale(ladder, place)))  # of equals, the first
         low, high = min(places), max(places)
-        if worst in (low, high) and high - low < 2 + _EXTENSIONS:
+        if worst in (low, high) and abs(worst) < _END:
             step = [worst + math.copysign(1, worst)]
+        elif high < _FAR:  # scales that are all too small to do harm point in no direction
+            step = [_FAR]
+        elif worst >= _FAR and _FAR - 1 not in places:
+            step = [_FAR - 1]
         else:
             gap /= 2
             step = [place for place in (worst - gap, worst + gap) if low < place < high]
-        done = gap < 0.5**refinements or len(places) + len(step) > MOST_RUNS
+        done = gap < 0.5**_REFINEMENTS or len(places) + len(step) > MOST_RUNS
         if done or harm(_scale(ladder, worst)) >= enough:
             return
         places += step
