@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from contextlib import chdir
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.lab.sweep.worker import run_cell
 
 SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
+SMALL |= {"algorithm": "bridge-t"}
 
 
 def grid_of(text, *assignments, quick=False):
@@ -64,7 +66,7 @@ def test_quick_overrides_the_cases_and_the_command_line_overrides_all():
         "[grid]\nlearning-rate = [0.1, 0.2]\nseed = [3]",
         "learning_rate = [0.1, 0.2]\nseed = 3",
         "\ufeff[Grid]\r\nLearning-Rates = [\r\n  0.1,\r\n  0.2,\r\n]\r\nseeds = [3]\r\n",
-        'format = "1"\ntitle = ""\n[grid]\nlearning-rate = [0.10, 2e-1]\nseed = 3',
+        'format = "3"\ntitle = ""\n[grid]\nlearning-rate = [0.10, 2e-1]\nseed = 3',
         "[[case]]\nlearning-rate = 0.1\nseed = 3\n[[case]]\nlearning-rate = 0.2\nseed = 3",
     ],
 )
@@ -96,9 +98,9 @@ def test_options_are_axes_and_a_base_gives_the_other_keys():
         ("[grid]\nseed = 1\nseeds = [2]", [], "given twice"),
         ("seed = 1\n[grid]\nseed = [2, 3]", [], "at the top and under [grid]"),
         ("[cases]\nb = 1", [], "double brackets"),
-        ("format = 3", [], "Upgrade"),
+        ("format = 4", [], "Upgrade"),
         ("hosts = 4", [], "cannot be honoured"),
-        ("b = 40", [], "No cell can run"),
+        ("algorithm = 'bridge-t'\nb = 40", [], "No cell can run"),
         ("attack = 'absent:attack'", [], "absent"),
         ("dataset = 'mnist'\ndata-dir = 'nowhere'", [], "There is no mnist"),
         (f"seed = {list(range(101))}\nrounds = {list(range(1, 101))}", [], "10,100 cells"),
@@ -143,6 +145,24 @@ def test_a_result_is_stale_once_the_users_data_changes():
         return make_cells([SMALL | {"dataset": "d.csv", "label": "y"}], baselines=False)[0].run
 
     assert run_of("a") == run_of("a") != run_of("b")
+
+
+@pytest.mark.parametrize("name", ["mine.py:lie", "mine:lie"])
+def test_a_result_is_stale_once_a_file_that_the_users_module_imports_changes(monkeypatch, name):
+    def run_after(file, text):
+        users_files._digest.cache_clear()  # as in a new command
+        users_files._imports.cache_clear()
+        Path(file).write_text(text)
+        return make_cells([SMALL | {"attack": name}], baselines=False)[0].run
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("parts").mkdir()
+    Path("parts/near.py").write_text("from .far import SCALE\nimport mine, numpy")
+    first = run_after("mine.py", "def lie(view):\n    from parts import near")
+    second = run_after("parts/far.py", "SCALE = 1")
+    assert run_after("unused.py", "") == second
+    assert len({first, second, run_after("parts/far.py", "SCALE = 2")}) == 3
+    sys.modules.pop("mine", None)
 
 
 def test_baselines_keep_the_data_and_steps_and_are_shared():

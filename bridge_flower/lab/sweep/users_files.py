@@ -1,16 +1,21 @@
 """The user's own code and data that some keys name. A result is stale once they change."""
 
+import ast
 import hashlib
 import importlib.util
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.values import app_config_in
 from bridge_flower.tasks.app.project import Project
+
+_OURS = Path(__file__).parents[2]
 
 
 def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
@@ -25,9 +30,10 @@ def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def fingerprints(keys: Mapping[str, Any]) -> list[str]:
-    """Digest the files and each module that the keys name. They must have been loaded."""
+    """Digest the files and modules that the keys name, which must have been loaded."""
     modules = (name.rpartition(":")[0] for name in users_names([keys]))
     paths = [Path(name if name.endswith(".py") else _origin(name)) for name in modules]
+    paths += sorted({file for path in paths for file in _imports(path)} - {*paths})
     paths += filter(Path.is_absolute, (Path(keys.get(k, "")) for k in ("dataset", "init-model")))
     return list(map(_digest, paths))
 
@@ -43,6 +49,36 @@ def app_digest(folder: str, app_config: str) -> str:
 def _origin(module: str) -> str:
     spec = importlib.util.find_spec(module)
     return (spec and spec.origin) or module
+
+
+@cache
+def _imports(module: Path) -> set[Path]:
+    """Return the user's files that a module imports, directly or not.
+
+    They are those beside it, or in the working directory. Installed packages are left out.
+    """
+    if {"site-packages", "dist-packages"} & {*module.parts} or module.is_relative_to(_OURS):
+        return set()
+    found, unread = {module}, [module]
+    while unread:
+        new = set(_imported_by(unread.pop(), [module.parent, Path.cwd()])) - found
+        found |= new
+        unread += new
+    return found
+
+
+def _imported_by(file: Path, roots: list[Path]) -> Iterator[Path]:
+    with suppress(OSError, SyntaxError, ValueError, IndexError):  # whoever loads it will say why
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level, package = getattr(node, "level", 0), getattr(node, "module", "") or ""
+            for root, alias in product([file.parents[level - 1]] if level else roots, node.names):
+                for part in f"{package}.{alias.name}".strip(".").split("."):
+                    root /= part
+                    for path in (root.with_suffix(".py"), root / "__init__.py"):
+                        if path.is_file() and not path.is_relative_to(_OURS):
+                            yield path
 
 
 @cache
