@@ -21,7 +21,7 @@ from bridge_flower.lab.report.style import looks_of
 from bridge_flower.lab.sweep.cells import make_cells
 from bridge_flower.lab.sweep.worker import run_cell
 
-STAR = {"topology": "server", "nodes": 5, "b": 1, "byzantine": 1}
+STAR = {"topology": "server", "nodes": 5, "b": 1, "byzantine": 1, "algorithm": "bridge-t"}
 NAME = "=$x^$<b>"
 
 
@@ -42,7 +42,9 @@ def cell_of(folder, **keys):
 
 def test_a_sweep_of_an_app_is_reported_in_its_own_metric(ran):
     changed(client={'"eval_loss"': f'"{NAME}"'}, name="mine")
-    keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in STAR.items())
+    keys = "".join(
+        f"{key} = {json.dumps(value)}\n" for key, value in STAR.items() if key != "algorithm"
+    )
     Path("s.toml").write_text(
         f'app = "mine"\nmetric = "-{NAME}"\n{keys}[grid]\nalgorithm = ["dgd", "bridge-t"]\n'
         "[grid.app-config]\nlr = 0.1\nnum-server-rounds = [2]"

@@ -35,9 +35,8 @@ def test_every_rival_gets_the_same_threads():
 
 def test_the_plain_loop_does_the_same_round():
     # With b = 0 it does not matter that Flower's rule ranks a node's own vector.
-    plan = make_plan(
-        make_config({"nodes": 8, "b": 0, "byzantine": 0, "batch-size": 0, "decay-rounds": 0})
-    )
+    keys = {"nodes": 8, "b": 0, "byzantine": 0, "batch-size": 0, "decay-rounds": 0}
+    plan = make_plan(make_config(keys, {"algorithm": "bridge-t"}))
     ours, models = plan.host(plan.nodes), [plan.task.initial()] * 8
     for _ in range(3):
         ours.step({})
@@ -54,7 +53,9 @@ def test_each_part_of_a_round_does_its_own_work(monkeypatch, algorithm):
     monkeypatch.setattr(linear, "_add_gradient", lambda *_: work.append(1))
     monkeypatch.setattr(Trimming, "_screen_all", lambda *a: work.append(1000) or screen_all(*a))
     monkeypatch.setattr(host, "timed", lambda call: (work.clear(), call(), sum(work))[-1])
-    parts = host.parts_of_a_round(make_plan(make_config({"algorithm": algorithm})), 1)
+    parts = host.parts_of_a_round(
+        make_plan(make_config({"algorithm": algorithm, "byzantine": 2})), 1
+    )
     assert {name: cost.seconds for name, cost in parts.items()} == {
         "gradients": 48,
         "sending, validating, inboxes": 0,

@@ -20,7 +20,7 @@ def summary(out):
 
 def test_a_run_in_process_reports_and_writes_its_results():
     Path("mine.toml").write_text('algorithm = "bridge-m"\nrounds = 5\n')
-    done = command("run", "mine.toml", "rounds=40", "byzantine=3,17", "--in-process")
+    done = command("run", "mine.toml", "rounds=40", "byzantine=3,17")
 
     [out] = Path("runs").iterdir()
     assert done.returncode == 0
@@ -56,7 +56,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, words):
 
 
 def test_divergence_has_an_exit_code_and_names_the_learning_rate():
-    done = command("run", "learning-rate=50", "--in-process")
+    done = command("run", "algorithm=bridge-t", "learning-rate=50", "--in-process")
     assert done.returncode == 3
     assert "Lower learning-rate, which is 50" in done.stderr
 

@@ -68,6 +68,7 @@ def test_a_run_uses_both_machines_and_gives_the_same_models(address):
     np.savez("wide.npz", x=x, y=np.arange(400) % 10)
     keys = {"dataset": "wide.npz", "attack": "mine.py:lie", "nodes": 100, "rounds": 4}
     keys |= {"topology": "random-regular", "byzantine": 4, "b": 4, "checkpoint-every": 2}
+    keys |= {"algorithm": "bridge-t"}
     arguments = [f"{key}={value}" for key, value in keys.items()]
     done = command("run", *arguments, "hosts=2", "out=there", "--address", address)
     assert done.returncode == 0, done.stderr

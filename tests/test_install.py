@@ -65,7 +65,9 @@ def test_the_device_wheel_is_the_whole_package_with_fewer_dependencies(tmp_path)
 def test_peers_train_without_what_a_device_lacks():
     ports = free_ports(2)
     addresses = "\n".join(f'{node} = "127.0.0.1:{port}"' for node, port in enumerate(ports))
-    keys = 'run = "r"\ntopology = "complete"\nb = 0\nrounds = 20\nclasses = 2'
+    keys = (
+        'run = "r"\nalgorithm = "bridge-t"\ntopology = "complete"\nb = 0\nrounds = 20\nclasses = 2'
+    )
     Path("federation.toml").write_text(f"{keys}\n[addresses]\n{addresses}")
     list(write_federation(Path("certs"), ["0", "1"], [], 1))
     np.savez("own.npz", x=np.eye(2, dtype=np.float32).repeat(20, 0), y=np.arange(2).repeat(20))
@@ -106,10 +108,10 @@ def on_a_device(monkeypatch):
     ("arguments", "advice"),
     [
         ("run --flower", "'flwr[simulation]'"),
-        ("run --in-process model=cnn", "torch"),
-        ("run --in-process device=cuda", "torch"),
-        ("run --in-process task=net.py:model", "torch"),
-        ("run --in-process dataset=cifar10 data-dir=cifar-10-batches-py", "torchvision"),
+        ("run model=cnn", "torch"),
+        ("run device=cuda", "torch"),
+        ("run task=net.py:model", "torch"),
+        ("run dataset=cifar10 data-dir=cifar-10-batches-py", "torchvision"),
         ("report runs", "matplotlib"),
     ],
 )

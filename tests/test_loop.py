@@ -162,7 +162,7 @@ def test_a_resume_under_flower_takes_an_override_that_equals_the_default():
 @pytest.mark.flower
 def test_the_resume_flag_passes_such_an_override_to_flower():
     interrupted(**{"eval-every": 3, "checkpoint-every": 2})
-    done = command("run", "--resume", "cut", "eval-every=0")
+    done = command("run", "--resume", "cut", "eval-every=0", "--flower")
     assert done.returncode == 0, done.stderr
     assert [row.round for row in RunFolder(Path("cut")).rows()] == [0, 2, 3, 4, 5, 6]
 

@@ -152,7 +152,7 @@ def test_a_built_in_model_loads_and_a_module_that_does_not_fit_is_refused():
 @pytest.mark.flower
 def test_the_starter_app_runs_through_flower_as_in_process():
     assert command("init", "my app", "rounds=60", "learning-rate=0.5").returncode == 0
-    done = command("run", "my app", "out=flower")
+    done = command("run", "my app", "out=flower", "--flower")
     assert done.returncode == 0, done.stderr
     assert json.loads(Path("flower/summary.json").read_text())["accuracy"]["mean"] > 0.7
 

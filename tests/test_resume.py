@@ -175,7 +175,8 @@ def test_what_cannot_be_resumed_is_refused():
 
 
 @pytest.mark.parametrize(
-    "flags", [["--in-process"], pytest.param([], marks=[pytest.mark.flower, pytest.mark.slow])]
+    "flags",
+    [["--in-process"], pytest.param(["--flower"], marks=[pytest.mark.flower, pytest.mark.slow])],
 )
 def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
     keys = {"rounds": 800, "checkpoint-every": 50}

@@ -184,7 +184,7 @@ def test_a_search_under_flower_is_that_in_process():
     arguments = [f"{key}={value}" for key, value in keys.items()]
     with pytest.warns(UserWarning, match="diverged"):
         here = simulate(**keys)
-    invoke("run", *arguments, "out=flower", code=3)
+    invoke("run", *arguments, "out=flower", "--flower", code=3)
     summary = json.loads(Path("flower/summary.json").read_text())
     assert summary["scale_search"] == here.summary["scale_search"]
     assert Path("flower/flower.log").exists()

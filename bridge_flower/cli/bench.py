@@ -74,9 +74,10 @@ def bench(
     """
     from bridge_flower.lab.bench import gpu, gradients, host, overlays, replies, rules, runs, timing
     from bridge_flower.lab.bench.app import NODES, bench_app
+    from bridge_flower.runtime.config.formats import DEMO
 
     size = f"{neighbours} neighbours of {parameters:,} float32 parameters, b={b}"
-    mnist = {"dataset": "mnist", "data-dir": str(data_dir or "")}
+    mnist = DEMO | {"dataset": "mnist", "data-dir": str(data_dir or "")}
     benches = {
         Suite.RULES: (f"Screening {size}", rules.bench_rules(neighbours, parameters, b, repeats)),
         Suite.SIZES: ("Screening at other sizes", rules.bench_sizes(repeats)),

@@ -12,6 +12,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.app.launcher import federation, flwr_run
 from bridge_flower.lab.bench.runs import COMMAND, by_turns
 from bridge_flower.lab.bench.timing import Contests, Cost, timed
+from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
@@ -23,7 +24,7 @@ NODES = 10
 def bench_app(folder: Path | None, repeats: int) -> Contests:
     if folder is None:
         raise ConfigError("The suite app needs a Flower app. Give its folder with --app.")
-    keys = {"app": folder.absolute(), "nodes": NODES, "byzantine": 0, "eval-every": 1}
+    keys = DEMO | {"app": folder.absolute(), "nodes": NODES, "byzantine": 0, "eval-every": 1}
     for label, topology in (("on a star", "server"), ("on a graph", "complete")):
         _, *turns = (_split(keys | {"topology": topology}) for _ in range(1 + repeats))
         own, whole = map(statistics.median, zip(*turns, strict=True))

@@ -10,6 +10,7 @@ from bridge_flower.flower.app.launcher import flwr_run
 from bridge_flower.flower.direct_setup import free_addresses
 from bridge_flower.lab.bench.timing import Contests, Cost
 from bridge_flower.overlay.authority import write_federation
+from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.results.folder import RunFolder
 
@@ -37,7 +38,7 @@ def bench_overlays() -> Contests:
 
 def _run(home: Path, overlay: str, **keys: Any) -> dict[str, Any]:
     shared = {"nodes": NODES, "topology": "complete", "b": 1, "byzantine": 1, "overlay": overlay}
-    config = make_config(shared, keys, {"out": home / overlay})
+    config = make_config(DEMO, shared, keys, {"out": home / overlay})
     (home / "app").mkdir(exist_ok=True)
     (home / "app/pyproject.toml").write_text(app_file(config), encoding="utf-8")
     node_configs = [

@@ -14,12 +14,13 @@ import psutil
 import tomli_w
 
 from bridge_flower.lab.bench.timing import Contests, Cost, timed
+from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.results.folder import RunFolder
 
 COMMAND = [sys.executable, "-c", "from bridge_flower.cli import main; main()", "run"]
-MANY: dict[str, Any] = {"nodes": 10_000, "topology": "random-regular", "degree": 20}
+MANY: dict[str, Any] = DEMO | {"nodes": 10_000, "topology": "random-regular", "degree": 20}
 MANY |= {"rounds": 40, "eval-every": 40}
 _LOOK_SECONDS = 1.0
 """Weighing a run takes a good part of a core, which its hosts would miss."""
