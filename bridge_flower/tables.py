@@ -31,6 +31,10 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
+class NotTextError(ConfigError):
+    pass
+
+
 class Line(NamedTuple):
     number: int
     """As an editor counts, from 1."""
@@ -50,7 +54,7 @@ def read_text(path: Path, limit: int) -> str:
         raise _too_large(path, limit)
     text = _decoded(data)
     if text is None or "\0" in text:
-        raise ConfigError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
+        raise NotTextError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
     return text
 
 

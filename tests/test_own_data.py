@@ -29,7 +29,7 @@ ROWS = [
 ]
 NUMBERS = "6,2,9,0,1\n5,1,8,1,0\n7,3,9,4,1\n5,2,8,0,0\n6,1,9,1,1\n"
 STRICT = {"missing": "refuse"}
-SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1}
+SMALL = {"nodes": 6, "topology": "complete", "algorithm": "bridge-t", "b": 1, "byzantine": 1}
 
 
 def load(dataset, **keys):
@@ -248,7 +248,7 @@ def test_a_table_is_learnt_under_attack_and_only_by_screening():
     assert screened["accuracy"]["mean"] > 0.97
     assert (screened["metric"], screened["classes"]) == ("accuracy", ["0", "1", "2"])
     with pytest.warns(UserWarning, match="The loss rose"):
-        assert simulate(**keys, algorithm="dgd").summary["accuracy"]["mean"] < 0.8
+        assert simulate(**keys | {"algorithm": "dgd"}).summary["accuracy"]["mean"] < 0.8
 
 
 def test_a_regression_reaches_the_least_squares_fit():
@@ -342,7 +342,8 @@ def test_files_go_to_numbered_nodes_in_natural_order():
     task = make_plan(make_config(keys, {"nodes": 3, "topology": "complete"})).task
     assert ([len(shard) for shard in task.shards], len(task.data.test)) == ([10, 20, 30], 40)
     with pytest.raises(ConfigError, match="Set nodes=3"):
-        simulate(**keys)
+        simulate(**keys, nodes=4)
+    assert simulate(**keys, rounds=1).summary["nodes"] == 3
 
 
 def test_files_go_to_named_nodes_by_name():

@@ -33,7 +33,7 @@ def schema(
     with plain_errors():
         paths = [word for word in arguments if "=" not in word or Path(word).exists()]
         keys = parse_assignments(word for word in arguments if word not in paths)
-        known = [spelled(field.name) for field in fields(Reading)]
+        known = [spelled(field.name) for field in fields(Reading) if field.name != "data_format"]
         if others := keys.keys() - known:
             raise ConfigError(f"A schema has no key {min(others)}. It has {', '.join(known)}.")
         if not paths or out.suffix.lower() != ".json":

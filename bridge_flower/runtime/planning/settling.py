@@ -35,7 +35,7 @@ def settled_by_schema(config: Config, algorithm: Algorithm) -> dict[str, object]
 
 def typical_rate(config: Config, data: Dataset) -> float:
     held = config.local_samples or math.ceil(len(data.train) / config.nodes)
-    return rate_for(config.model, data.train, min(config.batch_size or held, held))
+    return rate_for(config.model, data, min(config.batch_size or held, held))
 
 
 def highest_rate(
@@ -45,4 +45,4 @@ def highest_rate(
     batch = config.batch_size
     if algorithm.pools_data:
         shards, batch = [np.concatenate(shards)], batch * len(shards)
-    return stable_rate(config.model, data.train, shards, batch)
+    return stable_rate(config.model, data, shards, batch)

@@ -1,8 +1,10 @@
 """From a config to what its nodes learn: the data, each node's share of it, and the model."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from bridge_flower.tasks.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESS
 from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
 from bridge_flower.tasks.data.partitioners import partition_by
 from bridge_flower.tasks.data.partitions import PARTITIONS, partition
-from bridge_flower.tasks.data.reading import Reading
+from bridge_flower.tasks.data.reading import BY_COLUMN, Reading
 from bridge_flower.tasks.data.samples import Dataset
 from bridge_flower.tasks.data.schema import Schema, load_schema
 from bridge_flower.tasks.data.tables.header import folded
@@ -29,12 +31,15 @@ from bridge_flower.tasks.torch_task import find_task
 
 _STRATA = 10
 _IN_A_SCHEMA = ("header", "standardise", "image_size", "problem")
+_FOR_READING = [field.name for field in fields(Reading)]
 
 
 def load_data(config: Config, own_data: str = "") -> Dataset:
     """Load a device's own files, or else the task's data, or else the config's data set."""
     if config.problem in (MULTI_LABEL, MULTI_OUTPUT):  # each sample has a row of labels
         config = config.model_copy(update={"problem": REGRESSION})
+    if config.partition.startswith(BY_COLUMN) and config.dataset in DATASETS and not own_data:
+        raise ConfigError(f"partition={config.partition} needs a table of your own as dataset.")
     if config.data_schema:
         return _by_schema(config, own_data)
     if own_data:
@@ -68,29 +73,43 @@ def with_nodes_of_data(config: Config) -> Config:
         return config
     from bridge_flower.tasks.data.own_files import node_files
 
-    count = node_files(Path(config.dataset))
+    path = Path(config.dataset)
+    if config.partition.startswith(BY_COLUMN):
+        keys = {key: getattr(config, key) for key in ("dataset", "data_schema", *_FOR_READING)}
+        files = [path, *path.glob("*")] if path.exists() else []
+        stamps = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in files)
+        count = _sites(DEFAULTS.model_copy(update=keys), stamps)
+    else:
+        count = node_files(path)
     return config.model_copy(update={"nodes": count}) if count else config
 
 
+@lru_cache(maxsize=4)
+def _sites(config: Config, stamps: Hashable) -> int:
+    """A sweep plans many cells on one table. The files' `stamps` tell when it has changed."""
+    return len(load_data(config).owners)
+
+
 def reading_of(config: Config) -> Reading:
-    keys = {field.name: getattr(config, field.name) for field in fields(Reading)}
-    for key in ("ignore", "categorical"):
+    keys = {key: getattr(config, key) for key in _FOR_READING}
+    for key in ("ignore", "categorical", "as_is", "missing_values"):
         keys[key] = [name for name in keys[key].split(",") if name.strip()]
     return Reading(**keys)
 
 
 def check_agrees(config: Config, schema: Schema) -> None:
     """Refuse a key for reading data that says something else than the schema does."""
-    fixed = {
+    fixed: dict[str, Any] = {
         **{key: getattr(schema, key) for key in _IN_A_SCHEMA},
-        "ignore": sorted(map(folded, schema.ignore)),
         "label": folded(schema.label),
         "classes": len(schema.classes),
     }
-    given = {
-        "ignore": sorted(map(folded, reading_of(config).ignore)),
-        "label": folded(config.label),
-    }
+    given = {"label": folded(config.label)}
+    for key in ("ignore", "as_is", "missing_values"):  # a schema may hold more, once it is merged
+        fixed[key] = sorted(getattr(schema, key))
+        spell = str.strip if key == "missing_values" else folded
+        if set(map(spell, getattr(reading_of(config), key))) <= set(map(spell, fixed[key])):
+            given[key] = fixed[key]
     numeric = {folded(column.name) for column in schema.columns if column.values is None}
     if both := numeric & set(map(folded, reading_of(config).categorical)):
         raise ConfigError(
@@ -108,7 +127,7 @@ def check_agrees(config: Config, schema: Schema) -> None:
 def partition_rows(config: Config, data: Dataset, names: Sequence[Hashable]) -> list[Indices]:
     """Return the training rows of each node."""
     if data.owners:
-        return _by_file(config, data, names)
+        return _by_owner(config, data, names)
     labels = data.train.labels
     if not data.classes:  # a regression's classes are the tenths of its range of labels
         labels = labels[:, 0].argsort(kind="stable").argsort() * _STRATA // len(labels)
@@ -132,12 +151,12 @@ def limit_rows(config: Config, shards: list[Indices]) -> list[Indices]:
 
 def make_model(config: Config, data: Dataset) -> Model:
     if data.classes:
-        return MODELS[config.model](data.shape, data.classes)
+        return MODELS[config.model](data.shape, data.classes, data.row_limit)
     if config.model != "linear":
         raise ConfigError(f"model={config.model} cannot do a regression. Use linear, or a task.")
     from bridge_flower.tasks.models.least_squares import LeastSquares
 
-    return LeastSquares(int(np.prod(data.shape)), data.outputs)
+    return LeastSquares(int(np.prod(data.shape)), data.outputs, data.row_limit)
 
 
 def _by_schema(config: Config, own_data: str) -> Dataset:
@@ -149,15 +168,18 @@ def _by_schema(config: Config, own_data: str) -> Dataset:
             "simulation its dataset."
         )
     path, schema = Path(own_data or config.dataset), load_schema(config.data_schema)
-    return read_aligned(path, reading_of(config), schema)
+    how = reading_of(config)
+    return read_aligned(path, replace(how, partition="") if own_data else how, schema)
 
 
-def _by_file(config: Config, data: Dataset, names: Sequence[Hashable]) -> list[Indices]:
-    if config.partition != DEFAULTS.partition:
+def _by_owner(config: Config, data: Dataset, names: Sequence[Hashable]) -> list[Indices]:
+    by_column = config.partition.startswith(BY_COLUMN)
+    if config.partition != DEFAULTS.partition and not by_column:
         raise ConfigError(f"{config.dataset} has a file for each node. Leave partition out.")
+    what = f"{config.partition.removeprefix(BY_COLUMN)!r:.40} value" if by_column else "file"
     if len(data.owners) != len(names):
         raise ConfigError(
-            f"{config.dataset} has files for {len(data.owners)} nodes, and the graph has "
+            f"{config.dataset} has {what}s for {len(data.owners)} nodes, and the graph has "
             f"{len(names)}. Set nodes={len(data.owners)}, or change the graph."
         )
     for spell in (str, spelled):
@@ -167,4 +189,4 @@ def _by_file(config: Config, data: Dataset, names: Sequence[Hashable]) -> list[I
     if all(isinstance(name, int) for name in names):
         return list(data.owners.values())
     lacking = next(name for name in names if str(name) not in data.owners)
-    raise ConfigError(f"{config.dataset} has no file named after node {lacking!r:.40}. Add one.")
+    raise ConfigError(f"{config.dataset} has no {what} named after node {lacking!r:.40}.")

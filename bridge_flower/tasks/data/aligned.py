@@ -1,5 +1,6 @@
 """Files read by a schema, so that their features and classes are those of every other device."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,19 +23,24 @@ _FAR = 10
 def read_aligned(path: Path, how: Reading, schema: Schema) -> Dataset:
     if len(schema.classes) == 1:
         raise ConfigError("The schema has one class. Make it from data that has all the classes.")
-    how = replace(how, label=schema.label, ignore=schema.ignore, header=schema.header)
-    files = read_files(path, replace(how, image_size=schema.image_size), schema)
+    files = read_files(path, reading_by(schema, how), schema)
     data = split_files(path, files, schema.problem, how.test_share, schema.classes)
+    data = replace(data, row_limit=schema.row_limit or math.inf)
     if files.table:
         if not files.table.features:
             raise ConfigError("Every column of the schema is empty. Make it from other data.")
-        data = rescaled(data, schema.scaling())
-        return replace(data, warnings=[*data.warnings, *_far_off(path, data, schema)])
+        warnings = [*data.warnings, *_far_off(path, data, schema)]
+        return replace(rescaled(data, schema.scaling()), warnings=warnings)
     found = _form(list(data.shape), data.train.white, 1 if data.classes else data.outputs)
     if found != (wanted := _form(schema.shape, schema.white, schema.outputs)):
         mend = " Make the schema with image-size, such as 64." * (schema.kind == "images")
         raise ConfigError(f"{path} has {found}, and the schema has {wanted}.{mend}")
     return data
+
+
+def reading_by(schema: Schema, how: Reading) -> Reading:
+    fixed = ("label", "ignore", "as_is", "missing_values", "header", "image_size")
+    return replace(how, data_format=schema.format, **{key: getattr(schema, key) for key in fixed})
 
 
 def split_files(
@@ -70,6 +76,8 @@ def _far_off(path: Path, data: Dataset, schema: Schema) -> Iterator[str]:
     """Another unit, or a thousands mark read as a decimal point, moves a whole column."""
     if not schema.standardise:
         return
+    unclipped = {key: value for key, value in schema.scaling().items() if key != "x.low"}
+    data = rescaled(data, unclipped)
     medians = dict(zip(data.legend["features"], np.median(data.train.inputs, 0), strict=True))
     if schema.target:
         medians[schema.label] = np.median(data.train.labels)

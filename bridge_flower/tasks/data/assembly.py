@@ -1,5 +1,6 @@
 """From the user's samples, in one part or several, to a data set."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ MULTI_LABEL, MULTI_OUTPUT = "multi-label", "multi-output"
 FEW = 20
 """Labels that are whole numbers, with so few values, are taken for classes."""
 MAX_CLASSES = 10_000
+SITE = "/"
+"""Starts the name of a part that is no file, so that a site may be called `train` or `test`."""
 
 
 def assemble(source: object, parts: dict[str, Samples], problem: str, test_share: float) -> Dataset:
@@ -45,7 +48,7 @@ def split(
         for name, part in parts.items()
     }
     held = np.concatenate(list(tested.values()))
-    sizes = {name: int((~mask).sum()) for name, mask in tested.items() if name != TEST}
+    sizes = {n.removeprefix(SITE): int((~mask).sum()) for n, mask in tested.items() if n != TEST}
     rows = np.split(np.arange(sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])
     white = next(iter(parts.values())).white
     train = Samples(x[~held], y[~held], white)
@@ -61,6 +64,11 @@ def split(
 def plain_text(text: str) -> str:
     """Return the one form of a text, however it is typed."""
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def in_natural_order(name: str) -> list[str | int]:
+    pieces = re.split("([0-9]{1,100})", name.casefold())
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 
 
 def numbered(texts: NDArray[Any]) -> tuple[NDArray[np.int64], list[str]]:

@@ -67,7 +67,7 @@ def _labelled_files(folder: Path) -> dict[Path, str]:
     if not labelled:
         raise ConfigError(
             f"{folder} holds no data. Give it a folder of images for each class, or a .csv, "
-            ".parquet or .npz file for each node."
+            ".xlsx, .parquet or .npz file for each node."
         )
     return labelled
 

@@ -1,6 +1,7 @@
 """Samples in memory, wherever they came from."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,21 @@ class Samples:
             yield self.take(rows[start : start + _SAMPLES_AT_ONCE])
 
 
+def row_weights(x: Vector, limit: float) -> Vector:
+    """Return the weights of some rows in the gradient of a linear model.
+
+    A row adds its squared length, with 1 for the bias, to the curvature of the loss. One whose
+    squared length is over `limit` counts for so much less that it adds only `limit`.
+    """
+    weights: Vector = np.minimum(1, limit / squared_lengths(x)).astype(np.float32)
+    return weights
+
+
+def squared_lengths(x: Vector) -> NDArray[np.float64]:
+    squares: NDArray[np.float64] = np.square(x.reshape(len(x), -1), dtype=np.float64).sum(axis=1)
+    return 1 + squares
+
+
 @dataclass(frozen=True)
 class Dataset:
     train: Samples
@@ -64,13 +80,15 @@ class Dataset:
     classes: int = 10
     """0 for a regression."""
     owners: Mapping[str, Indices] = field(default_factory=dict)
-    """Where each node has a file of its own: the training rows of each file, by its name."""
+    """Where each node has a file or a site of its own: the training rows of each, by its name."""
     legend: Mapping[str, list[str]] = field(default_factory=dict)
-    """The user's names for the `classes` and the `features`."""
+    """The user's names for the `classes`, the `features` and the `sites`."""
     scaling: Mapping[str, Vector] = field(default_factory=dict)
-    """The `x.mean`, `x.scale`, `y.mean` and `y.scale` by which a table was standardised, and the
-    `x.fill` that its missing cells were given before that."""
+    """The `x.mean`, `x.scale`, `y.mean` and `y.scale` by which a table was standardised. Before
+    that, its missing cells were given `x.fill`, and it was clipped to `x.low` and `x.high`."""
     warnings: Sequence[str] = ()
+    row_limit: float = math.inf
+    """See `row_weights`."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
-"""Imputing and standardising a table, by the means and deviations of its training rows."""
+"""Imputing, clipping and standardising a table, by its training rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import Mask, Vector
+from bridge_flower.tasks.data.outliers import Bulk, bulk_of
 from bridge_flower.tasks.data.samples import Dataset, Samples
 
 
@@ -15,6 +17,8 @@ class Moments(NamedTuple):
 
     mean: Vector
     deviation: Vector
+    bulks: Mapping[int, Bulk] = {}
+    """Those of the features that have outliers. If these are clipped, the moments are too."""
 
 
 def moments(values: NDArray[Any]) -> Moments:
@@ -22,8 +26,21 @@ def moments(values: NDArray[Any]) -> Moments:
     deviation[values.min(axis=0) == values.max(axis=0)] = 0
     for place in np.flatnonzero(np.isnan(mean)):
         present = values[~np.isnan(values[:, place]), place, None]
-        [mean[place]], [deviation[place]] = moments(present) if len(present) else ([0], [0])
+        [mean[place]], [deviation[place]] = moments(present)[:2] if len(present) else ([0], [0])
     return Moments(mean, deviation)
+
+
+def moments_of(data: Dataset, clippable: Mask) -> Moments:
+    """Return those of a table's training features, some of which are searched for outliers."""
+    x, labels = data.train.inputs, None if data.classes else data.train.labels
+    mean, deviation, _ = moments(x)
+    bulks = {
+        int(at): bulk for at in np.flatnonzero(clippable) if (bulk := bulk_of(x[:, at], labels))
+    }
+    for at, (low, high, clip) in bulks.items():
+        if clip:
+            [mean[at]], [deviation[at]], _ = moments(x[:, [at]].astype(np.float64).clip(low, high))
+    return Moments(mean, deviation, bulks)
 
 
 def scaling_of(x: Moments, numeric: Mask, y: Moments | None) -> dict[str, Vector]:
@@ -32,17 +49,30 @@ def scaling_of(x: Moments, numeric: Mask, y: Moments | None) -> dict[str, Vector
         "x.mean": x.mean * numeric,
         "x.scale": np.where(numeric & (x.deviation > 0), x.deviation, 1),
     }
+    if clipped := {place: bulk for place, bulk in x.bulks.items() if bulk.clip}:
+        low, high = np.full(len(x.mean), -np.inf), np.full(len(x.mean), np.inf)
+        for place, bulk in clipped.items():
+            low[place], high[place] = bulk.low, bulk.high
+            scaling["x.scale"][place] = scale_of(x.deviation[place], bulk)
+        scaling |= {"x.low": low, "x.high": high}
     if y:
         scaling |= {"y.mean": y.mean, "y.scale": np.where(y.deviation > 0, y.deviation, 1)}
     return scaling
 
 
+def scale_of(deviation: float, bulk: Bulk | None) -> float:
+    """A rare flag has a tiny deviation, which would make a spike of it."""
+    return max(deviation, bulk.deviation) if bulk and bulk.clip else deviation
+
+
 def rescaled(data: Dataset, scaling: dict[str, Vector]) -> Dataset:
-    """Put `x.fill` in the missing cells, and standardise, as far as `scaling` has entries."""
+    """Put `x.fill` in the missing cells, clip and standardise, as far as `scaling` has entries."""
 
     def scaled(name: str, values: NDArray[Any]) -> NDArray[Any]:
         if f"{name}.fill" in scaling:
             values = np.where(np.isnan(values), scaling[f"{name}.fill"], values)
+        if f"{name}.low" in scaling:
+            values = values.clip(scaling[f"{name}.low"], scaling[f"{name}.high"])
         if f"{name}.mean" in scaling:
             values = (values - scaling[f"{name}.mean"]) / scaling[f"{name}.scale"]
         return np.asarray(values, np.float32) if values.dtype.kind == "f" else values

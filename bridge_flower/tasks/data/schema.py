@@ -11,10 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.tables import read_text
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, MAX_CLASSES, REGRESSION, plain_text
+from bridge_flower.tasks.data.outliers import Bulk
 from bridge_flower.tasks.data.scaling import Moments, scaling_of
 from bridge_flower.tasks.data.tables.header import folded
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 knows nothing of outliers and sentinels."""
 MAX_BYTES = 600_000
 """A run's config holds its schema, and must stay within the limit of a config."""
 MAX_VALUES = 100
@@ -36,6 +38,8 @@ class Statistics(_Entry):
     count: _Count = 0
     mean: float = Field(default=0.0, ge=-4e38, le=4e38)
     deviation: float = Field(default=0.0, ge=0, le=4e38)
+    bulk: Bulk | None = None
+    """Where the numbers lie, but for outliers. If those are clipped, the moments are too."""
 
     @field_validator("values")
     @classmethod
@@ -52,16 +56,20 @@ class Statistics(_Entry):
 
 
 class Schema(_Entry):
-    format: int
+    format: int = Field(ge=1)
     kind: Literal["table", "arrays", "images"]
     rows: _Count
     classes: list[str] = Field(default=[], max_length=MAX_CLASSES)
     """Empty for a regression."""
     curvature: tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)]]
     """A `Curvature`, estimated for the worst of the devices that the schema was made from."""
+    row_limit: float | None = Field(default=None, ge=1)
+    """That of `row_weights`."""
 
     label: str = ""
     ignore: list[str] = []
+    as_is: list[str] = []
+    missing_values: list[str] = []
     header: bool = True
     standardise: bool = True
     columns: list[Statistics] = []
@@ -88,6 +96,8 @@ class Schema(_Entry):
             raise ValueError("a table needs either classes or a target")
         if self.kind == "images" and not (len(self.shape) == 3 and self.shape[0] in (1, 3)):
             raise ValueError("the shape of an image is its 1 or 3 channels, height and width")
+        if any(c.bulk and not (c.values is None and c.bulk.deviation > 0) for c in self.columns):
+            raise ValueError("a bulk must be of numbers, and run from a low one to a higher one")
         return self
 
     @property
@@ -104,7 +114,12 @@ class Schema(_Entry):
     def scaling(self) -> dict[str, Vector]:
         """Return a table's fill values, and its means and scales if it is standardised."""
         blocks = [column.moments() for column in self.columns]
-        x = Moments(*map(np.concatenate, zip(*blocks, strict=True)))
+        starts = np.cumsum([0, *(len(block.mean) for block in blocks)]).tolist()
+        x = Moments(
+            np.concatenate([block.mean for block in blocks]),
+            np.concatenate([block.deviation for block in blocks]),
+            {start: c.bulk for start, c in zip(starts, self.columns, strict=False) if c.bulk},
+        )
         numeric = np.repeat([c.values is None for c in self.columns], [len(b.mean) for b in blocks])
         y = self.target.moments() if self.target else None
         return {"x.fill": x.mean} | (scaling_of(x, numeric, y) if self.standardise else {})
@@ -133,19 +148,19 @@ class _Version(BaseModel):
 @lru_cache(maxsize=4)
 def _parsed(source: str, text: str) -> Schema:
     try:
-        if (version := _Version.model_validate_json(text).format) != FORMAT:
+        if (version := _Version.model_validate_json(text).format) > FORMAT:
             raise ConfigError(
-                f"{source} has format {version}, and this release reads format {FORMAT}. "
+                f"{source} has format {version}, and this release reads up to {FORMAT}. "
                 "Upgrade bridge-flower."
             )
         schema = Schema.model_validate_json(text)
     except ValidationError as error:
         problem = error.errors()[0]
         where = "".join(f"{part!r:.40}: " for part in problem["loc"])
-        raise ConfigError(
-            f"{source} is not a schema ({where}{problem['msg']}). "
-            "Make one with `bridge-flower schema`."
-        ) from None
+        mend = "Make one with `bridge-flower schema`."
+        if problem["type"] == "extra_forbidden":
+            mend = "Upgrade bridge-flower, if a later release made it."
+        raise ConfigError(f"{source} is not a schema ({where}{problem['msg']}). {mend}") from None
     if len(schema.text().encode()) > MAX_BYTES:
         raise ConfigError(f"{source} is over {MAX_BYTES:,} bytes. Ignore some columns.")
     return schema

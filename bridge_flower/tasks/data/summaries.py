@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from bridge_flower.common import ConfigError
 from bridge_flower.tasks.data.aligned import split_files
 from bridge_flower.tasks.data.assembly import MAX_CLASSES, plain_text
-from bridge_flower.tasks.data.curvature import worst_curvature
+from bridge_flower.tasks.data.curvature import HEADROOM, row_limit, worst_curvature
+from bridge_flower.tasks.data.outliers import REACH, Bulk
 from bridge_flower.tasks.data.own_files import read_files
 from bridge_flower.tasks.data.reading import ABSENT, Reading
-from bridge_flower.tasks.data.scaling import moments, rescaled
-from bridge_flower.tasks.data.schema import FORMAT, MAX_VALUES, Schema, Statistics
+from bridge_flower.tasks.data.scaling import Moments, moments, moments_of, rescaled, scale_of
+from bridge_flower.tasks.data.schema import MAX_VALUES, Schema, Statistics
 from bridge_flower.tasks.data.table_data import Table
 from bridge_flower.tasks.data.tables.header import folded
 
 _ALIKE = ("kind", "problem", "header", "standardise", "white", "outputs", "image_size")
+_JOINED = ("ignore", "as_is", "missing_values")
 
 
 def summarise(path: Path, how: Reading) -> tuple[Schema, Sequence[str]]:
@@ -27,16 +29,23 @@ def summarise(path: Path, how: Reading) -> tuple[Schema, Sequence[str]]:
     files = read_files(path, how)
     data = split_files(path, files, how.problem, how.test_share)
     schema = Schema.model_construct(
-        format=FORMAT, kind=files.kind, rows=len(data.train), classes=data.legend.get("classes", [])
+        format=how.data_format,
+        kind=files.kind,
+        rows=len(data.train),
+        classes=data.legend.get("classes", []),
     )
     if table := files.table:
+        y = data.train.labels
+        found = moments_of(data, table.clippable & (how.screens and how.standardise))
         about = {
             "label": table.label,
             "ignore": table.ignored,
+            "as_is": sorted(table.as_is),
+            "missing_values": list(how.missing_values),
             "header": bool(how.header),
             "standardise": how.standardise,
-            "columns": list(_columns(table, data.train.inputs)),
-            "target": None if data.classes else _numbers(table.label, data.train.labels),
+            "columns": list(_columns(table, data.train.inputs, found)),
+            "target": None if data.classes else _numbers(table.label, y, moments(y), 0),
         }
         data = rescaled(data, schema.model_copy(update=about).scaling())
     else:
@@ -47,7 +56,9 @@ def summarise(path: Path, how: Reading) -> tuple[Schema, Sequence[str]]:
             "image_size": how.image_size * (files.kind == "images"),
         }
     shards = list(data.owners.values()) or [np.arange(len(data.train))]
-    about["curvature"] = tuple(worst_curvature(data.train, shards))
+    limit = row_limit(data.train) if how.screens else math.inf
+    about["curvature"] = tuple(worst_curvature(data.train, shards, limit))
+    about["row_limit"] = limit if limit < math.inf else None
     return schema.model_copy(update=about), data.warnings
 
 
@@ -63,7 +74,8 @@ def merge(schemas: Mapping[str, Schema]) -> Schema:
     update: dict[str, Any] = {
         "rows": sum(schema.rows for schema in parts),
         "classes": _classes(parts),
-        "ignore": sorted({name for schema in parts for name in schema.ignore}),
+        "format": max(schema.format for schema in parts),
+        **{key: sorted({n for schema in parts for n in getattr(schema, key)}) for key in _JOINED},
         "shape": max(schema.shape for schema in parts),  # colour, if any images are
         "columns": [
             _pooled({at: columns[key] for at, columns in by_name.items()}) for key in by_name[name]
@@ -72,25 +84,30 @@ def merge(schemas: Mapping[str, Schema]) -> Schema:
     if first.target:
         update["target"] = _pooled({at: s.target for at, s in schemas.items() if s.target})
     merged = first.model_copy(update=update)
-    curvature = np.max([_curvature_under(merged, schema) for schema in parts], axis=0)
-    return merged.model_copy(update={"curvature": tuple(curvature.tolist())})
+    whole, single, limit = np.max([_under(merged, schema) for schema in parts], axis=0).tolist()
+    curvature = (min(whole, limit), min(single, limit)) if limit else (whole, single)
+    return merged.model_copy(update={"curvature": curvature, "row_limit": limit or None})
 
 
-def _columns(table: Table, x: NDArray[Any]) -> Iterator[Statistics]:
+def _columns(table: Table, x: NDArray[Any], found: Moments) -> Iterator[Statistics]:
     start = 0
     for title, values in table.layout.items():
         block = x[:, start : (start := start + (1 if values is None else len(values)))]
         if values is None:
-            yield _numbers(title, block)
+            yield _numbers(title, block, found, start - 1)
         else:
             counts = (block == 1).sum(axis=0).tolist()
             yield Statistics(name=title, values=dict(zip(values, counts, strict=True)))
 
 
-def _numbers(name: str, column: NDArray[Any]) -> Statistics:
-    [mean], [deviation] = moments(column)
-    count = int((~np.isnan(column)).sum())
-    return Statistics(name=name, count=count, mean=float(mean), deviation=float(deviation))
+def _numbers(name: str, column: NDArray[Any], found: Moments, place: int) -> Statistics:
+    return Statistics(
+        name=name,
+        count=int((~np.isnan(column)).sum()),
+        mean=float(found.mean[place]),
+        deviation=float(found.deviation[place]),
+        bulk=found.bulks.get(place),
+    )
 
 
 def _check_alike(name: str, first: Schema, other: str, schema: Schema) -> None:
@@ -147,16 +164,39 @@ def _pooled(columns: Mapping[str, Statistics]) -> Statistics:
     count = sum(column.count for column in numeric.values())
     mean = math.fsum(c.count * c.mean for c in numeric.values()) / max(1, count)
     squares = math.fsum(c.count * (c.deviation**2 + (c.mean - mean) ** 2) for c in numeric.values())
-    return Statistics(name=name, count=count, mean=mean, deviation=(squares / max(1, count)) ** 0.5)
+    deviation, bulk = (squares / max(1, count)) ** 0.5, _pooled_bulk(list(numeric.values()))
+    return Statistics(name=name, count=count, mean=mean, deviation=deviation, bulk=bulk)
 
 
-def _curvature_under(merged: Schema, part: Schema) -> NDArray[np.float64]:
-    """Bound a device's curvature once its features are stretched and shifted to the new scaling."""
-    stretch, shift = 1.0, 0.0
+def _pooled_bulk(columns: Sequence[Statistics]) -> Bulk | None:
+    """It covers the bulk of every device. It is clipped unless the label follows on any."""
+    if not any(column.bulk for column in columns):
+        return None
+    lows, highs, clips = zip(*(_bulk(column) for column in columns if column.count), strict=True)
+    return Bulk(min(lows), max(highs), all(clips))
+
+
+def _bulk(column: Statistics) -> Bulk:
+    radius = REACH * column.deviation
+    return column.bulk or Bulk(column.mean - radius, column.mean + radius, True)
+
+
+def _under(merged: Schema, part: Schema) -> list[float]:
+    """Estimate a device's curvature and row limit, once its features have the new scaling."""
+    stretches, shift = [1.0], 0.0
     pooled = {folded(column.name): column for column in merged.columns}
     for column in part.columns if part.standardise else ():
-        if column.count and (new := pooled[folded(column.name)]).deviation:
-            stretch = max(stretch, column.deviation / new.deviation)
-            shift = math.hypot(shift, (column.mean - new.mean) / new.deviation)
+        new = pooled[folded(column.name)]
+        if column.count and (scale := scale_of(new.deviation, new.bulk)):
+            # Outliers that are not clipped add little, under the row limit.
+            is_kept = column.bulk and not column.bulk.clip
+            spread = min(column.deviation, _bulk(column).deviation) if is_kept else column.deviation
+            stretches.append(max(1, spread / scale))
+            shift = math.hypot(shift, (column.mean - new.mean) / scale)
+    before = np.array([*part.curvature, part.row_limit or 0])
+    after = max(stretches) ** 2 * before
+    if part.row_limit:  # a few stretched features add only their gain in variance
+        gain = sum(stretch**2 - 1 for stretch in stretches)
+        after = np.minimum(after, before + np.array([gain, math.inf, HEADROOM * gain]))
     channels = merged.shape[0] / part.shape[0] if part.kind == "images" else 1
-    return channels * (stretch * np.sqrt(part.curvature) + shift) ** 2
+    return list(channels * (np.sqrt(after) + shift) ** 2 * (before > 0))

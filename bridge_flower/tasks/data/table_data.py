@@ -1,6 +1,6 @@
 """Samples from tables: a feature for each column of numbers, and for each value of a text."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Mask, suggest
-from bridge_flower.tasks.data.assembly import numbered, places_among
-from bridge_flower.tasks.data.own_data import MAX_BYTES
-from bridge_flower.tasks.data.reading import ABSENT, REFUSE, Reading
+from bridge_flower.common import ConfigError, Mask
+from bridge_flower.tasks.data.assembly import SITE, in_natural_order, numbered, places_among
+from bridge_flower.tasks.data.own_data import MAX_BYTES, TRAIN
+from bridge_flower.tasks.data.reading import REFUSE, Reading
 from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.data.schema import MAX_VALUES, Schema
-from bridge_flower.tasks.data.tables.columns import Column, has_decimal_comma
-from bridge_flower.tasks.data.tables.header import folded, position
-from bridge_flower.tasks.data.tables.sheets import Sheet, read_sheet
+from bridge_flower.tasks.data.selection import STRICT, check_sentinels, listed, select
+from bridge_flower.tasks.data.tables.columns import Column
+from bridge_flower.tasks.data.tables.header import folded
+from bridge_flower.tasks.data.tables.sheets import read_sheet
 
 Layout = dict[str, list[str] | None]
 """The title of each column, with the values of a text, or with None for numbers."""
-
-_STRICT = "is missing, and missing=refuse. Fill it, or remove the row"
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Table:
     layout: Layout
     label: str
     ignored: list[str]
+    as_is: set[str]
     warnings: list[str]
 
     @property
@@ -46,15 +46,19 @@ class Table:
         flags = ([True] if v is None else [False] * len(v) for v in self.layout.values())
         return np.array([flag for block in flags for flag in block])
 
+    @property
+    def clippable(self) -> Mask:
+        return self.numeric & [folded(name) not in self.as_is for name in self.features]
+
 
 def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None = None) -> Table:
     """Read files with the same columns. They are the schema's, or all that are not ignored."""
     sheets = [read_sheet(path, how) for path in files.values()]
     source = sheets[0].path if len(sheets) == 1 else sheets[0].path.parent
     warnings = [warning for sheet in sheets for warning in sheet.warnings]
-    kinds = _in_schema(sheets, schema, warnings) if schema else _in_files(sheets, how)
-    (target, *columns), markers = _labelled(source, sheets, kinds, how, schema, warnings)
-    decimal_comma = has_decimal_comma([target, *columns])
+    target, columns, markers, decimal_comma, site, as_is, left_out = select(
+        source, sheets, how, schema, warnings
+    )
     layout: Layout = {}
     blocks, imputed, size = [], {}, 0
     for place, column in enumerate(columns):
@@ -64,13 +68,15 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
             gaps, block = column.gaps(()), column.numbers(decimal_comma)[:, None]
             if known:
                 column.check_thousands(block[:, 0], known.mean)
+            if column.name not in as_is:
+                check_sentinels(column, block[:, 0], known, how, warnings)
         else:
             values = list(known.values or ()) if known else _values(column, markers)
             codes = _codes(column, values, markers, how, warnings)
             gaps, block = codes < 0, codes[:, None] == np.arange(len(values))
         if gaps.any():
             if how.missing == REFUSE:
-                raise column.error(gaps, _STRICT)
+                raise column.error(gaps, STRICT)
             imputed[title] = int(gaps.sum())
         layout[title] = values
         blocks.append(block.astype(np.float32))
@@ -81,113 +87,39 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
         counts = (f"{count:,} in {title!r:.40}" for title, count in imputed.items())
         warnings.append(
             f"Missing cells of {source} are imputed with the training mean, "
-            f"{sum(imputed.values()):,} in all: {_listed(counts)}."
+            f"{sum(imputed.values()):,} in all: {listed(counts)}."
         )
     x, y = np.hstack(blocks), target.numbers(decimal_comma) if target.readings else target.cells
     if schema and schema.target:
         target.check_thousands(y, schema.target.mean)
+    if target.readings and target.name not in as_is and not (schema and schema.classes):
+        check_sentinels(target, y, schema.target if schema else None, how, warnings)
     ends = np.cumsum([len(sheet.lines) for sheet in target.sheets])[:-1]
     pieces = zip(files, np.split(x, ends), np.split(y[:, None], ends), strict=True)
     parts = {name: Samples(x, y, 1) for name, x, y in pieces}
-    return Table(parts, layout, target.title, list(sheets[0].ignored.values()), warnings)
+    if site:
+        parts |= _by_site(source, parts.pop(TRAIN), site, markers)
+    ignored = sheets[0].ignored | {folded(title): title for title in left_out}
+    return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings)
 
 
-def _in_files(sheets: Sequence[Sheet], how: Reading) -> dict[str, bool | None]:
-    """Return the label's column and the features', with False for those that are to be text."""
-    first = sheets[0]
-    for name, given in first.ignored.items():
-        if name not in first.columns:
-            mend = suggest(given, first.titles.values())
-            raise ConfigError(f"{first.path} has no column {given!r:.40} to ignore. {mend:.300}")
-    for sheet in sheets[1:]:
-        if odd := (sheet.columns.keys() ^ first.columns.keys()) - first.ignored.keys():
-            raise ConfigError(
-                f"Only one of {first.path} and {sheet.path} has the column {min(odd)!r:.40}. "
-                "Give every file the same columns, or ignore it."
-            )
-    if not (features := [n for n in first.columns if n not in {first.label, *first.ignored}]):
-        raise ConfigError(f"{first.path} has no column to learn from, beside the label.")
-    kinds: dict[str, bool | None] = dict.fromkeys([first.label, *features])
-    for given in how.categorical:
-        width = len(first.columns)
-        name = folded(given) if how.header else position(first.path, "categorical", given, width)
-        if name not in kinds:
-            mend = suggest(given, (first.titles[name] for name in kinds))
-            raise ConfigError(f"categorical: {first.path} has no column {given!r:.40}. {mend:.300}")
-        kinds[name] = False
-    return kinds
-
-
-def _in_schema(
-    sheets: Sequence[Sheet], schema: Schema, warnings: list[str]
-) -> dict[str, bool | None]:
-    """Return the label's column and the features', and whether each is numeric."""
-    kinds: dict[str, bool | None] = {sheets[0].label: schema.numeric_labels}
-    kinds |= {folded(column.name): column.values is None for column in schema.columns}
-    for sheet in sheets:
-        extra = [t for n, t in sheet.titles.items() if n not in kinds and n not in sheet.ignored]
-        for column in schema.columns:
-            if folded(column.name) not in sheet.columns:
-                raise ConfigError(
-                    f"{sheet.path} lacks the schema's column {column.name!r:.40}. Rename a column "
-                    "to that, or add an empty one."
-                )
-        if extra and not schema.header:
-            raise ConfigError(
-                f"{sheet.path} has more columns than the schema, and no header to tell them by. "
-                "Give it the schema's columns, in their order."
-            )
-        if extra:
-            titles = _listed(f"{title!r:.40}" for title in extra)
-            warnings.append(f"These columns of {sheet.path} are not in the schema: {titles}.")
-    return kinds
-
-
-def _labelled(
-    source: Path,
-    sheets: Sequence[Sheet],
-    kinds: Mapping[str, bool | None],
-    how: Reading,
-    schema: Schema | None,
-    warnings: list[str],
-) -> tuple[list[Column], set[str]]:
-    """Return the columns without the rows that teach nothing, and the files' words for a gap."""
-    columns = [Column(name, sheets, numeric) for name, numeric in kinds.items()]
-    useless = columns[0].cells == ""
-    if len(columns) > 2:  # as a footnote in the label's column is
-        useless |= np.all([column.cells == "" for column in columns[1:]], axis=0)
-    # These rows go first, since a row of totals or a note would spoil a column of numbers.
-    columns = _without(columns, useless, how)
-    markers = set(ABSENT) if schema else {word for column in columns for word in column.markers}
-    classes = {name.lower() for name in schema.classes} if schema else set()
-    columns = _without(columns, columns[0].gaps(markers - classes), how)
-    if dropped := len(useless) - len(columns[0].cells):
-        warnings.append(
-            f"Rows of {source} with no label, or with nothing else, are left out: {dropped:,}."
+def _by_site(source: Path, rows: Samples, site: Column, markers: set[str]) -> dict[str, Samples]:
+    """Divide the training file into the parts that a file for each of its sites would give."""
+    if (gaps := site.gaps(markers)).any():
+        raise site.error(gaps, "names no node. Fill it, or remove the row")
+    codes, names = numbered(site.cells)
+    if len(names) > len(rows) // 2:
+        raise ConfigError(
+            f"partition: column {site.title!r:.40} of {source} has {len(names):,} values in "
+            f"{len(rows):,} rows, too many to give each a node. Choose another column."
         )
-    if not (schema or columns[0].readings):
-        for word in np.unique(columns[0].cells).tolist():
-            if word.lower() in ABSENT and word.lower() not in ("none", "-"):
-                warnings.append(
-                    f"The label {word!r} in {source} is taken for a class. If it means that the "
-                    "label is missing, empty those cells."
-                )
-    return columns, markers
-
-
-def _without(columns: list[Column], dropped: Mask, how: Reading) -> list[Column]:
-    if not dropped.any():
-        return columns
-    target = columns[0]
-    if how.missing == REFUSE:
-        has_label = target.cells[dropped.argmax()].lower() not in ABSENT
-        raise columns[has_label].error(dropped, _STRICT)
-    masks = np.split(dropped, np.cumsum([len(sheet.lines) for sheet in target.sheets])[:-1])
-    sheets = [sheet.only(~mask) for sheet, mask in zip(target.sheets, masks, strict=True)]
-    for sheet in sheets:
-        if not len(sheet.lines):
-            raise ConfigError(f"{sheet.path} has no row with both a label and something else.")
-    return [Column(column.name, sheets, column.numeric) for column in columns]
+    places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return {
+        SITE + name: Samples(rows.inputs[at], rows.labels[at], 1)
+        for name, at in sorted(
+            zip(names, places, strict=True), key=lambda p: in_natural_order(p[0])
+        )
+    }
 
 
 def _values(column: Column, markers: Collection[str]) -> list[str]:
@@ -214,8 +146,3 @@ def _codes(
         remark = f"is not in the schema. Such cells count as missing: {unknown.sum():,}"
         warnings.append(str(column.error(unknown, remark)))
     return codes
-
-
-def _listed(items: Iterable[str], most: int = 8) -> str:
-    items = list(items)
-    return ", ".join(items[:most]) + f", and {len(items) - most} more" * (len(items) > most)

@@ -9,10 +9,10 @@ from bridge_flower.tasks.models.mlp import Mlp
 
 
 # These models' modules are imported when they are made: one needs numba, and the other torch.
-def _linear(shape: ImageShape, classes: int, hinge: bool) -> Model:
+def _linear(shape: ImageShape, classes: int, row_limit: float, hinge: bool) -> Model:
     from bridge_flower.tasks.models.linear import Linear
 
-    return Linear(math.prod(shape), classes, hinge)
+    return Linear(math.prod(shape), classes, hinge, row_limit)
 
 
 def _cnn(shape: ImageShape, classes: int) -> Model:
@@ -22,9 +22,10 @@ def _cnn(shape: ImageShape, classes: int) -> Model:
     return Cnn(shape, classes)
 
 
-MODELS: dict[str, Callable[[ImageShape, int], Model]] = {
-    "linear": lambda shape, classes: _linear(shape, classes, hinge=True),
-    "softmax": lambda shape, classes: _linear(shape, classes, hinge=False),
-    "mlp": lambda shape, classes: Mlp(math.prod(shape), classes),
-    "cnn": _cnn,
+MODELS: dict[str, Callable[..., Model]] = {
+    "linear": lambda shape, classes, limit=math.inf: _linear(shape, classes, limit, hinge=True),
+    "softmax": lambda shape, classes, limit=math.inf: _linear(shape, classes, limit, hinge=False),
+    "mlp": lambda shape, classes, limit=math.inf: Mlp(math.prod(shape), classes),
+    "cnn": lambda shape, classes, limit=math.inf: _cnn(shape, classes),
 }
+"""Each takes the shape of a sample, the number of classes, and the data's `row_limit`."""

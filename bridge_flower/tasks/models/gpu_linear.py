@@ -1,5 +1,6 @@
 """The gradients of the linear models, for vectors that are torch tensors."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,19 +9,27 @@ from torch import Tensor
 
 from bridge_flower.common import Indices
 from bridge_flower.gpu import upload
-from bridge_flower.tasks.data.samples import Samples
+from bridge_flower.tasks.data.samples import Samples, row_weights
 
 Slopes = Callable[[Tensor, Tensor], Tensor]
 """From the scores and labels to the derivative of each sample's loss by each of its scores."""
 
 
 def add_gradient(
-    slopes_of: Slopes, outputs: int, w: Any, samples: Samples, rows: Indices, total: Any
+    slopes_of: Slopes,
+    outputs: int,
+    row_limit: float,
+    w: Any,
+    samples: Samples,
+    rows: Indices,
+    total: Any,
 ) -> None:
     weights, biases = w[:-outputs].reshape(outputs, -1), w[-outputs:]
     for inputs, labels in samples.batches(rows):
         x = upload(inputs.reshape(len(inputs), -1), w.device).to(w.dtype)
         slopes = slopes_of(weights @ x.T + biases[:, None], upload(labels, w.device)) / len(rows)
+        if row_limit < math.inf:
+            slopes *= upload(row_weights(inputs, row_limit), w.device).to(w.dtype)
         total[:-outputs] += (slopes @ x).ravel()
         total[-outputs:] += slopes.sum(dim=1)
 

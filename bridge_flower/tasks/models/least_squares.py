@@ -1,12 +1,13 @@
 """The linear model of a regression."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.gpu import is_tensor
-from bridge_flower.tasks.data.samples import Labels, Samples
+from bridge_flower.tasks.data.samples import Labels, Samples, row_weights
 from bridge_flower.tasks.models.base import Draw, affine, squared_error
 
 
@@ -16,6 +17,7 @@ class LeastSquares:
 
     features: int
     outputs: int
+    row_limit: float = math.inf
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -30,10 +32,13 @@ class LeastSquares:
         if is_tensor(w):
             from bridge_flower.tasks.models import gpu_linear
 
-            gpu_linear.add_gradient(gpu_linear.squared_error, self.outputs, w, samples, rows, total)
+            gpu_linear.add_gradient(
+                gpu_linear.squared_error, self.outputs, self.row_limit, w, samples, rows, total
+            )
             return
         for x, y in samples.batches(rows):
             slopes = 2 * (self.scores(w[None], x)[0] - y.T) / len(rows)
+            slopes *= row_weights(x, self.row_limit)
             total[: -self.outputs] += (slopes @ x.reshape(len(x), -1)).ravel()
             total[-self.outputs :] += slopes.sum(axis=1)
 

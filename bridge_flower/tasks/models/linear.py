@@ -1,5 +1,6 @@
 """One linear score for each class, under the squared hinge or the softmax loss."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from bridge_flower.common import Indices, Vector
 from bridge_flower.compiling import compiled_sum
 from bridge_flower.gpu import is_tensor
-from bridge_flower.tasks.data.samples import Labels, Samples
+from bridge_flower.tasks.data.samples import Labels, Samples, row_weights
 from bridge_flower.tasks.models.base import (
     CompiledModel,
     Draw,
@@ -28,6 +29,7 @@ class Linear(CompiledModel):
     features: int
     classes: int
     hinge: bool
+    row_limit: float = math.inf
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -43,7 +45,7 @@ class Linear(CompiledModel):
             from bridge_flower.tasks.models import gpu_linear
 
             slopes = gpu_linear.squared_hinge if self.hinge else gpu_linear.cross_entropy
-            gpu_linear.add_gradient(slopes, self.classes, w, samples, rows, total)
+            gpu_linear.add_gradient(slopes, self.classes, self.row_limit, w, samples, rows, total)
         else:
             self.gradient_call(w, samples, rows, total)()
 
@@ -53,9 +55,8 @@ class Linear(CompiledModel):
         if not w.size == total.size == (self.features + 1) * self.classes:
             raise ValueError(f"a vector of {w.size} parameters does not fit {self}")
         images = samples.inputs.reshape(len(samples), self.features)
-        return partial(
-            _add_gradient, w, images, samples.white, samples.labels, rows, self.hinge, total
-        )
+        batch = images, samples.white, samples.labels, rows
+        return partial(_add_gradient, w, *batch, self.hinge, self.row_limit, total)
 
     def sweep(
         self, w: Vector, y: Vector, rate: float, decay: float, samples: Samples, rows: Indices
@@ -63,7 +64,8 @@ class Linear(CompiledModel):
         x = samples.inputs[rows].reshape(len(rows), -1) * np.float32(1 / samples.white)
         columns = np.vstack([x.T, np.ones((1, len(rows)), x.dtype)]).copy()
         [scores], swept = self.scores(w[None], x), y - rate * decay * w
-        _sweep(w, columns, scores.copy(), samples.labels[rows], self.hinge, rate, swept)
+        weights = row_weights(x, self.row_limit)
+        _sweep(w, columns, scores.copy(), samples.labels[rows], weights, self.hinge, rate, swept)
         return swept
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
@@ -82,6 +84,7 @@ def _add_gradient(
     labels: Labels,
     rows: Indices,
     hinge: bool,
+    row_limit: float,
     total: Vector,
 ) -> None:
     features = images.shape[1]
@@ -92,6 +95,12 @@ def _add_gradient(
     for row in rows:
         for k in range(features):
             x[k] = np.float32(images[row, k]) * np.float32(1 / white)
+        weight = 1.0
+        if row_limit < np.inf:
+            length = 1.0
+            for k in range(features):
+                length += np.float64(x[k]) ** 2
+            weight = min(1.0, row_limit / length)
         for c in range(classes):
             score = biases[c]
             for k in range(features):
@@ -107,7 +116,7 @@ def _add_gradient(
             else:
                 slope = scores[c] - (c == labels[row])
             if slope != 0:
-                share = np.float32(slope / len(rows))
+                share = np.float32(weight * slope / len(rows))
                 bias_total[c] += share
                 for k in range(features):
                     weight_total[c, k] += share * x[k]
@@ -119,6 +128,7 @@ def _sweep(
     columns: Vector,
     scores: Vector,
     labels: Labels,
+    weights: Vector,
     hinge: bool,
     rate: float,
     out: Vector,
@@ -144,7 +154,7 @@ def _sweep(
                 for other in range(classes):
                     odds += np.exp(scores[other, row] - scores[c, row])
                 slope = 1 / odds - (c == labels[row])
-            total += slope * columns[k, row]
+            total += weights[row] * slope * columns[k, row]
         out[at] -= rate * total / samples
         for row in range(samples):
             scores[c, row] += (out[at] - w[at]) * columns[k, row]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bridge_flower.common import Indices
 from bridge_flower.tasks.data.curvature import Curvature, pooled_curvature, worst_curvature
-from bridge_flower.tasks.data.samples import Samples
+from bridge_flower.tasks.data.samples import Dataset
 
 LEARNING_RATES = {
     "digits": {"linear": 0.05, "softmax": 0.5, "mlp": 0.5, "cnn": 0.4},
@@ -30,21 +30,21 @@ def tuned_rate(dataset: str, model: str, nodes: int) -> float:
     return LEARNING_RATES[dataset][model] * math.sqrt(min(1, share / _TUNED_BATCH))
 
 
-def rate_for(model: str, samples: Samples, batch: int) -> float:
+def rate_for(model: str, data: Dataset, batch: int) -> float:
     """Return the rate that suits a typical batch of a linear model."""
     if model not in _OVER_CURVATURE:
         return NETWORK_RATE
-    return _OVER_CURVATURE[model] / pooled_curvature(samples, batch)
+    return _OVER_CURVATURE[model] / pooled_curvature(data.train, batch, data.row_limit)
 
 
-def stable_rate(model: str, samples: Samples, shards: Sequence[Indices], batch: int) -> float:
+def stable_rate(model: str, data: Dataset, shards: Sequence[Indices], batch: int) -> float:
     """Return the largest rate at which no node diverges.
 
     Only the squared losses can: the gradient of the softmax loss is bounded.
     """
     if model != "linear":
         return math.inf
-    whole, single = worst_curvature(samples, shards)
+    whole, single = worst_curvature(data.train, shards, data.row_limit)
     sampled = 0 < batch < max(map(len, shards))
     return _STABLE / max(whole, single / batch if sampled else 0)
 

@@ -33,6 +33,8 @@ def find_header(path: Path, top: Sequence[Line], how: Reading) -> Header:
     width = max(2, statistics.median_low(len(line.cells) for line in top[len(top) // 2 :]))
     candidates = [line for line in top if len(line.cells) >= width]
     for line in [*candidates, *(line for line in top if len(line.cells) > 1)]:
+        if candidates and _is_row_under(candidates[0], line, top):
+            continue
         if label := label_in(path, line.cells, how.label):
             doubtful = how.header is not True and _is_like_data(line, label, top)
             return _despite_doubt(path, line, label) if doubtful else Header(line, label)
@@ -85,6 +87,26 @@ def _like_data(path: Path, line: Line) -> ConfigError:
         f"{path}, line {line.number}: {','.join(line.cells)!r:.60} looks like data, not like a "
         f"header. {_NO_HEADER}. If this line is its header, set header=true."
     )
+
+
+def _is_row_under(first: Line, line: Line, top: Sequence[Line]) -> bool:
+    """Say whether a line is a row under the header `first`, whatever names its cells resemble."""
+    if line.number <= first.number or _is_like_data(first, "", top):
+        return False
+    others = [cells for number, cells in top if number > first.number]
+    others = [cells for cells in others if cells != line.cells] or others
+    numbers, recurring, names_numbers = 0, 0, False
+    for place, cell in enumerate(line.cells):
+        column = [row[place] for row in others if place < len(row) and row[place]]
+        if _is_number(cell):
+            numbers += 1
+        elif cell in column:
+            recurring += 1
+        elif cell.lower() not in ABSENT:
+            names_numbers |= 2 * sum(map(_is_number, column)) > len(column)
+    if names_numbers:  # it is the header, or a row with a slip in it
+        return recurring > 0 and 2 * (numbers + recurring) > len(line.cells)
+    return numbers + recurring > 0
 
 
 def _is_like_data(line: Line, label: str, top: Sequence[Line]) -> bool:

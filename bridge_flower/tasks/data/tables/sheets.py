@@ -1,6 +1,7 @@
 """The cells of a table's file, under their header, with the line that each came from."""
 
 import itertools
+import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask, suggest
-from bridge_flower.tables import Line, read_table
+from bridge_flower.tables import Line, NotTextError, read_table
 from bridge_flower.tasks.data.reading import Reading
 from bridge_flower.tasks.data.tables.header import Header, find_header, folded, label_in, position
 
 MAX_BYTES = 256 * 2**20
-PARQUET = (".parquet", ".pq")
+PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
+OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 
 _TOP_LINES, _LINES_AT_ONCE = 50, 2000
 _TEXT = np.dtypes.StringDType()
@@ -37,7 +39,7 @@ class Sheet:
     """The columns that the file itself declares to be real numbers."""
 
     def where(self, row: int) -> str:
-        unit = "row" if self.path.suffix.lower() in PARQUET else "line"
+        unit = "row" if self.path.suffix.lower() in PARQUET + WORKBOOKS else "line"
         return f"{self.path}, {unit} {self.lines[row]}"
 
     def only(self, kept: Mask) -> Self:
@@ -48,7 +50,21 @@ class Sheet:
 def read_sheet(path: Path, how: Reading) -> Sheet:
     if path.suffix.lower() in PARQUET:
         return _read_parquet(path, how)
-    lines = read_table(path, MAX_BYTES, trim=False)
+    if path.suffix.lower() in WORKBOOKS:
+        return _read_workbook(path, how)
+    try:
+        return _read_lines(path, read_table(path, MAX_BYTES, trim=False), how)
+    except NotTextError:
+        if path.suffix.lower() in OTHER_WORKBOOKS:
+            raise ConfigError(f"{path} is a workbook. Save it as .xlsx, or as CSV.") from None
+        if zipfile.is_zipfile(path):
+            raise ConfigError(
+                f"{path} is a workbook or an archive. Name it .xlsx, or unpack it."
+            ) from None
+        raise
+
+
+def _read_lines(path: Path, lines: Iterator[Line], how: Reading) -> Sheet:
     if not (top := list(itertools.islice(lines, _TOP_LINES))):
         raise ConfigError(f"{path} is empty.")
     if how.header:
@@ -67,6 +83,33 @@ def read_sheet(path: Path, how: Reading) -> Sheet:
     if not blocks:
         raise ConfigError(f"{path} has no rows under its header, on line {header.line.number}.")
     return _sheet(path, header, np.concatenate(blocks), np.array(numbers), ignored)
+
+
+def _read_workbook(path: Path, how: Reading) -> Sheet:
+    """Read the one sheet that has the label. Others may hold notes, or a key to the columns."""
+    from bridge_flower.tasks.data.tables.workbook import read_workbook  # it loads openpyxl
+
+    if not (tabs := read_workbook(path)):
+        raise ConfigError(f"{path} is empty.")
+    labelled = [name for name, tab in tabs.items() if _has_label(path, tab.lines, how)]
+    if len(labelled) > 1:
+        raise ConfigError(
+            f"{path} has a table on each of the sheets {labelled!s:.200}. Hide or remove all but "
+            "one, or save each as a file in one folder."
+        )
+    tab = tabs[labelled[0]] if labelled else max(tabs.values(), key=lambda tab: len(tab.lines))
+    sheet = _read_lines(path, tab.padded(), how)
+    typed = [name for name, cells in sheet.columns.items() if not tab.reals.isdisjoint(cells)]
+    return replace(sheet, typed=typed)
+
+
+def _has_label(path: Path, lines: Sequence[Line], how: Reading) -> bool:
+    try:
+        return not how.header or bool(
+            find_header(path, list(map(_trimmed, lines[:_TOP_LINES])), how)
+        )
+    except ConfigError:
+        return False
 
 
 def _read_parquet(path: Path, how: Reading) -> Sheet:
