@@ -14,6 +14,7 @@ from typing import Any
 from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.values import app_config_in
 from bridge_flower.tasks.app.project import Project
+from bridge_flower.tasks.data.reading import BY_COLUMN
 
 _OURS = Path(__file__).parents[2]
 
@@ -24,6 +25,8 @@ def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     for keys in key_sets:
         for key in ("algorithm", "attack", "task", "partition"):
             value = keys.get(key, "")
+            if key == "partition" and value.strip().lower().startswith(BY_COLUMN):
+                continue
             names = re.split("[,+]", value) if key in ("algorithm", "attack") else [value]
             found |= {name: key for name in names if ":" in name}
     return found
