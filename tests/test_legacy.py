@@ -157,7 +157,7 @@ def test_a_wrapped_strategy_runs_as_if_every_client_had_sent_the_screened_model(
 
 
 @pytest.mark.usefixtures("server")
-def test_a_wrapped_strategy_of_ones_own_gets_safe_losses_and_names_its_suspects():
+def test_a_wrapped_strategy_of_ones_own_gets_the_true_losses_and_names_its_suspects():
     class Own(FedAvgM):
         def aggregate_evaluate(self, server_round, results, failures):
             return max(res.loss for _, res in results), {}
@@ -168,7 +168,7 @@ def test_a_wrapped_strategy_of_ones_own_gets_safe_losses_and_names_its_suspects(
 
     strategy = Screened(Own(**first_model()), TrimmedMean(1), detect="rank")
     losses = [(result(n)[0], EvaluateRes(OK, 10.0**n, 1, {})) for n in (0, 1, 30)]
-    assert strategy.aggregate_evaluate(1, losses, []) == (10, {})
+    assert strategy.aggregate_evaluate(1, losses, []) == (1e30, {})
     strategy.aggregate_fit(1, [*map(result, range(4)), result(4, BAD_REPLIES["huge"])], [])
     assert strategy.suspects[0]["node"] == "4"
 

@@ -42,7 +42,7 @@ def test_central_noise_is_refused_inside_and_outside_before_anyone_trains(name):
         Screened(Holder(private(newer, name, newer.FedAvg())), Median())
     grid = LocalGrid([IDLE] * 5)
     for screened in Screened(newer.FedAdam(), Median()), ScreenedFedAvg(rule=Median()):
-        with pytest.raises(ConfigError, match="LocalDpMod"):
+        with pytest.raises(ConfigError, match="Opacus"):
             private(newer, name, screened).start(grid, record({"w": np.zeros(3)}), 1)
     assert not grid.sent
 

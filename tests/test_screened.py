@@ -178,9 +178,10 @@ def test_a_strategy_gets_safe_metrics_and_every_record_screened():
 
     assert [set(content) for content in seen["train"]] == [{"arrays", "variates", "metrics"}] * 5
     assert {float(content["variates"]["c"].numpy()) for content in seen["train"]} == {3}
-    for reports in [content["metrics"] for content in seen["train"]], seen["evaluate"]:
-        assert sorted(report["loss"] for report in reports) == [0.2, 0.2, 0.3, 0.4, 0.4]
-        assert {report["num-examples"] for report in reports} == {5}
+    reports = [content["metrics"] for content in seen["train"]]
+    assert sorted(report["loss"] for report in reports) == [0.1, 0.2, 0.3, 0.4, 0.4]
+    assert {report["num-examples"] for report in [*reports, *seen["evaluate"]]} == {5}
+    assert sorted(report["loss"] for report in seen["evaluate"]) == [0.1, 0.2, 0.3, 0.4, 1e30]
 
 
 def plain_state(value):

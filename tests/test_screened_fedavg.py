@@ -219,7 +219,7 @@ def test_a_users_function_gets_the_config_records_too():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(ConfigError, match="such as TrimmedMean"):
+    with pytest.raises(ConfigError, match="such as Robust"):
         ScreenedFedAvg(rule=TrimmedMean)
     with pytest.raises(ConfigError, match="'running', which matches no key"):
         one_round(ScreenedFedAvg(rule=Median(), keep_local=["running"]))

@@ -1,11 +1,13 @@
 """Replies in another dtype than the model that was sent, as scikit-learn's often are."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from flwr.app import Array
 
+from bridge_flower.flower.grid import logger
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError
 
@@ -36,7 +38,8 @@ def in_form_of(screened: Parts, stepped: Any) -> Any:
     """Undo what a strategy's own step does to a screened model's dtypes and buffers.
 
     `FedAdam` returns float64 for everything, and NaN for the infinities of an attention mask. A
-    result with other keys or shapes is the strategy's own affair, and is returned as it is.
+    result with other keys or shapes is the strategy's own affair, and is returned as it is. One
+    that is not finite gives None.
     """
     try:
         found = Parts.of(stepped)
@@ -50,4 +53,9 @@ def in_form_of(screened: Parts, stepped: Any) -> Any:
     for key in buffers.keys() - screened.exempt:
         if found.specs[key] == screened.specs[key]:
             buffers[key] = found.arrays[key]
-    return screened.rebuild(layers, buffers, {})
+    with np.errstate(over="ignore"):
+        model = screened.rebuild(layers, buffers, {})
+    for key in replace(Parts.of(model), exempt=screened.exempt).not_finite():
+        logger.warning("Kept the last model: the strategy's step put NaN or infinity in %r.", key)
+        return None
+    return model

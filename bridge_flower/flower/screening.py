@@ -14,39 +14,30 @@ from bridge_flower.flower import tally
 from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.grid import error_text, log_dropped, logger
 from bridge_flower.flower.reply_order import in_content_order
-from bridge_flower.rules import Median, Rule
+from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who, aggregate, commonest, validated
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.rules.ties import common_ties
+from bridge_flower.rules.tolerance import any_minority
 
 
 def checked_rule(rule: object) -> Rule:
     if not isinstance(rule, Rule):
-        raise ConfigError(f"rule must be a rule such as TrimmedMean(b=2); got {rule!r:.60}.")
+        raise ConfigError(f"rule must be a rule such as Robust(b=2); got {rule!r:.60}.")
     return rule
-
-
-def tolerated(rule: Rule, count: int) -> int:
-    """Return how many of `count` senders may be Byzantine: for a median with no `b`, a minority."""
-    minority = max(0, (count - 1) // 2)
-    return minority if _any_minority(rule) else min(rule.b, minority)
 
 
 def least_sample(rule: Rule) -> int:
     """Return the fewest nodes worth asking."""
-    return max(rule.min_vectors, 2 * rule.b + 1, 3 * _any_minority(rule))
+    return max(rule.min_vectors, 2 * rule.b + 1, 3 * any_minority(rule))
 
 
 def quorum(rule: Rule, asked: int, dropped: int = 0) -> int:
     """Return how many usable replies it takes for the Byzantine nodes to be a minority of them."""
-    if _any_minority(rule):
+    if any_minority(rule):
         return asked // 2 + 1
     return 2 * (rule.b - _known_faults(rule, dropped)) + 1
-
-
-def _any_minority(rule: Rule) -> bool:
-    return isinstance(rule, Median) and not rule.b
 
 
 def _known_faults(rule: Rule, dropped: int) -> int:
@@ -57,9 +48,13 @@ def _known_faults(rule: Rule, dropped: int) -> int:
 def form_of(sent: Any) -> Parts | None:
     """Return the form that replies must have: that of the model sent, unless it is empty."""
     try:
+        if isinstance(sent, MalformedError):
+            raise sent
         form = Parts.of(sent) if sent else None
     except MalformedError as error:
-        raise ConfigError(f"The model cannot be screened: {error}. Send real numbers.") from None
+        raise ConfigError(
+            f"The model cannot be screened: {error}. Send NumPy arrays of real numbers."
+        ) from None
     # Infinities that the model starts with, as an attention mask has, are no fault of a reply.
     return form and replace(form, exempt=frozenset(form.not_finite()))
 
@@ -87,6 +82,8 @@ def well_formed(
         try:
             if isinstance(model, MalformedError):
                 raise model
+            if form is None and model:
+                Parts.of(model)  # which says what is wrong with it
             if form is None or not model:
                 raise MalformedError("it holds no usable model")
             good[sender] = _admit(form, model, unchecked)

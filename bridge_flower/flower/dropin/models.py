@@ -18,7 +18,9 @@ def model_key(content: RecordDict, usual: str) -> str | None:
 def model_in(content: RecordDict, usual: str) -> ArrayRecord | MalformedError:
     key = model_key(content, usual)
     if key is None:
-        return MalformedError(f"it holds {len(content.array_records)} ArrayRecords, not one")
+        return MalformedError(
+            f"it holds {len(content.array_records)} ArrayRecords, and none is named {usual!r}"
+        )
     return content.array_records[key]
 
 

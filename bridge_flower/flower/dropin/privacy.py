@@ -3,19 +3,10 @@
 import inspect
 from collections.abc import Iterator
 
-from flwr.server import strategy as legacy
 from flwr.server.workflow import SecAggPlusWorkflow
-from flwr.serverapp import strategy as current
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.app.nesting import nested
-
-_CENTRAL_DP = tuple(
-    kind
-    for module in (current, legacy)
-    for name, kind in vars(module).items()
-    if name.startswith(("DifferentialPrivacy", "DPFedAvg"))
-)
+from bridge_flower.tasks.app.privacy import ADVICE, refuse_central_noise, within_reach
 
 
 def check_privacy(strategy: object) -> None:
@@ -23,20 +14,13 @@ def check_privacy(strategy: object) -> None:
 
     Call it whenever the strategy configures a round, which is before any node has trained.
     """
-    for other in [*nested(strategy), *_callers()]:
-        name = type(other).__name__
-        # Without noise such a wrapper only clips, and promises no privacy.
-        if isinstance(other, _CENTRAL_DP) and getattr(other, "noise_multiplier", None) != 0:
-            raise ConfigError(
-                f"{name} sizes its noise for a mean. That is too little for a screened model, and "
-                "it adds none to the nodes' own models. Remove it, and add the noise at each "
-                "client with Flower's LocalDpMod."
-            )
+    around = [*within_reach(strategy), *_callers()]
+    refuse_central_noise(around)
+    for other in around:
         if isinstance(other, SecAggPlusWorkflow):
             raise ConfigError(
-                f"{name} shows the server only the sum of the models, so nothing could be "
-                "screened. Remove either it or the screening. For privacy with screening, add "
-                "noise at each client with Flower's LocalDpMod."
+                f"{type(other).__name__} shows the server only the sum of the models, so nothing "
+                f"could be screened. Remove either it or the screening. {ADVICE}"
             )
 
 

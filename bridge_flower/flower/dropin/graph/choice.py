@@ -13,8 +13,9 @@ from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.dropin.graph.rule_text import describe_name, describe_rule
-from bridge_flower.flower.screening import checked_rule, tolerated
+from bridge_flower.flower.screening import checked_rule
 from bridge_flower.rules import Median, Rule
+from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.runtime.config.conflicts import refuse_conflicts
 from bridge_flower.runtime.config.keys import Config, make_config
 from bridge_flower.runtime.config.values import options_in
@@ -78,7 +79,7 @@ def choose(rule: Any, algorithm: Any, b: Any, options: Any) -> Choice:
     """Check the arguments of `Bridge`."""
     if (rule is None) == (algorithm is None):
         raise ConfigError(
-            'Give either a rule, such as TrimmedMean(b=2), or an algorithm, as algorithm="robust".'
+            'Give either an algorithm, such as algorithm="robust", or a rule, such as Robust(b=2).'
         )
     if options is not None and not isinstance(algorithm, str):
         raise ConfigError("options is for an algorithm that is given by name. Leave it out.")

@@ -19,7 +19,7 @@ class Screened(Wrapper, LegacyScreen):
 
     Args:
         strategy: The strategy, such as `FedAdam(...)` or your own.
-        rule: The aggregation rule, such as `TrimmedMean(b=2)`.
+        rule: The aggregation rule, such as `Robust(b=2)`.
         max_share: As for `bridge_flower.Screened`.
         detect: As for `bridge_flower.Screened`.
         detect_window: As for `bridge_flower.Screened`.
@@ -63,7 +63,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
     It treats replies and metrics as `bridge_flower.ScreenedFedAvg` does.
 
     Args:
-        rule: The aggregation rule, such as `TrimmedMean(b=2)`.
+        rule: The aggregation rule, such as `Robust(b=2)`.
         max_share: As for `bridge_flower.Screened`.
         detect: As for `bridge_flower.Screened`.
         detect_window: As for `bridge_flower.Screened`.

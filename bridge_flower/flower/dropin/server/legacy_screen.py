@@ -1,12 +1,13 @@
 """Screening in front of a strategy of Flower's older API."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 from flwr.common import (
+    Code,
     EvaluateIns,
     EvaluateRes,
     FitIns,
@@ -14,6 +15,7 @@ from flwr.common import (
     GetParametersIns,
     Parameters,
     Scalar,
+    Status,
     ndarrays_to_parameters,
 )
 from flwr.server import ClientManager
@@ -23,7 +25,7 @@ from numpy.typing import NDArray
 
 from bridge_flower.flower import tally
 from bridge_flower.flower.casting import in_form_of
-from bridge_flower.flower.client_metrics import clipped_reports, common_weight, enough, medians
+from bridge_flower.flower.client_metrics import enough
 from bridge_flower.flower.dropin.privacy import check_privacy
 from bridge_flower.flower.dropin.server.screen import Screen, inherited
 from bridge_flower.flower.grid import log_dropped, logger, printable
@@ -31,14 +33,22 @@ from bridge_flower.flower.screening import (
     check_any_usable,
     form_of,
     quorum,
-    tolerated,
     well_formed,
 )
 from bridge_flower.rules.containers import Parts
 from bridge_flower.rules.npy import MalformedError, view_npy
+from bridge_flower.rules.tolerance import tolerated
+from bridge_flower.tasks.app.reports.records import Report
+from bridge_flower.tasks.app.reports.round import Reports
+from bridge_flower.tasks.app.reports.training import LOSS, SAMPLES, metrics_in, safe_metrics
 
 Res = TypeVar("Res", FitRes, EvaluateRes)
+Pairs = list[tuple[int, dict[str, Scalar]]]
+"""Each client's `num_examples` and `metrics`."""
 
+_OK = Status(Code.OK, "")
+"""A status has a text of the client's, which the strategy could read."""
+_FIT, _EVALUATE = "fit_metrics_aggregation_fn", "evaluate_metrics_aggregation_fn"
 _ROUNDS_WITHOUT_A_REPLY = 3
 """The older API never tells a strategy that the run is over, so it gives up in this round."""
 
@@ -103,17 +113,22 @@ class LegacyScreen(Screen, Strategy):
             return None, {}
         parameters = ndarrays_to_parameters(arrays)
         kept = [replies[name] for name in good]
+        sent, metrics_of = _pairs(kept), self._metrics(_FIT)
         if inherited(self._inner.aggregate_fit, FedAvg.aggregate_fit):
             # A mean of copies would only add rounding errors.
-            return parameters, self._metrics(kept, "fit_metrics_aggregation_fn")
-        safe = self._made_safe(kept)
-        for _, res in safe:
-            res.parameters = replace(parameters, tensors=list(parameters.tensors))
-        stepped, metrics = self._inner.aggregate_fit(server_round, safe, failures)
+            return parameters, metrics_of(sent)
+        safe, changed = safe_metrics(sent, self.rule)
+        self._warn_of_changes(changed)
+        copies = []
+        for (client, _), (count, report) in zip(kept, safe, strict=True):
+            own = replace(parameters, tensors=list(parameters.tensors))
+            copies.append((client, FitRes(_OK, own, count, report)))
+        with self._with_setting(_FIT, lambda _: metrics_of(sent)):
+            stepped, metrics = self._inner.aggregate_fit(server_round, copies, failures)
         if stepped and not isinstance(found := decoded(stepped), MalformedError):
             exempt = self._form.exempt if self._form else frozenset()
-            screened = replace(Parts.of(arrays), exempt=exempt)
-            stepped = ndarrays_to_parameters(in_form_of(screened, found))
+            model = in_form_of(replace(Parts.of(arrays), exempt=exempt), found)
+            stepped = None if model is None else ndarrays_to_parameters(model)
         return stepped, metrics
 
     def configure_evaluate(
@@ -134,39 +149,49 @@ class LegacyScreen(Screen, Strategy):
         refused = failures and not self._setting("accept_failures", True)
         if refused or not enough(len(kept), least):
             return None, {}
-        losses = [{"loss": res.loss} for _, res in kept]
+        sent = [{**res.metrics, SAMPLES: res.num_examples, LOSS: res.loss} for _, res in kept]
+        reports, metrics_of = Reports(sent, self.rule, SAMPLES), self._metrics(_EVALUATE)
         if inherited(self._inner.aggregate_evaluate, FedAvg.aggregate_evaluate):
-            metrics = self._metrics(kept, "evaluate_metrics_aggregation_fn")
-            return medians(losses).get("loss"), metrics
-        safe = self._made_safe(kept)
-        for (_, res), report in zip(safe, clipped_reports(losses, self.rule), strict=True):
-            res.loss = report.get("loss", np.nan)
-        loss, metrics = self._inner.aggregate_evaluate(server_round, safe, failures)
-        return loss, metrics
+            return reports.medians().get(LOSS), metrics_of(_pairs(kept))
+
+        def aggregate(given: list[Report]) -> Any:
+            copies = [
+                (client, EvaluateRes(res.status, report[LOSS], report[SAMPLES], metrics_in(report)))
+                for (client, res), report in zip(kept, given, strict=True)
+            ]
+            return self._inner.aggregate_evaluate(server_round, copies, failures)
+
+        with self._with_setting(_EVALUATE, metrics_of):
+            loss, metrics = reports.given_to(aggregate)
+        result = {**metrics, LOSS: loss}
+        reports.bound_means(result)
+        return result[LOSS], metrics_in(result)
 
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         return self._inner.evaluate(server_round, parameters)  # type: ignore[no-any-return]
 
-    def _made_safe(
-        self, results: Sequence[tuple[ClientProxy, Res]]
-    ) -> list[tuple[ClientProxy, Res]]:
-        weight = common_weight(res.num_examples for _, res in results)
-        reports = clipped_reports([res.metrics for _, res in results], self.rule)
-        return [
-            (client, replace(res, num_examples=weight, metrics=report))
-            for (client, res), report in zip(results, reports, strict=True)
-        ]
-
-    def _metrics(
-        self, results: Sequence[tuple[ClientProxy, Res]], function: str
-    ) -> dict[str, Scalar]:
+    def _metrics(self, function: str) -> Callable[[Pairs], dict[str, Scalar]]:
+        """Return what aggregates metrics in the place of one of the strategy's two functions."""
         aggregator = self._setting(function, None)
-        if aggregator is None:
-            return medians([res.metrics for _, res in results])
-        reports = [(res.num_examples, res.metrics) for _, res in self._made_safe(results)]
-        return aggregator(reports)  # type: ignore[no-any-return]
+
+        def aggregate(given: list[Report]) -> Any:
+            return aggregator([(report[SAMPLES], metrics_in(report)) for report in given])
+
+        def metrics_of(pairs: Pairs) -> dict[str, Scalar]:
+            reports = Reports([{**each, SAMPLES: n} for n, each in pairs], self.rule, SAMPLES)
+            if aggregator is None:
+                return reports.medians()
+            metrics: dict[str, Scalar] = reports.given_to(aggregate)
+            reports.bound_means(metrics)
+            return metrics
+
+        return metrics_of
+
+
+def _pairs(results: Sequence[tuple[ClientProxy, Res]]) -> Pairs:
+    return [(res.num_examples, res.metrics) for _, res in results]
 
 
 def decoded(parameters: Parameters) -> list[NDArray[Any]] | MalformedError:

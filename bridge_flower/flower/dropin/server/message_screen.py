@@ -2,21 +2,18 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
+from bridge_flower.common import ConfigError
 from bridge_flower.flower.casting import in_form_of
-from bridge_flower.flower.client_metrics import (
-    aggregate_metrics,
-    common_names,
-    enough,
-    safe_records,
-)
+from bridge_flower.flower.client_metrics import aggregate_metrics, enough
 from bridge_flower.flower.dropin.models import local_keys, model_in, model_key, without
 from bridge_flower.flower.dropin.privacy import check_privacy
 from bridge_flower.flower.dropin.server.screen import Screen, inherited
@@ -30,14 +27,24 @@ from bridge_flower.flower.screening import (
     quorum,
     screen_models,
 )
-from bridge_flower.flower.tally import counting_replies
+from bridge_flower.flower.tally import Tally, commonest_reason, counting_replies, none_usable
 from bridge_flower.rules.containers import Parts
+from bridge_flower.tasks.app.reports.columns import common_names
+from bridge_flower.tasks.app.reports.records import Report, content_of, report_of
+from bridge_flower.tasks.app.reports.round import Reports
+from bridge_flower.tasks.app.reports.training import safe_records
 
 _FLOWERS_MEAN = FedAvg().train_metrics_aggr_fn
+_TRAIN, _EVALUATE = "train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"
 
 
 class MessageScreen(Screen, Strategy):
     """Screens the replies, and then lets `_inner` aggregate copies of the screened model."""
+
+    _sent_as = ""
+    """The name under which the strategy last sent the model."""
+    _obstacle = ""
+    """Why a round whose replies were usable gave no model."""
 
     @property
     @abstractmethod
@@ -50,12 +57,12 @@ class MessageScreen(Screen, Strategy):
 
     def _forget(self) -> None:
         super()._forget()
-        self._first_local = ArrayRecord()
+        self._obstacle, self._first_local = "", ArrayRecord()
         self._local: dict[int, ArrayRecord] = {}
 
     @property
     def _model_key(self) -> str:
-        return str(self._setting("arrayrecord_key", "arrays"))
+        return self._sent_as or str(self._setting("arrayrecord_key", "arrays"))
 
     @property
     def _weight_key(self) -> str:
@@ -75,6 +82,8 @@ class MessageScreen(Screen, Strategy):
         wait_for_nodes(grid, self._setting("min_available_nodes", 1), least_sample(self.rule))
         result = start(VerifiedGrid(grid))
         if isinstance(result, Result):  # a user's own `start` may return anything
+            if self._obstacle and not result.arrays and not none_usable(self._tally):
+                raise ConfigError(f"Nothing was trained. {self._obstacle}")
             result.arrays = last_model(result, initial_arrays, self._tally)
             vars(result)["suspects"] = self.suspects
         else:
@@ -90,7 +99,10 @@ class MessageScreen(Screen, Strategy):
             keys = local_keys(self._keep_local, arrays)
             self._first_local = ArrayRecord({key: arrays[key] for key in keys})
         with self._sampling_enough("min_train_nodes", len(list(grid.get_node_ids()))):
-            return self._ask(self._inner.configure_train(server_round, arrays, config, grid))
+            messages = list(self._inner.configure_train(server_round, arrays, config, grid))
+        sent = messages[0].content.array_records if messages else {}
+        self._sent_as = next((name for name, record in sent.items() if record is arrays), "")
+        return self._ask(messages)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -109,11 +121,13 @@ class MessageScreen(Screen, Strategy):
                 own = {key: parts.source[key] for key in self._first_local}
                 self._local[sender.node_id] = ArrayRecord(own)
         if arrays is None:
+            if (asked := self._pending.count) < (least := least_sample(self.rule)):
+                self._obstacle = f"{self.rule!r} needs {least} nodes, and only {asked} were asked."
             return None, None
         kept, dropped = {sender: answers[sender] for sender in good}, len(contents) - len(good)
         if inherited(self._inner.aggregate_train, FedAvg.aggregate_train):
             # A mean of copies would only add rounding errors.
-            return arrays, self._metrics(list(kept.values()), "train_metrics_aggr_fn", dropped)
+            return arrays, self._metrics(_TRAIN, dropped)([r.content for r in kept.values()])
         return self._aggregate_copies(server_round, arrays, kept, dropped)
 
     def configure_evaluate(
@@ -128,14 +142,23 @@ class MessageScreen(Screen, Strategy):
         answers = self._answers(replies)
         contents = contents_of(answers)
         kept = [answers[sender] for sender in self._not_excluded(contents)]
-        excluded = len(contents) - len(kept)
+        asked, excluded = self._pending.count, len(contents) - len(kept)
+        metrics_of = self._metrics(_EVALUATE, excluded)
         if inherited(self._inner.aggregate_evaluate, FedAvg.aggregate_evaluate):
-            return self._metrics(kept, "evaluate_metrics_aggr_fn", excluded)
-        asked = self._pending.count
+            return metrics_of([reply.content for reply in kept])
         if asked and not enough(len(kept), quorum(self.rule, asked, excluded)):
             return None
-        safe = self._made_safe(kept, {})
-        return self._inner.aggregate_evaluate(server_round, safe)  # type: ignore[no-any-return]
+
+        def aggregate(given: list[Report]) -> MetricRecord | None:
+            copies = list(map(_holding, kept, map(content_of, given)))
+            return self._inner.aggregate_evaluate(server_round, copies)  # type: ignore[no-any-return]
+
+        sent = [report_of(reply.content) for reply in kept]
+        reports = Reports.of_records(sent, self.rule, self._weight_key)
+        with self._with_setting(_EVALUATE, lambda given, _: metrics_of(given) or MetricRecord()):
+            metrics = reports.given_to(aggregate)
+        reports.bound_means(metrics)
+        return metrics
 
     def _ask(self, messages: Iterable[Message]) -> list[Message]:
         """Note the messages, and put each node's own values of `keep_local` in them."""
@@ -157,40 +180,74 @@ class MessageScreen(Screen, Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Run the strategy's own aggregation, as if each good node had sent the screened model."""
         contents = {sender: reply.content for sender, reply in replies.items()}
-        names = common_names([content.array_records for content in contents.values()])
-        name = names[0] if len(names) == 1 else self._model_key
-        rule, records = self.rule._keyed([server_round]), {name: arrays}
-        for other in names:  # control variates, say, which can poison the model as well
-            if other != name:
-                found = {s: content.array_records.get(other) for s, content in contents.items()}
-                screened, _ = screen_models(
-                    rule, None, found, self._pending.count, excluded=dropped
-                )
-                if screened is None:
-                    return None, None
-                records[other] = screened
-        safe = self._made_safe(list(replies.values()), records)
-        stepped, metrics = self._inner.aggregate_train(server_round, safe)
-        exempt = self._form.exempt if self._form else frozenset()
-        return stepped and in_form_of(replace(Parts.of(arrays), exempt=exempt), stepped), metrics
-
-    def _made_safe(
-        self, replies: list[Message], records: Mapping[str, ArrayRecord]
-    ) -> list[Message]:
-        contents = safe_records([reply.content for reply in replies], self.rule, self._weight_key)
-        safe = [copy.copy(reply) for reply in replies]
-        for reply, content in zip(safe, contents, strict=True):
+        if not (records := self._screen_records(server_round, arrays, contents, dropped)):
+            return None, None
+        sent = list(contents.values())
+        others, changed = safe_records(sent, self.rule, self._weight_key)
+        rare = {name for content in sent for name in content.array_records}.difference(records)
+        self._warn_of_changes([*changed, *sorted(rare)])
+        copies, order = [], common_names(sent)
+        for reply, other in zip(replies.values(), others, strict=True):
             # Each gets records of its own, since some strategies empty them as they read.
-            own = {name: without(record) for name, record in records.items()}
-            reply.content = RecordDict({**content, **own})
-        return safe
+            own = {**other, **{name: without(record) for name, record in records.items()}}
+            copies.append(_holding(reply, RecordDict({n: own[n] for n in order if n in own})))
+        metrics_of = self._metrics(_TRAIN, dropped)
+        with self._with_setting(_TRAIN, lambda *_: metrics_of(sent) or MetricRecord()):
+            stepped, metrics = self._inner.aggregate_train(server_round, copies)
+        if not stepped:
+            return stepped, metrics
+        exempt = self._form.exempt if self._form else frozenset()
+        if (model := in_form_of(replace(Parts.of(arrays), exempt=exempt), stepped)) is None:
+            self._obstacle = "The strategy's own step gave NaN or infinity."
+        return model, metrics
 
-    def _metrics(self, replies: list[Message], function: str, dropped: int) -> MetricRecord | None:
+    def _screen_records(
+        self,
+        server_round: int,
+        model: ArrayRecord,
+        contents: dict[Sender, RecordDict],
+        dropped: int,
+    ) -> dict[str, ArrayRecord]:
+        """Screen the other `ArrayRecord`s, such as control variates. Return all, or none."""
+        names = common_names([content.array_records for content in contents.values()])
+        records = {names[0] if len(names) == 1 else self._model_key: model}
+        rule, asked = self.rule._keyed([server_round]), self._pending.count
+        for name in [name for name in names if name not in records]:
+            found = {
+                sender: content.array_records.get(name) for sender, content in contents.items()
+            }
+            if 2 * sum(map(bool, found.values())) <= len(found):
+                records[name] = ArrayRecord()
+                continue
+            reasons: Tally = {}
+            with counting_replies(reasons):
+                screened, _ = screen_models(rule, None, found, asked, excluded=dropped)
+            if screened is None:
+                self._obstacle = (
+                    f"The record {name!r:.60} cannot be screened. {commonest_reason(reasons)}"
+                )
+                return {}
+            records[name] = screened
+        return records
+
+    def _metrics(
+        self, function: str, dropped: int
+    ) -> Callable[[list[RecordDict]], MetricRecord | None]:
+        """Return what aggregates metrics in the place of one of the strategy's two functions."""
         aggregator = self._setting(function, None)
-        users = None if aggregator is _FLOWERS_MEAN else aggregator
-        least = quorum(self.rule, self._pending.count, dropped)
-        contents = [reply.content for reply in replies]
-        return aggregate_metrics(contents, self.rule, least, self._weight_key, users)
+        return partial(
+            aggregate_metrics,
+            rule=self.rule,
+            least=quorum(self.rule, self._pending.count, dropped),
+            weight_key=self._weight_key,
+            aggregator=None if aggregator is _FLOWERS_MEAN else aggregator,
+        )
+
+
+def _holding(reply: Message, content: RecordDict) -> Message:
+    other = copy.copy(reply)
+    other.content = content
+    return other
 
 
 def _claim(content: RecordDict, key: str) -> Any:

@@ -1,9 +1,10 @@
 """What a screening server does with a round's models, under either of Flower's strategy APIs."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from bridge_flower.common import ConfigError
 from bridge_flower.flower.dropin.server import detection
 from bridge_flower.flower.dropin.server.weights import Weighted, checked_share
 from bridge_flower.flower.grid import Sender, logger
@@ -13,18 +14,23 @@ from bridge_flower.flower.screening import (
     least_sample,
     quorum,
     screen_models,
-    tolerated,
     well_formed,
 )
 from bridge_flower.flower.tally import USABLE, Tally, count
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.tasks.app.nesting import nested
+from bridge_flower.tasks.app.reports.records import named
+
+_MOST_WARNINGS = 100
 
 
 class Screen:
     """A mixin for a strategy. All that it keeps between rounds is plain data, for checkpoints."""
+
+    _warned_of: Sequence[str] = ()
 
     def _set_up(
         self,
@@ -35,6 +41,7 @@ class Screen:
         detect_threshold: float | None,
     ) -> None:
         self.rule = checked_rule(rule)
+        _refuse_trees(self)
         self._max_share = checked_share(max_share, rule)
         self._detector = detection.make_detector(detect, detect_window, detect_threshold)
         self._form: Parts | None = None
@@ -117,6 +124,17 @@ class Screen:
                 *(b, len(faulty), ", ".join(sorted(map(str, faulty)))),
             )
 
+    def _warn_of_changes(self, keys: Iterable[Hashable]) -> None:
+        """Say, once for each key, that the strategy got other values than were sent."""
+        new = [key for key in keys if named([key]) not in self._warned_of]
+        if new := new[: _MOST_WARNINGS - len(self._warned_of)]:
+            self._warned_of = [*self._warned_of, *(named([key]) for key in new)]
+            logger.warning(
+                "Screening changed what some nodes sent as %s, before the strategy aggregated the "
+                "models. For a true maximum or total, use the function that aggregates metrics.",
+                named(new),
+            )
+
     def _holder_of(self, setting: str) -> Any | None:
         """Return the strategy that has one of `FedAvg`'s settings, however deeply it is wrapped."""
         return next((each for each in nested(self) if setting in vars(each)), None)
@@ -124,22 +142,26 @@ class Screen:
     def _setting(self, setting: str, default: Any) -> Any:
         return getattr(self._holder_of(setting), setting, default)
 
-    @contextmanager
-    def _sampling_enough(self, minimum: str, available: int) -> Iterator[None]:
+    def _sampling_enough(self, minimum: str, available: int) -> AbstractContextManager[None]:
         """Raise the strategy's smallest sample to what the rule needs, where there are so many.
 
         It is lowered again afterwards, or else Flower would wait for ever for a node that has left.
         """
-        holder = self._holder_of(minimum)
+        least = min(least_sample(self.rule), available)
+        return self._with_setting(minimum, max(self._setting(minimum, 0), least))
+
+    @contextmanager
+    def _with_setting(self, setting: str, value: Any) -> Iterator[None]:
+        holder = self._holder_of(setting)
         if holder is None:
             yield
             return
-        usual = getattr(holder, minimum)
-        setattr(holder, minimum, max(usual, min(least_sample(self.rule), available)))
+        usual = getattr(holder, setting)
+        setattr(holder, setting, value)
         try:
             yield
         finally:
-            setattr(holder, minimum, usual)
+            setattr(holder, setting, usual)
 
 
 class Wrapper:
@@ -155,6 +177,15 @@ class Wrapper:
             super().__setattr__(name, value)
         else:
             setattr(self.strategy, name, value)
+
+
+def _refuse_trees(strategy: object) -> None:
+    for kind in (kind for each in nested(strategy) for kind in type(each).__mro__):
+        if kind.__name__.startswith("FedXgb"):
+            raise ConfigError(
+                f"{kind.__name__} takes each client's trees whole, as bytes, so they cannot be "
+                "screened. A rule needs a model of arrays that have the same shapes at every node."
+            )
 
 
 def inherited(method: Any, usual: Any) -> bool:

@@ -31,7 +31,7 @@ class Screened(Wrapper, MessageScreen):
 
     Args:
         strategy: The strategy. For `flwr.server.strategy`, use `bridge_flower.legacy.Screened`.
-        rule: The aggregation rule, such as `TrimmedMean(b=2)`.
+        rule: The aggregation rule, such as `Robust(b=2)`.
         keep_local: Keys of the model, with wildcards if you like, for which each node gets back
             its own last values and not the aggregate.
         max_share: Weight the nodes by their `num-examples`, capped so that any b of them hold at

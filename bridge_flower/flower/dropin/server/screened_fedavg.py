@@ -18,7 +18,7 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
 
     Args:
         *args: As for Flower's `FedAvg`.
-        rule: The aggregation rule, such as `TrimmedMean(b=2)`.
+        rule: The aggregation rule, such as `Robust(b=2)`.
         keep_local: As for `Screened`.
         max_share: As for `Screened`.
         detect: As for `Screened`.

@@ -12,11 +12,11 @@ from bridge_flower.common import ConfigError, Vector
 from bridge_flower.flower.grid import logger
 from bridge_flower.rules import GeometricMedian, Median, Rule, TrimmedMean
 from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.tasks.app.reports.round import LARGEST_CLAIM
 
 Weights = NDArray[np.int64]
 """Whole numbers, so that sums are exact: a rounding error's share of 1e38 would ruin the model."""
 
-_LARGEST_CLAIM = 2**40
 _VALUES_AT_ONCE = 2**18
 
 
@@ -28,7 +28,7 @@ def checked_share(share: Any, rule: Rule) -> float | None:
     if type(rule) not in (TrimmedMean, Median, GeometricMedian):
         raise ConfigError(
             f"{rule!r} has no weighted form that is known to be safe. Leave max_share out, or "
-            "use TrimmedMean, Median or GeometricMedian."
+            "use GeometricMedian, Median or TrimmedMean."
         )
     if not rule.b and type(rule) is not TrimmedMean:
         name = type(rule).__name__
@@ -91,7 +91,7 @@ class Weighted(Rule):
 def _whole(claim: Any) -> int:
     """A claim that is missing, or is not a number of at least 1, counts as 1."""
     usable = isinstance(claim, int | float | np.integer | np.floating) and claim >= 1
-    return round(min(claim, _LARGEST_CLAIM)) if usable else 1
+    return round(min(claim, LARGEST_CLAIM)) if usable else 1
 
 
 def _heaviest(weights: Weights, count: int) -> int:

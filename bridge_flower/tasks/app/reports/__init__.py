@@ -1,0 +1,1 @@
+"""What clients report beside their arrays: metrics, text, bytes and flags."""
