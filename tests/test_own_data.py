@@ -221,7 +221,7 @@ def test_auto_converges_where_one_node_holds_an_outlier():
     save_table("t.csv", x, x @ [0.2, 1, -1] + 0.5 * rng.standard_normal(500))
     data = load("t.csv")
     best = LinearRegression().fit(data.train.inputs, data.train.labels)
-    r2 = simulate(dataset="t.csv").summary["accuracy"]["min"]
+    r2 = simulate(dataset="t.csv", algorithm="bridge-t", byzantine=2).summary["accuracy"]["min"]
     assert r2 > best.score(data.test.inputs, data.test.labels) - 0.03
 
 

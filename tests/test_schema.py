@@ -135,7 +135,8 @@ def test_a_device_whose_column_has_another_unit_is_warned(wards):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2, "new": 1}, "Upgrade bridge-flower"),
+        ({"format": 3, "new": 1}, "reads up to 2. Upgrade bridge-flower"),
+        ({"columns": [{"name": "age", "bulk": [2, 1, "clipped"]}]}, "from a low one to a higher"),
         ({"classes": ["a", "A"]}, "twice"),
         ({"columns": [{"name": "age", "deviation": -1}]}, "'deviation': Input should be greater"),
         ({"classes": ["home"]}, "one class"),
@@ -221,14 +222,14 @@ def test_a_schemas_rate_suits_the_device_with_the_outlier():
     assert run.summary["accuracy"]["min"] > 0.97
 
 
-def test_only_a_parquet_file_loads_its_library(wards):
+def test_only_a_parquet_file_or_a_workbook_loads_its_library(wards):
     federation()
     code = (
         "import sys, pathlib, bridge_flower.cli\n"
         "from bridge_flower.overlay.device.settings import DeviceSettings\n"
         "from bridge_flower.overlay.federation_file import read_federation\n"
         "DeviceSettings(data='ann.csv').own_plan(read_federation(pathlib.Path('f.toml')).plan, 0)\n"
-        "assert not {'duckdb', 'pandas', 'pyarrow'} & sys.modules.keys()"
+        "assert not {'duckdb', 'openpyxl', 'pandas', 'pyarrow'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

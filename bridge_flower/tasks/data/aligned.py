@@ -13,7 +13,7 @@ from bridge_flower.tasks.data.assembly import joined_labels, labels_of, places_a
 from bridge_flower.tasks.data.own_files import Files, read_files
 from bridge_flower.tasks.data.reading import Reading
 from bridge_flower.tasks.data.samples import Dataset
-from bridge_flower.tasks.data.scaling import rescaled
+from bridge_flower.tasks.data.scaling import rescaled, scale_of
 from bridge_flower.tasks.data.schema import Schema
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -76,14 +76,17 @@ def _far_off(path: Path, data: Dataset, schema: Schema) -> Iterator[str]:
     """Another unit, or a thousands mark read as a decimal point, moves a whole column."""
     if not schema.standardise:
         return
-    unclipped = {key: value for key, value in schema.scaling().items() if key != "x.low"}
-    data = rescaled(data, unclipped)
-    medians = dict(zip(data.legend["features"], np.median(data.train.inputs, 0), strict=True))
-    if schema.target:
-        medians[schema.label] = np.median(data.train.labels)
-    for name, median in medians.items():
-        if abs(median) > _FAR:
-            yield (
-                f"Column {name!r:.40} of {path} lies {abs(median):,.0f} deviations from the "
-                "schema's mean. Check its unit, or make a new schema that includes this data."
-            )
+    features = dict(zip(data.legend["features"], data.train.inputs.T, strict=True))
+    columns = [(c, features[c.name]) for c in schema.columns if c.values is None]
+    for column, values in columns + ([(schema.target, data.train.labels)] if schema.target else []):
+        median = float(np.median(np.where(np.isnan(values), column.mean, values)))
+        distance = abs(median - column.mean) / (scale_of(column.deviation, column.bulk) or 1)
+        if distance <= _FAR or (column.bulk and column.bulk.low <= median <= column.bulk.high):
+            continue
+        problem = (
+            f"Column {column.name!r:.40} of {path} lies {distance:,.0f} deviations from the "
+            "schema's mean. Check its unit, or make a new schema that includes this data."
+        )
+        if column.bulk:  # most of its values would be clipped, or their rows hardly count
+            raise ConfigError(problem)
+        yield problem

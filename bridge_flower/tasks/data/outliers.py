@@ -4,7 +4,7 @@ One spike can make up all of a column's deviation. Standardising would then sque
 to nothing, and leave the spike so large that only a tiny learning rate is stable.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,11 @@ _EVIDENCE = 4
 class Bulk(NamedTuple):
     low: float
     high: float
-    clip: bool
-    """False if a regression's label follows the values beyond."""
+    outliers: Literal["none", "clipped", "kept"]
+    """What the training rows have beyond it. They are kept if a regression's label follows them.
+
+    With none, a spike may yet come in a later row, so that is clipped too.
+    """
 
     @property
     def deviation(self) -> float:
@@ -32,7 +35,7 @@ class Bulk(NamedTuple):
 
 
 def bulk_of(column: NDArray[Any], labels: NDArray[Any] | None) -> Bulk | None:
-    """Return None if a column has no outliers. `labels` are those of a regression."""
+    """Return None if there are too few values to tell. `labels` are those of a regression."""
     present = ~np.isnan(column)
     x = column[present].astype(np.float64)
     if len(x) < _RARE or not (distances := abs(x - np.median(x))).any():
@@ -45,11 +48,11 @@ def bulk_of(column: NDArray[Any], labels: NDArray[Any] | None) -> Bulk | None:
         if not (more := ~inside & (abs(x - mean) <= radius)).any():
             break
         inside |= more
-    if inside.all() and abs(x - mean).max() <= REACH * x.std():
-        return None
     low, high = float(mean - radius), float(mean + radius)
+    if inside.all() and abs(x - mean).max() <= REACH * x.std():
+        return Bulk(low, high, "none")
     followed = labels is not None and _follow(labels[present, 0], x, x.clip(low, high))
-    return Bulk(low, high, not followed)
+    return Bulk(low, high, "kept" if followed else "clipped")
 
 
 def _follow(y: NDArray[Any], x: Vector, clipped: Vector) -> bool:

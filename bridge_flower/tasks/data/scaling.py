@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     mean: Vector
     deviation: Vector
     bulks: Mapping[int, Bulk] = {}
-    """Those of the features that have outliers. If these are clipped, the moments are too."""
+    """By the feature's place. If its outliers are clipped, its moments are those after that."""
 
 
 def moments(values: NDArray[Any]) -> Moments:
@@ -37,8 +37,8 @@ def moments_of(data: Dataset, clippable: Mask) -> Moments:
     bulks = {
         int(at): bulk for at in np.flatnonzero(clippable) if (bulk := bulk_of(x[:, at], labels))
     }
-    for at, (low, high, clip) in bulks.items():
-        if clip:
+    for at, (low, high, outliers) in bulks.items():
+        if outliers == "clipped":
             [mean[at]], [deviation[at]], _ = moments(x[:, [at]].astype(np.float64).clip(low, high))
     return Moments(mean, deviation, bulks)
 
@@ -49,7 +49,7 @@ def scaling_of(x: Moments, numeric: Mask, y: Moments | None) -> dict[str, Vector
         "x.mean": x.mean * numeric,
         "x.scale": np.where(numeric & (x.deviation > 0), x.deviation, 1),
     }
-    if clipped := {place: bulk for place, bulk in x.bulks.items() if bulk.clip}:
+    if clipped := {place: bulk for place, bulk in x.bulks.items() if bulk.outliers != "kept"}:
         low, high = np.full(len(x.mean), -np.inf), np.full(len(x.mean), np.inf)
         for place, bulk in clipped.items():
             low[place], high[place] = bulk.low, bulk.high
@@ -62,7 +62,7 @@ def scaling_of(x: Moments, numeric: Mask, y: Moments | None) -> dict[str, Vector
 
 def scale_of(deviation: float, bulk: Bulk | None) -> float:
     """A rare flag has a tiny deviation, which would make a spike of it."""
-    return max(deviation, bulk.deviation) if bulk and bulk.clip else deviation
+    return max(deviation, bulk.deviation) if bulk and bulk.outliers == "clipped" else deviation
 
 
 def rescaled(data: Dataset, scaling: dict[str, Vector]) -> Dataset:

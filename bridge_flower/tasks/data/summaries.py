@@ -169,16 +169,16 @@ def _pooled(columns: Mapping[str, Statistics]) -> Statistics:
 
 
 def _pooled_bulk(columns: Sequence[Statistics]) -> Bulk | None:
-    """It covers the bulk of every device. It is clipped unless the label follows on any."""
-    if not any(column.bulk for column in columns):
+    """It covers the bulk of every device. Outliers are kept if the label follows them on any."""
+    if not any(column.bulk and column.count for column in columns):
         return None
-    lows, highs, clips = zip(*(_bulk(column) for column in columns if column.count), strict=True)
-    return Bulk(min(lows), max(highs), all(clips))
+    lows, highs, outliers = zip(*(_bulk(column) for column in columns if column.count), strict=True)
+    return Bulk(min(lows), max(highs), max(outliers, key=["none", "clipped", "kept"].index))
 
 
 def _bulk(column: Statistics) -> Bulk:
     radius = REACH * column.deviation
-    return column.bulk or Bulk(column.mean - radius, column.mean + radius, True)
+    return column.bulk or Bulk(column.mean - radius, column.mean + radius, "none")
 
 
 def _under(merged: Schema, part: Schema) -> list[float]:
@@ -189,7 +189,7 @@ def _under(merged: Schema, part: Schema) -> list[float]:
         new = pooled[folded(column.name)]
         if column.count and (scale := scale_of(new.deviation, new.bulk)):
             # Outliers that are not clipped add little, under the row limit.
-            is_kept = column.bulk and not column.bulk.clip
+            is_kept = column.bulk and column.bulk.outliers == "kept"
             spread = min(column.deviation, _bulk(column).deviation) if is_kept else column.deviation
             stretches.append(max(1, spread / scale))
             shift = math.hypot(shift, (column.mean - new.mean) / scale)
