@@ -1,22 +1,25 @@
 """Make chosen nodes of your own app Byzantine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, MessageType
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from bridge_flower.attacks import ATTACKS, find_attack
 from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View, WhiteBox
 from bridge_flower.common import ConfigError, Purpose, Vector, stream
-from bridge_flower.flower.records import HEADER, read_request
+from bridge_flower.flower.dropin.payload import encoded_as, opaque_in, reals_in
+from bridge_flower.flower.grid import logger
+from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.backends import stack_of
-from bridge_flower.rules.npy import MalformedError, view_npy
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Layout
+
+Reals = Mapping[str, Vector]
 
 _COUNT = "bridge.attack"
 _OFFERED = [
@@ -34,13 +37,15 @@ def attack_mod(
 ) -> Mod:
     """Return a client mod that replaces the trained model of some nodes by a malicious update.
 
+    It forges the arrays of every record in a training reply, such as control variates too.
+
     A real node cannot see the honest nodes' models. So for an attack that is built from their mean
     and deviation, such as `alie`, it takes its own trained model for the mean, and the size of its
     own step for the deviation. `label-flip` and `backdoor` need the app to call `poisoned`.
 
     Args:
-        attack: The name of an attack, or a function from each trained floating-point array to the
-            array that is sent in its place.
+        attack: The name of an attack, or a function from each trained array, as real numbers,
+            to the array that is sent in its place.
         nodes: The `partition-id`s of the Byzantine nodes.
         scale: The attack's strength. The default is the attack's own.
         seed: Decides the attack's random draws.
@@ -68,22 +73,34 @@ def attack_mod(
             raise ConfigError("With the direct overlay, write mods=[bridge_mod, attack_mod(...)].")
         if found is None or node not in attackers or not training:
             return call_next(message, context)
-        # The app may empty the records that it is given.
-        given = [ArrayRecord(dict(record)) for record in message.content.array_records.values()]
+        # Read first, since the app may empty the records that it is given.
+        given = {name: reals_in(record) for name, record in message.content.items()}
         with poisoning(found) if isinstance(found, Poison) else nullcontext():
             reply = call_next(message, context)
         if reply.has_error():
             return reply
-        for name, record in list(reply.content.array_records.items()):
+        targets = {name: reals for name, r in reply.content.items() if (reals := reals_in(r))}
+        if HEADER not in message.content:
+            _check_attacked(reply.content, bool(targets))
+        elif targets and not isinstance(found, Broadcast):
+            raise ConfigError(
+                "This attack needs the model that training starts from. With bridge_mod, write "
+                "mods=[bridge_mod, attack_mod(...)]."
+            )
+        for name, reals in targets.items():
             count = _count(context)
             rng = stream(seed, Purpose.ATTACK, node, count)
-            if not isinstance(found, Broadcast):
-                reply.content[name] = _from_own_step(found, given, record, count, rng)
-                continue
-            forged = {key: _forge(found, array, rng) for key, array in record.items()}
-            if None in forged.values():  # Flower waits for a reply, so an error is the nearest
+            forged: Mapping[str, Any]
+            if isinstance(found, Broadcast):
+                forged = {key: found.packet(values, rng) for key, values in reals.items()}
+            else:
+                forged = _from_own_step(found, _start(name, reals, given), reals, count, rng)
+            if any(packet is None for packet in forged.values()):
+                # Flower waits for a reply, so an error is the nearest to silence.
                 return Message(Error(0, "attack_mod: silent"), reply_to=message)
-            reply.content[name] = ArrayRecord({k: array for k, array in forged.items() if array})
+            record = reply.content[name]
+            changes = {key: encoded_as(record[key], packet) for key, packet in forged.items()}
+            reply.content[name] = type(record)({**record, **changes})
         return reply
 
     return mod
@@ -111,28 +128,46 @@ def _find(attack: str | Callable[[Vector], Any], scale: float | None) -> Attack 
     return found
 
 
+def _check_attacked(content: RecordDict, has_numbers: bool) -> None:
+    """An attack that changes nothing would make the app look immune."""
+    if not has_numbers:
+        raise ConfigError("attack_mod found no arrays in the reply. Send the update as arrays.")
+    if opaque := [key for record in content.values() for key in opaque_in(record)]:
+        logger.warning("attack_mod cannot read the bytes in %s, and left them honest.", opaque)
+
+
+def _start(name: str, trained: Reals, given: Mapping[str, Reals]) -> Reals:
+    """Return what a record was before training: the one of its name, or else the nearest.
+
+    That may be zero, as for a record that holds only a change.
+    """
+    shapes = {key: values.shape for key, values in trained.items()}
+    alike = {n: r for n, r in given.items() if {k: v.shape for k, v in r.items()} == shapes}
+    if name in alike:
+        return alike[name]
+
+    @np.errstate(all="ignore")
+    def distance(other: Reals) -> float:
+        return sum(float(np.nansum((other[key] - trained[key]) ** 2)) for key in trained)
+
+    zero = {key: np.where(np.isinf(v), v, np.zeros_like(v)) for key, v in trained.items()}
+    return min([*alike.values(), zero], key=distance)
+
+
 def _from_own_step(
-    attack: Attack,
-    given: list[ArrayRecord],
-    trained: ArrayRecord,
-    count: int,
-    rng: np.random.Generator,
-) -> ArrayRecord:
-    if not (before := next((record for record in given if set(record) == set(trained)), None)):
-        raise ConfigError(
-            "This attack needs the model that training starts from. With bridge_mod, write "
-            "mods=[bridge_mod, attack_mod(...)]."
-        )
-    layout = Layout(before)
-    start, end = layout.vector(before), layout.vector(trained)
+    attack: Attack, before: Reals, trained: Reals, count: int, rng: np.random.Generator
+) -> Reals:
+    first, last = record_of(before), record_of(trained)
+    layout = Layout(first)
+    start, end = layout.vector(first), layout.vector(last)
     scale = 1.0 if attack.scale is None else attack.scale
     if not isinstance(attack, Omniscient):  # poisoned, and so only boosted
-        return layout.record(start + scale * (end - start), trained)
+        return views_of(layout.record(start + scale * (end - start), last))
     # Two vectors whose mean is the trained model, and whose deviation is the size of the step.
     estimate = stack_of([[start], [2 * end - start]])
     shapes = [tuple(shape) for shape in layout.shapes.values()]
     view = View(start, 1, count, rng, scale, np.asarray, dict, _heard=estimate, shapes=shapes)
-    return layout.record(attack.craft(view), trained)
+    return views_of(layout.record(attack.craft(view), last))
 
 
 def _count(context: Context) -> int:
@@ -140,14 +175,3 @@ def _count(context: Context) -> int:
     sent: Any = context.state[_COUNT]["sent"] if _COUNT in context.state else 0
     context.state[_COUNT] = ConfigRecord({"sent": sent + 1})
     return int(sent)
-
-
-def _forge(forger: Broadcast, array: Array, rng: np.random.Generator) -> Array | None:
-    try:
-        values = view_npy(array.data)
-    except MalformedError:  # the older API pads an empty model with such an array
-        return array
-    packet = forger.packet(values, rng) if values.dtype.kind == "f" else values
-    if isinstance(packet, bytes):
-        return Array(array.dtype, array.shape, array.stype, packet)
-    return None if packet is None else Array(np.asarray(packet))

@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from flwr.app import Array, ArrayRecord, RecordDict
+from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
 from bridge_flower.rules.npy import MalformedError
@@ -37,6 +39,11 @@ def local_keys(patterns: str | Iterable[str], model: Mapping[str, Array]) -> lis
     if local and len(local) == len(model):
         raise ConfigError("keep_local names every key of the model. Leave some to be shared.")
     return [key for key in model if key in local]
+
+
+def is_quantised(values: NDArray[Any]) -> bool:
+    """Counters are wider than this, or single numbers."""
+    return values.dtype.kind in "iu" and values.itemsize <= 2 and values.size > 1
 
 
 def without(model: Mapping[str, Array], keys: Collection[str] = ()) -> ArrayRecord:

@@ -20,7 +20,7 @@ from bridge_flower.common import Vector
 from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.dropin.graph.flat import agreed_ties, flatten, unflatten
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
-from bridge_flower.flower.dropin.models import model_in, without
+from bridge_flower.flower.dropin.models import is_quantised, model_in, without
 from bridge_flower.flower.protocol import AppReport, NodeSetup
 from bridge_flower.flower.records import record_of, unpack, views_of
 from bridge_flower.flower.screening import well_formed
@@ -161,7 +161,13 @@ class AppHost(Training):
         if isinstance(trained, MalformedError):
             raise trained
         form = replace(Parts.of(self.model), exempt=frozenset(self._setup.local_keys))
-        form.admit(trained := cast_to(form, trained))
+        found = form.admit(trained := cast_to(form, trained)).arrays
+        for key, values in self._shared.buffers.items():
+            if is_quantised(values) and not np.array_equal(values, found[key]):
+                raise MalformedError(
+                    f"training changes the {values.dtype} array {key!r}, but a graph mixes only "
+                    "floats. Send it as floats, or name it in keep_local"
+                )
         self._take(ArrayRecord({key: trained[key] for key in self.model}))
         self._report = replace(self._report, trained=True)
         # Layers that only began equal, as zero biases do, have now parted.

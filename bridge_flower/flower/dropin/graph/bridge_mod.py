@@ -23,7 +23,7 @@ _MODEL, _MEMORY, _RUN = "bridge.model", "bridge.memory", "bridge.run"
 def bridge_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Give a ClientApp a model of its own, which it screens against its neighbours' and trains.
 
-    Use it as `ClientApp(mods=[bridge_mod])`, with `BridgeT` or another decentralised strategy on
+    Use it as `ClientApp(mods=[bridge_mod])`, with `Bridge` or another decentralised strategy on
     the server. Any other strategy's messages pass through untouched.
 
     Args:

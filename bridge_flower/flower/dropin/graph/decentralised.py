@@ -75,8 +75,8 @@ class Decentralised(Strategy):
             since every node has one vote.
         arrayrecord_key: The name of the model in a message.
         configrecord_key: The name of the config in a message.
-        train_metrics_aggr_fn: Aggregates the training metrics, after their extremes have been
-            clipped. The default takes the median.
+        train_metrics_aggr_fn: Aggregates the nodes' true training metrics. A mean that extreme
+            reports decide gives way to the median, which is also the default.
         evaluate_metrics_aggr_fn: The same for the evaluation metrics.
         overlay: With `"relay"` the server forwards the models, and with `"direct"` the nodes
             send them to each other. The options below are for `"direct"` alone. Each defaults to

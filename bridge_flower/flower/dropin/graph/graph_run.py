@@ -90,6 +90,11 @@ class GraphRun:
             self._id = self.earlier.run
         self._local_keys = local_keys([*settings.keep_local, *map(str, form.exempt)], arrays)
         shared = Parts.of(without(arrays, self._local_keys))
+        if not shared.layers:
+            raise ConfigError(
+                "The model shares no finite floating-point array, and each node keeps its other "
+                "arrays, so the nodes would train alone. Send the weights as floats."
+            )
         self._choice = settings.choice.fitted(sum(layer.size for layer in shared.layers))
         algorithm = self._choice.algorithm
         self._ending = EndingInConsensus(algorithm, settings.rounds, settings.consensus_steps)

@@ -58,6 +58,9 @@ class _OneRule(Bridge):
 class BridgeT(_OneRule):
     """`Bridge` with the coordinate-wise trimmed mean.
 
+    A weight that no more than b nodes train, such as a rare token's embedding, never changes under
+    it. `Bridge(graph, algorithm="robust")` learns those too, and is the one to start with.
+
     Args:
         b: How many Byzantine neighbours each node screens for.
     """

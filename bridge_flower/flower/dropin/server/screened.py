@@ -25,9 +25,10 @@ class Screened(Wrapper, MessageScreen):
     """Puts an aggregation rule in front of any Flower strategy, such as `FedAdam` or your own.
 
     Malformed replies are dropped, and `rule` makes one model of the rest. The strategy then gets
-    the good replies, each holding that model and metrics that are safe to average. With too few
-    good replies, the round keeps the last model. The strategy's other attributes can be read and
-    set through the wrapper.
+    the good replies, each holding that model, with their other records screened too. With too few
+    good replies, the round keeps the last model. Evaluation, and the functions that aggregate
+    metrics, get the true reports. The strategy's other attributes can be read and set through the
+    wrapper.
 
     Args:
         strategy: The strategy. For `flwr.server.strategy`, use `bridge_flower.legacy.Screened`.
@@ -43,7 +44,7 @@ class Screened(Wrapper, MessageScreen):
 
     Raises:
         ConfigError: If an option is not valid, or the strategy adds noise for central
-            differential privacy.
+            differential privacy, or aggregates trees.
     """
 
     def __init__(
@@ -87,8 +88,8 @@ class Screened(Wrapper, MessageScreen):
             The strategy's result, with the further attribute `suspects`.
 
         Raises:
-            ConfigError: If no reply was ever usable, or the strategy's `start` trained without
-                calling its `aggregate_train`.
+            ConfigError: If no round could be screened, if the strategy reads text or bytes that
+                cannot be, or if its `start` trained without calling its `aggregate_train`.
         """
 
         def start(verified: VerifiedGrid) -> Result:
