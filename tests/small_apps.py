@@ -1,13 +1,15 @@
 """Apps of one file, in which a test replaces some parts of a very plain one."""
 
-import warnings
 from pathlib import Path
 from textwrap import dedent
 
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
 
-from bridge_flower import simulate
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.make import make_plan
+from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.runtime.simulate import run_in_process
 from bridge_flower.tasks.app.project import Project
 
 STAR = {"topology": "server", "algorithm": "dgd"}
@@ -94,17 +96,18 @@ def small_app(*sources):
 
 
 def run(app, **keys):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return simulate(**{"app": app, "nodes": 7, "b": 1, "byzantine": 0, "attack": "none"} | keys)
+    """Leave out the picture, which would take most of the time."""
+    usual = {"app": app, "nodes": 7, "b": 1, "byzantine": 0, "attack": "none"}
+    plan = make_plan(make_config(usual | keys))
+    return run_in_process(plan, folder=RunFolder(RunFolder.make(plan.config).path, brief=True))
 
 
 def accuracy(app, **keys):
     return run(app, **keys).summary["accuracy"]["mean"]
 
 
-def under_flower(app, mods=lambda client: client):
+def under_flower(app):
     """Return the last model of the app's own ServerApp, which Flower's own loop drives."""
     server, client = Project.read(app, {}).load()
-    server(LocalGrid([mods(client)] * 7), Context(1, 1, {}, RecordDict(), {}))
+    server(LocalGrid([client] * 7), Context(1, 1, {}, RecordDict(), {}))
     return {key: array.numpy() for key, array in server.result.arrays.items()}

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
+from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +19,12 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from bridge_flower import ConfigError
-from bridge_flower.tasks.app.flower_internals import can_evaluate, diverted_start, give_id
+from bridge_flower.tasks.app.flower_internals import (
+    can_evaluate,
+    diverted_start,
+    empty_run,
+    give_id,
+)
 from bridge_flower.tasks.app.packing import pack, unpack
 
 CONTEXT = Context(1, 1, {}, RecordDict(), {})
@@ -37,6 +44,10 @@ def test_a_reply_names_the_message_that_it_answers():
     give_id(message := Message(RecordDict(), 5, "train"))
     reply = Message(RecordDict(), reply_to=message)
     assert reply.metadata.reply_to_message_id == message.metadata.message_id != ""
+
+
+def test_a_grid_has_a_run_with_all_of_flowers_fields():
+    assert (empty_run().run_id, empty_run().override_config) == (1, {})
 
 
 def test_it_is_known_whether_a_client_app_evaluates():
@@ -71,6 +82,11 @@ def test_plain_data_and_records_survive_packing_and_nothing_else_is_packed():
         {"s"},
         Parameters([b"t"], "type"),
         np.float32(3),
+        deque([1, 2], 5),
+        defaultdict(list, a=[1]),
+        Counter("aab"),
+        Path("a/b"),
+        datetime(2026, 1, 2, 3),
     ]
     found = unpack(pack(value))
     assert found == value

@@ -32,15 +32,14 @@ from bridge_flower.tasks.app.project import Project
 TASK = runpy.run_path(str(NUMPY / "softmax/task.py"))
 CLEAN = {"byzantine": 0, "attack": "none"}
 FEDAVG = CLEAN | {"topology": "server", "algorithm": "dgd"}
+DEFENDED = {"nodes": 7, "algorithm": "bridge-t", "b": 1, "byzantine": 1, "attack": "gaussian"}
 BOTH = pytest.mark.parametrize("topology", ["server", "complete"])
 
 
 def run(app=NUMPY, **keys):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return simulate(
-            **{"app": app, "nodes": 7, "topology": "complete", "b": 1, "byzantine": 1} | keys
-        )
+        return simulate(**{"app": app, "topology": "complete"} | DEFENDED | keys)
 
 
 def accuracy(app=NUMPY, **keys):
@@ -125,7 +124,7 @@ def test_a_star_without_a_rule_gives_the_model_of_flwr_run():
 
 @pytest.mark.flower
 def test_the_command_runs_an_app_through_flower_as_in_process():
-    keys = {"nodes": 7, "topology": "complete", "b": 1, "byzantine": 1, "attack": "alie"}
+    keys = DEFENDED | {"topology": "complete", "attack": "alie"}
     arguments = [f"{key}={value}" for key, value in keys.items()]
     done = command("run", str(NUMPY), *arguments, "hosts=2", "rounds=100", "out=there")
     assert done.returncode == 0, done.stderr
@@ -137,7 +136,7 @@ def test_the_command_runs_an_app_through_flower_as_in_process():
 @pytest.mark.usefixtures("server")
 @pytest.mark.parametrize(("topology", "app"), [("server", NUMPY), ("complete", LEGACY)])
 def test_hosts_under_flower_give_the_same_models_and_metrics(topology, app):
-    keys = {"app": str(app), "nodes": 7, "topology": topology, "b": 1, "byzantine": 1}
+    keys = DEFENDED | {"app": str(app), "topology": topology}
     context = Context(1, 1, {}, RecordDict(), keys | {"out": "there"})
     server_app.app(LocalGrid([client_app.app] * 3), context)
     expected = simulate(**keys)
@@ -235,7 +234,7 @@ def test_a_run_resumes_with_its_contexts_and_its_strategys_state(topology):
             raise KeyboardInterrupt
 
     keys = {"app": changed(server=DECAYING), "app-config": "strategy=Decaying,fraction-train=0.8"}
-    keys |= {"nodes": 7, "topology": topology, "b": 1, "byzantine": 1, "checkpoint-every": 3}
+    keys |= DEFENDED | {"topology": topology, "checkpoint-every": 3}
     with pytest.raises(KeyboardInterrupt):
         run_in_process(make_plan(make_config(keys, {"out": "cut"})), cut)
     whole, stepped = run_in_process(make_plan(make_config(keys))), []

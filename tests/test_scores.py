@@ -29,7 +29,7 @@ from bridge_flower.tasks.task import Task
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 KEYS = {"dataset": "rare.npz", "nodes": 4, "topology": "complete", "b": 1, "byzantine": 0}
-KEYS |= {"rounds": 6, "learning-rate": 0.05}
+KEYS |= {"algorithm": "bridge-t", "rounds": 6, "learning-rate": 0.05}
 
 
 def write_rare(signal):

@@ -12,6 +12,7 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 
 STAR = {"topology": "server", "nodes": 7, "b": 1, "byzantine": 1, "rounds": 5}
+STAR |= {"algorithm": "bridge-t"}
 
 
 @pytest.mark.parametrize(
@@ -31,10 +32,10 @@ def test_the_server_combines_one_step_of_each_client(algorithm, combine):
 
 @pytest.mark.filterwarnings("ignore:The loss rose")
 def test_a_rule_saves_the_server():
-    keys = STAR | {"rounds": 100}
-    assert simulate(**keys, algorithm="dgd").summary["accuracy"]["mean"] < 0.5
+    keys = STAR | {"rounds": 100, "attack": "gaussian"}
+    assert simulate(**keys | {"algorithm": "dgd"}).summary["accuracy"]["mean"] < 0.5
     for algorithm in ("bridge-t", "robust", "robust-v1", "clipped-gossip"):
-        assert simulate(**keys, algorithm=algorithm).summary["accuracy"]["mean"] > 0.85
+        assert simulate(**keys | {"algorithm": algorithm}).summary["accuracy"]["mean"] > 0.85
 
 
 @pytest.mark.usefixtures("server")

@@ -1,9 +1,9 @@
 """The plan of a run whose task is a user's own Flower app."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,12 +17,14 @@ from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, Star
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.rules import Median
 from bridge_flower.runtime.config.values import app_config_in
-from bridge_flower.runtime.host import Participants
+from bridge_flower.runtime.host import Host, Participants
 from bridge_flower.runtime.planning.init_model import ModelParts
 from bridge_flower.runtime.planning.plan import ModuleParts, Plan, Scores
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.tasks.app.hook import poisoning
+from bridge_flower.tasks.app.other_records import OtherRecords
 from bridge_flower.tasks.app.privacy import refuse_central_noise, within_reach
 from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.scores import (
@@ -30,12 +32,28 @@ from bridge_flower.tasks.app.scores import (
     Metrics,
     accuracy_in,
     choose_metric,
+    defined,
+    has_no_samples,
     loss_name,
     numbers,
 )
 from bridge_flower.tasks.app.server import is_users
-from bridge_flower.tasks.app.task import AppTask, NodeTraining
+from bridge_flower.tasks.app.task import AppTask, Device, NodeTraining
+from bridge_flower.tasks.app.without_server import check_needs_no_server
 from bridge_flower.topology.graph import Topology
+
+
+@dataclass(kw_only=True)
+class _AppsHost(Host):
+    app: AppTask
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """In a checkpoint of an earlier release, the vectors lack any complex arrays."""
+        super().restore(snapshot)
+        for node, state in list(self.states.items()):
+            if len(state["w"]) != len(self.app.layout):
+                self.start(node, self.app.with_complex(state))
+                self.states[node] |= {name: state[name] for name in self.app.start(False)}
 
 
 @dataclass(frozen=True)
@@ -52,8 +70,17 @@ class AppPlan(Plan):
     @cached_property
     def app(self) -> AppTask:
         """Imported at first use, so that a sweep can list its cells without running it."""
-        nodes = max(self.config.nodes, self.nodes[-1] + 1 if self.on_device else 0)
-        return self.loaded_app or AppTask(self.project, nodes, self.config.seed, self.node_config)
+        if self.loaded_app:
+            return self.loaded_app
+        config = self.config
+        device = Device(self.nodes[0], self.node_config or {}) if self.on_device else None
+        nodes = max(config.nodes, device.node + 1 if device else 0)
+        others = None
+        if self.server is not None:
+            # An algorithm that is no rule needs a model of its own to judge by.
+            rule = Star(self.algorithm).rule or Median() if self._screens else None
+            others = OtherRecords(self.adversary, self.server, rule)
+        return AppTask(self.project, nodes, config.seed, others, device)
 
     def with_node_config(self, node_config: Mapping[str, Any]) -> Self:
         """Nodes beyond those of the config take the founders' partitions in turn."""
@@ -67,17 +94,21 @@ class AppPlan(Plan):
         vars(moved).update(project=self.project, _digest=self._digest, fitted=self.fitted)
         return moved
 
+    def host(self, nodes: Iterable[int], snapshot: Snapshot | None = None) -> Host:
+        host = _AppsHost(**vars(super().host(nodes)), app=self.app)
+        if snapshot:
+            host.restore(snapshot)
+        return host
+
     def with_data(self) -> Self:
         """Load the app, and settle `rounds` and `metric` by it."""
         config, app = self.config, self.app
         warnings = self.warnings + self._check_strategy()
-        first = {"w": app.initial()} | app.start(is_server=False)
-        model, node = app.model_of(first), self.nodes[0]
-        with app.server.unchanged():
-            names = app.evaluate(0, {node: first}, {node: model})[node]
-            if config.metric.removeprefix("-") not in names:
+        names = self._names_at_clients()
+        if config.metric.removeprefix("-") not in names:
+            with app.server.unchanged():
                 insist = bool(config.metric) or not names
-                names = names | numbers(app.server.evaluate(0, model, insist), SERVER)
+                names += numbers(app.server.evaluate(0, dict(app.server.arrays), insist), SERVER)
         settled: dict[str, Any] = {"metric": choose_metric(config.metric, names)}
         if "rounds" not in config.model_fields_set:
             settled["rounds"] = app.server.rounds
@@ -94,7 +125,9 @@ class AppPlan(Plan):
     def objective(self, node: int, round: int) -> Objective:
         attack = self.adversary.attack_of(node, round)
         poison = attack if isinstance(attack, Poison) else None
-        return NodeTraining(self.app, node, round, poison, on_star=self.server is not None)
+        on_star = self.server is not None
+        mixed = self.algorithm.communicates and not on_star
+        return NodeTraining(self.app, node, round, poison, on_star, mixed)
 
     def attackers_gradient(self, query: Query) -> Vector:
         """An app gives no gradients, so minus a step of its training stands in for one.
@@ -113,18 +146,25 @@ class AppPlan(Plan):
             return query.w - app.trial_training(query.attacker, query.round, fresh, model)["w"]
 
     def evaluate(self, states: Mapping[int, State], round: int) -> Scores:
-        """Every honest node evaluates its own model, or on a star the server's."""
+        """Every honest node evaluates its own model, or on a star the server's.
+
+        A node without the score has NaN for its accuracy, and one without a loss has no entry.
+        """
         diverged = [n for n, state in states.items() if not np.isfinite(state["w"]).all()]
-        nodes = list(self._metrics(states, round, skipped=diverged).values())
-        losses = [
-            metrics.get(loss_name(self.metric, metrics), 0.0) if metrics else math.nan
-            for metrics in nodes
-        ]
-        accuracies = [accuracy_in(metrics, self.metric) for metrics in nodes]
+        found = self._metrics(states, round, skipped=diverged)
+        losses, accuracies, nodes = [], [], []
+        for node in self._clients(states):
+            nodes.append(metrics := found.get(node, {self.metric.removeprefix("-"): math.nan}))
+            accuracies.append(accuracy_in(metrics, self.metric))
+            if node not in found:
+                losses.append(math.nan)
+            elif name := loss_name(self.metric, metrics):
+                losses.append(metrics[name])
         return Scores(np.array(losses, float), np.array(accuracies, float), nodes)
 
     def evaluate_own(self, state: State, round: int) -> Scores:
-        return self.evaluate({self.nodes[0]: state}, round)
+        scores = self.evaluate({self.nodes[0]: state}, round)
+        return scores._replace(losses=np.array([scores.losses.sum()]))  # 0 if it has none
 
     def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
         """It is the app's own accuracy on samples that have the trigger and the target's label."""
@@ -136,6 +176,7 @@ class AppPlan(Plan):
             with poisoning(attack, measuring=True) as use:
                 metrics = self._metrics(own, self.config.rounds, only_chosen=True)[node]
             rates += [accuracy_in(metrics, self.metric)] * bool(use.usable_calls)
+        rates = [rate for rate in rates if not math.isnan(rate)]
         return float(np.mean(rates)) if rates else None
 
     def module_parts(
@@ -188,6 +229,8 @@ class AppPlan(Plan):
             if clock.exchange >= self.algorithm.exchanges(clock.round):  # a consensus step
                 return Participants()
             return Participants(steppers=set(self.app.sample(clock.round, None)))
+        if clock.exchange != TO_SERVER:
+            self.app.note_contexts(states)
         sample = set(self.app.sample(clock.round, states[self.server]))
         if clock.exchange != TO_SERVER:
             if len(sample) < (least := Star(self.algorithm).min_neighbours) and not clock.round:
@@ -199,6 +242,23 @@ class AppPlan(Plan):
             return Participants(steppers=sample)
         self.app.collect(clock.round, states)
         return Participants(steppers=[self.server], senders=sample)
+
+    @property
+    def _screens(self) -> bool:
+        """Whether a server does."""
+        return not isinstance(Star(self.algorithm).algorithm, Dgd)
+
+    def _names_at_clients(self) -> list[str]:
+        """Return the names of the metrics of the first node that has test samples."""
+        for node in self.nodes[: self.config.nodes]:
+            if not has_no_samples(metrics := self._first_metrics(node), self.app.server.count_key):
+                return list(metrics)
+        # A device may be the only one without any.
+        return [*metrics, self.config.metric.removeprefix("-")] if self.on_device else []
+
+    @cached_property
+    def _first_metrics(self) -> Callable[[int], Metrics]:
+        return cache(self.app.first_metrics)
 
     def _clients(self, states: Mapping[int, State]) -> list[int]:
         if self.on_device:  # a Byzantine device measures its own model
@@ -212,23 +272,31 @@ class AppPlan(Plan):
         skipped: list[int] | None = None,
         only_chosen: bool = False,
     ) -> dict[int, Metrics]:
-        """Return each honest client's metrics. They are empty where its model is `skipped`."""
+        """Return the scores that each honest client has, unless its model is `skipped`."""
         app, clients = self.app, self._clients(states)
         owners = {node: node if self.server is None else self.server for node in clients}
         usable = {node: owner for node, owner in owners.items() if owner not in (skipped or [])}
         models = {owner: app.model_of(states[owner]) for owner in set(usable.values())}
-        on_server = self.metric.removeprefix("-").startswith(SERVER)
-        found = dict.fromkeys(clients, Metrics())
+        name, count = self.metric.removeprefix("-"), app.server.count_key
+        on_server = name.startswith(SERVER)
+        own, central = dict.fromkeys(usable, Metrics()), dict.fromkeys(models, Metrics())
         with app.server.unchanged():  # or the result would depend on `eval-every`
             if not (only_chosen and on_server):
-                found |= app.evaluate(round, states, {n: models[o] for n, o in usable.items()})
+                own = app.evaluate(round, states, {n: models[o] for n, o in usable.items()})
             # On a graph `evaluate_fn` runs once for each node, so it does only if it is needed.
             if on_server or not (only_chosen or self.server is None):
-                scores = {o: app.server.evaluate(round, m, on_server) for o, m in models.items()}
-                found |= {n: found[n] | numbers(scores[o], SERVER) for n, o in usable.items()}
-        for node in usable:
-            if (name := self.metric.removeprefix("-")) not in found[node]:
-                raise ConfigError(f"The app reported no {name!r} at node {node} in round {round}.")
+                for owner, model in models.items():
+                    central[owner] = numbers(app.server.evaluate(round, model, on_server), SERVER)
+        found = {}
+        for node, owner in usable.items():
+            excused = not on_server and has_no_samples(own[node], count)
+            if name not in own[node] | central[owner] and not excused:
+                raise ConfigError(
+                    f"The app reported no {name!r} at node {node} in round {round}. Where a node "
+                    "has no such score, report NaN."
+                )
+            at_first = partial(self._first_metrics, node)
+            found[node] = defined(own[node], count, at_first) | central[owner]
         return found
 
     def _check_strategy(self) -> list[str]:
@@ -241,13 +309,15 @@ class AppPlan(Plan):
                 "The app already has a decentralised strategy. Give the app as it was with its "
                 "FedAvg, and choose the defence with algorithm=NAME."
             )
-        if self.server is None or not isinstance(self.algorithm, Dgd):
+        if self.server is None or self._screens:
             refuse_central_noise(within_reach(server.strategy))
         for kind in kinds:
             own = [
                 m for m in ("start", "aggregate_evaluate") if is_users(getattr(kind, m, is_users))
             ]
             warnings += [f"{kind.__name__}.{method} is not called here." for method in own]
+        if self.server is None:
+            check_needs_no_server(self.app, self.nodes[0])
         innermost = kinds[-1]
         aggregate = getattr(innermost, "aggregate_train", None) or innermost.aggregate_fit
         if self.server is None and not aggregate.__qualname__.startswith("FedAvg."):
@@ -255,6 +325,4 @@ class AppPlan(Plan):
                 f"A graph has no server, so {innermost.__name__} only configures the rounds. "
                 "Use topology=server to keep its aggregation."
             )
-        if self.config.resume and self.server is not None and (unsaved := server.unsaved()):
-            warnings.append(f"A checkpoint cannot hold {', '.join(unsaved)}, which start afresh.")
         return warnings

@@ -13,6 +13,7 @@ from bridge_flower.gpu import download, library_of
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.snapshot import TALLIES
+from bridge_flower.tasks.task import LEAST_R2
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Report:
     """Enough of one host's models to give the consensus distance without sending them."""
 
     losses: Vector
+    """Of those nodes that have one."""
     accuracies: Vector
+    """One for each node. It is NaN where the node's data cannot give the score."""
     centre: Vector
     scatter: Vector
     """The sum of the squared distances from the centre, as a 0-d array."""
@@ -61,15 +64,21 @@ def combine(round: int, reports: Sequence[Report]) -> Row:
     losses = np.concatenate([report.losses for report in reports])
     accuracies = np.concatenate([report.accuracies for report in reports])
     with np.errstate(all="ignore"):
-        centre = np.average([r.centre for r in reports], 0, [len(r.losses) for r in reports])
-        scatter = sum(r.scatter + len(r.losses) * _squared_norm(r.centre - centre) for r in reports)
+        sizes = [len(report.accuracies) for report in reports]
+        centre = np.average([report.centre for report in reports], 0, sizes)
+        scatter = sum(
+            report.scatter + size * _squared_norm(report.centre - centre)
+            for report, size in zip(reports, sizes, strict=True)
+        )
+    if not len(accuracies := accuracies[~np.isnan(accuracies)]):
+        accuracies = np.array([LEAST_R2])  # nothing speaks for a model that nobody can score
     tally = np.sum([report.tally for report in reports], axis=0).tolist()
     return Row(
         round=round,
-        loss=float(losses.mean()),
+        loss=float(losses.mean()) if len(losses) else 0.0,
         accuracy=float(accuracies.mean()),
         accuracy_min=float(accuracies.min()),
-        consensus_distance=math.sqrt(scatter / len(losses)),
+        consensus_distance=math.sqrt(scatter / sum(sizes)),
         **dict(zip(TALLIES, tally, strict=True)),
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.snapshot import TALLIES
+from bridge_flower.tasks.task import LEAST_R2
 
 DIVERGENCE = 1e6
 """A run has diverged once its loss is this many times the first, or is not a number."""
@@ -42,6 +43,13 @@ def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
             f"The loss rose from {first.loss:.3g} to {last.loss:.3g}, so the honest nodes may "
             f"have diverged. {mend}."
         )
+    if outcome["status"] == "completed" and (
+        last.accuracy == LEAST_R2 or math.isnan(last.accuracy)
+    ):
+        outcome["warnings"].append(
+            f"No node has a usable {plan.metric}. Either the test samples cannot give it, as one "
+            "class gives no AUC, or the model is lost."
+        )
     if last.unscreened:
         outcome["warnings"].append(
             f"In {last.unscreened:,} steps a node heard from too few neighbours to screen, and "
@@ -50,7 +58,7 @@ def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
     return outcome | {
         "rounds": last.round,
         "metric": plan.metric,
-        "accuracy": {"mean": last.accuracy, "min": last.accuracy_min},
+        "accuracy": {"mean": _number(last.accuracy), "min": _number(last.accuracy_min)},
         "loss": _number(last.loss),
         "consensus_distance": _number(last.consensus_distance),
         **{name: getattr(last, name) for name in TALLIES},

@@ -1,5 +1,6 @@
 """One account of a run, from what each device says of itself. Any b of them may be Byzantine."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
@@ -22,8 +23,9 @@ def table_of(rows: Sequence[Row]) -> Vector:
 def checked_table(
     table: Any, rounds: int, may_be_negative: bool = False, own_metric: bool = False
 ) -> Vector | None:
-    """Return a device's rows, from round 0 on, if they are possible. NaN becomes infinity.
+    """Return a device's rows, from round 0 on, if they are possible.
 
+    NaN becomes infinity, except in an accuracy, where it says that the device has no such score.
     With `may_be_negative`, a loss or an accuracy may be below 0, as a user's loss and an R² may.
     With `own_metric`, the accuracy may be as far above 1.
     """
@@ -31,7 +33,8 @@ def checked_table(
         return None
     if table.shape[1:] != (len(COLUMNS),) or not 0 < len(table) <= rounds + 1:
         return None
-    table = np.where(np.isnan(table), np.inf, table)
+    unscored = np.isnan(table) & np.isin(COLUMNS, ["accuracy", "accuracy_min"])
+    table = np.where(unscored, 0, np.where(np.isnan(table), np.inf, table))
     column = dict(zip(COLUMNS, table.T, strict=True))
     possible = (
         (table >= [_LEAST_SIGNED * (may_be_negative and name in _SIGNED) for name in COLUMNS]).all()
@@ -41,12 +44,13 @@ def checked_table(
         and (column["accuracy"] <= (-_LEAST_SIGNED if own_metric else 1)).all()
         and all((column[name] < _LARGEST_COUNT).all() for name in TALLIES)
     )
-    return table if possible else None
+    return np.where(unscored, np.nan, table) if possible else None
 
 
-def last_claim(table: Vector) -> dict[str, float]:
+def last_claim(table: Vector) -> dict[str, float | None]:
     """Return what a device says of its last round, unscreened."""
-    return {"round": int(table[-1, 0]), "accuracy": float(table[-1, COLUMNS.index("accuracy")])}
+    accuracy = float(table[-1, COLUMNS.index("accuracy")])
+    return {"round": int(table[-1, 0]), "accuracy": None if math.isnan(accuracy) else accuracy}
 
 
 def merged_row(round: int, tables: Sequence[Vector], b: int) -> Row:
@@ -55,9 +59,7 @@ def merged_row(round: int, tables: Sequence[Vector], b: int) -> Row:
     So every figure lies within the range of what honest devices reported.
     """
     latest = [table[np.searchsorted(table[:, 0], round, "right") - 1] for table in tables]
-    ranked = np.sort(latest, axis=0)
-    b = min(b, (len(ranked) - 1) // 2)
-    column = dict(zip(COLUMNS, np.clip(ranked, ranked[b], ranked[-1 - b]).T, strict=True))
+    column = {n: _clipped(v, b) for n, v in zip(COLUMNS, np.transpose(latest), strict=True)}
     with np.errstate(over="ignore"):
         return Row(
             round=round,
@@ -67,3 +69,13 @@ def merged_row(round: int, tables: Sequence[Vector], b: int) -> Row:
             consensus_distance=float(column["consensus_distance"].mean()),
             **{name: int(column[name].sum()) for name in TALLIES},
         )
+
+
+def _clipped(values: Vector, b: int) -> Vector:
+    """Leave out the devices that have no such figure. Of too few, most might be Byzantine."""
+    ranked = np.sort(values[~np.isnan(values)])
+    if len(ranked) < len(values) and len(ranked) <= 2 * b:
+        return np.array([np.nan])
+    b = min(b, (len(ranked) - 1) // 2)
+    clipped: Vector = np.clip(ranked, ranked[b], ranked[-1 - b])
+    return clipped

@@ -1,22 +1,28 @@
 """An app's ClientApp at each node, and a grid that calls it in this process."""
 
-from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
+from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.app.flower_internals import RUN_ID, give_id
+from bridge_flower.tasks.app.flower_internals import RUN_ID, empty_run, give_id, with_metadata
+from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
 
 FIRST_ID = 1000
 """Node k has the Flower node id 1000 + k."""
 
+Contexts = dict[int, NDArray[Any]]
+"""Each node's `context.state`, packed."""
+
 
 class Clients(Grid):
-    """The grid is for what a ServerApp asks before it trains, such as a client's first model."""
+    """The grid is for the queries of a ServerApp or its strategy, as for a client's first model."""
 
     def __init__(
         self,
@@ -29,17 +35,42 @@ class Clients(Grid):
         self.app, self.count, self._run_config = app, count, run_config
         self._node_config = node_config or {}
         self._replies: dict[str, Message] = {}
+        self.after_training: Contexts = {}
+        """As each node's last training left it, where that is known here."""
+        self.after_queries: Contexts = {}
+        """Of the nodes in which a query has changed it since."""
+        self.queries: list[Message] = []
+        """Those that were answered since this list was last emptied."""
 
-    def call(self, message: Message, state: RecordDict) -> tuple[Message, RecordDict]:
+    def call(self, message: Message, state: NDArray[Any]) -> tuple[Message, NDArray[Any]]:
         """Return a node's reply, and its `context.state` afterwards."""
         id = message.metadata.dst_node_id
         node_config: Any = {"partition-id": id - FIRST_ID, "num-partitions": self.count}
         node_config |= self._node_config
-        context = Context(RUN_ID, id, node_config, state, dict(self._run_config))
+        kept = unpack(state, RecordDict())
+        context = Context(RUN_ID, id, node_config, kept, dict(self._run_config))
         reply = self.app(message, context)
         if not isinstance(reply, Message):
             raise TypeError(f"it returned {type(reply).__name__}, and not a Message")
-        return reply, context.state
+        return reply, pack(context.state) if context.state else NOTHING
+
+    def answer(self, query: Message) -> Message:
+        node = node_of(query)
+        before = self.after_queries.get(node, self.after_training.get(node, NOTHING))
+        reply, after = self.call(as_delivered(query, node), before)
+        if after.tobytes() != before.tobytes():
+            self.after_queries[node] = after
+        return reply
+
+    @contextmanager
+    def trained(self, contexts: Contexts) -> Iterator[None]:
+        """Within the block, queries see what a round's training has left in these nodes."""
+        before, self.after_training = self.after_training, self.after_training | contexts
+        self.after_queries = {n: c for n, c in self.after_queries.items() if n not in contexts}
+        try:
+            yield
+        finally:
+            self.after_training = before
 
     def get_node_ids(self) -> Iterable[int]:
         return list(range(FIRST_ID, FIRST_ID + self.count))
@@ -54,7 +85,8 @@ class Clients(Grid):
                 )
             give_id(message)
             ids.append(message.metadata.message_id)
-            self._replies[ids[-1]], _ = self.call(message, RecordDict())
+            self.queries.append(as_delivered(message, node_of(message)))
+            self._replies[ids[-1]] = self.answer(message)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -65,12 +97,40 @@ class Clients(Grid):
     ) -> Iterable[Message]:
         return self.pull_messages(self.push_messages(messages))
 
-    def create_message(self, *args: Any, **kwargs: Any) -> Message:
-        raise NotImplementedError("Flower has deprecated create_message. Use Message(...).")
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def set_run(self, run: Any) -> None:
         pass
 
     @property
     def run(self) -> Any:
-        return SimpleNamespace(run_id=RUN_ID)
+        return empty_run()
+
+
+def node_of(message: Message) -> int:
+    return message.metadata.dst_node_id - FIRST_ID
+
+
+def as_delivered(message: Message, node: int) -> Message:
+    """Return a copy for one node. Messages share their records, which the app may change."""
+    metadata = copy.copy(message.metadata)
+    metadata.dst_node_id = FIRST_ID + node
+    return with_metadata(copy_of(message.content), metadata)
+
+
+def copy_of(content: Mapping[str, Any]) -> RecordDict:
+    """Only the arrays' bytes are shared."""
+    return RecordDict(
+        {
+            name: type(record)({key: copy.copy(value) for key, value in record.items()})
+            for name, record in content.items()
+        }
+    )

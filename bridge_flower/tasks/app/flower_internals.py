@@ -7,15 +7,16 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast, get_type_hints
 from unittest.mock import patch
 
-from flwr.app import Message
+from flwr.app import Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.config import parse_config_args
 from flwr.compat.common import recorddict_compat
 from flwr.server.workflow import DefaultWorkflow
 from flwr.server.workflow.default_workflows import default_fit_workflow
+from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from bridge_flower.common import ConfigError
@@ -36,6 +37,17 @@ def allow_messages() -> None:
             getattr(TaskIdentity, name)
         except RuntimeError:
             setattr(TaskIdentity, name, 1)
+
+
+def empty_run() -> Any:
+    """Return what a grid has as its `run`."""
+    kind = get_type_hints(vars(Grid)["run"].fget)["return"]  # it moves between Flower's releases
+    return kind.create_empty(RUN_ID)
+
+
+def with_metadata(content: RecordDict, metadata: Metadata) -> Message:
+    """Make a message as a node does from what it receives."""
+    return cast(Message, cast(Any, Message)(content=content, metadata=metadata))
 
 
 def give_id(message: Message) -> None:

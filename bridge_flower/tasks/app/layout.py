@@ -25,15 +25,24 @@ class _Slot:
     dtype: np.dtype[Any]
     header: bytes
 
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def real(self) -> np.dtype[Any]:
+        return np.finfo(self.dtype).dtype.newbyteorder(self.dtype.byteorder)
+
 
 class Layout:
     """The vector holds the arrays that are floating-point and finite in the initial model.
 
-    The others, such as counters and masks, are buffers, which stay with each node.
+    A complex number lies there as its two parts. The other arrays, such as counters and masks, are
+    buffers.
     """
 
     def __init__(self, initial: ArrayRecord) -> None:
-        self._keys, self._slots, size = list(initial), dict[str, _Slot](), 0
+        self.keys, self._slots, size = list(initial), dict[str, _Slot](), 0
         for key, array in initial.items():
             try:
                 values = view_npy(array.data)
@@ -41,54 +50,72 @@ class Layout:
                 raise ConfigError(
                     f"The app's first model is unusable at {key!r}: {error}."
                 ) from None
-            if values.dtype.kind == "f" and np.isfinite(values).all():
+            if values.dtype.kind in "fc" and np.isfinite(values).all():
                 about = {"descr": values.dtype.str, "fortran_order": False, "shape": values.shape}
                 np.lib.format.write_array_header_1_0(header := BytesIO(), about)
-                place = slice(size, size := size + values.size)
+                place = slice(size, size := size + as_reals(values).size)
                 self._slots[key] = _Slot(place, values.shape, values.dtype, header.getvalue())
         if not size:
             raise ConfigError("The app's first model has no floating-point arrays to screen.")
-        self._dtype = np.result_type(np.float32, *(slot.dtype for slot in self._slots.values()))
+        self._dtype = np.result_type(np.float32, *(slot.real for slot in self._slots.values()))
         self._dtype_names = {key: str(slot.dtype) for key, slot in self._slots.items()}
-        self._size, self._key_set = size, set(self._keys)
+        self._size, self._key_set = size, set(self.keys)
         self.statistics = statistics_in({key: math.prod(s) for key, s in self.shapes.items()})
+
+    def __len__(self) -> int:
+        return self._size
 
     @property
     def shapes(self) -> dict[str, list[int]]:
-        return {key: list(slot.shape) for key, slot in self._slots.items()}
+        return {key: [*slot.shape, *[2] * slot.is_complex] for key, slot in self._slots.items()}
 
-    def name_in(self, content: RecordDict) -> str | None:
-        """Return the name of the record that holds the model."""
-        for name, record in content.items():
-            if isinstance(record, ArrayRecord) and record.keys() == self._key_set:
-                return name
-        return None
+    def names_in(self, content: RecordDict) -> list[str]:
+        """Return the names of the records that have the model's keys, as a control variate does."""
+        records = content.array_records.items()
+        return [name for name, record in records if record.keys() == self._key_set]
+
+    def with_complex(self, reals: Vector, others: Mapping[str, Array]) -> Vector:
+        """Complete a vector of an earlier release, which left the complex arrays out."""
+        w = np.empty(self._size, self._dtype)
+        for key, slot in self._slots.items():
+            if slot.is_complex:
+                w[slot.place] = as_reals(view_npy(others[key].data).astype(slot.dtype)).ravel()
+            else:
+                w[slot.place], reals = np.split(reals, [math.prod(slot.shape)])
+        return w
 
     def vector(self, model: Mapping[str, Array]) -> Vector:
         """An array of another floating-point type is cast."""
         w = np.empty(self._size, self._dtype)
         for key, slot in self._slots.items():
             values = view_npy(model[key].data)
-            if values.shape != slot.shape or values.dtype.kind == "c":
+            if values.shape != slot.shape or (values.dtype.kind == "c" and not slot.is_complex):
                 raise MalformedError(
                     f"its array {key!r} is {values.dtype}{list(values.shape)}, and the first "
                     f"model's is {slot.dtype}{list(slot.shape)}"
                 )
-            w[slot.place] = values.ravel()
+            w[slot.place] = as_reals(
+                values.astype(slot.dtype) if slot.is_complex else values
+            ).ravel()
         return w
 
     def buffers(self, model: Mapping[str, Array]) -> dict[str, Array]:
-        return {key: model[key] for key in self._keys if key not in self._slots}
+        return {key: model[key] for key in self.keys if key not in self._slots}
 
     def record(self, w: Vector, buffers: Mapping[str, Array]) -> ArrayRecord:
         return ArrayRecord(self.arrays(w, buffers))
 
     def arrays(self, w: Vector, buffers: Mapping[str, Array]) -> Model:
         arrays = {}
-        for key in self._keys:
+        for key in self.keys:
             if slot := self._slots.get(key):
-                data = slot.header + w[slot.place].astype(slot.dtype, copy=False).tobytes()
+                data = slot.header + w[slot.place].astype(slot.real, copy=False).tobytes()
                 arrays[key] = Array(self._dtype_names[key], slot.shape, "numpy.ndarray", data)
             else:
                 arrays[key] = buffers[key]
         return arrays
+
+
+def as_reals(values: Vector) -> Vector:
+    """Give complex numbers a last axis for their two parts."""
+    return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import Code, GetParametersIns
 from flwr.server import SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
@@ -14,9 +14,13 @@ from flwr.serverapp.strategy import Strategy
 from bridge_flower.tasks.app.flower_internals import RUN_ID
 from bridge_flower.tasks.app.flower_internals import recorddict_compat as compat
 
+TRAIN, EVALUATE = MessageType.TRAIN, MessageType.EVALUATE
+_METRICS = "fitres.metrics"
+
 
 class LegacyStrategy(Strategy):
-    def __init__(self, strategy: Any, manager: Any, grid: Grid) -> None:
+    def __init__(self, strategy: Any, manager: Any, grid: Grid, timeout: float | None) -> None:
+        self._timeout = timeout
         self.strategy: Any = strategy or FedAvg()
         self._manager = SimpleClientManager() if manager is None else manager
         for id in grid.get_node_ids():
@@ -36,7 +40,7 @@ class LegacyStrategy(Strategy):
     ) -> Iterable[Message]:
         asked = self.strategy.configure_fit(server_round, _parameters(arrays), self._manager)
         return [
-            Message(compat.fitins_to_recorddict(ins, True), client.node_id, MessageType.TRAIN)
+            self._message(compat.fitins_to_recorddict(ins, True), client, TRAIN, server_round)
             for client, ins in asked
         ]
 
@@ -44,13 +48,7 @@ class LegacyStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         clients = self._manager.all()
-        results = [
-            (
-                clients[str(reply.metadata.src_node_id)],
-                compat.recorddict_to_fitres(reply.content, True),
-            )
-            for reply in replies
-        ]
+        results = [(clients[str(r.metadata.src_node_id)], _result(r.content)) for r in replies]
         good = [result for result in results if result[1].status.code == Code.OK]
         failures = [result for result in results if result[1].status.code != Code.OK]
         parameters, _ = self.strategy.aggregate_fit(server_round, good, failures)
@@ -61,7 +59,7 @@ class LegacyStrategy(Strategy):
     ) -> Iterable[Message]:
         asked = self.strategy.configure_evaluate(server_round, _parameters(arrays), self._manager)
         return [
-            Message(compat.evaluateins_to_recorddict(ins, True), c.node_id, MessageType.EVALUATE)
+            self._message(compat.evaluateins_to_recorddict(ins, True), c, EVALUATE, server_round)
             for c, ins in asked
         ]
 
@@ -74,6 +72,21 @@ class LegacyStrategy(Strategy):
     def evaluate_fn(self, server_round: int, arrays: ArrayRecord) -> dict[str, Any] | None:
         result = self.strategy.evaluate(server_round, _parameters(arrays))
         return result and {"loss": result[0], **result[1]}
+
+    def _message(self, content: RecordDict, client: Any, kind: str, round: int) -> Message:
+        return Message(content, client.node_id, kind, ttl=self._timeout, group_id=str(round))
+
+
+def reported(reply: RecordDict) -> tuple[Any, Any]:
+    """Return the `num_examples` and the `metrics` of a reply."""
+    return reply["fitres.num_examples"]["num_examples"], reply[_METRICS]
+
+
+def _result(reply: RecordDict) -> Any:
+    """Flower's conversion would read each metric, which only the strategy's reading should do."""
+    result = compat.recorddict_to_fitres(RecordDict({**reply, _METRICS: ConfigRecord()}), True)
+    result.metrics = reported(reply)[1]
+    return result
 
 
 def _parameters(arrays: ArrayRecord) -> Any:

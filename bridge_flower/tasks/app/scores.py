@@ -1,7 +1,7 @@
 """The metrics that an app reports, and the one among them that stands for its accuracy."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flwr.app import MetricRecord, RecordDict
@@ -17,12 +17,13 @@ Metrics = dict[str, float]
 
 
 def numbers(values: Mapping[str, Any], prefix: str = "") -> Metrics:
-    """Return the entries that are numbers. A list of numbers counts as its mean."""
+    """Return the entries that are numbers. A list of numbers counts as the mean of its own."""
     found = {}
     for name, value in values.items():
         items = value if isinstance(value, list) else [value]
         if items and all(hasattr(item, "__float__") for item in items):
-            found[f"{prefix}{name}"] = sum(map(float, items)) / len(items)
+            known = [item for item in map(float, items) if not math.isnan(item)] or [math.nan]
+            found[f"{prefix}{name}"] = sum(known) / len(known)
     return found
 
 
@@ -36,13 +37,36 @@ def metrics_in(content: RecordDict, prefix: str = "") -> Metrics:
     return found
 
 
+def has_no_samples(metrics: Metrics, count: str, prefix: str = "") -> bool:
+    return metrics.get(prefix + count) == 0
+
+
+def defined(metrics: Metrics, count: str, at_first: Callable[[], Metrics]) -> Metrics:
+    """Leave out the scores that a node's data cannot give, as one class gives no AUC.
+
+    A NaN stays where the model may be its cause. That is ruled out by a finite loss, or by the NaN
+    being there `at_first`, for the model that the run started from.
+    """
+    loss = metrics.get(loss_name("", metrics), math.nan)
+
+    def is_undefined(name: str, value: float) -> bool:
+        prefix = TRAIN if name.startswith(TRAIN) else ""
+        if has_no_samples(metrics, count, prefix):
+            return name != prefix + count
+        return math.isnan(value) and (
+            bool(prefix) or math.isfinite(loss) or math.isnan(at_first().get(name, 0))
+        )
+
+    return {name: value for name, value in metrics.items() if not is_undefined(name, value)}
+
+
 def choose_metric(wanted: str, names: Iterable[str]) -> str:
     """Return the `metric` key as it is in effect. A leading minus stands for its negative."""
     names = [name for name in names if not name.startswith(TRAIN)]
     if not names:
         raise ConfigError(
             "The app evaluates nothing. Give its ClientApp an evaluate function that the strategy "
-            "calls, or give the strategy an evaluate_fn."
+            "calls, and test samples, or give the strategy an evaluate_fn."
         )
     if wanted:
         if wanted.removeprefix("-") not in names:
@@ -58,7 +82,10 @@ def choose_metric(wanted: str, names: Iterable[str]) -> str:
 
 
 def accuracy_in(metrics: Metrics, metric: str) -> float:
-    value = metrics.get(metric.removeprefix("-"), math.nan) * (-1 if metric[0] == "-" else 1)
+    """Return NaN if the node has no such score, and the worst if its model gives no number."""
+    if (name := metric.removeprefix("-")) not in metrics:
+        return math.nan
+    value = metrics[name] * (-1 if metric[0] == "-" else 1)
     return value if math.isfinite(value) else 0 if "acc" in metric.lower() else WORST
 
 

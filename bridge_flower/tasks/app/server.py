@@ -3,28 +3,39 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
-from pathlib import PurePath
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import ServerApp
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import QFedAvg, Strategy
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
+from bridge_flower.rules import Rule
+from bridge_flower.tasks.app.attributes import (
+    completed,
+    load_attributes,
+    save_attributes,
+    unsaved_digests,
+)
 from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
-from bridge_flower.tasks.app.clients import FIRST_ID, Clients
+from bridge_flower.tasks.app.clients import Clients, node_of
 from bridge_flower.tasks.app.flower_internals import RUN_ID, SERVER_ID, diverted_start, give_id
 from bridge_flower.tasks.app.layout import Model
-from bridge_flower.tasks.app.legacy import LegacyStrategy
-from bridge_flower.tasks.app.nesting import is_strategy, nested
+from bridge_flower.tasks.app.legacy import LegacyStrategy, reported
+from bridge_flower.tasks.app.nesting import nested
 from bridge_flower.tasks.app.packing import pack, unpack
 
+Records = Mapping[str, Any]
+
 _LONGEST_INTERVAL = 100
+_METRICS_FUNCTIONS = {"train_metrics_aggr_fn", "fit_metrics_aggregation_fn"}
 _LEAST_NODES = [
     f"min_{what}"
     for what in (
@@ -43,34 +54,71 @@ class Server:
 
     strategy: Strategy
     clients: Clients
-    seed: int
+    seed: int | None
+    """None on a device."""
     arrays: ArrayRecord
     """The global model."""
     rounds: int
     train_config: ConfigRecord
     evaluate_config: ConfigRecord
     evaluate_fn: Callable[[int, ArrayRecord], Mapping[str, Any] | None] | None
+    unsaved: set[str] = field(default_factory=set)
+    """The attributes that `watching` has seen change, and that `save` leaves out."""
+    sent_as: set[str] = field(default_factory=set)
+    """The names under which the strategy has sent the very model that it was given."""
 
     @property
     def strategies(self) -> list[Any]:
         """The strategy, and then any that it wraps."""
         return nested(self.strategy)
 
+    @property
+    def has_own_aggregation(self) -> bool:
+        """Whether the user has written any of the code that aggregates the train replies."""
+        names = "aggregate_train", "aggregate_fit"
+        found = (getattr(each, name, None) for each in self.strategies for name in names)
+        return any(map(is_users, filter(None, found)))
+
+    @property
+    def reads_reports(self) -> bool:
+        """Whether more of a reply than its model and its number of samples may steer the model."""
+        return self.has_own_aggregation or any(isinstance(s, QFedAvg) for s in self.strategies)
+
+    @property
+    def has_rule(self) -> bool:
+        """Whether the app already has `Screened` or `ScreenedFedAvg`."""
+        return any(isinstance(vars(each).get("rule"), Rule) for each in self.strategies)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The names that the model may have in a message, with the likeliest first."""
+        usual = self._setting("arrayrecord_key", "arrays")
+        return [*sorted(self.sent_as, key=lambda name: (name != usual, name)), usual]
+
+    @property
+    def count_key(self) -> str:
+        """The name under which a reply gives its number of samples."""
+        is_older = isinstance(self.strategy, LegacyStrategy)
+        return "num_examples" if is_older else self._setting("weighted_by_key", "num-examples")
+
     def train_messages(self, round: int) -> dict[int, Message]:
         """Return the message for each node that the strategy samples."""
         seed_generators(self.seed, Phase.CONFIGURE, round=round)
+        self.clients.queries.clear()
         with (
             app_code(f"The app's strategy failed to configure round {round + 1}"),
             quiet_strategy(),
         ):
             arguments = round + 1, self.arrays, self.train_config, self.clients
-            return _by_node(self.strategy.configure_train(*arguments))
+            return self._by_node(self.strategy.configure_train(*arguments))
 
-    def aggregate(self, round: int, replies: list[Message]) -> None:
+    def aggregate(self, round: int, replies: list[Message], sent: Sequence[Records] = ()) -> None:
+        """`sent` has the replies' records as they were before any value was barred from reading."""
         seed_generators(self.seed, Phase.AGGREGATE, round=round)
         with (
             app_code(f"The app's strategy failed to aggregate round {round + 1}"),
             quiet_strategy(),
+            _metrics_unbarred(self.strategies, sent),
         ):
             arrays, _ = self.strategy.aggregate_train(round + 1, replies)
         self.arrays = self.arrays if arrays is None else arrays
@@ -81,7 +129,7 @@ class Server:
         with app_code("The app's strategy failed to configure an evaluation"), quiet_strategy():
             for round in self._rounds_to_try(max(1, rounds_done)):
                 arguments = round, self.arrays, self.evaluate_config, self.clients
-                if messages := _by_node(self.strategy.configure_evaluate(*arguments)):
+                if messages := self._by_node(self.strategy.configure_evaluate(*arguments)):
                     return messages
         return {}
 
@@ -106,29 +154,57 @@ class Server:
         finally:
             self.load(saved)
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Add to `unsaved` what the block changes."""
+
+        def digests() -> dict[str, bytes]:
+            return {
+                f"{type(strategy).__name__}.{name}": digest
+                for strategy in self.strategies
+                if is_users(type(strategy))
+                for name, digest in unsaved_digests(strategy).items()
+            }
+
+        before = digests()
+        yield
+        self.unsaved |= {
+            name for name, digest in digests().items() if digest != before.get(name, b"")
+        }
+
     def save(self) -> NDArray[Any]:
-        """Return the global model, the train config, and the strategies' plain attributes."""
-        attributes = [_plain_attributes(strategy) for strategy in self.strategies]
-        return pack([self.arrays, self.train_config, attributes])
+        """Return the global model, the train config, and all else that the server has changed."""
+        attributes = [save_attributes(strategy) for strategy in self.strategies]
+        queried = self.clients.after_queries
+        return pack([self.arrays, self.train_config, attributes, queried, sorted(self.unsaved)])
 
     def load(self, saved: NDArray[Any]) -> None:
-        self.arrays, self.train_config, attributes = unpack(saved)
-        for strategy, stored in zip(self.strategies, attributes, strict=True):
-            for name in _plain_attributes(strategy).keys() - stored.keys():
-                delattr(strategy, name)
-            vars(strategy).update({name: unpack(data) for name, data in stored.items()})
+        self.arrays, self.train_config, attributes, *later = unpack(saved)
+        self.clients.after_queries, unsaved = later or ({}, [])  # earlier releases had neither
+        if lost := sorted(set(unsaved) - self.unsaved):
+            raise ConfigError(f"The run cannot go on from its saved state: {unsaved_state(lost)}")
+        for strategy, stored in zip(self.strategies, attributes, strict=False):
+            load_attributes(strategy, stored if later else completed(strategy, stored))
 
-    def unsaved(self) -> list[str]:
-        """Return the attributes that might change during a run, and that `save` leaves out."""
-        return [
-            f"{type(strategy).__name__}.{name}"
-            for strategy in self.strategies
-            for name in sorted(vars(strategy).keys() - _plain_attributes(strategy).keys())
-            if is_users(type(strategy))
-            and not isinstance(value := vars(strategy)[name], PurePath)
-            and not is_strategy(value)
-            and (hasattr(value, "state_dict") or not callable(value))
-        ]
+    def _by_node(self, messages: Iterable[Message]) -> dict[int, Message]:
+        found = {}
+        for message in messages:
+            if (node := node_of(message)) in found:
+                raise ConfigError(
+                    f"The app's strategy sends node {node} two messages at once, and a node takes "
+                    "one step in a round here. Send one."
+                )
+            give_id(message)
+            found[node] = message
+        for message in list(found.values())[:1]:
+            for name, record in message.content.array_records.items():
+                if all(record.get(key) is array for key, array in self.arrays.items()):
+                    self.sent_as.add(name)
+        return dict(sorted(found.items()))
+
+    def _setting(self, name: str, default: str) -> str:
+        """Return one of `FedAvg`'s settings, however deeply the strategy is wrapped."""
+        return str(next((vars(s)[name] for s in self.strategies if name in vars(s)), default))
 
     def _rounds_to_try(self, first: int) -> list[int]:
         """Apps evaluate in every round, in every k-th, or in the last."""
@@ -169,7 +245,7 @@ def capture_server(
         raise _Started
 
     def start_legacy(strategy: Any, config: Any, client_manager: Any) -> NoReturn:
-        adapter = LegacyStrategy(strategy, client_manager, clients)
+        adapter = LegacyStrategy(strategy, client_manager, clients, config and config.round_timeout)
         _check_enough_nodes(adapter, clients.count)  # before it waits for them to give a model
         rounds = config.num_rounds if config else 1
         start(adapter, clients, adapter.initial_arrays(), rounds, evaluate_fn=adapter.evaluate_fn)
@@ -193,7 +269,17 @@ def capture_server(
 
 def is_users(definition: Any) -> bool:
     """Say whether a class or a function is the user's own, and not Flower's or ours."""
-    return definition.__module__.partition(".")[0] not in ("flwr", "bridge_flower")
+    return str(getattr(definition, "__module__", "")).partition(".")[0] not in (
+        "flwr",
+        "bridge_flower",
+    )
+
+
+def unsaved_state(names: Iterable[str]) -> str:
+    return (
+        f"training changes {', '.join(names):.200}, which cannot be saved and restored. Keep that "
+        "state as numbers, arrays or records, or give it state_dict and load_state_dict."
+    )
 
 
 def _check_enough_nodes(outermost: Strategy, nodes: int) -> None:
@@ -206,16 +292,20 @@ def _check_enough_nodes(outermost: Strategy, nodes: int) -> None:
                 )
 
 
-def _plain_attributes(strategy: Any) -> dict[str, NDArray[Any]]:
-    packed = {}
-    for name, value in vars(strategy).items():
-        with suppress(TypeError, OverflowError, ValueError):
-            packed[name] = pack(value)
-    return packed
+@contextmanager
+def _metrics_unbarred(strategies: list[Any], sent: Sequence[Records]) -> Iterator[None]:
+    """A function that aggregates metrics makes no model, so it may read every value."""
 
+    def call(function: Any, given: Any, *key: str) -> Any:
+        try:
+            return function(given, *key)
+        except ConfigError:
+            contents = [RecordDict(dict(records)) for records in sent]
+            return function(contents if key else list(map(reported, contents)), *key)
 
-def _by_node(messages: Iterable[Message]) -> dict[int, Message]:
-    found = {message.metadata.dst_node_id - FIRST_ID: message for message in messages}
-    for message in found.values():
-        give_id(message)
-    return dict(sorted(found.items()))
+    with ExitStack() as stack:
+        for strategy in strategies:
+            for name in vars(strategy).keys() & _METRICS_FUNCTIONS:
+                if function := getattr(strategy, name):
+                    stack.enter_context(patch.object(strategy, name, partial(call, function)))
+        yield

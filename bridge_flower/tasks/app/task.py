@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
@@ -19,14 +19,21 @@ from bridge_flower.attacks.base import Poison
 from bridge_flower.common import AppError, ConfigError, Vector
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
-from bridge_flower.tasks.app.clients import FIRST_ID, Clients
+from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, copy_of, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Layout, Model
-from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
+from bridge_flower.tasks.app.other_records import OtherRecords, with_buffers
+from bridge_flower.tasks.app.packing import NOTHING, pack
 from bridge_flower.tasks.app.project import Project
+from bridge_flower.tasks.app.replies import (
+    LastReply,
+    model_name,
+    refuse_trained_buffers,
+    without_model,
+)
 from bridge_flower.tasks.app.scores import TRAIN, Metrics, metrics_in
-from bridge_flower.tasks.app.server import capture_server
+from bridge_flower.tasks.app.server import capture_server, unsaved_state
 
 CONTEXT, REPLY, SERVER_STATE = "app.context", "app.reply", "app.server"
 """A node's state holds its `context.state`, its `LastReply` and, on a server, `Server.save`."""
@@ -35,37 +42,35 @@ _LOADING = threading.Lock()
 """Loading changes `sys.modules` and Flower's classes."""
 
 
-class LastReply(NamedTuple):
-    """What a node's `train` last returned, without the vector."""
-
-    round: int
-    model_name: str
-    buffers: dict[str, Array]
-    metrics: Metrics
-    others: bytes
-    """Its other records, packed. They are kept only for a server's strategy."""
+class Device(NamedTuple):
+    node: int
+    node_config: Mapping[str, Any]
 
 
 class AppTask:
     """All that changes during a run is in the nodes' states. The live strategy follows them."""
 
     def __init__(
-        self, project: Project, nodes: int, seed: int, node_config: Mapping[str, Any] | None = None
+        self,
+        project: Project,
+        nodes: int,
+        seed: int,
+        others: OtherRecords | None = None,
+        device: Device | None = None,
     ) -> None:
-        self.project, self._seed = project, seed
+        """A star has `others`. A graph has none, since its strategy reads no reply."""
+        self.project, self._others = project, others
+        self._seed = None if device else seed
         with _LOADING:
             allow_messages()
             if project.uses_torch() and find_spec("torch"):
                 import_module("torch")  # so that it is seeded for a model that is made on import
-            seed_generators(seed, Phase.START)
-            with app_code(f"The app in {project.folder} cannot be imported"):
-                server_app, client_app = project.load()
-            if not (isinstance(server_app, ServerApp) and isinstance(client_app, ClientApp)):
-                raise ConfigError(
-                    f"The components of {project.name} are no ServerApp and ClientApp."
-                )
+            server_app, client_app = self._load(seed)  # all devices need the same first model
+            node_config = device.node_config if device else None
             self._clients = Clients(client_app, nodes, project.run_config, node_config)
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
+            if device:
+                self._forget_seed(device.node)
         self.layout = Layout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))
         self._first_state = self._live_state = self.server.save()
@@ -73,8 +78,34 @@ class AppTask:
         self._configured = -1
         self._messages: dict[int, Message] = {}
         """The train messages of the round `_configured`, by node."""
+        self._queried: set[int] = set()
+        """On a graph, the nodes that the strategy queried as it wrote those."""
         self._replies: dict[int, LastReply] = {}
         """On a star, the replies that the server is about to aggregate."""
+        self._contexts: Contexts = {}
+        """What the training of those replies left."""
+        self._aggregations = 0
+        """How often they have been aggregated, which an attacker's trials also do."""
+
+    def _load(self, seed: int | None) -> tuple[ServerApp, ClientApp]:
+        seed_generators(seed, Phase.START)
+        with app_code(f"The app in {self.project.folder} cannot be imported"):
+            server_app, client_app = self.project.load()
+        if not (isinstance(server_app, ServerApp) and isinstance(client_app, ClientApp)):
+            raise ConfigError(
+                f"The components of {self.project.name} are no ServerApp and ClientApp."
+            )
+        return server_app, client_app
+
+    def _forget_seed(self, node: int) -> None:
+        """Make the ClientApp anew, since it may keep what it drew on import or for a query."""
+        clients, self.server.seed = self._clients, None
+        clients.app, clients.after_queries = self._load(None)[1], {}
+        for query in clients.queries:
+            if node_of(query) == node:
+                seed_generators(None, Phase.START)
+                with app_code("The app's ClientApp failed to answer a query"):
+                    clients.answer(query)
 
     def initial(self) -> Vector:
         return self.layout.vector(self._initial)
@@ -96,6 +127,10 @@ class AppTask:
             self.server.arrays = self.layout.record(w, self._initial)
             return self.start(is_server=True) | {SERVER_STATE: self.server.save()}
 
+    def note_contexts(self, states: Mapping[int, State]) -> None:
+        """On a star, let the strategy's queries see what the clients' training has kept."""
+        self._clients.after_training = {node: state[CONTEXT] for node, state in states.items()}
+
     def sample(self, round: int, server: State | None) -> list[int]:
         """Have the strategy configure a round, and return the nodes that it samples.
 
@@ -104,72 +139,102 @@ class AppTask:
         if server is not None:
             if self._configured != round or self._live_state is not server[SERVER_STATE]:
                 self._follow(server[SERVER_STATE])
-                self._messages, self._configured = self.server.train_messages(round), round
+                with self.server.watching():
+                    self._messages, self._configured = self.server.train_messages(round), round
             return list(self._messages)
         if round < self._configured:
             self._follow(self._first_state)
         while self._configured < round:
             self._configured += 1
             self._messages = self.server.train_messages(self._configured)
+            self._queried = set(map(node_of, self._clients.queries))
         return list(self._messages)
 
     def train(self, node: int, round: int, state: State, y: Vector | None) -> State:
         """Train a node that is in the round's sample: from y, or else from what the server sent."""
+        keeps = len(state[CONTEXT]) or node in self._clients.after_queries
+        if node in self._queried and len(state[REPLY]) and keeps:
+            raise ConfigError(
+                "The app's strategy queries its clients between rounds, and they keep a "
+                "context.state. On a graph no server can reach that. Use topology=server."
+            )
         model = None if y is None else self.model_of(state, y)
-        message, where = self._copy(self._messages[node], node, model), _place(node, round + 1)
-        seed_generators(self._seed, Phase.TRAIN, node, round)
-        with app_code(f"The app's train failed {where}"):
-            reply, context = self._clients.call(message, unpack(state[CONTEXT], RecordDict()))
-        try:
-            if reply.has_error():
-                raise MalformedError(f"it is an error, {reply.error.reason!r:.200}")
-            if not (name := self.layout.name_in(reply.content)):
-                held = [list(record) for record in reply.content.array_records.values()]
-                raise MalformedError(
-                    f"its arrays are {held!s:.100}, and not {list(self._initial)!s:.100}"
-                    if held
-                    else "it holds no ArrayRecord"
-                )
-            trained = reply.content.array_records[name]
-            w = self.layout.vector(trained)
-        except MalformedError as error:
-            raise AppError(f"The app's train returned no usable model {where}: {error}.") from None
-        others = {key: each for key, each in reply.content.items() if key != name}
-        kept = pack(others).tobytes() if y is None else b""
-        last = [round, name, self.layout.buffers(trained), metrics_in(reply.content, TRAIN), kept]
-        return {"w": w, CONTEXT: pack(context) if context else NOTHING, REPLY: pack(last)}
+        return self._train(node, round, self._context(node, state), self._messages[node], model)[0]
+
+    def check_mixable(self, state: State) -> None:
+        """Refuse a node that has trained what lies outside its vector."""
+        if last := LastReply.of(state[REPLY]):
+            refuse_trained_buffers(last.buffers, self._initial)
 
     def collect(self, round: int, states: Mapping[int, State]) -> None:
         """Take note of the clients' replies, of which the server's inbox holds only the vectors."""
-        replies = {node: _last_reply(states[node]) for node in self._messages}
+        replies = {node: LastReply.of(states[node][REPLY]) for node in self._messages}
         self._replies = {n: last for n, last in replies.items() if last and last.round == round}
+        self._contexts = {node: states[node][CONTEXT] for node in self._replies}
+        self._aggregations = 0
 
     def aggregate(self, server: State, round: int, models: Mapping[int, Vector]) -> State:
         """Let the app's strategy make the server's next state."""
+        assert self._others
         if not self._replies:
             return {"w": server["w"]}
+        if self._aggregations and self.server.unsaved:
+            raise ConfigError(
+                "This attack tries its updates on the app's strategy, and the trials cannot be "
+                f"undone: {unsaved_state(sorted(self.server.unsaved))}"
+            )
+        self._aggregations += 1
         self.sample(round, server)
-        # An attacker that has not trained reports what a typical client does.
-        typical = sorted(self._replies.values(), key=_examples)[len(self._replies) // 2]
-        replies = []
-        for node, w in models.items():
-            last = self._replies.get(node, typical)
-            model = {last.model_name: self.layout.record(w, last.buffers)}
-            content = RecordDict(model | unpack(np.frombuffer(last.others, np.uint8)))
+        # An attacker that has not trained starts from what a typical client reports.
+        count = TRAIN + self.server.count_key
+        by_size = sorted(self._replies.values(), key=lambda last: last.metrics.get(count, 0))
+        lasts = {node: self._replies.get(node, by_size[len(by_size) // 2]) for node in models}
+        names = {node: last.model_name for node, last in lasts.items()}
+        sent = self._others.sent(self.server, self._initial, round, lasts)
+        replies, buffers = [], {}
+        for node, records in self._others.received(self.server, round, sent, names).items():
+            buffers = records[names[node]]
+            # Each gets arrays of its own, since some strategies empty them as they read.
+            content = RecordDict(records)
+            content.update(copy_of(content.array_records))
+            content[names[node]] = self.layout.record(models[node], buffers)
             replies.append(Message(content, reply_to=self._messages[node]))
-        self.server.aggregate(round, replies)
-        self._live_state, self._configured = self.server.save(), -1
+        with self._clients.trained(self._contexts), self.server.watching():
+            self.server.aggregate(round, replies, list(sent.values()))
         with app_code(f"The app's strategy returned no usable model in round {round + 1}"):
-            return {"w": self.layout.vector(self.server.arrays), SERVER_STATE: self._live_state}
+            w = self.layout.vector(self.server.arrays)
+            if self._others.rule and buffers:
+                self.server.arrays = with_buffers(self.server.arrays, buffers)
+        self._live_state, self._configured = self.server.save(), -1
+        return {"w": w, SERVER_STATE: self._live_state}
 
     def model_of(self, state: State, w: Vector | None = None) -> Model:
         """Return a node's model with the app's own keys, and by default with the node's vector."""
         if len(state[SERVER_STATE]):
             self._follow(state[SERVER_STATE])
             return dict(self.server.arrays)
-        last = _last_reply(state)
+        last = LastReply.of(state[REPLY])
         buffers = last.buffers if last else self._initial
         return self.layout.arrays(state["w"] if w is None else w, buffers)
+
+    def with_complex(self, state: State) -> Vector:
+        """Return the whole vector of a node whose complex arrays were kept as buffers."""
+        if len(state[SERVER_STATE]):
+            return self.layout.vector(self.model_of(state))
+        last = LastReply.of(state[REPLY])
+        reals = state["w"] + state.get("step", 0)
+        return self.layout.with_complex(reals, last.buffers if last else self._initial)
+
+    def models_in(self, message: Message) -> list[str]:
+        """Return the names under which the strategy sends the model that it was given."""
+        if same := sorted(self.server.sent_as.intersection(message.content)):
+            return same
+        try:
+            return [model_name(message.content, self.layout, self.server.model_names, False)]
+        except MalformedError as error:
+            raise ConfigError(
+                f"The app's strategy does not send the model that it was given: {error}."
+            ) from None
 
     def evaluate(
         self, rounds_done: int, states: Mapping[int, State], models: Mapping[int, Model]
@@ -178,46 +243,89 @@ class AppTask:
 
         What `evaluate` does to `context.state` is not kept, so `eval-every` changes no result.
         """
+        if self._others:
+            self.note_contexts(states)
         asked = (
             self.server.evaluate_messages(rounds_done) if can_evaluate(self._clients.app) else {}
         )
         found = {}
         for node, model in models.items():
-            last = _last_reply(states[node])
+            last = LastReply.of(states[node][REPLY])
             found[node] = last.metrics if last else {}
             if asked:  # every node is evaluated, though the strategy may sample only some
                 message = asked.get(node) or next(iter(asked.values()))
-                found[node] |= self._evaluate(node, rounds_done, states[node], message, model)
+                # A server may give each client a model of its own.
+                own = None if self._others and node in asked else model
+                context = self._context(node, states[node])
+                try:
+                    found[node] |= self._evaluate(node, rounds_done, context, message, own)
+                except AppError:
+                    if last:
+                        raise
+                    # Flower never evaluates before it trains, so the app may need what that keeps.
+                    kept = self.trial_training(node, 0, states[node], model)[CONTEXT]
+                    found[node] |= self._evaluate(node, rounds_done, kept, message, own)
         return found
 
+    def first_metrics(self, node: int) -> Metrics:
+        """Return what a node says of the app's first model. Nothing is changed."""
+        with self.server.unchanged():
+            self.server.load(self._first_state)
+            fresh = self.start(is_server=False)
+            return self.evaluate(0, {node: fresh}, {node: dict(self._initial)})[node]
+
+    def trial_training(self, node: int, round: int, state: State, model: Model) -> State:
+        """Train a node once, whether or not it is sampled."""
+        return self._train(node, round, self._context(node, state), self._any_for(node), model)[0]
+
+    def trial_reply(self, node: int) -> tuple[str, RecordDict]:
+        """Return a node's first reply, and the name of the model in it."""
+        context = self._context(node, self.start(is_server=False))
+        return self._train(node, 0, context, self._any_for(node), None)[1:]
+
+    def _any_for(self, node: int) -> Message:
+        asked = self._messages or self.server.train_messages(0)
+        if not asked:
+            raise ConfigError("The app's strategy asks no node to train in its first round.")
+        return asked.get(node) or next(iter(asked.values()))
+
+    def _train(
+        self, node: int, round: int, context: Vector, sent: Message, model: Model | None
+    ) -> tuple[State, str, RecordDict]:
+        message, where = self._delivered(sent, node, model), _place(node, round + 1)
+        seed_generators(self._seed, Phase.TRAIN, node, round)
+        with app_code(f"The app's train failed {where}"):
+            reply, context = self._clients.call(message, context)
+        try:
+            if reply.has_error():
+                raise MalformedError(f"it is an error, {reply.error.reason!r:.200}")
+            content, known = reply.content, self.server.model_names
+            # On a star every record is attacked and screened, whichever is taken for the model.
+            name = model_name(content, self.layout, known, any_will_do=bool(self._others))
+            trained = content.array_records[name]
+            w, buffers = self.layout.vector(trained), self.layout.buffers(trained)
+        except MalformedError as error:
+            raise AppError(f"The app's train returned no usable model {where}: {error}.") from None
+        kept = without_model(content, name) if model is None else b""
+        last = [round, name, buffers, metrics_in(content, TRAIN), kept]
+        return {"w": w, CONTEXT: context, REPLY: pack(last)}, name, content
+
     def _evaluate(
-        self, node: int, rounds_done: int, state: State, message: Message, model: Model
+        self, node: int, rounds_done: int, context: Vector, message: Message, model: Model | None
     ) -> Metrics:
         seed_generators(self._seed, Phase.EVALUATE, node, rounds_done)
-        try:
-            with app_code(f"The app's evaluate failed {_place(node, rounds_done)}"):
-                context = unpack(state[CONTEXT], RecordDict())
-                reply, _ = self._clients.call(self._copy(message, node, model), context)
-        except AppError:
-            if len(state[REPLY]):
-                raise
-            # Flower never evaluates before it trains, so the app may need what `train` keeps.
-            trained = state | self.trial_training(node, 0, state, model)
-            return self._evaluate(node, rounds_done, trained, message, model)
+        with app_code(f"The app's evaluate failed {_place(node, rounds_done)}"):
+            reply, _ = self._clients.call(self._delivered(message, node, model), context)
         if reply.has_error():
             return {}
         status = reply.content.config_records.get("evaluateres.status")  # of a `NumPyClient`
         return {} if status and status["code"] else metrics_in(reply.content)
 
-    def trial_training(self, node: int, round: int, state: State, model: Model) -> State:
-        """Train a node once, whether or not it is sampled."""
-        before = self._messages
-        try:
-            asked = before or self.server.train_messages(0)
-            self._messages = {node: asked.get(node) or next(iter(asked.values()))}
-            return self.train(node, round, state, self.layout.vector(model))
-        finally:
-            self._messages = before
+    def _context(self, node: int, state: State) -> Vector:
+        """A server forgets what its queries left once a node has trained. A graph has none."""
+        if not self._others and len(state[REPLY]):
+            return state[CONTEXT]
+        return self._clients.after_queries.get(node, state[CONTEXT])
 
     def _follow(self, saved: Vector) -> None:
         """Put the live strategy in a saved state, as after a restart or an attacker's trial."""
@@ -225,17 +333,11 @@ class AppTask:
             self.server.load(saved)
             self._live_state, self._configured = saved, -1
 
-    def _copy(self, message: Message, node: int, model: Model | None) -> Message:
-        """A strategy's messages share their records, which the app may change."""
-        name = model and self.layout.name_in(message.content)
-        if model and not name:
-            raise ConfigError("The app's strategy does not send the model that it was given.")
-        records: Mapping[str, Any] = message.content
-        copies = {
-            key: type(each)(model if key == name else dict(each.items()))
-            for key, each in records.items()
-        }
-        return Message(RecordDict(copies), FIRST_ID + node, message.metadata.message_type)
+    def _delivered(self, message: Message, node: int, model: Model | None) -> Message:
+        delivered = as_delivered(message, node)
+        if model:
+            delivered.content.update({name: ArrayRecord(model) for name in self.models_in(message)})
+        return delivered
 
 
 @dataclass
@@ -247,6 +349,8 @@ class NodeTraining(Training):
     round: int
     attack: Poison | None
     on_star: bool
+    mixed: bool
+    """Whether the node is on a graph, and mixes its model with its neighbours'."""
 
     @property
     def _statistics(self) -> list[slice]:
@@ -260,15 +364,10 @@ class NodeTraining(Training):
         if not np.isfinite(y).all():  # the run has diverged, which is no fault of the app's
             return {"w": y}
         with poisoning(self.attack) if self.attack else nullcontext():
-            return self.task.train(self.node, self.round, state, None if self.on_star else y)
-
-
-def _last_reply(state: State) -> LastReply | None:
-    return LastReply(*unpack(state[REPLY])) if len(state[REPLY]) else None
-
-
-def _examples(reply: LastReply) -> float:
-    return sum(v for name, v in reply.metrics.items() if "examples" in name)
+            trained = self.task.train(self.node, self.round, state, None if self.on_star else y)
+        if self.mixed:
+            self.task.check_mixable(trained)
+        return trained
 
 
 def _place(node: int, round: int) -> str:
