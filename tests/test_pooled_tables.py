@@ -87,12 +87,18 @@ def test_sites_go_to_the_nodes_of_their_names_and_a_test_file_stays_whole():
         (SITES, {"partition": "column:y"}, "is the label"),
         (SITES, {"dataset": "digits"}, "needs a table"),
         (["", *SITES[1:]], {}, "line 2: the cell in column 'site' names no node"),
+        (["trian", "trains", *SITES[2:]], {}, "'tr.*' .* looks like a slip for 'train'"),
         (range(COUNT), {}, "200 values in 200 rows"),
     ],
 )
 def test_a_column_that_cannot_divide_the_table_is_refused(sites, keys, words):
     with pytest.raises(ConfigError, match=words):
         make_plan(make_config(BY_SITE, {"dataset": save(CLEAN | {"site": sites})}, keys))
+
+
+def test_a_site_with_one_row_is_announced():
+    data = load(save(CLEAN | {"site": ["site3", *SITES[1:]]}), **BY_SITE)
+    assert "line 2: 'site3' in column 'site' gets a node with one row" in data.warnings[0]
 
 
 def test_a_schema_leaves_out_the_site_and_the_id():
@@ -140,6 +146,12 @@ def test_a_named_sentinel_reads_as_an_empty_cell_does(column, cell, key):
     empty = load(save(with_cells(column, "", table), "e.csv"))
     data = load(save(with_cells(column, cell, table)), missing_values=key)
     assert content(data) == content(empty)
+
+
+def test_a_question_mark_is_no_class():
+    empty = content(load(save(with_cells("y", ""))))
+    assert content(load(path := save(with_cells("y", "?")))) == empty
+    assert "?" in load(path, categorical="y").legend["classes"]
 
 
 def test_a_sentinel_may_have_a_decimal_comma_or_hold_for_one_column_only():

@@ -16,6 +16,7 @@ from bridge_flower.tasks.data.tables.sentinels import emptied, holding, suspect_
 from bridge_flower.tasks.data.tables.sheets import Sheet
 
 STRICT = "is missing, and missing=refuse. Fill it, or remove the row"
+_NEVER_A_CLASS = {"?", "nan", "n/a", "#n/a"}
 
 
 class Selection(NamedTuple):
@@ -200,7 +201,8 @@ def _labelled(
     columns = _without(columns, useless, how)
     markers = set(ABSENT) if schema else {word for column in columns for word in column.markers}
     classes = {name.lower() for name in schema.classes} if schema else set()
-    return _without(columns, columns[0].gaps(markers - classes), how), markers
+    unlabelled = markers | (_NEVER_A_CLASS if how.screens and columns[0].numeric is None else set())
+    return _without(columns, columns[0].gaps(unlabelled - classes), how), markers
 
 
 def _without(columns: list[Column], dropped: Mask, how: Reading) -> list[Column]:

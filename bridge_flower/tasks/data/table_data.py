@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask
-from bridge_flower.tasks.data.assembly import SITE, in_natural_order, numbered, places_among
+from bridge_flower.tasks.data.assembly import numbered, places_among
 from bridge_flower.tasks.data.own_data import MAX_BYTES, TRAIN
 from bridge_flower.tasks.data.reading import REFUSE, Reading
 from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.data.schema import MAX_VALUES, Schema
 from bridge_flower.tasks.data.selection import STRICT, check_sentinels, listed, select
+from bridge_flower.tasks.data.sites import by_site
 from bridge_flower.tasks.data.tables.columns import Column
 from bridge_flower.tasks.data.tables.header import folded
 from bridge_flower.tasks.data.tables.sheets import read_sheet
@@ -98,28 +99,9 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
     pieces = zip(files, np.split(x, ends), np.split(y[:, None], ends), strict=True)
     parts = {name: Samples(x, y, 1) for name, x, y in pieces}
     if site:
-        parts |= _by_site(source, parts.pop(TRAIN), site, markers)
+        parts |= by_site(parts.pop(TRAIN), site, markers, warnings)
     ignored = sheets[0].ignored | {folded(title): title for title in left_out}
     return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings)
-
-
-def _by_site(source: Path, rows: Samples, site: Column, markers: set[str]) -> dict[str, Samples]:
-    """Divide the training file into the parts that a file for each of its sites would give."""
-    if (gaps := site.gaps(markers)).any():
-        raise site.error(gaps, "names no node. Fill it, or remove the row")
-    codes, names = numbered(site.cells)
-    if len(names) > len(rows) // 2:
-        raise ConfigError(
-            f"partition: column {site.title!r:.40} of {source} has {len(names):,} values in "
-            f"{len(rows):,} rows, too many to give each a node. Choose another column."
-        )
-    places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return {
-        SITE + name: Samples(rows.inputs[at], rows.labels[at], 1)
-        for name, at in sorted(
-            zip(names, places, strict=True), key=lambda p: in_natural_order(p[0])
-        )
-    }
 
 
 def _values(column: Column, markers: Collection[str]) -> list[str]:

@@ -96,7 +96,8 @@ class Column:
         first, *others = (n for n in readings.values() if not np.isnan(n[present]).any())
         if others and (differs := present & (first != others[0])).any():
             if decimal_comma is None:
-                raise self.error(differs, "may have a decimal comma, or one for thousands")
+                doubt = "may have a decimal comma, or one for thousands"
+                raise self.error(differs, f"{doubt}. Write the numbers without commas")
             first = readings[_COMMA if decimal_comma else _POINT]
         if (vast := abs(first) > np.finfo(np.float32).max).any():
             raise self.error(vast, "is too large")

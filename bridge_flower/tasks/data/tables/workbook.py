@@ -1,6 +1,5 @@
 """The cells of an Excel workbook as text, so that they are read as those of a CSV file are."""
 
-import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from bridge_flower.tables import Line, check_size
 
 MAX_UNPACKED, MAX_CELLS = 256 * 2**20, 5_000_000
 
-_LONGEST, _EXCELS_ROWS = 200, 2**20
+_LONGEST = 200
 
 
 class Tab(NamedTuple):
@@ -80,9 +79,9 @@ def _rows(path: Path, formulas: bool) -> Iterator[tuple[str, int, tuple[Any, ...
         count = width = 0
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
             sheet.reset_dimensions()  # some programs declare a wrong size, which would cut rows off
-            for number, row in enumerate(itertools.islice(sheet.rows, _EXCELS_ROWS), 1):
+            for number, row in enumerate(sheet.rows, 1):
                 count, width = count + bool(row), max(width, len(row))
-                if count * width > MAX_CELLS:
+                if max(count * width, number) > MAX_CELLS:
                     raise _too_large(path)
                 yield sheet.title, number, row
 
