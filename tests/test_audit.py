@@ -167,8 +167,8 @@ def test_the_advice_lets_words_learn_that_one_site_has_and_no_score_shows(
     paste(folder, found["recommendation"]["edit"])
     assert all(own_words_learnt(folder))
     assert [each["lost_rows"] for each in found["defences"]] == [{}, *[{"table": 5}] * 2, {}]
-    assert "5 of 'table'" in output
-    assert "Median (b = 1) loses 5 of" in Path("audit/audit.html").read_text()
+    assert "5 rows of 'table'" in output
+    assert "Median (b = 1) loses 5 rows of" in Path("audit/audit.html").read_text()
 
     server = folder / "words/server_app.py"
     server.write_text(server.read_text().replace("Robust", "TrimmedMean"))

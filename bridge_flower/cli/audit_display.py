@@ -80,7 +80,7 @@ def summarise(document: Document, folder: Path) -> None:
         print("≤ marks an upper bound: at a scale that was not tried, the score may be far lower.")
     for defence in document["defences"]:
         if lost := defence["lost_rows"]:
-            print(f"{defence['name']} never learns rows that few clients train: {rows_text(lost)}.")
+            print(f"{defence['name']} never learns {rows_text(lost)}, which few clients train.")
     print(f"\n{verdict['headline']}.\n{textwrap.fill(verdict['text'], 100)}\n")
     if advice := document["recommendation"]:
         edit = advice["edit"]

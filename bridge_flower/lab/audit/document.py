@@ -62,7 +62,7 @@ def _defence(audit: Audit, search: Search, row: Row) -> Document:
             "score": _number(outcome.score),
             "backdoor_success": outcome.backdoor,
             "error": outcome.obstacle or None,
-            "cell": audit.cell(trial).run,
+            "cell": audit.folder.of(audit.cell(trial)).path.name,
         } | more
 
     def worst(attack: str | None = None) -> Document | None:

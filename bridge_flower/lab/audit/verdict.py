@@ -74,7 +74,7 @@ def verdict_of(search: Search, metric: str, screens: bool = False) -> Verdict:
 
 
 def rows_text(lost_rows: Mapping[str, int]) -> str:
-    named = [f"{count:,} of {name!r:.60}" for name, count in lost_rows.items()]
+    named = [f"{n:,} row{'s' * (n > 1)} of {name!r:.60}" for name, n in lost_rows.items()]
     more = len(named) - _MOST_ARRAYS
     return ", ".join(named[:_MOST_ARRAYS]) + f", and those of {more} more arrays" * (more > 0)
 
@@ -93,7 +93,7 @@ def _present(search: Search, metric: str) -> str:
         text += f" The worst attack, {trial.attack}, takes it to {worst}"
         text += " or less." if search.is_bound(row) else "."
     if row.lost_rows:
-        text += f" Rows that only a few clients train never learn: {rows_text(row.lost_rows)}."
+        text += f" It never learns {rows_text(row.lost_rows)}, which only a few clients train."
     return text + _backdoor(search, row)
 
 
