@@ -125,6 +125,7 @@ class Actors:
     def __init__(self, stack, days=825):
         addresses = [f"127.0.0.1:{port}" for port in free_ports(len(NAMES))]
         keys = {
+            "algorithm": "bridge-t",
             "topology": "complete",
             "b": 1,
             "addresses": dict(zip(NAMES, addresses, strict=True)),
@@ -294,7 +295,9 @@ def test_a_folder_is_followed_while_it_is_written_and_when_a_resumed_run_cuts_it
     Path("run").mkdir()
     follower = RunFollower(Path("run"))
     assert "not begun" in follower.view().notes[0].text
-    summary = simulate(out="run", rounds=60, eval_every=10, detect="rank").summary
+    summary = simulate(
+        out="run", algorithm="bridge-t", byzantine=2, rounds=60, eval_every=10, detect="rank"
+    ).summary
     view = follower.view()
     assert view.charts[0].curves[-1].values[-1] == pytest.approx(summary["accuracy"]["mean"], 1e-3)
     flagged = [node.label for node in view.nodes if node.tone == "bad"]

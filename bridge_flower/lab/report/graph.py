@@ -11,14 +11,16 @@ from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import shortened
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.config.reading import read_keys
+from bridge_flower.runtime.config.reading import GRAPH, read_keys
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.make import plan_without_data
+from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology
 
 MOST_NODES = 400
 _ALL_NAMED = 60
 """In a larger graph only the faulty and the flagged are named."""
+_SHORT_NAME, _LONGEST_NAME = len(SERVER), 18
 _HONEST, _FAULTY, _FLAGGED = "#88CCEE", "#CC6677", "#332288"
 
 
@@ -27,11 +29,18 @@ def topology_of(run: Run) -> Topology:
     if run.keys["nodes"] > MOST_NODES or run.summary.get("nodes", 0) > MOST_NODES:
         raise ConfigError(f"It has over {MOST_NODES} nodes.")
     keys = read_keys(run.path / "config.toml")
-    plain = {key: value for key, value in keys.items() if key not in ATTACK_KEYS}
-    topology = plan_without_data(make_config(plain)).topology
+    if keys.get("topology") == str(run.path / GRAPH):  # it need not be fit for a new run
+        topology = Topology.of(read_graph(run.path / GRAPH))
+    else:
+        plain = {key: value for key, value in keys.items() if key not in ATTACK_KEYS}
+        topology = plan_without_data(make_config(plain)).topology
     if run.summary.get("identity", {}).get("topology", topology.digest()) != topology.digest():
         raise ConfigError("Its keys no longer give the graph that the run had.")
-    return topology
+    if (device := run.summary.get("identity", {}).get("node")) is None or not any(topology.degrees):
+        return topology
+    graph = topology.graph()  # a member that has left a fleet stays in it, with no edges
+    graph.remove_nodes_from([name for name in nx.isolates(graph) if str(name) != device])
+    return Topology.of(graph)
 
 
 def draw_graph(run: Run, topology: Topology) -> Figure:
@@ -49,10 +58,12 @@ def draw_graph(run: Run, topology: Topology) -> Figure:
         dense, layout = True, nx.circular_layout(clients) | {server: np.zeros(2)}
     else:
         layout = nx.circular_layout(graph) if dense else nx.kamada_kawai_layout(graph)
+    is_radial = dense and max(map(len, names)) > _SHORT_NAME  # level names would run together
     places = np.array([layout[node] for node in graph])
 
     figure = Figure(figsize=(4.8, 4.6), layout="constrained")
-    axes = figure.add_subplot(aspect="equal", xlim=(-1.22, 1.22), ylim=(-1.18, 1.18))
+    reach = 1.2 + 0.04 * min(max(map(len, names)), _LONGEST_NAME) * is_radial
+    axes = figure.add_subplot(aspect="equal", xlim=(-reach, reach), ylim=(-reach, reach))
     axes.set_axis_off()
     edges = np.array(graph.edges, int).reshape(-1, 2)
     tainted, faint = faulty[edges].any(axis=1), min(0.5, 6 / max(1, len(edges)) ** 0.5)
@@ -74,15 +85,23 @@ def draw_graph(run: Run, topology: Topology) -> Figure:
     for node in np.flatnonzero(faulty | flagged | (len(names) <= _ALL_NAMED)).tolist():
         radius = np.linalg.norm(places[node])
         x, y = places[node] / radius if dense and radius else (0, 1)
+        if is_radial and radius:
+            turn = {"rotation": np.degrees(np.arctan2(y * np.copysign(1, x), abs(x)))}
+            along = turn | {"ha": "left" if x >= 0 else "right", "va": "center"}
+        else:
+            along = {
+                "ha": "left" if x > 0.3 else "right" if x < -0.3 else "center",
+                "va": "bottom" if y > 0.3 else "top" if y < -0.3 else "center",
+            }
         axes.annotate(
-            shortened(names[node], 18),
+            shortened(names[node], _LONGEST_NAME),
             places[node],
             (1.1 * size * x, 1.1 * size * y),
             textcoords="offset points",
-            ha="left" if x > 0.3 else "right" if x < -0.3 else "center",
-            va="bottom" if y > 0.3 else "top" if y < -0.3 else "center",
+            rotation_mode="anchor",
             size=6.5,
             weight="bold" if faulty[node] else "normal",
+            **along,
         )
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
     return figure

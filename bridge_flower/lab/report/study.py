@@ -1,5 +1,6 @@
 """The runs that a folder holds, read without changing it."""
 
+import fcntl
 import math
 import os
 from collections.abc import Sequence
@@ -12,10 +13,12 @@ from bridge_flower.lab.sweep.cells import with_defaults
 from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import WORST
-from bridge_flower.runtime.results.folder import FORMAT, RunFolder
+from bridge_flower.runtime.results.folder import FORMAT, METRICS, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.search.trials import ENTRY
 from bridge_flower.tasks.data.assembly import REGRESSION
+
+KILLED, WAITING = "killed", "waiting for its server"
 
 
 @dataclass(eq=False)
@@ -95,6 +98,8 @@ class Study:
     is_sweep: bool
     notes: list[str] = field(default_factory=list)
     """What the report lacks, and why."""
+    findings: list[str] = field(default_factory=list)
+    """Which method did best."""
 
     @property
     def baselines(self) -> list[Run]:
@@ -115,13 +120,36 @@ def read_study(path: Path) -> Study:
 
 
 def read_run(folder: RunFolder, keys: dict[str, Any], rows: bool = True) -> Run:
-    summary = folder.summary()
+    summary = _present_summary(folder, keys)
     if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
         raise ConfigError(
             f"{folder.path} has format {version!r:.20}, and this release reads up to {FORMAT}. "
             "Upgrade bridge-flower."
         )
     return Run(with_defaults(keys), summary, folder.rows() if summary and rows else [], folder.path)
+
+
+def _present_summary(folder: RunFolder, keys: dict[str, Any]) -> dict[str, Any]:
+    """A process that is killed leaves its summary at `running`, but its lock goes with it."""
+    was_locked, summary = _is_locked(folder), folder.summary()
+    if summary.get("status") != "running" or was_locked or _is_locked(folder):
+        return summary
+    # On the relay, a device has a new process for each message, and none in between.
+    if "node" in summary.get("identity", {}) and keys.get("overlay") != "direct":
+        return summary | {"status": WAITING}
+    message = "No process is writing this run any more. It was killed, or its machine went down."
+    return summary | {"status": KILLED, "message": message}
+
+
+def _is_locked(folder: RunFolder) -> bool:
+    try:
+        with (folder.path / METRICS).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:  # there is no such file
+        pass
+    return False
 
 
 def _read_sweep(folder: SweepFolder) -> Study:

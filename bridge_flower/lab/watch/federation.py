@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.watch import text
+from bridge_flower.lab.watch.finished import FINISHED, FinishedPeers
 from bridge_flower.lab.watch.history import History, chart, point
 from bridge_flower.lab.watch.problems import problems_in
 from bridge_flower.lab.watch.survey import UNREACHABLE, Link, Peer, Survey
@@ -17,6 +18,10 @@ from bridge_flower.lab.watch.view import Chart, Curve, Edge, Fact, Node, Note, T
 from bridge_flower.overlay.fleet.operator import Fleet
 
 _MOST_NOTES, _MOST_TIPS = 100, 1000
+_MAY_HAVE_ENDED = (
+    "No peer has answered since this page started. The run has a fixed number of rounds, so its "
+    "peers may have finished and exited. Each one's summary.json says so."
+)
 _NODE_LEGEND = [
     Note("well", "good"),
     Note("has a problem", "warning"),
@@ -45,11 +50,18 @@ class FederationFollower:
         self._stamp = self._file_stamp()
         self._fleet = Fleet.open(file, certs, insecure)
         self._history = History[_Sample]()
+        self._finished = FinishedPeers(self._fleet.federation.run)
 
     def view(self) -> View:
         notes = self._reload()
-        survey = Survey.take(self._fleet)
-        self._remember(survey)
+        answers = Survey.take(self._fleet)
+        survey = self._finished.fill_in(answers)
+        if answers.answering or not _all_finished(survey):  # the curves end with the run
+            self._remember(survey)
+        if not (survey.answering or self._history.items):
+            notes += [Note(_MAY_HAVE_ENDED, "plain")] * (
+                not self._fleet.federation.plan.config.unlimited
+            )
         problems = problems_in(survey)
         notes += [Note(p.text, _PROBLEM_TONES.get(p.kind, "warning")) for p in problems]
         if len(notes) > _MOST_NOTES:
@@ -88,6 +100,8 @@ class FederationFollower:
                 return [Note(f"The page shows the federation as it was. {error}", "warning")]
             if fleet.federation.name != self._fleet.federation.name:
                 self._history = History()
+            if fleet.federation.run != self._finished.run:
+                self._finished = FinishedPeers(fleet.federation.run)
             self._fleet, self._stamp = fleet, stamp
         if self._fleet.certs:
             self._fleet.certs.refresh()
@@ -132,18 +146,20 @@ def _median(values: Iterable[float | None]) -> float | None:
     return statistics.median_low(known) if known else None
 
 
+def _all_finished(survey: Survey) -> bool:
+    return all(peer.state == FINISHED for peer in survey.peers)
+
+
 def _facts(survey: Survey) -> list[Fact]:
     peers, total = survey.answering, len(survey.peers)
     suspects = sum(peer.suspect for peer in survey.peers)
     judged = any(peer.judges for peer in survey.peers)
     round = _median(peer.round for peer in peers)
     accuracy = text.score(survey.metric, _median(peer.accuracy for peer in peers))
+    some = "Peers answering or finished" if any(p.state == FINISHED for p in peers) else ""
+    label = "Peers finished" if _all_finished(survey) else some or "Peers answering"
     return [
-        Fact(
-            "Peers answering",
-            f"{len(peers)} of {total}",
-            "warning" if len(peers) < total else "good",
-        ),
+        Fact(label, f"{len(peers)} of {total}", "warning" if len(peers) < total else "good"),
         Fact("Round, median", text.count(None if round is None else int(round))),
         Fact(f"{text.heading(survey.metric)}, median", accuracy),
         Fact("Suspects", str(suspects) if judged else text.NOTHING, "bad" if suspects else "plain"),

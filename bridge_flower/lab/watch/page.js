@@ -1,6 +1,8 @@
 // Draws view.json. Its strings only ever become text nodes, and the CSP forbids any other way.
 
-const POLL_MS = 1000, TIMEOUT_MS = 30000, MOST_LABELLED = 40;
+import { placeLabels } from "./labels.js";
+
+const POLL_MS = 1000, TIMEOUT_MS = 30000;
 const byId = (id) => document.getElementById(id);
 let drawn = null, chosen = null;
 
@@ -16,9 +18,37 @@ const html = (tag, attributes, ...children) =>
 const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-function replace(id, ...children) {
-  byId(id).replaceChildren();
-  filled(byId(id), {}, children);
+// Changes only what differs, so that a selection or a tooltip outlives the update.
+function update(element, children) {
+  children.forEach((fresh, i) => {
+    const present = element.childNodes[i];
+    if (!present) element.append(fresh);
+    else if (present.nodeName !== fresh.nodeName) present.replaceWith(fresh);
+    else if (present.isEqualNode(fresh)) return;
+    else if (present instanceof Text) present.data = fresh.data;
+    else {
+      for (const name of present.getAttributeNames()) {
+        if (!fresh.hasAttribute(name)) present.removeAttribute(name);
+      }
+      for (const { name, value } of fresh.attributes) present.setAttribute(name, value);
+      update(present, [...fresh.childNodes]);
+    }
+  });
+  while (element.childNodes.length > children.length) element.lastChild.remove();
+}
+const replace = (id, ...children) => update(byId(id), [...html("div", {}, ...children).childNodes]);
+
+// A note keeps its element when others come or go above it.
+function drawNotes(notes) {
+  byId("notes-card").hidden = !notes.length;
+  const list = byId("notes"), fresh = notes.map(([text, tone]) => html("li", { class: tone }, text));
+  for (const item of [...list.children]) {
+    if (!fresh.some((note) => note.isEqualNode(item))) item.remove();
+  }
+  fresh.forEach((note, i) => {
+    if (!note.isEqualNode(list.children[i] ?? null)) list.insertBefore(note, list.children[i] ?? null);
+  });
+  update(list, fresh.map((note) => note.cloneNode(true)));
 }
 
 // Each tone has a shape too, for those who cannot tell the colours apart.
@@ -37,24 +67,17 @@ const legend = (entries, shape) =>
 function drawGraph({ nodes, edges, node_legend, edge_legend }) {
   byId("graph-card").hidden = !nodes.length;
   const radius = Math.max(3.5, Math.min(11, 55 / Math.sqrt(nodes.length)));
-  const at = nodes.map(([, , , x, y]) => [(185 * x).toFixed(1), (180 * y).toFixed(1)]);
+  const at = nodes.map(([, , , x, y]) => [Math.round(175 * x), Math.round(175 * y)]);
   const line = ([one, other]) => `M${at[one]}L${at[other]}`;
   const lines = ["absent", "plain", "good", "warning", "bad"].map((tone) =>
     svg("path", { class: `edge ${tone}`, d: edges.filter((edge) => edge[2] === tone).map(line).join("") }));
   const tips = edges.filter((edge) => edge[3]).map((edge) =>
     svg("path", { class: "reach", d: line(edge) }, svg("title", {}, edge[3])));
-  const marks = nodes.map(([label, tone, tip, x, y], node) => {
-    const length = Math.hypot(x, y), [dx, dy] = length > 0.1 ? [x / length, y / length] : [0, -1];
-    const letters = [...label];
-    const name = svg("text", {
-      x: dx * (radius + 7),
-      y: dy * (radius + 11) + 4,
-      "text-anchor": dx > 0.4 ? "start" : dx < -0.4 ? "end" : "middle",
-    }, letters.length > 10 ? `${letters.slice(0, 4).join("")}…${letters.slice(-4).join("")}` : label);
-    const labelled = nodes.length <= MOST_LABELLED || tone === "bad";
-    return svg("g", { class: "node", transform: `translate(${at[node]})`, "data-node": node },
-      svg("title", {}, tip ? `${label}: ${tip}` : label), mark(tone, radius), labelled ? name : []);
-  });
+  const labels = placeLabels(nodes, at, radius), nameOf = ({ x, y, text }) => svg("text", { x, y }, text);
+  const marks = nodes.map(([label, tone, tip], node) =>
+    svg("g", { class: "node", transform: `translate(${at[node]})`, "data-node": node },
+      svg("title", {}, tip ? `${label}: ${tip}` : label), mark(tone, radius),
+      labels.has(node) ? nameOf(labels.get(node)) : []));
   const crowd = Math.sqrt(edges.length);
   byId("graph").style.setProperty("--width", Math.max(0.3, Math.min(1.5, 20 / crowd)));
   byId("graph").style.setProperty("--opacity", Math.max(0.08, Math.min(0.5, 12 / crowd)));
@@ -139,8 +162,7 @@ function draw(view) {
   replace("title", view.title);
   replace("facts", view.facts.map(([label, value, tone]) =>
     html("div", {}, html("dt", {}, label), html("dd", { class: tone }, value))));
-  byId("notes-card").hidden = !view.notes.length;
-  replace("notes", view.notes.map(([text, tone]) => html("li", { class: tone }, text)));
+  drawNotes(view.notes);
   drawGraph(view);
   replace("charts", view.charts.map(chartOf));
   drawTable(view);
@@ -152,8 +174,7 @@ async function poll() {
     .then((reply) => reply.json())
     .catch(() => null);
   setTimeout(poll, POLL_MS);
-  // Drawing would undo the selection of someone who is copying a message.
-  if (view && view.time !== drawn && getSelection().isCollapsed) {
+  if (view && view.time !== drawn) {
     draw(view);
     drawn = view.time;
   }

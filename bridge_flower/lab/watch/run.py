@@ -8,18 +8,25 @@ from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.report.graph import topology_of
-from bridge_flower.lab.report.study import Run, read_run
+from bridge_flower.lab.report.study import WAITING, Run, read_run
 from bridge_flower.lab.watch import text
 from bridge_flower.lab.watch.history import History, chart, point
+from bridge_flower.lab.watch.scales import latest_trial, scales_table, search_facts
 from bridge_flower.lab.watch.view import Curve, Edge, Fact, Node, Note, Table, Tone, View, places
 from bridge_flower.overlay.notices import printable
 from bridge_flower.runtime.config.reading import GRAPH, read_keys
 from bridge_flower.runtime.results.folder import CONFIG, LOG, METRICS, SUMMARY, RunFolder, row_in
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.search.trials import ENTRY
 from bridge_flower.topology.graph import Topology
 
 _LATEST_ROWS, _LONGEST_LINE = 10, 4096
-_TONES: dict[str, Tone] = {"running": "plain", "completed": "good", "interrupted": "warning"}
+_TONES: dict[str, Tone] = {
+    "running": "plain",
+    WAITING: "plain",
+    "completed": "good",
+    "interrupted": "warning",
+}
 _LEGEND = [Note("honest", "good"), Note("set to be Byzantine", "warning"), Note("flagged", "bad")]
 _DEVICES_LEGEND = [Note("this device", "good"), Note("another", "plain"), Note("flagged", "bad")]
 
@@ -69,9 +76,13 @@ class RunFollower:
         try:
             if not (self._path / SUMMARY).exists():
                 return View(title, notes=[Note("The run has not begun yet.", "plain")])
-            run = read_run(RunFolder(self._path), read_keys(self._path / CONFIG), rows=False)
+            run = shown = _read(self._path)
+            if trial := latest_trial(run):
+                shown = _read(trial)
+            if self._tail.path != shown.path / METRICS:
+                self._tail = _Tail(shown.path / METRICS)
             self._tail.read()
-            return self._view(title, run)
+            return self._view(title, run, shown)
         except ConfigError as error:
             reason = str(error)
         except OSError as error:
@@ -80,14 +91,20 @@ class RunFollower:
             reason = f"The files in {self._path} are not as the run wrote them."
         return View(title, notes=[Note(printable(reason, 600), "bad")])
 
-    def _view(self, title: str, run: Run) -> View:
-        summary, rows, graph = run.summary, self._tail.history.items, self._graph_of(run)
-        metric = run.app_metric or ("r2" if run.regression else "accuracy")
+    def _view(self, title: str, run: Run, shown: Run) -> View:
+        """`shown` has the curves. It is the run itself or, in a search, its latest trial."""
+        summary, rows, graph = (
+            shown.summary | run.summary,
+            self._tail.history.items,
+            self._graph_of(shown),
+        )
+        metric = shown.app_metric or ("r2" if shown.regression else "accuracy")
         name, device = text.heading(metric), summary.get("identity", {}).get("node")
-        rounds = run.keys["rounds"] if isinstance(run.keys["rounds"], int) else None
+        rounds = shown.keys["rounds"] if isinstance(shown.keys["rounds"], int) else None
         idle = max(0, time.time() - self._tail.path.stat().st_mtime)
         facts = [
             Fact("State", text.shown(run.status), _TONES.get(run.status, "bad")),
+            *search_facts(run, shown),
             Fact("Round", text.progress(rows[-1].round, rounds) if rows else text.NOTHING),
             Fact(name, text.score(metric, rows[-1].accuracy if rows else None)),
             Fact("Algorithm", text.shown(run.keys["algorithm"])),
@@ -106,6 +123,15 @@ class RunFollower:
 
         x, whose = [row.round for row in rows], "honest mean" if device is None else "this device"
         worst = [curve("worst honest node", "warning", "accuracy_min")] * (device is None)
+        table_title, table = (
+            "Latest evaluations",
+            Table(
+                ["Round", name, "Loss", "Consensus distance", "Dropped", "Missing", "Unscreened"],
+                [_cells(row, metric) for row in reversed(self._tail.latest)],
+            ),
+        )
+        if ENTRY in summary:
+            table_title, table = "The scales that were tried", scales_table(run, metric)
         return replace(
             graph,
             title=title,
@@ -115,11 +141,8 @@ class RunFollower:
                 chart(name, "round", x, [*worst, curve(whose, "plain", "accuracy")]),
                 chart("Loss", "round", x, [curve(whose, "plain", "loss")]),
             ],
-            table_title="Latest evaluations",
-            table=Table(
-                ["Round", name, "Loss", "Consensus distance", "Dropped", "Missing", "Unscreened"],
-                [_cells(row, metric) for row in reversed(self._tail.latest)],
-            ),
+            table_title=table_title,
+            table=table,
         )
 
     def _graph_of(self, run: Run) -> View:
@@ -132,6 +155,10 @@ class RunFollower:
                 note = Note(f"The graph is not shown. {printable(error, 600)}", "plain")
                 self._graph = key, View("", notes=[note])
         return self._graph[1]
+
+
+def _read(path: Path) -> Run:
+    return read_run(RunFolder(path), read_keys(path / CONFIG), rows=False)
 
 
 def _graph_view(run: Run, topology: Topology) -> View:
