@@ -1,6 +1,7 @@
 """Reports: what they average, what they fit, and the page in a real browser."""
 
 import csv
+import itertools
 import json
 import shutil
 import signal
@@ -16,15 +17,17 @@ from typer.testing import CliRunner
 from bridge_flower import simulate
 from bridge_flower.cli import app
 from bridge_flower.lab.report import curves
-from bridge_flower.lab.report.matrix import Matrix
+from bridge_flower.lab.report.matrix import Matrix, heat_map
 from bridge_flower.lab.report.panels import arrange
 from bridge_flower.lab.report.rates import scalings, slope_along, slope_by_round
-from bridge_flower.lab.report.study import Run, read_study
+from bridge_flower.lab.report.sections import sections_of
+from bridge_flower.lab.report.study import Run, Study, read_study
 from bridge_flower.lab.report.style import looks_of
 from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.runtime.results.metrics import Row
 
-SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
+ATTACKED = {"algorithm": "bridge-t", "byzantine": 2, "attack": "gaussian"}
+SMALL = ATTACKED | {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
 SCRIPT = "<script>alert(1)</script>"
 
 
@@ -39,7 +42,8 @@ def made_up(status="completed", keys=None, **columns):
     count = len(next(iter(columns.values())))
     columns = dict.fromkeys(Row.__annotations__, [1] * count) | {"round": range(count)} | columns
     rows = [Row(**{name: values[at] for name, values in columns.items()}) for at in range(count)]
-    return Run(DEFAULTS.keys() | (keys or {}), {"status": status}, rows, Path())
+    keys = DEFAULTS.keys() | ATTACKED | (keys or {})
+    return Run(keys, {"status": status}, rows, Path())
 
 
 def ending_at(accuracy, status="completed", **keys):
@@ -74,6 +78,64 @@ def test_a_missing_or_diverged_run_cannot_flatter_a_method():
     ]
     worst = {name: row[-1].brief for name, row in Matrix.of(arrange(runs)).methods.items()}
     assert worst == {"ios": "≤ 90.0", "dgd": "10.0†"}
+
+
+def findings_of(finals):
+    """`finals` has each seed's accuracy by algorithm, attack and nodes. None was cut off."""
+    runs = [
+        ending_at(accuracy or 0.99, "completed" if accuracy else "interrupted", seed=seed, **keys)
+        for (algorithm, attack, nodes), seeds in finals.items()
+        for keys in [{"algorithm": algorithm, "attack": attack, "nodes": nodes}]
+        for seed, accuracy in enumerate(seeds)
+    ]
+    sections_of(study := Study("s", runs, is_sweep=True))
+    return " ".join(study.findings)
+
+
+@pytest.mark.parametrize(
+    ("dgd", "ios", "words"),
+    [
+        (
+            [[0.99], [0.2]],
+            [[0.7], [0.8]],
+            "ios did best, with accuracy 70.0% under its worst attack. ",
+        ),
+        ([[0.8], [0.7]], [[0.7], [0.8]], "dgd and ios did equally well"),
+        ([[0.9], []], [[0.7], [0.8]], "ios did best"),
+        ([[0.9], [None]], [[0.7], [0.8]], "failed or are unfinished: dgd."),
+        ([[0.9], [None]], [[None], [0.8]], "none can be called the best"),
+        ([[0.6, 0.9], [0.9]], [[0.7, 0.7], [0.8]], "smaller than the variation over the seeds"),
+    ],
+)
+def test_the_best_method_has_the_best_worst_case_of_those_that_lack_no_run(dgd, ios, words):
+    pairs = itertools.product(["dgd", "ios"], ["alie", "huge"], [10])
+    assert words in findings_of(dict(zip(pairs, dgd + ios, strict=True)))
+
+
+def test_each_setting_has_its_own_best_method():
+    finals = {("dgd", "none", 5): [0.9], ("ios", "none", 5): [0.8]}
+    found = findings_of(finals | {("dgd", "none", 9): [0.6], ("ios", "none", 9): [0.7]})
+    assert "the best method was dgd in 1, ios in 1." in found
+    assert "With nodes=9: ios did best, with accuracy 70.0% when nobody attacks." in found
+
+
+def test_a_sweeps_report_names_the_best_and_lists_no_baseline_under_an_attack(report):
+    folder = swept(
+        'nodes = 6\ntopology = "complete"\nb = 1\nbyzantine = 1\nrounds = 3\n[grid]\n'
+        'algorithm = ["dgd", "bridge-m"]\nattack = ["gaussian", "uniform"]'
+    )
+    printed = report(folder).stdout
+    texts = [(folder / "report" / name).read_text() for name in ("results.md", "report.html")]
+    assert all("bridge-m did best" in text for text in [printed, *texts])
+    assert "at scales that were not searched" in printed
+    [by_attack] = [part for part in texts[0].split("\n\n") if "| gaussian | uniform |" in part]
+    rows = [line.split(" | ")[0] for line in by_attack.splitlines()[2:]]
+    assert rows == ["| bridge-m", "| dgd", "| The best"]
+
+    axes = heat_map(Matrix.of(arrange(read_study(folder).runs))).axes[0]
+    columns = {label.get_position()[0]: label.get_text() for label in axes.get_xticklabels()}
+    boxes = [(columns.get(box.get_center()[0]), box.get_width()) for box in axes.patches[-2:]]
+    assert boxes == [("no faults", 1)] * 2
 
 
 @pytest.mark.parametrize(
@@ -149,7 +211,7 @@ def test_the_page_opens_alone_in_a_browser_and_names_stay_text(report):
         csv.writer(file).writerows([("source", "target"), *nx.complete_graph(names).edges])
     folder = swept(
         f'title = "{SCRIPT}"\ntopology = "g.csv"\nbyzantine = "{SCRIPT},=1+1"\nrounds = 2\n'
-        'detect = "rank"\n[grid]\nattack = ["gaussian", "uniform"]'
+        'algorithm = "bridge-t"\ndetect = "rank"\n[grid]\nattack = ["gaussian", "uniform"]'
     )
     assert report(folder).exit_code == 0
     alone = Path(shutil.copy(folder / "report/report.html", "alone.html")).resolve()

@@ -30,6 +30,7 @@ from bridge_flower.runtime.search.ladder import first_scales
 from bridge_flower.runtime.search.trials import ScaleSearch
 
 SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 4, "eval-every": 4}
+SMALL |= {"algorithm": "bridge-t"}
 WORST = SMALL | {"attack": "alie", "attack-scale": "worst"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did most harm|The loss rose)")
 

@@ -42,6 +42,8 @@ def report(
             ) from None
     for note in dict.fromkeys(study.notes):
         print(f"Warning: {note}", file=sys.stderr)
+    for finding in study.findings[:1]:
+        print(finding)
     for label, name in (("Page", PAGE), ("Figures", FIGURES), ("Tables", MARKDOWN)):
         print(f"{label:<10} {out / name}")
 

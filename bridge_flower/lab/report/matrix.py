@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from bridge_flower.lab.report.measures import NOTHING, Metric, floor_of, mean, metric_of
-from bridge_flower.lab.report.panels import Panel, Series, grouped
+from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
 from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import shortened, wrapped
 from bridge_flower.runtime.results.scores import means_in
@@ -27,6 +27,10 @@ class Entry:
     """The mean over the seeds: NaN if there is none, and lowest of all if it is not a number."""
     brief: str
     full: str
+    deviation: float = 0.0
+    """Over the seeds."""
+    is_final: bool = False
+    """Whether all the runs that it stands for have ended."""
 
     @classmethod
     def of(
@@ -56,9 +60,12 @@ class Entry:
     @classmethod
     def _over_seeds(cls, series: Series, metric: Metric, values: Sequence[float]) -> Self:
         finals = np.array(values)
-        marks = "†" * series.diverged + "*" * (not all(run.finished for run in series.runs))
+        is_final = all(run.finished for run in series.runs)
+        marks = "†" * series.diverged + "*" * (not is_final)
         value = -math.inf if math.isnan(mean(finals)) else mean(finals)
-        return cls(value, metric.text(value) + marks, metric.spread(finals) + marks)
+        deviation = float(finals.std(ddof=1)) if len(finals) > 1 and math.isfinite(value) else 0.0
+        texts = metric.text(value) + marks, metric.spread(finals) + marks
+        return cls(value, *texts, deviation, is_final)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,12 @@ class Matrix:
     @property
     def worst_label(self) -> str:
         return WORST_FIXED if self.fixed_scales else WORST
+
+    @property
+    def clean(self) -> int | None:
+        """The place among the attacks of the runs that meet none. The baselines belong there."""
+        names = (name for name in (NO_FAULTS, NO_ATTACK) if name in self.attacks)
+        return next(map(self.attacks.index, names), None)
 
     @classmethod
     def of(cls, panels: Sequence[Panel]) -> Self:
@@ -144,7 +157,8 @@ def _worst(entries: Sequence[Entry], pick: Callable[..., Entry] = min, sign: str
     if not known:
         return Entry(math.nan, NOTHING, NOTHING)
     worst, bound = pick(known, key=lambda entry: entry.value), sign * (len(known) < len(entries))
-    return Entry(worst.value, bound + worst.brief, bound + worst.full)
+    is_final = all(entry.is_final for entry in entries)
+    return Entry(worst.value, bound + worst.brief, bound + worst.full, worst.deviation, is_final)
 
 
 def heat_map(matrix: Matrix) -> Figure:
@@ -154,30 +168,33 @@ def heat_map(matrix: Matrix) -> Figure:
     xs = [*range(count), *(count + 0.25 + place for place in range(len(worst)))]
     rows = len(matrix.methods)
     ys = [*range(rows), *(rows + 0.25 + place for place in range(len(matrix.baselines)))]
-    boxes: list[tuple[float, float, float, Entry]] = [
-        (x, y, 1, entry)
+    boxes: list[tuple[float, float, Entry]] = [
+        (x, y, entry)
         for y, label in enumerate(matrix.methods)
         for x, entry in zip(xs, _row(matrix, label), strict=True)
     ]
+    labels, clean = [*matrix.attacks, *worst], matrix.clean
+    if clean is None and matrix.baselines:
+        clean, xs, labels = -1, [*xs, -1], [*labels, NO_FAULTS]
     for y, entry in zip(ys[rows:], matrix.baselines.values(), strict=True):
-        boxes.append((xs[count] / 2, y, xs[count] + 1, entry))
+        boxes.append((clean or 0, y, entry))
 
     names = [shortened(name, 40) for name in [*matrix.methods, *matrix.baselines]]
-    attacks = [shortened(name, 30) for name in [*matrix.attacks, *worst]]
+    attacks = [shortened(name, 30) for name in labels]
     width = 1.1 + 0.06 * max(map(len, names)) + (0.48 if metric.is_share else 0.62) * len(xs)
     height = 0.6 + 0.04 * max(map(len, attacks)) + 0.25 * max(len(ys), 4)
     figure = Figure(figsize=(max(width, 3.4), height), layout="constrained")
     axes = figure.add_subplot(title=wrapped(matrix.setting, int(9 * width)))
     colours = colormaps["cividis"]
     low, high = _colour_range(matrix, [entry.value for *_, entry in boxes])
-    for x, y, span, entry in boxes:
+    for x, y, entry in boxes:
         share = float(np.clip((entry.value - low) / (high - low), 0, 1))
         fill = "#eeeeee" if math.isnan(share) else colours(share)
-        axes.barh(y, span, 1, left=x - span / 2, color=fill, edgecolor="white", linewidth=0.8)
+        axes.barh(y, 1, 1, left=x - 0.5, color=fill, edgecolor="white", linewidth=0.8)
         ink = "white" if share < 0.5 else "black"
         weight = "bold" if x == xs[count] else "normal"
         axes.text(x, y, entry.brief, ha="center", va="center", size=7, color=ink, weight=weight)
-    axes.set(xlim=(-0.5, xs[-1] + 0.5), ylim=(ys[-1] + 0.5, -0.5))
+    axes.set(xlim=(min(xs) - 0.5, max(xs) + 0.5), ylim=(ys[-1] + 0.5, -0.5))
     axes.set_xticks(xs, attacks, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(ys, names)
     axes.tick_params(length=0)

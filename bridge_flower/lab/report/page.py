@@ -40,11 +40,6 @@ def write_report(study: Study, out: Path) -> None:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         sections = sections_of(study)
         images = {p.name: _save(p, out / FIGURES) for s in sections for p in s.pictures}
-    for name in set(earlier) - set(images):
-        for suffix in ("png", "pdf"):
-            (out / FIGURES / f"{Path(name).name}.{suffix}").unlink(missing_ok=True)
-    _list_figures(out, list(images))
-
     write_page(
         out / PAGE,
         __package__,
@@ -56,6 +51,10 @@ def write_report(study: Study, out: Path) -> None:
         format=FORMAT,
     )
     write_whole(out / MARKDOWN, _markdown(study, sections).encode(errors="replace"))
+    for name in set(earlier) - set(images):  # only now does no page link to them
+        for suffix in ("png", "pdf"):
+            (out / FIGURES / f"{Path(name).name}.{suffix}").unlink(missing_ok=True)
+    _list_figures(out, list(images))
 
 
 def _save(picture: Picture, folder: Path) -> tuple[str, int]:
@@ -70,7 +69,7 @@ def _save(picture: Picture, folder: Path) -> tuple[str, int]:
 
 def _markdown(study: Study, sections: list[Section]) -> str:
     blocks = [f"<!-- format {FORMAT} -->", f"# {tables.escaped(study.title)}"]
-    blocks += map(tables.escaped, study.notes)
+    blocks += map(tables.escaped, [*study.findings, *study.notes])
     for section in sections:
         if section.tables:
             blocks += [f"## {section.title}", *(table.markdown() for table in section.tables)]

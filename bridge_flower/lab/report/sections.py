@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.report import curves, tables
+from bridge_flower.lab.report.best import findings
 from bridge_flower.lab.report.graph import draw_graph, topology_of
 from bridge_flower.lab.report.matrix import Matrix, heat_map, unsearched
 from bridge_flower.lab.report.measures import R2
@@ -53,7 +54,10 @@ class Section:
 
 
 def sections_of(study: Study) -> list[Section]:
-    """Return the sections that have anything to show, the results first. It adds to the notes."""
+    """Return the sections that have anything to show, the results first.
+
+    It sets the study's findings, and adds to its notes.
+    """
     panels = arrange(study.runs)
     drawn = [panel for panel in panels if any(series.measured for series in panel.methods)]
     if len(drawn) > MOST_PANELS:
@@ -71,6 +75,7 @@ def sections_of(study: Study) -> list[Section]:
             "By round",
             f"{metric} of the honest nodes. A line is the mean over the seeds, and its band "
             "runs from the least to the greatest. A cross ends a line where a seed diverged."
+            + " The baselines are drawn for comparison, and meet no attack." * bool(study.baselines)
             + " An axis of R² stops at −1, unless every method ends below that." * (R2 in metrics)
             + " An axis stops as far below the first value as the best lies above it." * unbounded,
             _sheets("accuracy-by-round", drawn, looks, curves.accuracy_by_round),
@@ -106,6 +111,7 @@ def _results(study: Study, panels: Sequence[Panel]) -> Section:
         Picture(name, alike[0].setting, partial(heat_map, Matrix.of(alike)))
         for name, alike in zip(_names("heat-map", len(mapped)), mapped, strict=True)
     ]
+    study.findings = findings(list(map(Matrix.of, settings)))
     matrices = [Matrix.of(alike) for alike in crossed]
     listed = [*tables.worst_cases(matrices), *map(tables.by_attack, matrices)]
     listed += tables.last_round(panels) + tables.named_scores(panels)

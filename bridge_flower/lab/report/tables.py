@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from bridge_flower.lab.report.best import leaders
 from bridge_flower.lab.report.matrix import BACKDOOR, WORST_NODE, Entry, Matrix
 from bridge_flower.lab.report.measures import NOTHING, Metric, mean, number
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
@@ -84,9 +85,12 @@ def _scales(series: Series | None, scale_of: Callable[[Run], object]) -> str:
 
 
 def by_attack(matrix: Matrix) -> Table:
+    """The baselines meet no attack, so they have no place here."""
     rows = [[label, *(e.full for e in entries)] for label, entries in matrix.methods.items()]
-    columns = len(matrix.attacks) + 1
-    rows += [[label, *[entry.full] * columns] for label, entry in matrix.baselines.items()]
+    columns = zip(*matrix.methods.values(), strict=True)
+    best = [leaders(dict(zip(matrix.methods, column, strict=True))) for column in columns]
+    names = ["all alike" if len(each) == len(rows) else ", ".join(each) or NOTHING for each in best]
+    rows += [["The best", *names]] * (len(rows) > 1)
     caption = ": ".join(filter(None, [f"{matrix.metric.label} by attack", matrix.setting]))
     return Table(caption, ["Method", *matrix.attacks, matrix.worst_label], rows, words=1)
 
