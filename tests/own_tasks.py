@@ -1,6 +1,7 @@
 """Tiny tasks in the forms that people's own have."""
 
 import random
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,8 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from bridge_flower import TorchTask
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.make import make_plan
+from bridge_flower.runtime.simulate import run_in_process
 
-SMALL = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "eval-every": 1000}
+SMALL = {
+    "algorithm": "bridge-t",
+    "nodes": 5,
+    "topology": "complete",
+    "b": 1,
+    "byzantine": 0,
+    "eval-every": 1000,
+}
 ALONE = {"algorithm": "local", "nodes": 1, "byzantine": 0, "eval-every": 1000, "decay-rounds": 0}
 VOCABULARY = 12
 
@@ -202,3 +213,14 @@ def normalised():
 
 
 batch_norm = TorchTask(normalised, data=points)
+
+
+def stop_at(round, keys, out="cut"):
+    """Begin a run, and stop it by Ctrl-C when it has evaluated that round."""
+
+    def stop(row):
+        if row.round == round:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        run_in_process(make_plan(make_config(keys, {"out": out})), stop)

@@ -7,6 +7,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from hosts import trained
 from own_tasks import jitter, normal, rows_of
 from torch import nn
 from torch.nn import functional
@@ -17,7 +18,15 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.tasks.pytorch import batching
 from bridge_flower.tasks.pytorch.batching import Batcher, Job, add_together
 
-KEYS = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 0, "batch-size": 16, "rounds": 3}
+KEYS = {
+    "algorithm": "bridge-t",
+    "nodes": 6,
+    "topology": "complete",
+    "b": 1,
+    "byzantine": 0,
+    "batch-size": 16,
+    "rounds": 3,
+}
 
 
 def points():
@@ -81,6 +90,52 @@ class Tied(nn.Sequential):
         self[2].weight = self[0].weight
 
 
+LATER, RNG = {}, np.random.default_rng(0)
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + (self.calls > 1000))
+
+
+class LateHook(nn.Module):
+    """It clips a gradient that has grown large, by a norm that a batched pass would share."""
+
+    def forward(self, x):
+        if LATER:
+            x.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=1))
+        return x
+
+
+class OwnGenerator(nn.Module):
+    def forward(self, x):
+        return -x if RNG.random() < 1e-12 else x
+
+
+class Reversal(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: 1 * x)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, slope: -slope)
+
+
+class Reversed(nn.Module):
+    def forward(self, x):
+        return Reversal.apply(x)
+
+
+def ignore(*_):
+    pass
+
+
+def hooked_by(register):
+    register(module := relu.model())
+    return module
+
+
 def clamp_a_slice(x):
     x[:, :4].clamp_(-50, 50)
     return x
@@ -126,6 +181,21 @@ large_buffer = TorchTask(with_a_large_buffer, data=points)
 branching = around(Apply(lambda x: x if x.sum() > 0 else -x))
 python_draws = around(Apply(lambda x: x * random.choice([1, 2])))
 numpy_draws = around(Apply(lambda x: x * np.random.choice([1.0, 2.0]).item()))
+
+
+counting = around(Counting())
+late_hook = around(LateHook())
+own_generator = around(OwnGenerator())
+custom_function = around(Reversed())
+forward_hook = TorchTask(
+    lambda: hooked_by(lambda m: m[0].register_forward_hook(ignore)), data=points
+)
+accumulate_hook = TorchTask(
+    lambda: hooked_by(lambda m: m[0].bias.register_post_accumulate_grad_hook(ignore)), data=points
+)
+spectral = around(nn.utils.parametrizations.spectral_norm(nn.Linear(24, 24)))
+global_loss = around(loss=lambda z, y: LATER.get("scale", 1) * functional.cross_entropy(z, y))
+own_loss = around(Residual(), loss=lambda z, y: functional.cross_entropy(z, y) + z.square().mean())
 
 
 def jobs_of(name, sizes=(16,) * 5):
@@ -217,6 +287,14 @@ def test_unequal_batches_are_grouped_by_their_size(name, passes):
     "name",
     [
         "branching",
+        "counting",
+        "late_hook",
+        "own_generator",
+        "custom_function",
+        "forward_hook",
+        "accumulate_hook",
+        "spectral",
+        "global_loss",
         "python_draws",
         "numpy_draws",
         "reference",
@@ -233,6 +311,21 @@ def test_a_module_that_cannot_be_batched_gets_plain_gradients(name, passes):
     assert not passes
     assert not batcher.applies
     assert_plain(model, jobs)
+
+
+@pytest.mark.parametrize(
+    "name", ["relu", "dropout", "norms", "residual", "recurrent", "weighted", "tied", "own_loss"]
+)
+def test_known_layers_and_plain_code_between_them_are_batched(name):
+    assert Batcher(jobs_of(name)[0]).applies
+
+
+def test_each_node_keeps_its_own_statistics_in_one_pass(passes, monkeypatch):
+    keys = KEYS | {"task": "test_batching:reused", "algorithm": "robust", "partition": "dirichlet"}
+    batched = trained(keys)[1].snapshot().arrays()
+    assert max(passes) >= 2
+    monkeypatch.setattr(batching, "MOST_PARAMETERS", 0)
+    np.testing.assert_equal(trained(keys)[1].snapshot().arrays(), batched)
 
 
 def test_a_pass_that_rounds_differently_is_not_used(passes, monkeypatch):

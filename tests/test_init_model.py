@@ -16,7 +16,15 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
 
-KEYS = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 5, "eval-samples": 0}
+KEYS = {
+    "algorithm": "bridge-t",
+    "nodes": 5,
+    "topology": "complete",
+    "b": 1,
+    "byzantine": 0,
+    "rounds": 5,
+    "eval-samples": 0,
+}
 TASK = """
 from torch import nn
 from bridge_flower import TorchTask

@@ -21,7 +21,7 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.tasks.data.datasets import load_dataset
 from bridge_flower.tasks.torch_task import find_task
 
-SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": [5]}
+SMALL = {"algorithm": "bridge-t", "nodes": 6, "topology": "complete", "b": 1, "byzantine": [5]}
 TASKS = """
 import torch
 from torch import nn

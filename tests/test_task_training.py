@@ -175,7 +175,7 @@ def test_data_that_cannot_repeat_or_be_streamed_gets_a_warning(named):
 def test_lora_withstands_an_attack_that_ruins_it_without_screening():
     keys = SMALL | {"task": "own_tasks:lora", "optimizer": "adamw", "learning-rate": 0.01}
     keys |= {"rounds": 20, "batch-size": 16, "byzantine": 1, "attack-scale": 10}
-    screened, unscreened = (simulate(**keys, algorithm=name) for name in ("robust", "dgd"))
+    screened, unscreened = (simulate(**keys | {"algorithm": name}) for name in ("robust", "dgd"))
     assert screened.summary["accuracy"]["min"] > 0.85
     assert unscreened.summary["accuracy"]["mean"] < 0.7
 
@@ -297,17 +297,20 @@ def write_shares():
     return [x[node::5] + node for node in range(5)]
 
 
-def test_statistics_are_those_of_a_nodes_own_samples_in_a_simulation_and_on_a_device():
-    keys, shares = SMALL | {"task": "own_tasks:normalised", "rounds": 2}, write_shares()
+def test_statistics_are_those_of_a_nodes_own_batches_in_a_simulation_and_on_a_device():
+    keys = SMALL | {"task": "own_tasks:normalised", "rounds": 1, "batch-size": 0}
+    shares, plan = write_shares(), plan_without_data(make_config(keys, {"classes": 3}))
     run = simulate(**keys, dataset="shares")
-    plan, losses = plan_without_data(make_config(keys, {"classes": 3})), []
     for node, x in enumerate(shares):
-        module = load_model(run.out, normalised(), node)
-        torch.testing.assert_close(module[1].running_mean, module[0](x).mean(0))
-        torch.testing.assert_close(module[1].running_var, module[0](x).var(0))
         device = DeviceSettings(data=f"{node}.npz").own_plan(plan, node)
-        losses += device.evaluate_own({"w": run.models[node]}, 2).losses.tolist()
-    assert np.mean(losses) == pytest.approx(run.summary["loss"], rel=1e-6)
+        (plain := from_start(device, normalised()))(x)
+        torch.testing.assert_close(
+            dict(load_model(run.out, normalised(), node).named_buffers()),
+            dict(plain.named_buffers()),
+        )
+        advance(host := device.host([node]), 1)
+        [(_, saved)] = device.module_parts({node: host.states[node]["w"]}, host.snapshot).untrained
+        np.testing.assert_allclose(saved["1.running_mean"], plain[1].running_mean, atol=1e-6)
 
 
 def test_a_server_takes_the_median_of_its_clients_statistics():

@@ -1,7 +1,7 @@
 """What an algorithm may ask of a node's private data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -36,6 +36,17 @@ class Objective(ABC):
     def _shapes(self) -> Sequence[tuple[int, ...]]:
         """The shapes of the arrays that lie end to end in the vector. Empty if they are unknown."""
         return ()
+
+    def _start_from(self, state: Mapping[str, Vector]) -> None:  # noqa: B027
+        """Take up what the task keeps in a node's state, and forget any gradients taken so far."""
+
+    def _state_changes(self) -> dict[str, Vector]:
+        """Return the entries that the gradients since `_start_from` change, such as buffers."""
+        return {}
+
+    def _shifted(self, y: Vector) -> Vector:
+        """Move y as far as the model has moved its own parameters, in the last gradient."""
+        return y
 
     def _keep_gradient(self, w: Vector) -> None:  # noqa: B027
         """Expect several calls of `gradient` with this very array. It changes only the speed."""

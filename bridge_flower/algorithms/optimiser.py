@@ -49,6 +49,7 @@ class Optimiser:
         w, changes = y if self.from_screened else state["w"], State()
         for step in range(self.local_steps):
             direction = (objective.following(step) if step else objective).gradient(w)
+            y = objective._shifted(y)
             if self.momentum:
                 velocity = self.momentum * (state | changes)["velocity"] + direction
                 direction = direction + self.momentum * velocity if self.nesterov else velocity
@@ -87,6 +88,7 @@ class Adam(Adaptive):
         mean, square, taken = state["adam.mean"], state["adam.square"], state["adam.steps"].item()
         for step in range(self.local_steps):
             gradient = (objective.following(step) if step else objective).gradient(w)
+            y = objective._shifted(y)
             mean = first * mean + (1 - first) * gradient
             square = second * square + (1 - second) * gradient * gradient
             count = taken + step + 1

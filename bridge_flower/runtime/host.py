@@ -80,6 +80,8 @@ class Host:
     codec: Codec | None = None
     on_device: bool = False
     """If so, its links do the coding. Otherwise a packet is what the receivers would restore."""
+    completed: Callable[[State], State] = dict
+    """Adds to a new or a stored state what the task keeps there, and may refuse a stored one."""
     states: dict[int, State] = field(default_factory=dict)
     notes: dict[int, State] = field(default_factory=dict)
     """What the adversary remembers of each node. No algorithm may see it."""
@@ -91,7 +93,8 @@ class Host:
     @np.errstate(all="ignore")
     def start(self, node: int, w: Vector) -> None:
         context, w = self._context(node, Clock(self.clock.round)), upload(w, self.gpu)
-        state = self.optimiser.start(w) | self.algorithm.start(w, context)
+        context.objective._start_from(state := self.completed({}))
+        state |= self.optimiser.start(w) | self.algorithm.start(w, context)
         if self.detector:
             state |= self.detector.start(context.degree)
         if self.network:
@@ -126,6 +129,7 @@ class Host:
         learners = [node for node in self.states if self.adversary.learns(node, round)]
         self._early = {(node, round): self.objective(node, round) for node in learners}
         for (node, _), objective in self._early.items():
+            objective._start_from(self.states[node])
             objective._take_gradient_early(self.states[node]["w"])
 
     # A run that overflows is reported once, as diverged, and not by every operation.
@@ -169,7 +173,7 @@ class Host:
         return Snapshot(states, self.clock, self.tally.copy())
 
     def restore(self, snapshot: Snapshot) -> None:
-        saved = {node: dict(snapshot.states[node]) for node in self.neighbourhoods}
+        saved = {node: self.completed(snapshot.states[node]) for node in self.neighbourhoods}
         self.notes = {
             node: {name: state.pop(name) for name in list(state) if name.startswith(NOTE)}
             for node, state in saved.items()
@@ -282,7 +286,9 @@ class Host:
 
     def _advance(self, state: State, inbox: Inbox, context: StepContext) -> State:
         """Return a node's next state. Nothing is changed."""
+        context.objective._start_from(state)
         stepped = state | self.algorithm.step(state, inbox, context)
+        stepped |= context.objective._state_changes()
         stepped["w"] = checked_parameters(stepped["w"], state["w"], self.algorithm)
         return stepped
 
@@ -304,6 +310,7 @@ class Host:
         round, degree = clock.round, len(self.neighbourhoods[node].senders)
         key = self.seed, Purpose.ALGORITHM, node, round, clock.exchange
         objective = self._early.get((node, round)) or self.objective(node, round)
+        objective._start_from(self.states.get(node, {}))
         return StepContext(
             clock, self.rounds, self.rate(round), objective, self.optimiser, degree, key
         )

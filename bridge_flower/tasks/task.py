@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.optimiser import State
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
 from bridge_flower.gpu import download, is_tensor, library_of, zeros_like
@@ -48,6 +49,10 @@ class Task:
     def objective(self, node: int, round: int) -> "Batch":
         return Batch(self, node, round * self.steps)
 
+    def at(self, states: Mapping[int, State]) -> "Task":
+        """Return the task for judging some nodes' models, of which their states may hold a part."""
+        return self
+
     def rows(self, node: int, number: int | None) -> Indices:
         """Return a node's batch, or for None all it has. An epoch is a shuffle's whole batches."""
         shard = self.shards[node]
@@ -80,8 +85,13 @@ class Task:
         samples, total = self.data.train, zeros_like(w)
         if poison:
             samples, rows = self._poisoned_samples(rows, poison), np.arange(len(rows))
-        self.model.add_gradient(w, samples, rows, total, draw)
+        self._add_gradient(w, samples, rows, total, draw)
         return total
+
+    def _add_gradient(
+        self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
+    ) -> None:
+        self.model.add_gradient(w, samples, rows, total, draw)
 
     def _poisoned_samples(
         self, rows: Indices, poison: Callable[[Labelled, int, int], Labelled]
@@ -195,12 +205,13 @@ class Batch(Objective):
         return self._node, self._number or 0
 
     def whole(self) -> "Batch":
-        return Batch(self._task, self._node, None)
+        return self._numbered(None)
 
     def following(self, batches: int) -> "Batch":
-        return (
-            self if self._number is None else Batch(self._task, self._node, self._number + batches)
-        )
+        return self if self._number is None else self._numbered(self._number + batches)
+
+    def _numbered(self, number: int | None) -> "Batch":
+        return replace(self, _number=number)
 
     def precompute_gradient(self, w: Vector) -> Callable[[], None] | None:
         task = self._task
@@ -239,10 +250,13 @@ class Batch(Objective):
         return float(self.losses(w[None])[0])
 
     def losses(self, ws: Vector) -> Vector:
-        means = self._task.mean_losses(ws, self._rows, self.draw)
+        means = self._mean_losses(ws)
         squares = download(library_of(ws).einsum("ik,ik->i", ws, ws))
         losses: Vector = means + self._task.weight_decay * squares / 2
         return losses
+
+    def _mean_losses(self, ws: Vector) -> Vector:
+        return self._task.mean_losses(ws, self._rows, self.draw)
 
     def sweep(self, w: Vector, y: Vector, rate: float) -> Vector:
         task = self._task

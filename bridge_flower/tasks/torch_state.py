@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import torch
 
+from bridge_flower.tasks.generators import seed_from_entropy
+
 _LOCK = threading.RLock()
 
 
@@ -34,21 +36,27 @@ def exact_cudnn(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def repeatable(seed: int, gpu: torch.device | None = None) -> Iterator[None]:
-    """Run the user's code so that it draws and computes the same numbers in every process."""
+def seeded(seed: int | None, gpu: torch.device | None = None) -> Iterator[None]:
+    """Run the user's code so that it draws and computes the same numbers in every process.
+
+    With None for the seed, it draws from the system's entropy. Either holds for the global
+    generators of Python and NumPy too, from which many transforms draw.
+    """
     gpus = [gpu] if gpu and gpu.type == "cuda" else []
-    with _LOCK, one_thread(), torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        for each in gpus:
-            with torch.cuda.device(each):
-                torch.cuda.manual_seed(seed)
+    with _LOCK, one_thread(), torch.random.fork_rng(devices=gpus), seeded_outside_torch(seed or 0):
+        if seed is None:
+            seed_from_entropy()
+        else:
+            torch.default_generator.manual_seed(seed)
+            for each in gpus:
+                with torch.cuda.device(each):
+                    torch.cuda.manual_seed(seed)
         with _fixed_kernels() if gpu and gpu.type != "cpu" else nullcontext():
             yield
 
 
 @contextmanager
-def repeatable_outside_torch(seed: int) -> Iterator[None]:
-    """Seed the global generators of Python and NumPy, from which many transforms draw."""
+def seeded_outside_torch(seed: int) -> Iterator[None]:
     with _LOCK:
         pythons, numpys = random.getstate(), np.random.get_state()
         random.seed(seed)
@@ -58,6 +66,12 @@ def repeatable_outside_torch(seed: int) -> Iterator[None]:
         finally:
             random.setstate(pythons)
             np.random.set_state(numpys)
+
+
+def generator_states() -> tuple[object, object, object]:
+    """Return the states of the global generators of torch, Python and NumPy, to be compared."""
+    _, key, *place = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), (bytes(key), *place)  # type: ignore[arg-type]
 
 
 @contextmanager

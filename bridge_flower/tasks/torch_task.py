@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bridge_flower.common import ConfigError, load_users
+from bridge_flower.common import ConfigError, require
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,17 @@ class TorchTask:
         return self.model()
 
 
+def as_task(found: Any) -> TorchTask:
+    """A model's class or function alone is a task too."""
+    return found if isinstance(found, TorchTask) else TorchTask(found)
+
+
 def find_task(name: str) -> TorchTask:
-    """Return the task that a config names. A model's class or function alone is one too."""
-    found = load_users("task", name)
-    task = found if isinstance(found, TorchTask) else TorchTask(found)
+    """Return the task that a config names."""
+    require("torch", f"task={name}")
+    from bridge_flower.tasks.task_import import imported
+
+    task = as_task(imported(name))
     # A module that is made on import would start from other weights on each host.
     made = hasattr(task.model, "state_dict") and not isinstance(task.model, type)
     if made or not callable(task.model):

@@ -1,7 +1,7 @@
 """A trained model from a file, as the flat vector that a run starts from."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.runtime.planning.module_file import SavedParts, read_parts
 
 _IN_A_FOLDER = ("models.safetensors", "model.safetensors")
 
@@ -26,8 +27,7 @@ class ModelParts(NamedTuple):
 
 def read_init_model(path: Path, like: Vector, parts: ModelParts) -> Vector:
     """Read a run's first model, or a module's arrays, as a vector of the type of `like`."""
-    if path.is_dir():
-        path = next(filter(Path.exists, map(path.joinpath, _IN_A_FOLDER)), path / _IN_A_FOLDER[0])
+    path = _file_at(path)
     try:
         with safe_open(path, "numpy") as file:
             w = _vector(file, parts, like.size)
@@ -47,8 +47,23 @@ def read_init_model(path: Path, like: Vector, parts: ModelParts) -> Vector:
     return w
 
 
+def read_untrained(path: Path, wanted: Collection[str]) -> SavedParts:
+    """Read what goes with the vector of `read_init_model`. A module's file gives those `wanted`."""
+    with safe_open(path := _file_at(path), "numpy") as file:
+        if path.name == _IN_A_FOLDER[0] and "format" in (file.metadata() or {}):
+            return read_parts(path.parent, in_node_order(file.keys())[0])
+        names = set(wanted) & set(file.keys())
+        return SavedParts(None, {name: file.get_tensor(name) for name in names}, {}, {})
+
+
 def in_node_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (not name.isdecimal(), name.zfill(20)))
+
+
+def _file_at(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    return next(filter(Path.exists, map(path.joinpath, _IN_A_FOLDER)), path / _IN_A_FOLDER[0])
 
 
 def _vector(file: Any, parts: ModelParts, size: int) -> Vector:

@@ -7,7 +7,7 @@ from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison
 from bridge_flower.common import ConfigError, require, suggest
 from bridge_flower.runtime.config.keys import Config
-from bridge_flower.runtime.config.values import AUTO
+from bridge_flower.runtime.config.values import AUTO, SERVER
 from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
 from bridge_flower.tasks.data.samples import Dataset
 from bridge_flower.tasks.torch_task import find_task
@@ -20,21 +20,28 @@ def with_tasks_optimiser(config: Config) -> Config:
     return config
 
 
-def make_module(config: Config, data: Dataset) -> Any:
+def make_module(config: Config, data: Dataset, on_device: bool) -> Any:
     require("torch", f"task={config.task}")
     from bridge_flower.tasks.pytorch.model import TorchModel
 
-    return TorchModel(find_task(config.task), data, config.seed, config.problem)
+    return TorchModel(config.task, data, config.seed, config.problem, on_device)
 
 
 def settled_by_module(
     config: Config, module: Any, adversary: Adversary
 ) -> tuple[dict[str, object], list[str]]:
     """Return the keys that a `TorchModel` settles, and any warnings."""
+    from bridge_flower.tasks.pytorch.trials import check_training, needs_two_samples
+
     _check_attacks(module, adversary)
-    if config.batch_size == 1 and module.needs_two_samples():
+    if config.topology == SERVER and config.hosts > 1 and module.keeps_state:
+        raise ConfigError(
+            f"hosts={config.hosts} cannot be honoured: the server takes its module's buffers from "
+            "its clients, so they share one host. Leave it out."
+        )
+    if config.batch_size == 1 and needs_two_samples(module):
         raise ConfigError("The task's BatchNorm cannot learn from batch-size=1. Raise it.")
-    settled, warnings = _optimiser_keys(config, module), []
+    settled, warnings = _optimiser_keys(config, module), check_training(module)
     names = [*(module.task.metrics or {}), "loss"]
     if config.metric and (name := config.metric.removeprefix("-")) not in names:
         raise ConfigError(f"The task has no metric {name!r:.60}. {suggest(name, names):.400}")
@@ -56,7 +63,7 @@ def settled_by_module(
 
 
 def _optimiser_keys(config: Config, module: Any) -> dict[str, object]:
-    from bridge_flower.tasks.pytorch.optimiser import make_optimiser
+    from bridge_flower.tasks.pytorch.optimiser import TasksOptimiser, make_optimiser
 
     if not module.task.optimizer:
         if config.optimizer == FROM_TASK:
@@ -64,6 +71,7 @@ def _optimiser_keys(config: Config, module: Any) -> dict[str, object]:
         return {}
     if config.optimizer != FROM_TASK:  # a server or an operator cannot tell without the task
         raise ConfigError("The task has an optimizer of its own. Set optimizer=task.")
+    TasksOptimiser(model=module).check()
     own = float(make_optimiser(module).param_groups[0]["lr"])
     return {"learning_rate": own} if config.learning_rate == AUTO else {}
 

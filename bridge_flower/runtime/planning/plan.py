@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from bridge_flower.runtime.planning.graph import (
 from bridge_flower.runtime.planning.identity import identifying_keys
 from bridge_flower.runtime.planning.init_model import ModelParts, read_init_model
 from bridge_flower.runtime.planning.module import make_module, settled_by_module
+from bridge_flower.runtime.planning.module_file import MODULE
 from bridge_flower.runtime.planning.settling import auto_rate, highest_rate, typical_rate
 from bridge_flower.runtime.planning.task import limit_rows, load_data, make_model, partition_rows
 from bridge_flower.runtime.snapshot import Snapshot
@@ -41,6 +42,9 @@ from bridge_flower.tasks.data.samples import Dataset
 from bridge_flower.tasks.task import Task
 from bridge_flower.tasks.torch_task import find_task
 from bridge_flower.topology.graph import Topology
+
+if TYPE_CHECKING:
+    from bridge_flower.runtime.planning.own_module import OwnModule
 
 ATTACKERS_BATCH = 128
 """How many of the honest nodes' samples give a white-box attack its gradient."""
@@ -94,7 +98,7 @@ class Plan:
     def task(self) -> Task:
         """Loaded at first use, since the server of real devices has no data."""
         config, data = self.config, self.loaded or load_data(self.config, self.own_data)
-        module = self.module or (make_module(config, data) if config.task else None)
+        module = self.module or (make_module(config, data, self.on_device) if config.task else None)
         data = module.data if module else data
         shards = self._shards(data) * (config.nodes if self.own_data else 1)
         batch_size = config.batch_size
@@ -116,7 +120,8 @@ class Plan:
             return self
         data = load_data(config, self.own_data)
         settled: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
-        module, remarks = make_module(config, data) if config.task else None, list[str]()
+        module = make_module(config, data, self.on_device) if config.task else None
+        remarks = list[str]()
         if module:
             data, (settled, remarks) = (
                 module.data,
@@ -244,8 +249,23 @@ class Plan:
 
         For a user's module it needs the task, and so the data.
         """
-        model: Any = self.task.model if self.config.task else None
-        return model.digest if model else ""
+        return self._own_module.digest if self._own_module else ""
+
+    def check_saved_base(self, folder: Path) -> None:
+        """Refuse a folder whose model was trained with other frozen parameters."""
+        if self.config.task and (folder / MODULE).exists() and self._own_module:
+            self._own_module.check_saved(folder)
+
+    def task_state_in(self, folder: Path) -> State:
+        """Return what a node's state needs beside the model in a folder, where that has it."""
+        return self._own_module.state_in(folder) if self._own_module else {}
+
+    @property
+    def needs_one_host(self) -> bool:
+        """Whether a server's model can be judged only with its clients' states at hand."""
+        if self.server is None:
+            return False
+        return bool(self.config.app or (self._own_module and self._own_module.keeps_state))
 
     @property
     def eval_every(self) -> int:
@@ -278,36 +298,40 @@ class Plan:
         pool, poison = self._honest_rows, query.poison.poison if query.poison else None
         rows = pool[query.rng.integers(len(pool), size=ATTACKERS_BATCH)]
         w = upload(query.w, open_gpu(self.config.device))
-        return download(self.task.gradient_on(rows, w, poison, (query.attacker, query.round)))
+        task = self.task.at({query.attacker: dict(query.state)})
+        return download(task.gradient_on(rows, w, poison, (query.attacker, query.round)))
 
     def evaluate(self, states: Mapping[int, State], round: int) -> Scores:
         """Score the reported models of some nodes: on a sample, until the last round."""
-        return self.score({node: states[node]["w"] for node in self.reported(states)}, round)
+        models = {node: states[node]["w"] for node in self.reported(states)}
+        return self.score(models, round, states)
 
-    def score(self, models: Mapping[int, Vector], round: int) -> Scores:
-        ws, nodes = list(models.values()), list(models)
+    def score(
+        self, models: Mapping[int, Vector], round: int, states: Mapping[int, State]
+    ) -> Scores:
+        ws, nodes, task = list(models.values()), list(models), self.task.at(states)
         with np.errstate(all="ignore"):
             if round == self.config.rounds:
-                return Scores(*self.task.evaluate_fully(ws, nodes))
-            return Scores(*self.task.evaluate(ws, self.config.eval_samples, nodes), [])
+                return Scores(*task.evaluate_fully(ws, nodes))
+            return Scores(*task.evaluate(ws, self.config.eval_samples, nodes), [])
 
     def evaluate_own(self, state: State, round: int) -> Scores:
         """Score the model of a device's one node, even if the config makes it Byzantine."""
-        return self.score({self.nodes[0]: state["w"]}, round)
+        return self.score({self.nodes[0]: state["w"]}, round, {self.nodes[0]: state})
 
     def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
         assert attack.aim
         nodes = self.reported(states) or states  # a Byzantine device measures its own model
-        return self.task.success_of(attack.aim, [states[node]["w"] for node in nodes], [*nodes])
+        ws = [states[node]["w"] for node in nodes]
+        return self.task.at(states).success_of(attack.aim, ws, [*nodes])
 
     def module_parts(
         self, models: Mapping[int, Vector], snapshot: Callable[[], Snapshot]
     ) -> ModuleParts:
-        if not self.config.task:
-            return ModuleParts(self.task.data.scaling, None, [])
-        task: Any = self.task
-        untrained = ((n, task.model.untrained(w, task.statistics(w, n))) for n, w in models.items())
-        return ModuleParts(task.data.scaling, task.model.layout(), untrained, task.model.base)
+        scaling, module = self.task.data.scaling, self._own_module
+        if not module:
+            return ModuleParts(scaling, None, [])
+        return ModuleParts(scaling, *module.parts(models, snapshot().states))
 
     @property
     def legend(self) -> dict[str, Any]:
@@ -333,6 +357,7 @@ class Plan:
             self.attackers_gradient,
             CODECS[config.compression],
             self.on_device,
+            self._own_module.completed if self._own_module else dict,
         )
         if snapshot:
             host.restore(snapshot)
@@ -348,13 +373,23 @@ class Plan:
 
     @cached_property
     def _trained(self) -> Vector:
-        return read_init_model(Path(self.config.init_model), self._untrained(), self._parts())
+        w = read_init_model(Path(self.config.init_model), self._untrained(), self._parts())
+        if self._own_module:
+            _ = self._own_module.first_state  # it may refuse the file too
+        return w
 
     def _parts(self) -> ModelParts:
-        model: Any = self.task.model
-        if self.config.task:
-            return ModelParts(model.shapes, list(model.layout()), model.frozen())
-        return ModelParts(model.shapes, [], {})
+        if self._own_module:
+            return self._own_module.model_parts()
+        return ModelParts(self.task.model.shapes, [], {})
+
+    @cached_property
+    def _own_module(self) -> "OwnModule | None":
+        if not self.config.task:
+            return None
+        from bridge_flower.runtime.planning.own_module import OwnModule  # it loads torch
+
+        return OwnModule(self.task, self.config.init_model)
 
     def _shards(self, data: Dataset) -> list[Indices]:
         """Return each node's training rows, or on a device with its own data, that node's."""
@@ -401,7 +436,7 @@ class Plan:
         return None
 
     def _task_state(self, node: int) -> State:
-        return {}
+        return self._own_module.first_state if self._own_module else {}
 
     def _participants(self, states: Mapping[int, State], clock: Clock) -> Participants:
         if self.server is None:
@@ -413,8 +448,10 @@ def metric_label(metric: str) -> str:
     return "R²" if metric == "r2" else metric
 
 
-def format_score(metric: str, value: float) -> str:
+def format_score(metric: str, value: float | None) -> str:
     """An app's accuracy may already be a percentage, and its other metrics may be anything."""
+    if value is None or math.isnan(value):
+        return "undefined"
     if metric == "r2":
         return f"{value:.3f}"
     return f"{value:.1%}" if "acc" in metric.lower() and 0 <= value <= 1 else f"{value:.4g}"

@@ -43,6 +43,7 @@ class RunRecorder(Recorder[H]):
         self._scores: Spreads | None = None
         """The named scores of the last row, if this process measured it."""
         self._check_folder()
+        plan.check_saved_base(folder.path)
 
     def record(self, host: H, received: Mapping[int, Packet]) -> None:
         self._started = self._started or time.perf_counter()  # so start-up is not timed
@@ -140,7 +141,8 @@ class RunRecorder(Recorder[H]):
         if self.plan.config.app:  # its metrics have an entry of their own
             return {}
         if self._scores is None:  # the run was stopped between its last row and its summary
-            return spreads(self.plan.score(models, self.plan.config.rounds).metrics)
+            states = host.snapshot().states
+            return spreads(self.plan.score(models, self.plan.config.rounds, states).metrics)
         return self._scores
 
     def _write_module(self, host: H, models: Mapping[int, Vector]) -> None:

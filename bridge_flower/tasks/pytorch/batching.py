@@ -1,11 +1,11 @@
 """The gradients of many nodes from one pass through a user's module, where that is faster."""
 
-import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from bridge_flower.common import Indices, Vector
 from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.models.base import Draw
+from bridge_flower.tasks.pytorch.batchable import is_batchable
 from bridge_flower.tasks.pytorch.batches import TorchBatch
-from bridge_flower.tasks.pytorch.model import FORWARD, TorchModel
+from bridge_flower.tasks.pytorch.changes import Changes
+from bridge_flower.tasks.pytorch.model import FORWARD, Effects, TorchModel
 from bridge_flower.tasks.pytorch.stacked import NodeOperations
 from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
 
@@ -33,22 +35,24 @@ class Job(NamedTuple):
     rows: Indices
     total: Vector
     draw: Draw
+    changes: Changes | None = None
+    effects: Effects | None = None
 
 
 class Batcher:
-    """Tries each size of group once, beside the plain gradients.
+    """Serves only a module that is known to be safe, as `batchable.py` says.
 
-    It goes on only if the bits are the same and the time is less. A trial cannot show what acts
-    only later, such as a rare clipping, so whatever a batched pass would lose is refused outright.
+    It tries each size of group once, beside the plain gradients, and goes on only if the bits are
+    the same, which depends on the machine's BLAS, and the time is less.
     """
 
     def __init__(self, model: TorchModel) -> None:
         self._model, self._tried = model, dict[tuple[int, int], bool]()
         size = sum(t.numel() for t in (*model.module.parameters(), *model.module.buffers()))
-        hooked = any(parameter._backward_hooks for parameter in model.trained.values())
         # A trial would read a user's own data set again, and reading it is the cost in any case.
         in_memory = model.takes_arrays and not isinstance(model.data.train, Streamed)
-        self.applies = size <= MOST_PARAMETERS and in_memory and not hooked
+        is_safe = is_batchable(model.module, model.task.loss) and not model.on_device
+        self.applies = size <= MOST_PARAMETERS and in_memory and is_safe
 
     def add_gradients(self, jobs: Sequence[Job]) -> None:
         alike = defaultdict(list)
@@ -90,7 +94,7 @@ class Batcher:
 def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
     """Add each job's gradient to its total. If this raises, no total has changed."""
     first, x, y = _batches(jobs)
-    seeds = [partial(model.seed_of, job.draw, FORWARD) for job in jobs]
+    seeds: list[Any] = [partial(model.seed_of, job.draw, FORWARD) for job in jobs]
 
     def loss(tensors: dict[str, Tensor], x: Tensor, y: Any) -> Tensor:
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -101,14 +105,23 @@ def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
         with NodeOperations(x, seeds):
             return model.loss_of(forward, batch)
 
-    with model.in_training():
-        drawn = _draws_outside_torch()
-        trained = _parameters(model, [job.w for job in jobs])
-        buffers = {n: torch.stack([b] * len(jobs)) for n, b in model.module.named_buffers()}
+    with model.running(model.initial(), 0) as left:
+        model.training()
+        trained, buffers = _parameters(model, [job.w for job in jobs]), _buffers(model, jobs)
         losses = torch.func.vmap(loss)(trained | buffers, x, y)
-        if drawn != _draws_outside_torch():
-            raise RuntimeError("the module draws from a generator that the nodes would share")
-        grads = torch.autograd.grad(losses.sum(), [*trained.values()], materialize_grads=True)
+        grads = torch.autograd.grad(losses.sum(), [*trained.values()], allow_unused=True)
+    if left.changes:
+        raise RuntimeError("the module has changed what the nodes share")
+    unused = {number: None for number, grad in enumerate(grads) if grad is None}
+    effects = [job.effects or Effects() for job in jobs]
+    for own, found in zip(effects, losses.detach(), strict=True):
+        own.changes, own.shift, own.loss, own.rows = {}, None, found, unused
+    for name, stacked in buffers.items():
+        differs = (stacked != model.module.get_buffer(name)).reshape(len(jobs), -1).any(dim=1)
+        for own, row in compress(zip(effects, stacked, strict=True), differs.tolist()):
+            own.changes[model.keys[name]] = row
+    pairs = zip(trained.values(), grads, strict=True)
+    grads = tuple(torch.zeros_like(p) if grad is None else grad for p, grad in pairs)
     parts, start = [grad.reshape(len(jobs), -1).float().numpy() for grad in grads], 0
     for part in parts:
         place = slice(start, start := start + part.shape[1])
@@ -148,13 +161,18 @@ def _parameters(model: TorchModel, ws: Sequence[Vector]) -> dict[str, Tensor]:
     return stacked
 
 
+def _buffers(model: TorchModel, jobs: Sequence[Job]) -> dict[str, Tensor]:
+    held = dict(model.module.named_buffers())
+    if {key for job in jobs for key in job.changes or ()} - {model.keys[name] for name in held}:
+        raise RuntimeError("the nodes differ in more than their buffers")
+    return {
+        name: torch.stack([(job.changes or {}).get(model.keys[name], buffer) for job in jobs])
+        for name, buffer in held.items()
+    }
+
+
 def _stacked(arrays: Sequence[Any]) -> Tensor:
     return torch.from_numpy(np.stack(arrays))
-
-
-def _draws_outside_torch() -> tuple[Any, ...]:
-    _, key, *place = np.random.get_state()
-    return random.getstate(), bytes(key), *place  # type: ignore[arg-type]
 
 
 def _add_plainly(model: TorchModel, jobs: Sequence[Job]) -> None:

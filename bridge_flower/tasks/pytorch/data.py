@@ -27,7 +27,8 @@ from bridge_flower.tasks.pytorch.batches import (
 )
 from bridge_flower.tasks.pytorch.scan import Scan
 from bridge_flower.tasks.pytorch.stream import LabelRange, Streamed
-from bridge_flower.tasks.torch_state import repeatable, repeatable_outside_torch
+from bridge_flower.tasks.task_import import following_import
+from bridge_flower.tasks.torch_state import seeded_outside_torch
 from bridge_flower.tasks.torch_task import find_task
 
 _SOURCE = "the task's data"
@@ -44,7 +45,7 @@ _UNREPEATABLE = (
 def load_tasks_data(task: str, problem: str, test_share: float) -> Dataset:
     """Return the samples to train on and to test on, which the task may have set apart itself."""
     source = _Source(task)
-    with repeatable(0), users_code("The task's data"):
+    with following_import(task, 0), users_code("The task's data"):
         parts = source.parts
         if source.collate_fn or not all(map(_stays_in_memory, parts.values())):
             data = _streamed(source, problem, test_share)
@@ -79,7 +80,8 @@ class _Source:
 
     def read(self, name: str, places: Indices) -> TorchBatch:
         if "parts" not in vars(self):
-            with repeatable(0):
+            find_task(self.task)
+            with following_import(self.task, 0):
                 _ = self.parts
         part, join = self.parts[name], self.collate_fn
         if isinstance(part, DataLoader):
@@ -155,7 +157,7 @@ def _streamed(source: _Source, problem: str, test_share: float) -> Dataset:
         places[name] = _places(name, part)
         count = len(places[name])
         held = np.zeros(count, bool) if TEST in source.parts else held_out(count, test_share)
-        with repeatable_outside_torch(0):
+        with seeded_outside_torch(0):
             scans[name] = Scan(partial(source.read, name), places[name], ~held)
     widths = {scan.width for scan in scans.values()}
     kept = len(widths) == 1 and 0 not in widths

@@ -1,16 +1,9 @@
-"""The parts of a user's module that training must leave alone, and that need not be saved."""
+"""The layers of a user's module that training must leave in evaluation mode."""
 
-import gc
-import hashlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
-
-MOST_SAVED_BYTES = 2**20
-"""Frozen parameters up to this size are saved with every run."""
 
 
 def is_norm(layer: nn.Module) -> bool:
@@ -34,46 +27,6 @@ def frozen_layers(layer: nn.Module, parent_trains: bool = False) -> Iterator[nn.
         return
     for child in layer.children():
         yield from frozen_layers(child, layer.training)
-
-
-def with_base(make: Callable[[int], nn.Module], seed: int) -> tuple[nn.Module, dict[str, str]]:
-    """Make a module, and return it with the checksum of each parameter of its base.
-
-    The base is a large frozen part that `make` gives under any seed, as it does with pretrained
-    weights. The user can make that again, so it is not saved. No two copies are held at once.
-    """
-    module = make(seed)
-    if sum(p.nbytes for p in module.parameters() if not p.requires_grad) <= MOST_SAVED_BYTES:
-        return module, {}
-    discarded = weakref.ref(module)
-    del module
-    _free(discarded)
-    module = make(seed + 1)
-    other, discarded = _frozen_checksums(module), weakref.ref(module)
-    del module
-    _free(discarded)
-    module = make(seed)
-    return module, dict(pair for pair in _frozen_checksums(module).items() if pair in other.items())
-
-
-def digest_of(module: nn.Module) -> str:
-    found = sorted(_frozen_checksums(module).items())
-    return hashlib.sha256(repr(found).encode()).hexdigest()[:16] if found else ""
-
-
-def checksum(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(
-        tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
-    ).hexdigest()[:16]
-
-
-def _free(discarded: Callable[[], object]) -> None:
-    if discarded() is not None:  # it refers to itself
-        gc.collect()
-
-
-def _frozen_checksums(module: nn.Module) -> dict[str, str]:
-    return {name: checksum(p) for name, p in module.named_parameters() if not p.requires_grad}
 
 
 def _is_pretrained(norm: Any) -> bool:

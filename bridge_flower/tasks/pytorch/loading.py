@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.tasks.pytorch.base import checksum, with_globals
 from bridge_flower.tasks.pytorch.calls import input_dtype
-from bridge_flower.tasks.pytorch.frozen import checksum
+from bridge_flower.tasks.pytorch.changes import Baseline, name_of
+from bridge_flower.tasks.pytorch.saving import split
 
 
 class Rescale(nn.Module):
@@ -58,9 +60,15 @@ def fill(
         raise ConfigError(f"The run's model has {w.size:,} parameters; the module, {sum(sizes):,}.")
     pieces = zip(layout.items(), torch.split(torch.tensor(w), sizes), strict=True)
     saved = {name: piece.view(shape) for (name, shape), piece in pieces}
-    saved |= {name: torch.tensor(value) for name, value in untrained.items()}
+    for name in layout.keys() & state.keys():
+        if state[name].is_complex():  # an app's vector holds it as pairs
+            saved[name] = torch.complex(*saved[name].unbind(-1))
+    entries, unlisted = split(untrained)
+    # Training may change a buffer's shape, as it does in the observers of quantisation.
+    buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)} & entries.keys()
+    saved |= entries
     for name, value in saved.items():
-        if name not in state or state[name].shape != value.shape:
+        if name not in state or not (name in buffers or _fits(state[name], value)):
             raise ConfigError(f"The module lacks the run's {name}, of shape {list(value.shape)}.")
     for name, expected in base.items():
         if name not in state or checksum(state[name]) != expected:
@@ -69,13 +77,28 @@ def fill(
                 "save a large frozen base, so make the module as the task does, with the same "
                 "pretrained weights in the same dtype."
             )
-    filled = {id(state[name]) for name in [*saved, *base]}  # tied weights have several names
-    if unfilled := [name for name, tensor in state.items() if id(tensor) not in filled]:
+    names = state.keys() & {*saved, *base, *map(name_of, unlisted)}
+    filled = {id(state[name]) for name in names}  # tied weights have several names
+    dense = {name: tensor for name, tensor in state.items() if tensor.layout == torch.strided}
+    if unfilled := [name for name, tensor in dense.items() if id(tensor) not in filled]:
         raise ConfigError(
             f"The run saved no {unfilled[0]}. Use the task's own module and, after a run on real "
             "devices, a device's own folder."
         )
-    module.load_state_dict(saved, strict=False)
+    baseline = Baseline(with_globals(module), ())
+    if lacking := [key for key in unlisted if not baseline.has_place_for(key)]:
+        raise ConfigError(f"The module lacks the run's {name_of(lacking[0])}.")
+    for name in buffers:
+        if not _fits(state[name], saved[name]):
+            state[name].data = state[name].new_empty(saved[name].shape)
+    baseline.apply(unlisted)
+    whole = module.state_dict()  # with the layers' versions, or they would take it for an old one
+    whole.update(saved)
+    module.load_state_dict(whole, strict=False)
+
+
+def _fits(tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    return nn.parameter.is_lazy(tensor) or tensor.shape == values.shape
 
 
 def by_position(module: nn.Module, entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from bridge_flower.common import Vector, users_code
 from bridge_flower.tasks.data.samples import Labels
 from bridge_flower.tasks.pytorch.model import Prediction
-from bridge_flower.tasks.torch_state import repeatable
+from bridge_flower.tasks.torch_state import seeded
 
 MAIN = ""
 """The name of the score that a run reports as its accuracy."""
@@ -66,8 +66,8 @@ class R2Meter:
 class UsersMetrics:
     """A task's `metrics`: of all the samples at once or, for large outputs, the batches' mean."""
 
-    def __init__(self, metrics: Mapping[str, Callable[[Any, Any], Any]]) -> None:
-        self._metrics, self._kept = metrics, list[tuple[Any, Any]]()
+    def __init__(self, metrics: Mapping[str, Callable[[Any, Any], Any]], seed: int | None) -> None:
+        self._metrics, self._seed, self._kept = metrics, seed, list[tuple[Any, Any]]()
         self._sums, self._weight = np.zeros(len(metrics)), 0
 
     def add(self, prediction: Prediction, weight: int) -> None:
@@ -91,5 +91,5 @@ class UsersMetrics:
             self._sums += np.nan
             return
         for number, (name, metric) in enumerate(self._metrics.items()):
-            with repeatable(0), users_code(f"The task's metric {name!r}"):
+            with seeded(self._seed), users_code(f"The task's metric {name!r}"):
                 self._sums[number] += weight * float(metric(logits, labels))

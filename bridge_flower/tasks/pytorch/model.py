@@ -1,7 +1,8 @@
 """A user's torch module, over a flat vector of its trainable parameters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +13,25 @@ from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, 
 from bridge_flower.gpu import as_tensor, held_as, is_tensor
 from bridge_flower.tasks.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array
+from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays, frozen_parameters, with_base
+from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
-from bridge_flower.tasks.pytorch.frozen import digest_of, frozen_layers, is_norm, with_base
-from bridge_flower.tasks.pytorch.norms import LoneSamples
-from bridge_flower.tasks.pytorch.problem import Trial, outputs_for, targets_of, widened
+from bridge_flower.tasks.pytorch.changes import BUFFER, Baseline, Changes, layer_of, name_of
+from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm
+from bridge_flower.tasks.pytorch.losses import Loss
+from bridge_flower.tasks.pytorch.making import Maker
+from bridge_flower.tasks.pytorch.problem import Trial, targets_of, widened
 from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
-from bridge_flower.tasks.torch_state import repeatable, repeatable_outside_torch
-from bridge_flower.tasks.torch_task import TorchTask
-
-Statistics = Sequence[Tensor]
-"""The buffers of the normalisation layers that are not frozen."""
+from bridge_flower.tasks.torch_state import seeded
+from bridge_flower.tasks.torch_task import find_task
 
 FORWARD, READING, STEPPING = 1, 2, 3
 """What draws at random for one batch. Each has a seed of its own."""
+
+LOSS = "(loss)"
+"""Stands before the names of a loss that is a module too."""
+
+_CPU = torch.device("cpu")
 
 
 class Prediction(NamedTuple):
@@ -35,199 +41,220 @@ class Prediction(NamedTuple):
     """In the form that a loss takes."""
 
 
-class TorchModel:
-    """One module serves all of a host's nodes, so it must remember nothing between calls.
+@dataclass
+class Effects:
+    """What a pass through the module gives beside a gradient."""
 
-    Its buffers are reset each time. Running statistics are neither kept nor sent, where an
-    attacker could reach them: a node measures them anew before its model is evaluated or saved.
+    changes: Changes = field(default_factory=dict)
+    """All of the node's, after the pass."""
+    shift: Vector | None = None
+    """How far the module has moved its own trained parameters, as by clipping them."""
+    loss: Tensor | None = None
+    rows: Mapping[int, Tensor | None] = field(default_factory=dict)
+    """By a parameter's number: the indices of a sparse gradient, or None if it got no gradient."""
+
+
+class TorchModel:
+    """One module serves all of a host's nodes. Each pass is given a node's `Changes` to it.
+
+    They are never sent, so no attacker can write to them.
     """
 
-    def __init__(self, task: TorchTask, data: Dataset, seed: int, problem: str) -> None:
+    def __init__(
+        self, name: str, data: Dataset, seed: int, problem: str, on_device: bool = False
+    ) -> None:
+        self.task = task = find_task(name)
         if task.collate_fn and not isinstance(data.train, Streamed):
             raise ConfigError("The task's collate_fn needs the task's own data. Leave it out.")
-        self.task, self._seed, self._device = task, seed, torch.device("cpu")
-        rows = stream(seed, Purpose.MODULE).permutation(len(data.train))[:2]
-        batch = batch_of(data.train, rows, seed)
-        self.module, self.base = with_base(lambda seed: self._make(data, batch, seed), seed)
-        self.trained = self._trainable()
+        self._seed, self.on_device, self._device = seed, on_device, _CPU
+        self.trial_rows = stream(seed, Purpose.MODULE).permutation(len(data.train))[:2]
+        batch = batch_of(data.train, self.trial_rows, seed)
+        self.maker = Maker(name, task, data, batch, seed)
+        self.module, self.base = with_base(self.maker.module, self.maker.under_other_seeds)
+        self.call, self._frozen_layers = Call(self.module), list(frozen_layers(self.module))
+        self._take_baseline()
         if not self.trained or any(p.is_complex() for p in self.trained.values()):
             raise ConfigError("The task's model needs parameters to train, all of real numbers.")
         self.shapes = [tuple(parameter.shape) for parameter in self.trained.values()]
         self._sizes = [parameter.numel() for parameter in self.trained.values()]
         self._initial = _flat(list(self.trained.values())).numpy(force=True)
-        self._buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
-        self.digest = digest_of(self.module)
-        self._norms = [m for m in self._training().modules() if is_norm(m) and m.training]
-        for norm in self._norms:
-            vars(norm)["momentum"] = 1.0
 
-        with self._running(self._initial, seed), torch.enable_grad():
-            output = self._call(self.module.eval(), batch, self._device)
-            own = loss_in(output, self._saw_labels(batch)) if batch.count > 1 else None
-            self._has_own_loss, logits = own is not None, logits_in(output)
-            trial = Trial(batch, None if logits is own else logits, own, task.loss)
-            self.data = widened(data, trial)
-            self.targets = targets_of(self.data, problem, trial)
+        with self.running(self._initial, seed), users_code("The task's model, in training,"):
+            layers = self.training().named_modules()
+            self._norms = {path: m for path, m in layers if is_norm(m) and m.training}
+            trained = self.call(self.module, batch, _CPU)
+        with self.running(self._initial, seed):
+            evaluated = self.call(self.module.eval(), batch, _CPU)
+            self._settle_loss(data, problem, batch, trained, evaluated)
+        measured = {name for name, key in self.keys.items() if self.is_statistic(key)}
+        fixed = fixed_arrays(self.module)
+        self.digest = digest_of({name: fixed[name] for name in fixed.keys() - measured})
+        """Of the arrays that are not trained, as they are before the first step."""
+        self.first_step = self._try_a_step()
+        """The effects of a trial, which show what training changes."""
         self.takes_arrays = batch.array is not None
-        self.numbers = _numbers_in(batch, logits)
+        self.numbers = _numbers_in(batch, logits_in(evaluated))
         """Roughly how many a sample takes, as input and as output."""
-        self._loss_takes_logits = isinstance(output, Tensor) or self._refuses(output, batch)
-        with users_code("The task's loss"):
-            self.add_gradient(self._initial, self.data.train, rows, 0 * self._initial, (0, 0))
 
-    def initial(self, rng: np.random.Generator) -> Vector:
+    def initial(self, rng: np.random.Generator | None = None) -> Vector:
         return self._initial.copy()
 
-    def seed_of(self, draw: Draw, purpose: int) -> int:
-        return int(stream(self._seed, Purpose.MODULE, *draw, purpose).integers(2**63))
+    def seed_of(self, draw: Draw, purpose: int) -> int | None:
+        return self.unless_on_device(
+            int(stream(self._seed, Purpose.MODULE, *draw, purpose).integers(2**63))
+        )
+
+    def unless_on_device(self, seed: int) -> int | None:
+        """Every member knows the run's seed, and could draw a device's noise again from it."""
+        return None if self.on_device else seed
 
     def add_gradient(
-        self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
+        self,
+        w: Vector,
+        samples: Samples,
+        rows: Indices,
+        total: Vector,
+        draw: Draw,
+        changes: Changes | None = None,
+        effects: Effects | None = None,
     ) -> None:
+        """Add to `total`, and fill in `effects`."""
+        effects = effects or Effects()
         seed = self.seed_of(draw, READING) if isinstance(samples, Streamed) else 0
         batch = batch_of(samples, rows, seed)
-        with self._running(w, self.seed_of(draw, FORWARD)), torch.enable_grad():
-            loss = self.loss_of(self._training(), batch)
-            grads = torch.autograd.grad(loss, [*self.trained.values()], materialize_grads=True)
-        total += held_as(_flat([grad.to_dense() for grad in grads]), total)
+        with self.running(w, self.seed_of(draw, FORWARD), changes) as left:
+            parameters = list(self.trained.values())
+            before = _flat(parameters)
+            loss = self.loss_of(self.training(), batch)
+            if loss.requires_grad:
+                loss.backward()  # type: ignore[no-untyped-call]  # `autograd.grad` refuses more
+            grads = [parameter.grad for parameter in parameters]
+            after = _flat(parameters)
+        effects.shift = None if torch.equal(after, before) else held_as(after - before, total)
+        effects.changes, effects.loss = left.changes, loss.detach()
+        effects.rows = {
+            number: None if grad is None else grad.coalesce().indices()
+            for number, grad in enumerate(grads)
+            if grad is None or grad.is_sparse
+        }
+        pairs = zip(parameters, grads, strict=True)
+        dense = [torch.zeros_like(p) if grad is None else grad.to_dense() for p, grad in pairs]
+        total += held_as(_flat(dense), total)
 
     def loss_of(self, forward: Callable[..., Any], batch: TorchBatch) -> Tensor:
-        """`forward` is the module, or stands for it."""
-        return self._predict(forward, batch).loss
+        """Return the loss in training. `forward` is the module, or stands for it."""
+        return self.loss(self.call(forward, batch, self._device), batch, training=True)
 
-    @contextmanager
-    def in_training(self) -> Iterator[None]:
-        """Make the module ready, on the CPU, for a caller that brings its own parameters."""
-        with self._running(self._initial, self._seed), torch.enable_grad():
-            self._training()
-            yield
-
-    def predict(self, w: Vector, statistics: Statistics, batch: TorchBatch) -> Prediction:
-        running = self._running(w, self._seed, statistics)
+    def predict(self, w: Vector, changes: Changes, batch: TorchBatch) -> Prediction:
+        running = self.running(w, self.unless_on_device(self._seed), changes)
         with running, torch.no_grad(), users_code("Evaluating the task's model"):
-            return self._predict(self.module.eval(), batch)
+            logits = logits_in(output := self.call(self.module.eval(), batch, self._device))
+            if self.loss.in_evaluation:
+                loss = self.loss(output, batch, training=False)
+            else:
+                loss = self.loss_of(self.training(), batch)
+            return Prediction(loss, logits, self.loss.labels(batch, logits, output))
 
     @property
     def has_statistics(self) -> bool:
         return bool(self._norms)
 
-    def statistics(self, w: Vector, batch: TorchBatch) -> Statistics:
-        """Measure the statistics of the normalisation layers on a batch."""
-        with self._running(w, self._seed), torch.no_grad():
-            self.module.eval()
-            for norm in self._norms:
-                norm.train()
-            self._call(self.module, batch, self._device)
-            return [buffer.clone() for buffer in self._statistics()]
+    @property
+    def keeps_state(self) -> bool:
+        """Whether training changes more of the module than its running statistics."""
+        buffers = [key for key in self.keys.values() if key.startswith(BUFFER)]
+        others = [key for key in buffers if not is_norm(self.baseline.layer(key))]
+        return bool(others) or not all(map(self.is_statistic, self.first_step.changes))
 
-    def needs_two_samples(self) -> bool:
-        """Say whether a normalisation layer has nothing to measure in a batch of one sample."""
-        self._lone.seen = False
-        self.add_gradient(self._initial, self.data.train, np.arange(1), 0 * self._initial, (0, 0))
-        return self._lone.seen
+    def is_statistic(self, key: str) -> bool:
+        return key.startswith(BUFFER) and layer_of(key) in self._norms
+
+    def statistics(self, w: Vector, changes: Changes, batch: TorchBatch) -> Changes:
+        """Measure on one batch what the normalisation layers would average over many."""
+        others = {key: value for key, value in changes.items() if not self.is_statistic(key)}
+        running = self.running(w, self.unless_on_device(self._seed), others)
+        with running as effects, torch.no_grad():
+            self.module.eval()
+            for norm in self._norms.values():
+                vars(norm.train())["momentum"] = 1.0
+            self.call(self.module, batch, self._device)
+        return {key: value for key, value in effects.changes.items() if self.is_statistic(key)}
 
     def layout(self) -> dict[str, list[int]]:
         """Return the name and shape of each parameter of the vector, in order."""
         return {name: list(parameter.shape) for name, parameter in self.trained.items()}
 
-    def frozen(self) -> dict[str, Any]:
-        """Return the parameters that no step changes."""
-        named = self.module.named_parameters()
-        return {name: as_array(p) for name, p in named if not p.requires_grad}
-
-    def untrained(self, w: Vector, statistics: Statistics) -> dict[str, Any]:
-        """Return the rest of the module's state, but for its base."""
-        with self._running(w, self._seed, statistics):
-            base = {id(self.module.get_parameter(name)) for name in self.base}
-            return {
-                name: as_array(t if isinstance(t, nn.Parameter) else t.clone())
-                for name, t in self.module.state_dict(keep_vars=True).items()
-                if isinstance(t, Tensor) and not t.requires_grad and id(t) not in base
-            }
-
-    def _make(self, data: Dataset, batch: TorchBatch, seed: int) -> nn.Module:
-        """Made on the CPU, it starts the same on any device."""
-        with repeatable(seed), users_code(f"The task's model, on samples of shape {data.shape},"):
-            module: nn.Module = self.task.module(data.shape, outputs_for(data, batch)).cpu()
-            self._frozen_names = _names_of(list(frozen_layers(module)), module)
-            self._call, self._lone = Call(module), LoneSamples(module)
-            self._call(module.eval(), batch, self._device)  # lazy layers take their shapes
-        return module
-
-    def _training(self) -> nn.Module:
+    def training(self) -> nn.Module:
+        """Put the module in training mode, while it is `running`."""
         self.module.train()
-        for name in self._frozen_names:
-            self.module.get_submodule(name).eval()
+        for layer in self._frozen_layers:
+            layer.eval()
         return self.module
 
     @contextmanager
-    def _running(self, w: Any, seed: int, statistics: Statistics = ()) -> Iterator[None]:
-        """Put a vector into the module, and the module on the vector's device."""
-        device = w.device if is_tensor(w) else torch.device("cpu")
-        with repeatable(seed, device), repeatable_outside_torch(seed):
+    def running(
+        self, w: Any, seed: int | None, changes: Changes | None = None
+    ) -> Iterator[Effects]:
+        """Put a node's model into the module, on the vector's device, and afterwards take it out.
+
+        The user may hold the module too, and give it to another run.
+        """
+        device, effects = w.device if is_tensor(w) else _CPU, Effects()
+        with seeded(seed, device), torch.enable_grad():
             if device != self._device:
                 self.module.to(device)
-                self._device, self.trained = device, self._trainable()
-                self._buffers = {name: held.to(device) for name, held in self._buffers.items()}
-            pieces = as_tensor(w).split(self._sizes)
-            with torch.no_grad():
-                for parameter, piece in zip(self.trained.values(), pieces, strict=True):
-                    parameter.copy_(piece.view(parameter.shape))
-                for name, held in self._buffers.items():
-                    self.module.get_buffer(name).copy_(held)
-                for buffer, measured in zip(self._statistics(), statistics, strict=False):
-                    buffer.copy_(measured)
-            yield
+                self._device = device
+                self._take_baseline()
+            try:
+                self.baseline.apply(changes or {}, device)
+                self._load(as_tensor(w).split(self._sizes))
+                yield effects
+            finally:
+                effects.changes = self.baseline.changes()
+                self.baseline.undo(effects.changes)
+                self._load(self._as_made)
 
-    def _trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+    def _try_a_step(self) -> Effects:
+        # A teacher that follows the trained parameters moves only once they have.
+        w = self._initial + np.random.default_rng(0).random(len(self._initial), np.float32) / 1000
+        effects = Effects()
+        with users_code("The task's loss"):
+            self.add_gradient(w, self.data.train, self.trial_rows, 0 * w, (0, 0), {}, effects)
+        return effects
 
-    def _statistics(self) -> Statistics:
-        return [buffer for norm in self._norms for buffer in norm.buffers()]
+    def _load(self, pieces: Sequence[Tensor]) -> None:
+        for parameter, piece in zip(self.trained.values(), pieces, strict=True):
+            parameter.data.copy_(piece.view(parameter.shape))
+            parameter.grad = None
 
-    def _saw_labels(self, batch: TorchBatch) -> bool:
-        return batch.labels is None or bool(self._call.label_name(batch))
+    def _take_baseline(self) -> None:
+        self.trained = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+        self._as_made = [parameter.detach().clone() for parameter in self.trained.values()]
+        layers = dict(self.module.named_modules())
+        if isinstance(self.task.loss, nn.Module):
+            layers |= dict(self.task.loss.named_modules(prefix=LOSS))
+        watched = [p for name, p in frozen_parameters(self.module).items() if name not in self.base]
+        self.baseline = Baseline(layers, watched)
+        self.keys = {name_of(key): key for key in self.baseline.arrays()}
+        """The key among `Changes` of each untrained array, by torch's name for it."""
 
-    def _predict(self, module: Callable[..., Any], batch: TorchBatch) -> Prediction:
-        output = self._call(module, batch, self._device)
-        logits = logits_in(output)
-        labels = self._labels(batch, logits)
-        loss: Any
-        if not self.task.loss:
-            own = loss_in(output, self._saw_labels(batch)) if self._has_own_loss else None
-            loss = self.targets.loss(logits, labels) if own is None else own  # type: ignore[arg-type]
-        elif logits is not None and self._loss_takes_logits:
-            # The loss may hold tensors, such as class weights, that nothing can move.
-            loss = self.task.loss(logits.cpu(), labels if labels is None else labels.cpu())
-        else:
-            loss = self.task.loss(output, labels)
-        return Prediction(loss.mean(), logits, labels)
-
-    def _labels(self, batch: TorchBatch, logits: Tensor | None) -> Any:
-        if batch.labels is None:
-            return None
-        labels = as_tensor(batch.labels).to(self._device, non_blocking=True)
-        return self.targets.labels(labels, logits)
-
-    def _refuses(self, output: Any, batch: TorchBatch) -> bool:
-        """Say whether the task's loss fails on a whole output, as torch's own losses do."""
-        try:
-            with repeatable(self._seed):
-                _ = self.task.loss and self.task.loss(
-                    output, self._labels(batch, logits_in(output))
-                )
-        except Exception:
-            return True
-        return False
+    def _settle_loss(
+        self, data: Dataset, problem: str, batch: TorchBatch, trained: Any, evaluated: Any
+    ) -> None:
+        saw_labels = batch.labels is None or bool(self.call.label_name(batch))
+        own, in_training = (loss_in(output, saw_labels) for output in (evaluated, trained))
+        if batch.count == 1:  # its logits may be a lone number too
+            own = in_training = None
+        logits = None if (found := logits_in(evaluated)) is own else found
+        trial = Trial(batch, logits, in_training if own is None else own, self.task.loss)
+        self.data = widened(data, trial)
+        self.targets = targets_of(self.data, problem, trial)
+        self.loss = Loss(self.task.loss, self.targets)
+        self.loss.settle(self.call, batch, trained, evaluated)
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten().float() for tensor in tensors])
-
-
-def _names_of(layers: list[nn.Module], module: nn.Module) -> list[str]:
-    """Names, unlike the layers, keep no discarded module in memory."""
-    return [name for name, layer in module.named_modules() if layer in layers]
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
 
 
 def _numbers_in(batch: TorchBatch, logits: Tensor | None) -> int:

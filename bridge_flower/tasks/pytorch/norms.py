@@ -10,16 +10,26 @@ from torch.nn.modules.batchnorm import _BatchNorm
 class LoneSamples:
     """Lets a module's BatchNorm layers take one value for each channel.
 
-    A layer then uses the statistics that it started with. One that keeps none sees the value twice.
+    A layer then uses its running statistics. One that keeps none sees the value twice.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self) -> None:
         self.seen = False
         self._is_lone = False
-        for layer in module.modules():
-            if isinstance(layer, _BatchNorm):
-                layer.register_forward_pre_hook(self._before)
-                layer.register_forward_hook(self._after)
+
+    @classmethod
+    def on(cls, module: nn.Module) -> list["LoneSamples"]:
+        """Return the hook of each BatchNorm layer, and give one to any that has none."""
+        return [cls._of(layer) for layer in module.modules() if isinstance(layer, _BatchNorm)]
+
+    @classmethod
+    def _of(cls, layer: nn.Module) -> "LoneSamples":
+        for hook in layer._forward_hooks.values():
+            if isinstance(found := getattr(hook, "__self__", None), cls):
+                return found
+        layer.register_forward_pre_hook((new := cls())._before)
+        layer.register_forward_hook(new._after)
+        return new
 
     def _before(self, layer: Any, inputs: tuple[Any, ...]) -> Any:
         x, keeps_none = inputs[0], layer.running_mean is None

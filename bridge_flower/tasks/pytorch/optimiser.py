@@ -1,8 +1,8 @@
 """A task's own torch optimiser. What it remembers is packed into each node's state."""
 
 import inspect
-import json
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,13 +14,17 @@ from torch import Tensor
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Adaptive, State
 from bridge_flower.common import ConfigError, Vector, users_code
-from bridge_flower.gpu import as_tensor, download, held_as, is_tensor
-from bridge_flower.tasks.pytorch.model import STEPPING, TorchModel
-from bridge_flower.tasks.task import Batch
-from bridge_flower.tasks.torch_state import repeatable
+from bridge_flower.gpu import as_tensor, held_as, is_tensor
+from bridge_flower.tasks.pytorch.model import STEPPING, Effects, TorchModel
+from bridge_flower.tasks.pytorch.objective import ModuleBatch
+from bridge_flower.tasks.pytorch.packing import packed, unpacked
+from bridge_flower.tasks.torch_state import seeded
 
 LAYOUT, TENSORS = "optimizer.layout", "optimizer.tensors"
 """The optimiser's `state_dict` as JSON, and the bytes of its tensors. Both start empty."""
+
+_TRIAL_STEPS = 12
+"""Enough to show a counter such as Lookahead's, which acts at every fifth to tenth step."""
 
 
 @dataclass(frozen=True)
@@ -38,34 +42,70 @@ class TasksOptimiser(Adaptive):
         return dict.fromkeys([LAYOUT, TENSORS], np.zeros(0, np.uint8))
 
     def descend(self, state: State, y: Vector, objective: Objective, rate: float) -> State:
-        assert isinstance(objective, Batch)
+        assert isinstance(objective, ModuleBatch)
         seed = self.model.seed_of(objective.draw, STEPPING)
-        with repeatable(seed, y.device if is_tensor(y) else None):  # type: ignore[arg-type]
+        with seeded(seed, y.device if is_tensor(y) else None):  # type: ignore[arg-type]
             optimiser, pieces = self._restored(state, y, rate)
 
-            def measure(objective: Objective, w: Vector) -> None:
-                gradient = as_tensor(objective.gradient(w)).split([p.numel() for p in pieces])
-                for piece, part in zip(pieces, gradient, strict=True):
-                    piece.grad = part.view(piece.shape)
-
-            def reached() -> Vector:
-                return held_as(torch.cat([piece.detach().flatten() for piece in pieces]), y)
-
-            def closure(objective: Objective) -> float:
-                measure(objective, w := reached())
-                return objective.loss(w)
+            def measure(batch: Objective, w: Vector | None = None) -> Tensor | None:
+                gradient = batch.gradient(_joined(pieces, y) if w is None else w)
+                _give(pieces, gradient, objective.effects, self._takes_sparse)
+                return objective.effects.loss
 
             w = y if self.from_screened else state["w"]
             for step in range(self.local_steps):
-                batch = objective.following(step)
+                batch = objective.following(step) if step else objective
                 with users_code("A step of the task's optimizer"):
-                    if _needs_closure(optimiser):
-                        optimiser.step(partial(closure, batch))
-                    else:
-                        measure(batch, w)
-                        optimiser.step()
-                w = reached()
-            return {"w": w} | _packed(optimiser.state_dict(), y)
+                    _step(optimiser, partial(measure, batch), w)
+                w = _joined(pieces, y)
+            return {"w": w} | _entries(optimiser, y)
+
+    def check(self) -> None:
+        """Refuse an optimiser that cannot step, or whose steps a `state_dict` cannot carry on."""
+        kept = self._rehearsed(self._takes_sparse, steps := self._trial_steps, rebuilt=False)
+        if steps > 1 and not np.allclose(
+            kept, self._rehearsed(self._takes_sparse, steps, rebuilt=True), 1e-5, 1e-7, True
+        ):
+            raise ConfigError(
+                "The task's optimizer does not take the same steps when it is made again from its "
+                "state_dict, which is all that a node keeps of it. Have it remember everything "
+                "in self.state, and draw from torch's global generator."
+            )
+
+    @property
+    def _trial_steps(self) -> int:
+        is_torchs = type(make_optimiser(self.model)).__module__.startswith("torch.optim")
+        return 1 if is_torchs else _TRIAL_STEPS
+
+    @cached_property
+    def _takes_sparse(self) -> bool:
+        """Some need a sparse gradient as it is. Others, such as Adam, get it as a dense one."""
+        if all(rows is None for rows in self.model.first_step.rows.values()):
+            return False
+        try:
+            self._rehearsed(True, 1, rebuilt=False)
+        except ConfigError:
+            return False
+        return True
+
+    def _rehearsed(self, sparse: bool, steps: int, rebuilt: bool) -> Vector:
+        """Return where some steps lead on the loss ‖w‖² / 2."""
+        w, rate = self.model.initial(), float(make_optimiser(self.model).param_groups[0]["lr"])
+        effects = Effects(rows=self.model.first_step.rows)
+
+        def measure(at: Vector | None = None) -> Tensor:
+            _give(pieces, now := _joined(pieces, w), effects, sparse)
+            return torch.tensor(now @ now / 2)
+
+        state = self.start(w)
+        for step in range(steps):
+            with seeded(step), users_code("A step of the task's optimizer"):
+                if rebuilt or not step:
+                    optimiser, pieces = self._restored(state, w, rate)
+            with seeded(step), users_code("A step of the task's optimizer"):
+                _step(optimiser, measure, w)
+            w, state = _joined(pieces, w), _entries(optimiser, w)
+        return w
 
     def _restored(self, state: State, y: Vector, rate: float) -> tuple[Any, list[Tensor]]:
         """Return the optimiser, and the float32 tensors that it steps in place of the module's."""
@@ -80,7 +120,8 @@ class TasksOptimiser(Adaptive):
             dict, {key: value for key, value in entries if getattr(key, "requires_grad", True)}
         )
         rates = [float(group["lr"]) for group in optimiser.param_groups]
-        saved = _unpacked(state) if len(state[LAYOUT]) else optimiser.state_dict()
+        layout = state[LAYOUT]
+        saved = unpacked(layout, state[TENSORS]) if len(layout) else optimiser.state_dict()
         with users_code("Restoring the task's optimizer"):
             optimiser.load_state_dict(saved)
         for group, own in zip(optimiser.param_groups, rates, strict=True):
@@ -102,47 +143,37 @@ def make_optimiser(model: TorchModel) -> Any:
     raise ConfigError("The task's optimizer must make a torch optimiser whose first lr is above 0.")
 
 
-def _needs_closure(optimiser: Any) -> bool:
+def _step(optimiser: Any, measure: Callable[..., object], w: Vector) -> None:
+    """`measure` sets the gradients: at a vector, or else where the optimiser has got to."""
     closure = inspect.signature(optimiser.step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
+    if closure is not None and closure.default is closure.empty:
+        optimiser.step(measure)
+    else:
+        measure(w)
+        optimiser.step()
 
 
-def _packed(saved: dict[str, Any], like: Vector) -> State:
-    chunks = [torch.zeros(0, dtype=torch.uint8, device=like.device)]
+def _give(pieces: list[Tensor], gradient: Vector, effects: Effects, sparse: bool) -> None:
+    """Leave the tensors as `backward` would have left the module's own."""
+    sizes = [piece.numel() for piece in pieces]
+    for piece, part in zip(pieces, as_tensor(gradient).split(sizes), strict=True):
+        piece.grad = part.view(piece.shape)
+    for number, rows in effects.rows.items():
+        dense: Any = (piece := pieces[number]).grad
+        if rows is None:
+            piece.grad = None  # so that it neither decays nor moves by momentum
+        elif sparse:
+            values = dense[tuple(rows)]
+            piece.grad = torch.sparse_coo_tensor(rows, values, dense.shape, check_invariants=False)
+    if effects.shift is not None:
+        for piece, part in zip(pieces, as_tensor(effects.shift).split(sizes), strict=True):
+            piece.data.add_(part.view(piece.shape))
 
-    def described(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            dtype = str(value.dtype).removeprefix("torch.")
-            if not value.ndim:
-                return ["number", dtype, value.item()]
-            chunks.append(value.detach().contiguous().view(-1).view(torch.uint8))
-            return ["tensor", dtype, value.shape, len(chunks[-1])]
-        if isinstance(value, dict):
-            return ["dict", [[key, described(each)] for key, each in value.items()]]
-        if isinstance(value, list | tuple):
-            return ["list" if isinstance(value, list) else "tuple", list(map(described, value))]
-        return value
 
+def _joined(pieces: list[Tensor], like: Vector) -> Vector:
+    return held_as(torch.cat([piece.detach().flatten() for piece in pieces]), like)
+
+
+def _entries(optimiser: Any, like: Vector) -> State:
     with users_code("Saving the state of the task's optimizer"):
-        layout: Any = np.frombuffer(json.dumps(described(saved)).encode(), np.uint8)
-    return {LAYOUT: layout, TENSORS: held_as(torch.cat(chunks), like)}
-
-
-def _unpacked(state: State) -> Any:
-    rest = as_tensor(state[TENSORS])
-
-    def rebuilt(value: Any) -> Any:
-        nonlocal rest
-        match value:
-            case ["number", dtype, number]:
-                return torch.tensor(number, dtype=getattr(torch, dtype))
-            case ["tensor", dtype, shape, size]:
-                chunk, rest = rest[:size], rest[size:]
-                return chunk.clone().view(getattr(torch, dtype)).view(shape)
-            case ["dict", pairs]:
-                return {key: rebuilt(each) for key, each in pairs}
-            case [kind, members]:
-                return (list if kind == "list" else tuple)(map(rebuilt, members))
-        return value
-
-    return rebuilt(json.loads(download(state[LAYOUT]).tobytes()))
+        return dict(zip((LAYOUT, TENSORS), packed(optimiser.state_dict(), like), strict=True))

@@ -1,22 +1,23 @@
 """The `Task` of a user's module, which is scored one model and one batch at a time."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
+from bridge_flower.algorithms.optimiser import State
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, Vector, stream
-from bridge_flower.gpu import is_tensor
+from bridge_flower.gpu import download, is_tensor
 from bridge_flower.tasks.data.assembly import MULTI_LABEL
 from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.pytorch.batching import Batcher, Job
+from bridge_flower.tasks.pytorch.batching import Batcher
+from bridge_flower.tasks.pytorch.changes import Changes, median_of
 from bridge_flower.tasks.pytorch.meters import (
     MAIN,
     AccuracyMeter,
@@ -24,13 +25,15 @@ from bridge_flower.tasks.pytorch.meters import (
     R2Meter,
     UsersMetrics,
 )
-from bridge_flower.tasks.pytorch.model import READING, Prediction, Statistics, TorchModel
+from bridge_flower.tasks.pytorch.model import READING, Prediction, TorchModel
+from bridge_flower.tasks.pytorch.node_state import MEASURES, changes_in
+from bridge_flower.tasks.pytorch.objective import ModuleBatch
 from bridge_flower.tasks.pytorch.stream import batch_of
 from bridge_flower.tasks.pytorch.targets import Numbers, OneHot, Positions, Targets
-from bridge_flower.tasks.task import LEAST_R2, Batch, Evaluation, Task
+from bridge_flower.tasks.task import LEAST_R2, Evaluation, Task
 
 CALIBRATION = 256
-"""How many of a node's training samples give its normalisation layers their statistics."""
+"""How many of a node's training samples give running statistics to a model that has none."""
 
 _NUMBERS_AT_ONCE, _MOST_AT_ONCE = 2**16, 512
 
@@ -39,32 +42,56 @@ _NUMBERS_AT_ONCE, _MOST_AT_ONCE = 2**16, 512
 class ModuleTask(Task):
     model: Any
     """A `TorchModel`."""
+    states: Mapping[int, State] = field(default_factory=dict)
+    """Those of the nodes whose models are judged."""
 
-    def objective(self, node: int, round: int) -> "ModuleBatch":
+    def objective(self, node: int, round: int) -> ModuleBatch:
         return ModuleBatch(self, node, round * self.steps)
 
     @cached_property
     def batcher(self) -> Batcher:
         return Batcher(self.model)
 
-    def statistics(self, w: Vector, node: int) -> Statistics:
-        """Measure them on a node's own samples. A server takes the median of its clients'."""
-        if not self.model.has_statistics:
-            return []
+    def at(self, states: Mapping[int, State]) -> "ModuleTask":
+        return replace(self, states=states)
+
+    def changes(self, w: Vector, node: int) -> Changes:
+        """Return the rest of the module that goes with some parameters at a node."""
         if isinstance(self.shards, Sequence) and node >= len(self.shards):
-            each = zip(*(self.statistics(w, n) for n in range(len(self.shards))), strict=True)
-            return [
-                torch.stack(values).sort(dim=0).values[(len(values) - 1) // 2] for values in each
-            ]
+            return self._of_server(w)
+        known = changes_in(state := self.states.get(node, {}))
+        if MEASURES in state and not state[MEASURES].any() and _are_equal(w, state["w"]):
+            return known
+        # The buffers of a device that has diverged are later than the model that it saves.
+        return self.measured(w, node, {k: v for k, v in known.items() if _is_finite(v)})
+
+    def measured(self, w: Vector, node: int, changes: Changes) -> Changes:
+        """Add running statistics for parameters that a node has not trained, from its samples."""
+        model: TorchModel = self.model
+        if not model.has_statistics:
+            return changes
         rows = stream(self.seed, Purpose.MODULE).permutation(self.shards[node])[:CALIBRATION]
-        found: Statistics = self.model.statistics(w, batch_of(self.data.train, rows, self.seed))
-        return found
+        batch = batch_of(self.data.train, rows, model.unless_on_device(self.seed))
+        return changes | model.statistics(w, changes, batch)
 
     def mean_losses(self, ws: Vector, rows: Indices, draw: Draw) -> Vector:
         batch = batch_of(self.data.train, rows, self.model.seed_of(draw, READING))
-        return np.array(
-            [self.model.predict(w, self.statistics(w, draw[0]), batch).loss.item() for w in ws]
-        )
+        known = changes_in(self.states.get(draw[0], {}))
+        each = (self.model.predict(w, self.measured(w, draw[0], known), batch) for w in ws)
+        return np.array([prediction.loss.item() for prediction in each])
+
+    def _of_server(self, w: Vector) -> Changes:
+        """A server trains nothing, so it takes the median of what its clients would have."""
+        clients = range(len(self.shards))
+        kept = [self.states.get(n, {}) for n in clients] if self.model.keeps_state else []
+        common = median_of([changes_in(state) for state in kept])
+        return median_of([self.measured(w, node, common) for node in clients])
+
+    def _add_gradient(
+        self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
+    ) -> None:
+        known = changes_in(self.states.get(draw[0], {}))
+        self.model.add_gradient(w, samples, rows, total, draw, known)
 
     def _poisoned_samples(
         self, rows: Indices, poison: Callable[[Labelled, int, int], Labelled]
@@ -91,11 +118,12 @@ class ModuleTask(Task):
         model: TorchModel = self.model
         rows = np.sort(self._test_rows(samples))
         size = min(_MOST_AT_ONCE, max(self.batch_size, _NUMBERS_AT_ONCE // model.numbers, 1))
-        statistics = [self.statistics(w, node) for w, node in zip(ws, nodes, strict=True)]
+        changes = [self.changes(w, node) for w, node in zip(ws, nodes, strict=True)]
         sheets = [_Scoresheet(model, named) for _ in ws]
         for start in range(0, len(rows), size):
-            batch = batch_of(self.data.test, rows[start : start + size], self.seed + start)
-            for w, own, sheet in zip(ws, statistics, sheets, strict=True) if batch.count else ():
+            seed = model.unless_on_device(self.seed + start)
+            batch = batch_of(self.data.test, rows[start : start + size], seed)
+            for w, own, sheet in zip(ws, changes, sheets, strict=True) if batch.count else ():
                 sheet.add(model.predict(w, own, batch), batch.count)
         found = [sheet.scores() for sheet in sheets]
         accuracies = np.array([self._accuracy(scores) for scores in found])
@@ -105,22 +133,9 @@ class ModuleTask(Task):
 
     def _accuracy(self, scores: dict[str, float]) -> float:
         value = scores[self.metric.removeprefix("-")] * (-1 if self.metric[:1] == "-" else 1)
+        if math.isnan(value) and math.isfinite(scores["loss"]):
+            return value  # these samples cannot give the score, as one class gives no AUC
         return max(value, LEAST_R2) if math.isfinite(value) else LEAST_R2
-
-
-class ModuleBatch(Batch):
-    _task: ModuleTask
-
-    def _batches_at(self, w: Vector) -> bool:
-        return not is_tensor(w) and self._task.batcher.applies
-
-    def _take_gradients_together(self, cases: Sequence[tuple[Any, Vector]]) -> None:
-        jobs = []
-        for batch, w in cases:
-            if not batch._has_gradient(w):
-                batch._precomputed = w, (total := batch._task.weight_decay * w)
-                jobs.append(Job(w, batch._task.data.train, batch._rows, total, batch.draw))
-        self._task.batcher.add_gradients(jobs)
 
 
 class _Scoresheet:
@@ -129,7 +144,7 @@ class _Scoresheet:
     def __init__(self, model: TorchModel, named: bool) -> None:
         self._targets, self._loss, self._weight = model.targets, 0.0, 0
         self._meters = _meters(model.targets, named)
-        self._users = UsersMetrics(model.task.metrics or {})
+        self._users = UsersMetrics(model.task.metrics or {}, model.unless_on_device(0))
 
     def add(self, prediction: Prediction, weight: int) -> None:
         if self._meters:
@@ -145,6 +160,14 @@ class _Scoresheet:
     def scores(self) -> dict[str, float]:
         found = {k: float(v[0]) for meter in self._meters for k, v in meter.scores().items()}
         return found | self._users.scores() | {"loss": self._loss / max(1, self._weight)}
+
+
+def _are_equal(w: Vector, other: Vector) -> bool:
+    return w is other or np.array_equal(download(w), download(other))
+
+
+def _is_finite(value: Any) -> bool:
+    return not is_tensor(value) or bool(value.isfinite().all())
 
 
 def _meters(targets: Targets, named: bool) -> list[Meter]:

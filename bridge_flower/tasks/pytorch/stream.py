@@ -12,7 +12,7 @@ from bridge_flower.tasks.data.assembly import places_among
 from bridge_flower.tasks.data.own_data import checked_samples
 from bridge_flower.tasks.data.samples import Change, Samples
 from bridge_flower.tasks.pytorch.batches import TorchBatch
-from bridge_flower.tasks.torch_state import repeatable, repeatable_outside_torch
+from bridge_flower.tasks.torch_state import seeded
 
 Read = Callable[[Indices], TorchBatch]
 """Reads the samples at some places of a `Dataset`."""
@@ -62,9 +62,9 @@ class Streamed(Samples):
     def changed(self, rows: Indices, change: Change) -> Self:
         return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], change=change)
 
-    def batch(self, rows: Indices, seed: int) -> TorchBatch:
+    def batch(self, rows: Indices, seed: int | None) -> TorchBatch:
         """Read some rows. Whatever the data set draws at random depends on the seed alone."""
-        with repeatable(seed), repeatable_outside_torch(seed), users_code("The task's data"):
+        with seeded(seed), users_code("The task's data"):
             batch = self.read(self.inputs[rows, 0])
         x, y = batch.array, batch.labels
         if y is not None and self.classes is not None:
@@ -80,7 +80,7 @@ class Streamed(Samples):
         return replace(batch, count=len(x), inputs=(x,), labels=y)
 
 
-def batch_of(samples: Samples, rows: Indices, seed: int) -> TorchBatch:
+def batch_of(samples: Samples, rows: Indices, seed: int | None) -> TorchBatch:
     if isinstance(samples, Streamed):
         return samples.batch(rows, seed)
     x, y = samples.take(rows)

@@ -1,0 +1,87 @@
+"""A node's loss through a user's module. Each gradient advances the node's own buffers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge_flower.algorithms.optimiser import State
+from bridge_flower.common import Vector
+from bridge_flower.gpu import is_tensor
+from bridge_flower.tasks.pytorch.batching import Job
+from bridge_flower.tasks.pytorch.model import Effects
+from bridge_flower.tasks.pytorch.node_state import changes_in, entries_of
+from bridge_flower.tasks.task import Batch
+
+
+@dataclass
+class _Progress:
+    """How far a node has come in one step. All its batches in that step share it."""
+
+    state: Mapping[str, Vector] = field(default_factory=dict)
+    latest: Effects | None = None
+    """Those of its last gradient."""
+
+
+@dataclass(eq=False, repr=False)
+class ModuleBatch(Batch):
+    _task: Any
+    """A `ModuleTask`."""
+    _progress: _Progress = field(default_factory=_Progress)
+    _first: Job | None = field(default=None, init=False)
+    """A step's first gradient, where it is taken early or kept."""
+
+    @property
+    def effects(self) -> Effects:
+        return self._progress.latest or Effects()
+
+    def gradient(self, w: Vector) -> Vector:
+        is_first = self._progress.latest is None
+        job = self._first if self._first and is_first and self._has_gradient(w) else self._done(w)
+        self._progress.latest = job.effects
+        if is_first and self._kept and self._kept[0] is w:
+            self._first = job
+            return 1 * job.total  # a copy, in NumPy or in torch
+        self._first = None if job is self._first else self._first
+        return job.total
+
+    def _start_from(self, state: Mapping[str, Vector]) -> None:
+        self._progress.state, self._progress.latest = state, None
+
+    def _state_changes(self) -> State:
+        state, latest = self._progress.state, self._progress.latest
+        return entries_of(latest.changes, state["w"]) if latest else {}
+
+    def _shifted(self, y: Vector) -> Vector:
+        return y if (shift := self.effects.shift) is None else y + shift
+
+    def _take_gradient_early(self, w: Vector) -> None:
+        self._first = self._done(w)
+
+    def _has_gradient(self, w: Vector) -> bool:
+        return self._first is not None and self._first.w is w
+
+    def _batches_at(self, w: Vector) -> bool:
+        return not is_tensor(w) and bool(self._task.batcher.applies)
+
+    def _take_gradients_together(self, cases: Sequence[tuple[Any, Vector]]) -> None:
+        jobs = []
+        for batch, w in cases:
+            if not batch._has_gradient(w):
+                jobs.append(job := batch._job(w))
+                batch._first = job
+        self._task.batcher.add_gradients(jobs)
+
+    def _mean_losses(self, ws: Vector) -> Vector:
+        task = self._task.at({self._node: dict(self._progress.state)})
+        losses: Vector = task.mean_losses(ws, self._rows, self.draw)
+        return losses
+
+    def _done(self, w: Vector) -> Job:
+        self._task.model.add_gradient(*(job := self._job(w)))
+        return job
+
+    def _job(self, w: Vector) -> Job:
+        task, progress = self._task, self._progress
+        changes = progress.latest.changes if progress.latest else changes_in(progress.state)
+        total = task.weight_decay * w
+        return Job(w, task.data.train, self._rows, total, self.draw, changes, Effects())

@@ -1,0 +1,70 @@
+"""A few steps before a run, whose results are thrown away, to find what cannot be honoured."""
+
+import numpy as np
+import torch
+
+from bridge_flower.common import ConfigError
+from bridge_flower.tasks.pytorch.base import checksum, frozen_parameters
+from bridge_flower.tasks.pytorch.losses import tensors_in
+from bridge_flower.tasks.pytorch.model import TorchModel
+from bridge_flower.tasks.pytorch.norms import LoneSamples
+from bridge_flower.tasks.pytorch.stream import batch_of
+
+_CPU = torch.device("cpu")
+_UNREPEATABLE = (
+    "The task gave two different losses for one batch and seed, so this run cannot be repeated. "
+    "Draw from the global generator of torch, NumPy or Python, and keep counters in the module."
+)
+
+
+def check_training(model: TorchModel) -> list[str]:
+    """Refuse what the model's first step has shown to be amiss, and return any warnings."""
+    for name, parameter in frozen_parameters(model.module).items():
+        if name in model.base and checksum(parameter) != model.base[name]:
+            raise ConfigError(
+                f"The task's model changes {name}, which is part of a frozen base that all nodes "
+                "share. Make it a buffer, so that each node has its own."
+            )
+    return _check_outputs_count(model) + [_UNREPEATABLE] * (not _repeats(model))
+
+
+def needs_two_samples(model: TorchModel) -> bool:
+    """Say whether a normalisation layer has nothing to measure in a batch of one sample."""
+    hooks, w = LoneSamples.on(model.module), model.initial()
+    for hook in hooks:
+        hook.seen = False
+    model.add_gradient(w, model.data.train, np.arange(1), 0 * w, (0, 0))
+    return any(hook.seen for hook in hooks)
+
+
+def _repeats(model: TorchModel) -> bool:
+    batch, w = batch_of(model.data.train, model.trial_rows, 0), model.initial()
+
+    def loss() -> bytes:
+        with model.running(w, 0):
+            return model.loss_of(model.training(), batch).detach().double().numpy().tobytes()
+
+    return model.on_device or loss() == loss()
+
+
+def _check_outputs_count(model: TorchModel) -> list[str]:
+    """Look for a head that would stay untrained, since only the logits go to the loss."""
+    if not (unused := [n for n, rows in model.first_step.rows.items() if rows is None]):
+        return []
+    batch, reached = batch_of(model.data.train, model.trial_rows, 0), {}
+    for training in (True, False):
+        with model.running(model.initial(), model.seed_of((0, 0), 0)):
+            output = model.call(model.training() if training else model.module.eval(), batch, _CPU)
+            if training and model.loss.sees_all_of(output):
+                return []
+            if others := [t.sum().abs() for t in tensors_in(output)[1:] if t.requires_grad]:
+                torch.stack(others).sum().backward()  # type: ignore[no-untyped-call]
+            named = list(model.trained.items())
+            reached[training] = [named[n][0] for n in unused if named[n][1].grad is not None]
+    advice = "Give the task a loss that takes the whole output, or freeze that part."
+    if hidden := [name for name in reached[True] if name not in reached[False]]:
+        raise ConfigError(
+            f"The task's model has a further output in training, which no loss takes, so "
+            f"{hidden[0]} would not be trained. {advice}"
+        )
+    return [f"No loss takes the output of {name}. {advice}" for name in reached[True][:1]]
