@@ -126,7 +126,7 @@ def test_a_star_without_a_rule_gives_the_model_of_flwr_run():
 def test_the_command_runs_an_app_through_flower_as_in_process():
     keys = DEFENDED | {"topology": "complete", "attack": "alie"}
     arguments = [f"{key}={value}" for key, value in keys.items()]
-    done = command("run", str(NUMPY), *arguments, "hosts=2", "rounds=100", "out=there")
+    done = command("run", str(NUMPY), *arguments, "hosts=2", "rounds=100", "out=there", "--flower")
     assert done.returncode == 0, done.stderr
     found = load_file("there/models.safetensors")
     for node, w in run(attack="alie", rounds=100).models.items():
