@@ -191,7 +191,9 @@ def test_every_attack_on_models_reaches_the_other_records(keys):
     for name, attack in ATTACKS.items():
         if attack and not getattr(attack, "poison", None):
             attacked = run(app, **keys | {"attack": name}).models["server"]
-            assert not np.array_equal(attacked, clean), name
+            assert not np.allclose(attacked, clean), name
+            # That is the mean where the attacker only repeats the update of a typical client.
+            assert not np.allclose(attacked, 0.75 * (2 - 3 / 70)), name
             assert keys["algorithm"] == "dgd" or np.abs(attacked - clean).max() < 0.5, name
 
 
