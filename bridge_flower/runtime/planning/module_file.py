@@ -7,7 +7,8 @@ from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, parse_json
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds the limits of clipped columns, and what a `state_dict` leaves out."""
 MODULE = "module.safetensors"
 
 
@@ -38,8 +39,8 @@ def opened(path: Path) -> Any:
         file: Any = safe_open(path, "numpy")
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"Cannot read {path} ({error}). Give a finished run's folder.") from None
-    if (file.metadata() or {}).get("format") != str(FORMAT):
-        raise ConfigError(f"{path} is not of format {FORMAT}. Upgrade bridge-flower.")
+    if (file.metadata() or {}).get("format") not in map(str, range(1, FORMAT + 1)):
+        raise ConfigError(f"{path} is not of format {FORMAT} or earlier. Upgrade bridge-flower.")
     return file
 
 

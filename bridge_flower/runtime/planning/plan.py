@@ -414,7 +414,8 @@ class Plan:
         if self.loaded:
             kind = f"{self.loaded.classes} classes" if self.loaded.classes else config.problem
             notes = [kind] * (kind != AUTO)
-            notes.append("a file for each node" if self.loaded.owners else config.partition)
+            by_file = self.loaded.owners and "sites" not in self.loaded.legend
+            notes.append("a file for each node" if by_file else config.partition)
             data = "its own data" if config.task and find_task(config.task).data else data
         if self.own_data or (config.data_schema and not self.loaded):
             return f"{model} on {Path(self.own_data).name or 'the data of each device'}"

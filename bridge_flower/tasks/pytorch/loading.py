@@ -15,7 +15,7 @@ from bridge_flower.tasks.pytorch.saving import split
 
 
 class Rescale(nn.Module):
-    """(x − shift) × factor."""
+    """(x − shift) × factor, after clipping x to `low` and `high` if they are set."""
 
     def __init__(self, shift: Vector, factor: Vector) -> None:
         super().__init__()
@@ -23,10 +23,16 @@ class Rescale(nn.Module):
             nn.Parameter(torch.tensor(values, dtype=torch.float32), requires_grad=False)
             for values in (shift, factor)
         )
+        self.low: torch.Tensor | None
+        self.high: torch.Tensor | None
+        self.register_buffer("low", None)
+        self.register_buffer("high", None)
         self.gives: torch.dtype | None = None
         """The type of the result, if the next layer needs another than float32."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.low is not None:
+            x = x.clamp(self.low, self.high)
         return ((x - self.shift) * self.factor).to(dtype=self.gives)
 
 
@@ -113,6 +119,10 @@ def unscaled(module: nn.Module, scaling: Mapping[str, Vector]) -> nn.Module:
     shift, factor = scaling.get("x.mean", np.zeros(1)), 1 / scaling.get("x.scale", np.ones(1))
     means = scaling.get("x.fill")
     first = Rescale(shift, factor) if means is None else Impute(means, shift, factor)
+    if "x.low" in scaling:
+        first.low, first.high = (
+            torch.tensor(scaling[name], dtype=torch.float32) for name in ("x.low", "x.high")
+        )
     first.gives = None if (dtype := input_dtype(module)) == torch.float32 else dtype
     layers = [first, module]
     if "y.mean" in scaling:
