@@ -96,6 +96,14 @@ def test_a_column_that_cannot_divide_the_table_is_refused(sites, keys, words):
         make_plan(make_config(BY_SITE, {"dataset": save(CLEAN | {"site": sites})}, keys))
 
 
+def test_a_few_sites_need_no_keys_for_their_graph():
+    keys = {"dataset": save(CLEAN | {"site": list("abcdefgh") * 25}), "partition": "column:site"}
+    config = make_plan(make_config(keys)).config
+    assert (config.nodes, config.topology) == (8, "complete")
+    with pytest.raises(ConfigError, match="denser graph"):
+        make_plan(make_config(keys, {"topology": "erdos-renyi"}))
+
+
 def test_a_site_with_one_row_is_announced():
     data = load(save(CLEAN | {"site": ["site3", *SITES[1:]]}), **BY_SITE)
     assert "line 2: 'site3' in column 'site' gets a node with one row" in data.warnings[0]

@@ -30,6 +30,8 @@ from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.torch_task import find_task
 
 _STRATA = 10
+_FEW_SITES = 12
+"""Among so few, the default random graph seldom gives each enough neighbours to screen."""
 _IN_A_SCHEMA = ("header", "standardise", "image_size", "problem")
 _FOR_READING = [field.name for field in fields(Reading)]
 
@@ -68,20 +70,27 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
 
 
 def with_nodes_of_data(config: Config) -> Config:
-    """Unless `nodes` is set, there are as many as the data has owners."""
-    if "nodes" in config.model_fields_set or config.dataset in DATASETS:
+    """Unless `nodes` is set, each site is a node, and by default a few sites are all linked."""
+    given = config.model_fields_set
+    if "nodes" in given or not (count := _owners(config)):
         return config
+    if count <= _FEW_SITES and not given & {"topology", "edge_probability"}:
+        config = config.model_copy(update={"topology": "complete"})
+    return config.model_copy(update={"nodes": count})
+
+
+def _owners(config: Config) -> int:
+    """Return how many files or sites the data has for nodes, if it has any and is at hand."""
+    if config.dataset in DATASETS:
+        return 0
     from bridge_flower.tasks.data.own_files import node_files
 
-    path = Path(config.dataset)
-    if config.partition.startswith(BY_COLUMN):
-        keys = {key: getattr(config, key) for key in ("dataset", "data_schema", *_FOR_READING)}
-        files = [path, *path.glob("*")] if path.exists() else []
-        stamps = tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in files)
-        count = _sites(DEFAULTS.model_copy(update=keys), stamps)
-    else:
-        count = node_files(path)
-    return config.model_copy(update={"nodes": count}) if count else config
+    if not (path := Path(config.dataset)).exists() or not config.partition.startswith(BY_COLUMN):
+        return node_files(path)
+    keys = {key: getattr(config, key) for key in ("dataset", "data_schema", *_FOR_READING)}
+    stats = (file.stat() for file in [path, *path.glob("*")] if file.exists())
+    stamps = tuple((stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats)
+    return _sites(DEFAULTS.model_copy(update=keys), stamps)
 
 
 @lru_cache(maxsize=4)
