@@ -206,3 +206,53 @@ def test_state_that_cannot_be_saved_runs_but_is_never_silently_lost():
         resumed(app, **STAR)
     with pytest.raises(ConfigError, match=r"cannot be undone: training changes Strategy.past"):
         run(app, **STAR, byzantine=1, attack="adaptive")
+
+
+SLOWING = """
+import types
+
+class Strategy(strategies.FedAvg):
+    rate = 1.0
+
+    def configure_train(self, round, arrays, config, grid):
+        config["rate"] = self.rate
+        return super().configure_train(round, arrays, config, grid)
+
+    def aggregate_evaluate(self, round, replies):
+        self.rate = 1 - super().aggregate_evaluate(round, replies)["accuracy"]
+        {more}
+
+plain = evaluate
+
+def evaluate(message, node, state):
+    state["seen"] = message.content["arrays"]
+    return plain(message, node, state)
+
+def train(message, node, state):
+    w, seen = read(message), state["seen"]["w"].numpy() if state else 0
+    step = message.content["config"]["rate"] * (closer(w, node) - w) + seen / 100
+    return dict(arrays=packed(w=w + step), metrics=counted())
+"""
+
+
+def test_a_strategy_steers_by_its_clients_evaluations_whatever_is_recorded():
+    app = small_app(SLOWING.format(more=""))
+    expected = under_flower(app)["w"]
+    for models in run(app, **STAR, eval_every=6).models, resumed(app, **STAR):
+        np.testing.assert_allclose(models["server"], expected)
+    app = small_app(SLOWING.format(more="self.log = types.SimpleNamespace(round=round)"))
+    assert run(app, **STAR, byzantine=1, attack="adaptive").summary["status"] == "completed"
+
+
+def test_the_older_apis_strategy_hears_its_clients_evaluations():
+    own = """
+    from flwr.server.strategy import FedAvg
+
+    class Own(FedAvg):
+        def aggregate_evaluate(self, round, results, failures):
+            open("heard", "a").write(f"{round} {[r.loss for _, r in results]} {failures}")
+
+    server_app = ServerApp(server_fn=lambda _: ServerAppComponents(config=config, strategy=Own()))
+    """
+    run(small_app(NOTING, OLDER, own), **STAR)
+    assert Path("heard").read_text() == f"1 {[1.0] * 7} []"

@@ -311,10 +311,10 @@ class AppPlan(Plan):
             )
         if self.server is None or self._screens:
             refuse_central_noise(within_reach(server.strategy))
+        heard = self.server is not None and server.hears_evaluations
+        uncalled = ["start"] + ["aggregate_evaluate"] * (not heard)
         for kind in kinds:
-            own = [
-                m for m in ("start", "aggregate_evaluate") if is_users(getattr(kind, m, is_users))
-            ]
+            own = [method for method in uncalled if is_users(getattr(kind, method, is_users))]
             warnings += [f"{kind.__name__}.{method} is not called here." for method in own]
         if self.server is None:
             check_needs_no_server(self.app, self.nodes[0])

@@ -64,7 +64,15 @@ class LegacyStrategy(Strategy):
         ]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
-        """Each node's own figures are recorded, so nothing asks for their aggregate."""
+        clients, results, failures = self._manager.all(), list[Any](), list[Any]()
+        for reply in replies:
+            if reply.has_error():
+                failures.append(ValueError(reply.error.reason))
+                continue
+            result = compat.recorddict_to_evaluateres(reply.content)
+            pair = clients[str(reply.metadata.src_node_id)], result
+            (results if result.status.code == Code.OK else failures).append(pair)
+        self.strategy.aggregate_evaluate(server_round, results, failures)
 
     def summary(self) -> None:
         pass

@@ -1,18 +1,13 @@
-"""An app's ServerApp, which is run up to the point where it starts its strategy."""
+"""An app's strategy, which a run calls step by step, and saves between rounds."""
 
-import queue
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
-from flwr.serverapp import ServerApp
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.serverapp.strategy import QFedAvg, Strategy
 from numpy.typing import NDArray
 
@@ -26,7 +21,7 @@ from bridge_flower.tasks.app.attributes import (
 )
 from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
 from bridge_flower.tasks.app.clients import Clients, node_of
-from bridge_flower.tasks.app.flower_internals import RUN_ID, SERVER_ID, diverted_start, give_id
+from bridge_flower.tasks.app.flower_internals import give_id
 from bridge_flower.tasks.app.layout import Model
 from bridge_flower.tasks.app.legacy import LegacyStrategy, reported
 from bridge_flower.tasks.app.nesting import nested
@@ -36,13 +31,6 @@ Records = Mapping[str, Any]
 
 _LONGEST_INTERVAL = 100
 _METRICS_FUNCTIONS = {"train_metrics_aggr_fn", "fit_metrics_aggregation_fn"}
-_LEAST_NODES = [
-    f"min_{what}"
-    for what in (
-        *("available_nodes", "train_nodes", "evaluate_nodes"),
-        *("available_clients", "fit_clients", "evaluate_clients"),
-    )
-]
 
 
 @dataclass(eq=False)
@@ -72,12 +60,19 @@ class Server:
         """The strategy, and then any that it wraps."""
         return nested(self.strategy)
 
+    def overrides(self, *methods: str) -> bool:
+        """Say whether the user has written any of these methods of the strategies."""
+        found = (getattr(each, name, None) for each in self.strategies for name in methods)
+        return any(map(is_users, filter(None, found)))
+
     @property
     def has_own_aggregation(self) -> bool:
-        """Whether the user has written any of the code that aggregates the train replies."""
-        names = "aggregate_train", "aggregate_fit"
-        found = (getattr(each, name, None) for each in self.strategies for name in names)
-        return any(map(is_users, filter(None, found)))
+        return self.overrides("aggregate_train", "aggregate_fit")
+
+    @property
+    def hears_evaluations(self) -> bool:
+        """A `start` of the user's own is never called, and may prepare what the other needs."""
+        return self.overrides("aggregate_evaluate") and not self.overrides("start")
 
     @property
     def reads_reports(self) -> bool:
@@ -132,6 +127,26 @@ class Server:
                 if messages := self._by_node(self.strategy.configure_evaluate(*arguments)):
                     return messages
         return {}
+
+    def hear_evaluations(self, rounds_done: int, answers: Callable[[int], bool]) -> None:
+        """Evaluate as Flower does after a round, since the strategy may steer by the results."""
+        seed_generators(self.seed, Phase.CONFIGURE, self.clients.count, rounds_done)
+        arguments, replies = (rounds_done, self.arrays, self.evaluate_config, self.clients), []
+        with (
+            app_code(f"The app's strategy failed to evaluate round {rounds_done}"),
+            quiet_strategy(),
+        ):
+            for node, message in self._by_node(
+                self.strategy.configure_evaluate(*arguments)
+            ).items():
+                seed_generators(self.seed, Phase.EVALUATE, node, rounds_done)
+                try:
+                    replies += [self.clients.answer(message)] if answers(node) else []
+                except Exception as error:  # as it may where the node has yet to train
+                    replies.append(Message(Error(0, repr(error)), reply_to=message))
+            # The older API would not have gone on without a client to ask.
+            if replies or not isinstance(self.strategy, LegacyStrategy):
+                self.strategy.aggregate_evaluate(rounds_done, replies)
 
     def evaluate(self, rounds_done: int, arrays: Model, insist: bool) -> Mapping[str, Any]:
         """Return what the app's own `evaluate_fn` says of a model, if it has one.
@@ -211,62 +226,6 @@ class Server:
         return [first, *range(1, min(self.rounds, _LONGEST_INTERVAL) + 1), self.rounds]
 
 
-class _Started(BaseException):
-    """Leaves the ServerApp, so that what it does after training, such as saving, is not done."""
-
-
-def capture_server(
-    app: ServerApp, clients: Clients, run_config: Mapping[str, Any], seed: int
-) -> Server:
-    """The ServerApp waits in a thread while the result lives, so what it has opened stays open."""
-    outcome: queue.SimpleQueue[Server | BaseException] = queue.SimpleQueue()
-    released = threading.Event()
-
-    def start(
-        strategy: Strategy,
-        grid: Any,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 0,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Any = None,
-        *more: Any,
-        **options: Any,
-    ) -> NoReturn:
-        _check_enough_nodes(strategy, clients.count)
-        if not isinstance(num_rounds, Integral) or num_rounds < 1:
-            raise ConfigError(f"The app asks for {num_rounds!r:.40} rounds. It needs 1 or more.")
-        configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
-        outcome.put(
-            Server(strategy, clients, seed, initial_arrays, int(num_rounds), *configs, evaluate_fn)
-        )
-        released.wait()
-        raise _Started
-
-    def start_legacy(strategy: Any, config: Any, client_manager: Any) -> NoReturn:
-        adapter = LegacyStrategy(strategy, client_manager, clients, config and config.round_timeout)
-        _check_enough_nodes(adapter, clients.count)  # before it waits for them to give a model
-        rounds = config.num_rounds if config else 1
-        start(adapter, clients, adapter.initial_arrays(), rounds, evaluate_fn=adapter.evaluate_fn)
-
-    def run() -> None:
-        try:
-            with app_code("The app's ServerApp failed before it started its strategy"):
-                app(clients, Context(RUN_ID, SERVER_ID, {}, RecordDict(), dict(run_config)))
-            raise ConfigError("The app's ServerApp ended without starting a strategy.")
-        except BaseException as error:
-            outcome.put(error)
-
-    with quiet_strategy(), diverted_start(start, start_legacy):
-        threading.Thread(target=run, name="ServerApp", daemon=True).start()
-        server = outcome.get()
-    if isinstance(server, BaseException):
-        raise server
-    weakref.finalize(server, released.set)
-    return server
-
-
 def is_users(definition: Any) -> bool:
     """Say whether a class or a function is the user's own, and not Flower's or ours."""
     return str(getattr(definition, "__module__", "")).partition(".")[0] not in (
@@ -280,16 +239,6 @@ def unsaved_state(names: Iterable[str]) -> str:
         f"training changes {', '.join(names):.200}, which cannot be saved and restored. Keep that "
         "state as numbers, arrays or records, or give it state_dict and load_state_dict."
     )
-
-
-def _check_enough_nodes(outermost: Strategy, nodes: int) -> None:
-    """A strategy would wait for ever for nodes that are not there."""
-    for strategy in nested(outermost):
-        for name in _LEAST_NODES:
-            if (least := vars(strategy).get(name, 0)) > nodes:
-                raise ConfigError(
-                    f"The app's strategy has {name}={least}, but nodes={nodes}. Raise nodes."
-                )
 
 
 @contextmanager

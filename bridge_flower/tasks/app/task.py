@@ -19,6 +19,7 @@ from bridge_flower.attacks.base import Poison
 from bridge_flower.common import AppError, ConfigError, Vector
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
+from bridge_flower.tasks.app.capture import capture_server
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, copy_of, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
@@ -33,7 +34,7 @@ from bridge_flower.tasks.app.replies import (
     without_model,
 )
 from bridge_flower.tasks.app.scores import TRAIN, Metrics, metrics_in
-from bridge_flower.tasks.app.server import capture_server, unsaved_state
+from bridge_flower.tasks.app.server import unsaved_state
 
 CONTEXT, REPLY, SERVER_STATE = "app.context", "app.reply", "app.server"
 """A node's state holds its `context.state`, its `LastReply` and, on a server, `Server.save`."""
@@ -86,6 +87,10 @@ class AppTask:
         """What the training of those replies left."""
         self._aggregations = 0
         """How often they have been aggregated, which an attacker's trials also do."""
+        self._heard = 0, NOTHING, NOTHING
+        """The last round whose evaluations the strategy heard, and its state before and after."""
+        self._only_evaluated: set[str] = set()
+        """Those of the server's `unsaved` that these changed, which no trial has to undo."""
 
     def _load(self, seed: int | None) -> tuple[ServerApp, ClientApp]:
         seed_generators(seed, Phase.START)
@@ -139,6 +144,8 @@ class AppTask:
         if server is not None:
             if self._configured != round or self._live_state is not server[SERVER_STATE]:
                 self._follow(server[SERVER_STATE])
+                if round and self.server.hears_evaluations:
+                    self._hear_evaluations(round)
                 with self.server.watching():
                     self._messages, self._configured = self.server.train_messages(round), round
             return list(self._messages)
@@ -178,10 +185,10 @@ class AppTask:
         assert self._others
         if not self._replies:
             return {"w": server["w"]}
-        if self._aggregations and self.server.unsaved:
+        if self._aggregations and (unsaved := self.server.unsaved - self._only_evaluated):
             raise ConfigError(
                 "This attack tries its updates on the app's strategy, and the trials cannot be "
-                f"undone: {unsaved_state(sorted(self.server.unsaved))}"
+                f"undone: {unsaved_state(sorted(unsaved))}"
             )
         self._aggregations += 1
         self.sample(round, server)
@@ -326,6 +333,18 @@ class AppTask:
         if not self._others and len(state[REPLY]):
             return state[CONTEXT]
         return self._clients.after_queries.get(node, state[CONTEXT])
+
+    def _hear_evaluations(self, rounds_done: int) -> None:
+        """It is done once, however often an attacker's trials go back to the start of the round."""
+        if self._heard[0] == rounds_done and self._heard[1] is self._live_state:
+            self.server.load(self._heard[2])
+            return
+        assert self._others
+        learns, before = self._others.adversary.learns, set(self.server.unsaved)
+        with self.server.watching():
+            self.server.hear_evaluations(rounds_done, lambda node: learns(node, rounds_done - 1))
+        self._heard = rounds_done, self._live_state, self.server.save()
+        self._only_evaluated |= self.server.unsaved - before
 
     def _follow(self, saved: Vector) -> None:
         """Put the live strategy in a saved state, as after a restart or an attacker's trial."""
