@@ -6,12 +6,13 @@ Unlike `ray start`, it takes no fixed port, so several can run side by side.
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import ray
 
 
 def main() -> None:
-    head = ray.init(
+    head: Any = ray.init(
         "local",
         num_cpus=int(sys.argv[1]),
         resources={"TPU": 0},  # or Ray asks a cloud metadata address about any /dev/vfio/N
