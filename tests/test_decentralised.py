@@ -86,6 +86,7 @@ def test_training_starts_from_the_screened_model_unless_the_order_is_exact(exact
 
 def test_the_exact_order_reproduces_simulate():
     keys = {"nodes": 12, "byzantine": 0, "b": 1, "batch_size": 0, "rounds": 20}
+    keys["algorithm"] = "bridge-t"
     graph = nx.gnp_random_graph(12, 0.6, seed=1)
     plan = make_plan(make_config(keys), graph)
 
@@ -97,7 +98,7 @@ def test_the_exact_order_reproduces_simulate():
     exact = start(BridgeT(graph, b=1, exact_order=True), apps, 20, initial).models
     default = start(BridgeT(graph, b=1), apps, 20, initial).models
 
-    for node, w in simulate(algorithm="bridge-t", topology=graph, **keys).models.items():
+    for node, w in simulate(topology=graph, **keys).models.items():
         np.testing.assert_allclose(exact[node]["w"].numpy(), w, rtol=0, atol=1e-5)
         assert np.abs(default[node]["w"].numpy() - w).max() > 1e-3
 

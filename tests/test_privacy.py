@@ -1,21 +1,27 @@
 """Screening together with Flower's differential privacy and secure aggregation."""
 
+import copy
+import random
 import re
+import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from federation import LocalGrid, client_app, record
-from flwr.app import ConfigRecord, Context, Message, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict
 from flwr.common import ndarrays_to_parameters
 from flwr.server import LegacyContext, ServerConfig, SimpleClientManager
 from flwr.server import strategy as older
 from flwr.server.workflow import SecAggPlusWorkflow, SecAggWorkflow
 from flwr.serverapp import strategy as newer
+from opacus.accountants import RDPAccountant
+from opacus.validators import ModuleValidator
 
-from bridge_flower import ConfigError, Screened, ScreenedFedAvg, legacy
-from bridge_flower.rules import Median, TrimmedMean
+from bridge_flower import ConfigError, Screened, ScreenedFedAvg, attack_mod, legacy
+from bridge_flower.rules import Median
 
 pytestmark = pytest.mark.usefixtures("server")
 
@@ -84,24 +90,53 @@ def prepared(context):
     return context
 
 
-def test_the_documented_noise_at_the_clients_reaches_the_server_and_is_screened():
-    page = (Path(__file__).parent.parent / "docs/drop-in.md").read_text()
-    [source] = re.findall(r"<!-- local-dp -->\n```python\n(.*?)```", page, re.DOTALL)
-    names = {}
+ROOT = Path(__file__).parent.parent
+ROUNDS = 20
+
+
+def private_run(monkeypatch, attackers, screened=True, seed=0, rounds=ROUNDS):
+    """Run the documented example on the example app's network and data, with repeatable noise."""
+    monkeypatch.setattr("secrets.randbits", random.Random(seed).getrandbits)
+    task = runpy.run_path(ROOT / "strategies/pytorch-app/digits_pytorch/task.py")
+    page = (ROOT / "docs/drop-in.md").read_text()
+    [source] = re.findall(r"<!-- dp-sgd -->\n```python\n(.*?)```", page, re.DOTALL)
+
+    def dataset(context):
+        node = context.node_config["partition-id"]
+        x, y = task["digits"](False, node, 10)
+        size = 70 if node == 9 else len(y)  # a small site spends its budget faster
+        return torch.utils.data.TensorDataset(x[:size], y[:size])
+
+    torch.manual_seed(seed)
+    net = ModuleValidator.fix(task["network"]())
+    names = {"network": lambda: copy.deepcopy(net), "dataset": dataset}
     exec(source, names)
-    app, mod = ClientApp(), names["noise"]
+    attack, strategy = attack_mod("gaussian", range(attackers), 10), names["strategy"]
+    strategy.fraction_evaluate = 0
+    grid = LocalGrid([partial(attack, call_next=names["app"])] * 10)
+    result = (strategy if screened else strategy.strategy).start(
+        grid, ArrayRecord(net.state_dict()), rounds
+    )
+    net.load_state_dict(result.arrays.to_torch_state_dict())
+    accuracy = task["accuracy"](net, task["digits"](True))
+    return accuracy, result.train_metrics_clientapp[rounds]["max_epsilon"]
 
-    @app.train(mods=[mod])
-    def _(message, context):
-        trained = record({"w": message.content["arrays"]["w"].numpy() + 10})
-        return Message(RecordDict({"arrays": trained}), reply_to=message)
 
-    attacker = client_app(lambda own, node, round: {"w": own["w"] + 1e6})
-    sent = []
-    grid = LocalGrid([app] * 6 + [attacker], {0: lambda reply: sent.append(reply) or [reply]})
-    strategy = Screened(newer.FedAvg(fraction_evaluate=0), TrimmedMean(1))
-    result = strategy.start(grid, record({"w": np.zeros(20_000, np.float32)}), 1)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_documented_dp_sgd_learns_under_attack_and_reports_the_true_budget(monkeypatch):
+    accuracy, epsilon = private_run(monkeypatch, attackers=2, rounds=8)
+    accountant = RDPAccountant()
+    for _ in range(8 * 2):  # the small site's steps, each on half of its samples
+        accountant.step(noise_multiplier=2.0, sample_rate=0.5)
 
-    deviation = mod.sensitivity * np.sqrt(2 * np.log(1.25 / mod.delta)) / mod.epsilon
-    assert sent[0].content["arrays"]["w"].numpy().std() == pytest.approx(deviation, rel=0.05)
-    assert 0 < np.abs(result.arrays["w"].numpy()).max() < 5 * deviation
+    assert epsilon == pytest.approx(accountant.get_epsilon(1e-5))
+    assert accuracy > 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("attackers", "screened"), [(0, False), (2, False), (0, True), (2, True)])
+def test_the_documented_figures_of_dp_sgd(monkeypatch, attackers, screened):
+    accuracy, epsilon = private_run(monkeypatch, attackers, screened)
+    print(f"attackers={attackers} screened={screened}: {accuracy:.1%} at epsilon {epsilon:.2f}")
+    assert (accuracy > 0.75) == (screened or not attackers)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -31,6 +33,7 @@ from flwr.serverapp.strategy import (
     Strategy,
 )
 
+import bridge_flower
 from bridge_flower import BridgeT, ConfigError, Screened, ScreenedFedAvg
 from bridge_flower.flower.reply_order import in_content_order
 from bridge_flower.rules import Bucketing, Bulyan, Median, TrimmedMean
@@ -222,6 +225,23 @@ def test_what_cannot_be_wrapped_is_named():
         Screened(FedAvg(), Median(), detect="expel")
     with pytest.raises(ConfigError, match='detect_window needs detect="rank"'):
         Screened(FedAvg(), Median(), detect_window=1)
+
+
+def test_rarely_touched_rows_learn_under_the_documented_examples():
+    page = (Path(__file__).parent.parent / "docs/drop-in.md").read_text()
+    examples = re.findall(r"^(?:\+    )?strategy = ((?:Screened|Bridge).*)", page, re.MULTILINE)
+    names = {name: getattr(bridge_flower, name) for name in bridge_flower.__all__}
+    names |= {"networkx": nx, "FedAvg": FedAvg, "budget": None, "rules": bridge_flower.rules}
+
+    def train(own, node, round):
+        return {"w": own["w"] + (1 - own["w"]) * np.eye(10)[:, [node]]}
+
+    assert len(examples) == 5
+    for example in examples:
+        strategy = eval(example, names | {"strategy": FedAvg()})
+        app = client_app(train, [bridge_flower.bridge_mod])
+        rows = trained(strategy, app, 10, 6, first={"w": np.zeros((10, 4))}).arrays["w"].numpy()
+        assert rows.min() > 0.3, example
 
 
 # Detection

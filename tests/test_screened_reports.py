@@ -15,6 +15,8 @@ from flwr.server import strategy as older
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import strategy as newer
 from flwr.serverapp.strategy import FedAdam, FedAvg, QFedAvg
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from bridge_flower import Bridge, ConfigError, Screened, ScreenedFedAvg, bridge_mod, legacy
 from bridge_flower.rules import GeometricMedian, Krum, Median, Robust, TrimmedMean
@@ -162,6 +164,44 @@ def test_a_mean_among_the_middle_reports_is_flowers_and_the_function_is_called_o
     found, _ = aggregated("ScreenedFedAvg", metrics, lambda r: calls.append(r) or means(r))
     flowers = run(FedAvg(), app(metrics)).train_metrics_clientapp[1]
     assert (found["weighted"], len(calls)) == (pytest.approx(flowers["score"]), 2)
+
+
+SCALARS = [st.floats(), st.integers(-(2**63), 2**64 - 1), st.booleans(), st.text(), st.binary()]
+KEYS = st.sampled_from(["score", "tries", "num-examples", "train_loss", "other"])
+
+
+def values(kinds):
+    return st.one_of(*kinds, *(st.lists(kind, max_size=3) for kind in kinds))
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["metrics", "about", "more"]),
+        st.dictionaries(KEYS, values(SCALARS[:2])).map(MetricRecord)
+        | st.dictionaries(KEYS, values(SCALARS)).map(ConfigRecord),
+    )
+)
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+def test_whatever_one_client_reports_the_model_and_the_means_are_honest(records):
+    def spoil(reply):
+        reply.content = RecordDict({**reply.content.array_records, **records})
+        return [reply]
+
+    def function(found, key):
+        return MetricRecord(means([content["metrics"] for content in found]))
+
+    client = app(
+        lambda node: {"score": 0.5, "tries": 2, "train_loss": 1.0},
+        lambda node: {"about": ConfigRecord({"other": "a"})},
+    )
+    strategy = Screened(QFedAvg(0.1, q=1.0, train_metrics_aggr_fn=function), RULE)
+    grid = LocalGrid([client] * NODES, {0: spoil})
+    result = strategy.start(grid, record({"w": np.zeros(3)}), 1)
+
+    honest = run(QFedAvg(0.1, q=1.0), client).arrays["w"].numpy()[0]
+    assert honest / 3 < result.arrays["w"].numpy()[0] < honest * 3
+    assert result.train_metrics_clientapp[1]["weighted"] == pytest.approx(0.5, rel=1e-5)
+    assert result.evaluate_metrics_clientapp[1] == {"score": 0.5, "tries": 2, "train_loss": 1}
 
 
 def test_a_bug_in_the_function_is_raised():

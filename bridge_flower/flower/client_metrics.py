@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from flwr.app import MetricRecord, RecordDict
 
 from bridge_flower.flower.grid import logger
 from bridge_flower.rules import Median, Rule
+from bridge_flower.tasks.app.reports.columns import columns
 from bridge_flower.tasks.app.reports.records import content_of, report_of
 from bridge_flower.tasks.app.reports.round import Reports
 
@@ -15,7 +17,9 @@ Aggregator = Callable[[list[RecordDict], str], MetricRecord]
 
 def medians(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Return the median of each number, or list of numbers, that most of the nodes report."""
-    return Reports([dict(report) for report in reports], Median(), None).medians()
+    numeric = {key: c for key, c in columns(reports, Median()).items() if c.shape is not None}
+    found = {key: column.middle()[1] for key, column in numeric.items()}
+    return {key: median.tolist() for key, median in found.items() if np.isfinite(median).all()}
 
 
 def enough(reports: int, least: int) -> bool:

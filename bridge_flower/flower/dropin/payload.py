@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from bridge_flower.flower.dropin.models import is_quantised
 from bridge_flower.rules.npy import MalformedError, view_npy
+from bridge_flower.tasks.app.forging import in_type_of
+from bridge_flower.tasks.app.layout import as_reals
 
 
 def reals_in(record: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
@@ -33,24 +35,16 @@ def opaque_in(record: Mapping[str, Any]) -> list[str]:
 
 def encoded_as(like: Any, forged: NDArray[Any] | bytes) -> Any:
     """Return what `reals_in` gave, or junk in its place, in the form of the value that it was."""
+    if isinstance(like, bytes):
+        return encoded_as(Array(view_npy(like)), forged).data
+    if not isinstance(forged, bytes) and forged.shape == _real(_array(like)).shape:
+        with np.errstate(invalid="ignore"):  # NaN, as an integer
+            return in_type_of(like, forged)
     if isinstance(like, list):
-        return [] if isinstance(forged, bytes) else forged.tolist()
+        return []
     if isinstance(forged, bytes):
-        return (
-            Array(like.dtype, like.shape, like.stype, forged) if isinstance(like, Array) else forged
-        )
-    values = _array(like)
-    assert values is not None
-    if values.dtype.kind == "c" and forged.shape == (*values.shape, 2):
-        forged = np.ascontiguousarray(forged).view(values.dtype).reshape(values.shape)
-    elif values.dtype.kind in "iu":
-        limits = np.iinfo(values.dtype)
-        largest = np.nextafter(float(limits.max), 0)  # as a float, the limit itself may overflow
-        forged = np.nan_to_num(forged).clip(limits.min, largest).round().astype(values.dtype)
-    elif values.dtype.kind == "b":
-        forged = forged > 0.5
-    array = Array(np.asarray(forged))
-    return array if isinstance(like, Array) else array.data
+        return Array(like.dtype, like.shape, like.stype, forged)
+    return Array(np.asarray(forged))
 
 
 def _array(value: Any) -> NDArray[Any] | None:
@@ -62,7 +56,5 @@ def _array(value: Any) -> NDArray[Any] | None:
         return None
 
 
-def _real(values: NDArray[Any]) -> NDArray[Any]:
-    if values.dtype.kind == "c":
-        return np.stack([values.real, values.imag], axis=-1)
-    return values if values.dtype.kind == "f" else values.astype(np.float64)
+def _real(values: Any) -> NDArray[Any]:
+    return as_reals(values if values.dtype.kind in "fc" else values.astype(np.float64))

@@ -79,7 +79,7 @@ def choose(rule: Any, algorithm: Any, b: Any, options: Any) -> Choice:
     """Check the arguments of `Bridge`."""
     if (rule is None) == (algorithm is None):
         raise ConfigError(
-            'Give either an algorithm, such as algorithm="robust", or a rule, such as Robust(b=2).'
+            'Give either a rule, such as Robust(b=2), or an algorithm, as algorithm="robust".'
         )
     if options is not None and not isinstance(algorithm, str):
         raise ConfigError("options is for an algorithm that is given by name. Leave it out.")

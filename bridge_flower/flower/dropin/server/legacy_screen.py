@@ -163,7 +163,7 @@ class LegacyScreen(Screen, Strategy):
 
         with self._with_setting(_EVALUATE, metrics_of):
             loss, metrics = reports.given_to(aggregate)
-        result = {**metrics, LOSS: loss}
+        result = {**(metrics or {}), LOSS: loss}
         reports.bound_means(result)
         return result[LOSS], metrics_in(result)
 

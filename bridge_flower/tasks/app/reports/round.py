@@ -1,15 +1,7 @@
 """The nodes' reports, in the forms in which a user's own code gets them."""
 
 import logging
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from numbers import Real
 from typing import Any, Self, TypeVar
 
@@ -34,7 +26,7 @@ _INFINITE = 1e100
 class Reports:
     """One round's reports. Under `weight`, each has the node's number of samples."""
 
-    def __init__(self, reports: Sequence[Report], rule: Rule, weight: Hashable) -> None:
+    def __init__(self, reports: Sequence[Report], rule: Rule, weight: object) -> None:
         self.sent, self._rule, self._weight = reports, rule, weight
         self._columns = columns(reports, rule)
         claims = [report.get(weight) for report in reports]
@@ -167,18 +159,11 @@ class Reports:
             if column.shape is not None:
                 low, _, high = column.middle()
                 numbers, leeway = column.numbers, 1 if column.shape else LEEWAY
-                least, most = (
-                    np.minimum(low / leeway, low * leeway),
-                    np.maximum(high / leeway, high * leeway),
-                )
+                least = np.minimum(low / leeway, low * leeway)
+                most = np.maximum(high / leeway, high * leeway)
                 near = (least <= numbers) & (numbers <= most)
-                _put(
-                    reports,
-                    key,
-                    column,
-                    np.where(near, numbers, numbers.clip(low, high)),
-                    column.values,
-                )
+                limited = np.where(near, numbers, numbers.clip(low, high))
+                _put(reports, key, column, limited, column.values)
         return reports
 
     def _mean_of(self, found: Numbers, true: Mapping[Any, Column]) -> Any | None:
