@@ -63,7 +63,7 @@ def test_a_run_starts_from_another_in_process_and_under_flower():
 @pytest.mark.parametrize("app", ["numpy-app", "legacy-app"])
 def test_an_app_starts_from_a_trained_model(app, topology):
     keys = {"app": Path(__file__).parent / "apps" / app, "topology": topology, "rounds": 2}
-    keys |= {"nodes": 5, "b": 1, "byzantine": 0}
+    keys |= {"algorithm": "bridge-t", "nodes": 5, "b": 1, "byzantine": 0}
     trained = simulate(**keys).out
     first, second, last = RunFolder(trained).rows()
     start, following, _ = RunFolder(simulate(**keys, init_model=trained).out).rows()

@@ -81,11 +81,15 @@ def test_no_buffer_is_sent():
 
 
 @pytest.mark.usefixtures("server")
-def test_hosts_change_no_bit_of_the_buffers():
-    keys = BUFFERS | {"task": "unlike_modules:attributes", "byzantine": 1, "attack": "gaussian"}
+@pytest.mark.parametrize(
+    ("name", "topology"), [("attributes", "complete"), ("buffers", "server"), ("lazy", "server")]
+)
+def test_hosts_change_no_bit_of_the_buffers(name, topology):
+    keys = BUFFERS | {"task": f"unlike_modules:{name}", "byzantine": 1, "attack": "gaussian"}
+    keys["topology"] = topology
     apart, together = run_on(2, **keys)[0].path, simulate(**keys).out
-    for name in ("models.safetensors", "module.safetensors"):
-        np.testing.assert_equal(load_file(apart / name), load_file(together / name))
+    for file in ("models.safetensors", "module.safetensors"):
+        np.testing.assert_equal(load_file(apart / file), load_file(together / file))
 
 
 def test_a_server_takes_the_median_of_its_clients_buffers():

@@ -10,7 +10,7 @@ from bridge_flower.algorithms.optimiser import Adam, Optimiser
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 
-SMALL = {"nodes": 8, "topology": "complete", "byzantine": 1, "b": 1}
+SMALL = {"algorithm": "bridge-t", "nodes": 8, "topology": "complete", "byzantine": 1, "b": 1}
 CENTRE, CURVATURE = np.array([3, -2, 0.2, -0.1]), np.array([1, 0.5, 1, 2])
 RULES = ["dgd", "bridge-t", "bridge-m", "ios", "nnm+bridge-k", "resist", "kuwaranancharoen"]
 

@@ -39,7 +39,7 @@ def opened(path: Path) -> Any:
         file: Any = safe_open(path, "numpy")
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"Cannot read {path} ({error}). Give a finished run's folder.") from None
-    if (file.metadata() or {}).get("format") not in map(str, range(1, FORMAT + 1)):
+    if (file.metadata() or {}).get("format") not in [str(n + 1) for n in range(FORMAT)]:
         raise ConfigError(f"{path} is not of format {FORMAT} or earlier. Upgrade bridge-flower.")
     return file
 
