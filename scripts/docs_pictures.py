@@ -2,7 +2,7 @@
 
     python scripts/docs_pictures.py
 
-The audit takes a few minutes, and the pictures of pages need `chromium` on PATH.
+The audit takes several minutes, and the pictures of pages need `chromium` on PATH.
 tests/test_docs.py follows the tutorial with the same functions.
 """
 
@@ -119,7 +119,8 @@ def save_watch(folder: Path, target: Path) -> None:
     """Watch seven peers, of which one lies and one is switched off. Print their status too."""
     names = ["ann", "bob", "cy", "di", "eve", "flo", "gus"]
     (folder / "federation.toml").write_text(
-        'run = "clinics"\ntopology = "complete"\nb = 1\nbyzantine = "eve"\ndetect = "rank"\n'
+        'run = "clinics"\nalgorithm = "bridge-t"\ntopology = "complete"\nb = 1\n'
+        'byzantine = "eve"\ndetect = "rank"\n'
         'rounds = "unlimited"\nround-interval = 0.5\neval-every = 1\n[addresses]\n'
         + "".join(f'{name} = "127.0.0.1:{7100 + at}"\n' for at, name in enumerate(names))
     )

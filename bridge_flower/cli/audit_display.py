@@ -10,15 +10,15 @@ from bridge_flower.cli.sweep_display import counted_lines
 from bridge_flower.lab.audit.document import Document
 from bridge_flower.lab.audit.driver import Audit, Watch
 from bridge_flower.lab.audit.page import JSON, PAGE, Scores, instruction
-from bridge_flower.lab.audit.search import typical_runs
+from bridge_flower.lab.audit.search import CLEAN, typical_runs
 from bridge_flower.lab.audit.subject import KEYS, Subject
 from bridge_flower.lab.audit.trials import Outcome, Trial
 from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.sweep.cells import written
-from bridge_flower.rules.threads import cores
+from bridge_flower.lab.sweep.hardware import default_jobs
 
 _START_UP_SECONDS = 20
-"""For Ray, and for each worker to import the app."""
+"""For each worker to start, and to import the app."""
 
 
 def introduce(subject: Subject) -> None:
@@ -40,7 +40,7 @@ def progress(
     left = max(
         len(audit.wanted()), typical_runs(len(subject.defences), subject.mentions_hook) - done
     )
-    at_once = jobs or cores()
+    at_once = jobs or default_jobs([audit.cell(CLEAN)])
     seconds = _START_UP_SECONDS + math.ceil(left / at_once) * run_seconds
     lines = [
         f"A round takes {round_seconds:.2g} s. About {left} runs are needed"

@@ -16,7 +16,6 @@ from bridge_flower.lab.sweep.driver import Sweep
 from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.lab.sweep.worker import APP_RAISED, REFUSED, TRACEBACK
-from bridge_flower.rules.threads import cores
 from bridge_flower.tasks.app.scores import WORST
 
 Watch = Callable[[Trial, Outcome], None]
@@ -95,8 +94,8 @@ class Audit:
             return None
 
         cells = (next_cell() for _ in itertools.count())
-        cpus, log = jobs or cores(), self.folder.path / LOG
-        with self._sweep.kept_up_to_date(), cluster.connected([], address, cpus, log):
+        alike, log = [self.cell(CLEAN)], self.folder.path / LOG
+        with self._sweep.kept_up_to_date(), cluster.connected(alike, address, jobs, log):
             for cell, files in cluster.results(cells, jobs or cluster.cpus()):
                 self._sweep.record(cell, files)
                 trial, summary = self._started[cell.run], self._sweep.summaries[cell.run]

@@ -1,5 +1,7 @@
 """A run's graph, with its faulty nodes and the detector's suspects."""
 
+from typing import Any
+
 import networkx as nx
 import numpy as np
 from matplotlib.collections import LineCollection
@@ -85,23 +87,26 @@ def draw_graph(run: Run, topology: Topology) -> Figure:
     for node in np.flatnonzero(faulty | flagged | (len(names) <= _ALL_NAMED)).tolist():
         radius = np.linalg.norm(places[node])
         x, y = places[node] / radius if dense and radius else (0, 1)
-        if is_radial and radius:
-            turn = {"rotation": np.degrees(np.arctan2(y * np.copysign(1, x), abs(x)))}
-            along = turn | {"ha": "left" if x >= 0 else "right", "va": "center"}
-        else:
-            along = {
-                "ha": "left" if x > 0.3 else "right" if x < -0.3 else "center",
-                "va": "bottom" if y > 0.3 else "top" if y < -0.3 else "center",
-            }
         axes.annotate(
             shortened(names[node], _LONGEST_NAME),
             places[node],
             (1.1 * size * x, 1.1 * size * y),
             textcoords="offset points",
-            rotation_mode="anchor",
             size=6.5,
             weight="bold" if faulty[node] else "normal",
-            **along,
+            **_alignment(x, y, is_radial and radius > 0),
         )
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
     return figure
+
+
+def _alignment(x: float, y: float, is_radial: bool) -> dict[str, Any]:
+    """Return how to set a name that lies in the direction (x, y) from its node."""
+    if is_radial:
+        upright = np.degrees(np.arctan2(y if x >= 0 else -y, abs(x)))
+        side = "left" if x >= 0 else "right"
+        return {"rotation": upright, "rotation_mode": "anchor", "ha": side, "va": "center"}
+    return {
+        "ha": "left" if x > 0.3 else "right" if x < -0.3 else "center",
+        "va": "bottom" if y > 0.3 else "top" if y < -0.3 else "center",
+    }

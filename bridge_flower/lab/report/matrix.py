@@ -42,7 +42,8 @@ class Entry:
     ) -> Self:
         if series is None or not series.measured:
             failed = series and any(run.status == "failed" for run in series.runs)
-            return cls(math.nan, *["failed" if failed else NOTHING] * 2)
+            text = "failed" if failed else NOTHING
+            return cls(math.nan, text, text)
         return cls._over_seeds(series, metric, [figure(run, column) for run in series.measured])
 
     @classmethod
