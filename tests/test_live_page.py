@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from itertools import combinations
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from bridge_flower.lab.watch.federation import FederationFollower
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
 from bridge_flower.lab.watch.view import Edge, Fact, Node, Note, Table, View, places
+from bridge_flower.overlay.fleet.operator import Fleet
+from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.runtime.host import Host
 
 SMALL = {"algorithm": "bridge-t", "nodes": 6, "topology": "complete", "b": 1, "rounds": 2}
@@ -69,7 +72,7 @@ def test_a_search_shows_the_scale_under_way_and_those_before_it(monkeypatch):
 
 
 def test_a_fleet_that_has_finished_is_no_outage(federation, monkeypatch):
-    peers = federation("abcd", rounds=30, **{"round-interval": 0.1})
+    peers = federation("abcd", rounds=30, detect=None, **{"round-interval": 0.1})
     file, certs, home = Path("f.toml").absolute(), str(Path("certs").absolute()), Path.cwd()
     early = FederationFollower(file, certs, insecure=False)
     peers.start("abcd")
@@ -85,6 +88,18 @@ def test_a_fleet_that_has_finished_is_no_outage(federation, monkeypatch):
         assert (facts(view)["Peers finished"], view.notes) == ("4 of 4", [])
         assert {tuple(row[1:3]) for row in view.table.rows} == {("finished", "30/30")}
         assert {node.tone for node in view.nodes} == {"good"}
+
+
+def test_what_was_wrong_with_a_finished_peer_stays_on_the_page(monkeypatch):
+    addresses = "".join(f'{name} = "127.0.0.1:{port}"\n' for port, name in enumerate("abcd", 1))
+    Path("f.toml").write_text(f'topology = "complete"\nb = 1\n[addresses]\n{addresses}')
+    follower = FederationFollower(Path("f.toml"), "", insecure=True)
+    ended = PeerStatus(
+        state="finished", round=9, time=time.time(), neighbours={"a": {"suspect": 1}}
+    )
+    for said in (ended, "it is not reachable"):
+        monkeypatch.setattr(Fleet, "status", lambda _, said=said: dict.fromkeys("abcd", said))
+        assert [node.tone for node in follower.view().nodes] == ["bad", "good", "good", "good"]
 
 
 def test_a_peers_graph_outlives_a_removal_and_a_stopped_fleet_is_an_outage(federation):

@@ -132,7 +132,8 @@ class FederationFollower:
         return chart(title, "time", [sample.time for sample in samples], curves, max(survey.b, 1))
 
 
-_PROBLEM_TONES: dict[str, Tone] = {"suspect": "bad", UNREACHABLE: "absent", "flagged": "plain"}
+_PROBLEM_TONES: dict[str, Tone] = {UNREACHABLE: "absent", "flagged": "plain"}
+_PROBLEM_TONES |= dict.fromkeys(["suspect", "outnumbered", "lost"], "bad")
 
 
 def _tone(peer: Peer, troubled: bool) -> Tone:

@@ -16,11 +16,16 @@ class FinishedPeers:
 
     def __init__(self, run: str) -> None:
         self.run = run
-        self._last: dict[str, Peer] = {}
+        self._seen: dict[str, Peer] = {}
+        """Each as it was when it had just finished, while its judges were still there."""
 
     def fill_in(self, survey: Survey) -> Survey:
         """Return the survey with each such peer as it ended."""
-        self._last |= {peer.name: peer for peer in survey.answering}
+        for peer in survey.answering:
+            if peer.state == FINISHED:
+                self._seen.setdefault(peer.name, peer)
+            else:
+                self._seen.pop(peer.name, None)
         silent = (peer for peer in survey.peers if peer.state == UNREACHABLE)
         ends = {peer.name: end for peer in silent if (end := self._end_of(peer))}
         peers = [
@@ -34,13 +39,12 @@ class FinishedPeers:
         return replace(survey, peers=peers, links=links)
 
     def _end_of(self, peer: Peer) -> Peer | None:
-        ended = replace(peer, state=FINISHED, reason="")
-        if (last := self._last.get(peer.name)) and last.state == FINISHED:
-            ended = replace(ended, round=last.round, rounds=last.rounds)
-            return replace(ended, accuracy=last.accuracy, loss=last.loss)
+        if seen := self._seen.get(peer.name):  # what was wrong with its model still is
+            return replace(seen, roster_differs=False, clock_offset=None, certificate_expiry=None)
         with suppress(ConfigError, OSError, KeyError, TypeError, ValueError):
             summary = RunFolder(DeviceSettings().path_of(self.run, peer.name)).summary()
             if summary["status"] == "completed":
                 rounds, accuracy = int(summary["rounds"]), float(summary["accuracy"]["mean"])
+                ended = replace(peer, state=FINISHED, reason="")
                 return replace(ended, round=rounds, rounds=rounds, accuracy=accuracy)
         return None
