@@ -84,6 +84,8 @@ def make_cell(
         return Cell(keys, name_of(keys), baseline, refusal=str(error)), 0
     if plan.own_graph or plan.config.nodes != config.nodes:  # the graph or the data decides
         keys = keys | {"nodes": plan.config.nodes}
+    if plan.config.topology != config.topology:  # a few sites are all linked
+        keys = keys | {"topology": plan.config.topology}
     identity = _identity(plan)
     if search:
         identity["attack-scale"] = search.requested()

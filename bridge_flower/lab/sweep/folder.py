@@ -22,7 +22,7 @@ from bridge_flower.tables import read_json
 FORMAT = 1
 """The version of `sweep.json` and `results.csv`."""
 
-LISTING, TABLE, LOG, _LOCK = "sweep.json", "results.csv", "ray.log", "sweep.lock"
+LISTING, TABLE, LOG, _LOCK = "sweep.json", "results.csv", "workers.log", "sweep.lock"
 FINISHED = ("completed", "diverged")
 _KEYS_FORMAT = "config-format"
 

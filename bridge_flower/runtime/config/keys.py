@@ -73,7 +73,8 @@ class Config(BaseModel):
         ge=1,
         le=100_000,
         description="The number of nodes in a generated graph. If your data has a file for each "
-        "node, or is divided by a column, the default is one node for each.",
+        "node, or is divided by a column, the default is one node for each, and up to 12 "
+        "of them form a `complete` graph.",
     )
     topology: Annotated[str, AfterValidator(values.topology)] = Field(
         "erdos-renyi",

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, parse_json
+from bridge_flower.durable import rename
 from bridge_flower.runtime.config.formats import DETECTOR_KEY, FORMER_DEFAULTS, VERSION_KEY
 from bridge_flower.runtime.planning.identity import LEFT_OUT, without_folders
 from bridge_flower.runtime.results.folder import write_tensors
@@ -43,7 +44,7 @@ class Checkpoint:
         if latest.exists():
             round = self.snapshot.clock.round
             log.warning("%s is damaged. Using the one before it, of round %d.", latest, round)
-        self.path.replace(latest)
+        rename(self.path, latest)
 
 
 def write_checkpoint(

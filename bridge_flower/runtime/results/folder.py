@@ -5,8 +5,8 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
@@ -16,6 +16,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bridge_flower.common import ConfigError, Vector, parse_json, read_toml
+from bridge_flower.durable import make_folder, replacing, sync
+from bridge_flower.durable import write_whole as write_whole
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.reading import GRAPH
 from bridge_flower.runtime.planning.plan import Plan
@@ -61,7 +63,7 @@ class RunFolder:
             if not config.out:
                 return cls(_new_folder(Path.cwd() / "runs", config.algorithm))
             path = Path(config.out)
-            path.mkdir(parents=True, exist_ok=True)
+            make_folder(path)
             if any(file.name != LOG for file in path.iterdir()):
                 raise _taken(path)
         except OSError as error:
@@ -92,7 +94,7 @@ class RunFolder:
         keys = plan.config.keys() | {"out": "", "resume": ""}
         if plan.own_graph:
             keys |= {"topology": str(self.path / GRAPH), "nodes": len(plan.topology)}
-            with _replacing(self.path / GRAPH) as draft:
+            with replacing(self.path / GRAPH) as draft:
                 write_graph(plan.topology, draft, plan.config.directed)
         return keys
 
@@ -206,16 +208,11 @@ def summary_bytes(summary: Mapping[str, Any]) -> bytes:
     return f"{text}\n".encode()
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    with _replacing(path) as draft:
-        draft.write_bytes(data)
-
-
 def write_tensors(
     path: Path, tensors: dict[str, Any], metadata: dict[str, str], backup: Path | None = None
 ) -> None:
     """Write straight from the arrays, which may be a good part of the machine's memory."""
-    with _replacing(path, backup) as draft:
+    with replacing(path, backup) as draft:
         draft.touch()
         usual = draft.stat().st_mode
         try:
@@ -225,37 +222,15 @@ def write_tensors(
         draft.chmod(usual)  # safetensors would let nobody else read it
 
 
-@contextmanager
-def _replacing(path: Path, backup: Path | None = None) -> Iterator[Path]:
-    """Replace a file so that even a power cut leaves either the old one or the new.
-
-    The old one becomes the `backup`. The backup before it goes first, so that the disk never holds
-    more than two copies.
-    """
-    draft = path.with_name(f"{path.name}.part")
-    try:
-        if backup and path.exists():
-            backup.unlink(missing_ok=True)
-        yield draft
-        with draft.open("ab") as file:
-            os.fsync(file.fileno())
-        if backup and path.exists():
-            path.replace(backup)
-        draft.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            draft.unlink()
-        raise
-
-
 def _new_folder(parent: Path, label: str) -> Path:
-    parent.mkdir(exist_ok=True)
+    make_folder(parent)
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
     for attempt in itertools.count(1):
         path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
         with suppress(FileExistsError):
             path.mkdir()
             break
+    sync(parent)
     return path
 
 
