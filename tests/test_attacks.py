@@ -55,7 +55,7 @@ def malicious_updates_of(name, scale=None, *, heard=((1, 2), (3, 10)), own=(7, 8
 
 def plan_of(**keys):
     defaults = {"nodes": 10, "topology": "complete", "byzantine": "3,7", "b": 2, "batch_size": 0}
-    return make_plan(make_config(defaults, keys))
+    return make_plan(make_config({"algorithm": "bridge-t"}, defaults, keys))
 
 
 def train(rounds=ROUNDS, **keys):

@@ -172,6 +172,7 @@ def test_a_checkpoint_holds_the_neighbours_copies():
 
 def test_four_bits_learn_as_well_and_screening_still_matters():
     def run(**keys):
+        keys = {"algorithm": "bridge-t", "byzantine": 2} | keys
         return simulate(nodes=12, topology="complete", rounds=150, **keys).summary
 
     exact, coded = run(), run(compression="int4")

@@ -25,12 +25,12 @@ def plan(keys):
 
 def test_the_defaults_are_the_promised_ones():
     promised = {
-        "algorithm": "bridge-t",
+        "algorithm": "robust",
         "b": 2,
         "nodes": 50,
         "topology": "erdos-renyi",
         "edge-probability": 0.5,
-        "byzantine": 2,
+        "byzantine": 0,
         "attack": "gaussian",
         "attack-scale": 1,
         "dataset": "digits",
@@ -113,7 +113,7 @@ def test_the_defaults_are_the_promised_ones():
         ({"attack": []}, "Choose from none, gaussian"),
         ({"attack": "alie+ipm"}, "There is no attack 'alie+ipm'"),
         ({"attack": "alie,ipm,pull"}, "attack names 3 attacks, for 2 to run. Raise byzantine."),
-        ({"attack_scale": "1,2"}, "attack-scale has 2 values, and attack has 1."),
+        ({"attack": "alie", "attack_scale": "1,2"}, "attack-scale has 2 values, and attack has 1."),
         ({"attack": "alie,ipm", "attack_start": [1, 2, 3]}, "attack-start has 3 values"),
         ({"attack_scale": -1}, "greater than or equal to 0"),
         ({"attack_scale": "big"}, "It must be a number from 0 up, auto or worst"),
@@ -129,7 +129,10 @@ def test_the_defaults_are_the_promised_ones():
         ({"edge_uptime": 0}, "greater than 0"),
         ({"message_loss": 10}, "less than or equal to 1"),
         ({"max_delay": 101}, "less than or equal to 100"),
-        ({"schedule": "cosine"}, "Choose from auto, constant, inverse, inverse-sqrt."),
+        (
+            {"schedule": "cosine"},
+            "Choose from auto, constant, inverse, inverse-floor, inverse-sqrt.",
+        ),
         ({"momentum": 1}, "less than 1"),
         ({"nesterov": 1}, "It must be true or false"),
         ({"local_steps": 0}, "greater than or equal to 1"),
@@ -174,7 +177,7 @@ def test_a_wrong_key_gets_one_line_with_the_mend(keys, message):
     ids=str,
 )
 def test_other_spellings_are_understood(keys, name, expected):
-    assert make_config(keys).keys()[name] == expected
+    assert make_config({"attack": "alie"}, keys).keys()[name] == expected
 
 
 def test_a_later_source_wins_however_it_spells_the_key():
@@ -230,7 +233,10 @@ def test_the_step_halves_after_the_decay_rounds(decay, expected):
         ({"dirichlet_alpha": 2}, "dirichlet-alpha has no effect with partition=iid"),
         ({"data_dir": "data"}, "data-dir has no effect with dataset=digits"),
         ({"algorithm": "bridge-b", "topology": "complete", "nodes": 10}, "learns alone"),
-        ({"faulty_links": 1}, "2 nodes and 1 of each node's links are faulty, but b=2"),
+        (
+            {"byzantine": 2, "faulty_links": 1},
+            "2 nodes and 1 of each node's links are faulty, but b=2",
+        ),
     ],
     ids=str,
 )

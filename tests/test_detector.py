@@ -16,6 +16,7 @@ from bridge_flower.algorithms.detector import MOST, Detector, LabelDetector, opi
 from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.rules.backends import stack_of
+from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.results.findings import findings, suspects
@@ -42,7 +43,7 @@ def hear(host, sent, rounds=1):
 
 
 def watched(rounds=21, **keys):
-    plan = make_plan(make_config(keys))
+    plan = make_plan(make_config(DEMO, keys))
     host = plan.host(plan.nodes)
     advance(host, rounds)
     return plan, host, findings(plan, honest_models(host), host.snapshot).get("suspects")

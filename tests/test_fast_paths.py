@@ -193,11 +193,12 @@ def test_a_sparse_graph_gives_the_same_run_a_few_inboxes_at_a_time(monkeypatch, 
 
 
 def test_gradients_on_threads_change_no_bit(monkeypatch):
-    alone = simulate(rounds=3).models
+    keys = {"algorithm": "bridge-t", "byzantine": 2, "rounds": 3}
+    alone = simulate(**keys).models
     monkeypatch.setattr(threads, "_WORTH_A_THREAD", 1)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     shared = spy(monkeypatch, objective, "run_in_threads")
-    np.testing.assert_equal(simulate(rounds=3).models, alone)
+    np.testing.assert_equal(simulate(**keys).models, alone)
     assert [len(calls) for calls, _ in shared] == [48] * 3
 
 

@@ -23,6 +23,7 @@ from bridge_flower.runtime.planning.make import make_plan
 
 EVERY_KIND = {kind.__name__: kind for kind in RULES} | KINDS
 SMALL = {"nodes": 8, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2, "eval-every": 2}
+SMALL |= {"algorithm": "bridge-t"}
 ON_ARRAYS_ONLY = {"byrdie", "kuwaranancharoen"}
 D = 650  # the parameters of the linear model on digits
 

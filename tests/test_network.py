@@ -173,6 +173,7 @@ def test_with_delay_a_packet_must_hold_every_age_in_good_form(packet):
 
 def test_bridge_t_learns_under_attack_on_a_bad_network():
     keys = {"nodes": 14, "topology": "complete", "edge_uptime": 0.8, "message_loss": 0.1}
+    keys |= {"algorithm": "bridge-t", "byzantine": 2}
     plan = make_plan(make_config(keys, {"max_delay": 2, "learning_rate": 0.025}))
     host = plan.host(plan.nodes)
     assert plan.task.evaluate(list(advance(host, 60)))[1].mean() > 0.85

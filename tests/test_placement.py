@@ -16,6 +16,7 @@ from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.app.launcher import federation, flwr_run
 from bridge_flower.overlay.relay import Relay
+from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
@@ -25,6 +26,7 @@ from bridge_flower.topology.placement import place
 
 ROOT = Path(__file__).parent.parent
 SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
+SMALL |= {"algorithm": "bridge-t"}
 
 
 def run_on(supernodes, **keys):
@@ -176,13 +178,13 @@ def test_flwr_run_with_no_flag_learns_on_flowers_two_supernodes():
     folder = flwr()
     assert "SuperNodes: 2" in Path("log").read_text()
     assert json.loads((folder.path / "summary.json").read_text())["accuracy"]["mean"] >= 0.9
-    assert_same(folder, simulate())
+    assert_same(folder, simulate(algorithm="bridge-t", attack="gaussian", byzantine=2))
 
 
 @pytest.mark.flower
 def test_hosts_talk_directly_in_rays_simulation():
     keys = "overlay='direct' rounds=20 eval-every=10"
-    assert_same(flwr("-c", keys, *federation(2)), simulate(rounds=20, eval_every=10))
+    assert_same(flwr("-c", keys, *federation(2)), simulate(**DEMO, rounds=20, eval_every=10))
 
 
 @pytest.mark.flower

@@ -173,7 +173,7 @@ def test_the_held_out_attacks_run_and_move_the_result(name, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent.parent)
     keys = {"algorithm": "robust", "model": "mlp", "nodes": 12, "topology": "complete", "rounds": 3}
     clean, attacked = (
-        honest(trained(keys | {"attack": attack})[1])
+        honest(trained(keys | {"attack": attack, "byzantine": 2})[1])
         for attack in ("none", f"simulations.held_out:{name}")
     )
     assert 1e-4 < np.linalg.norm(clean - attacked) < np.linalg.norm(clean)

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
+from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan
@@ -26,7 +27,7 @@ def small(**keys):
 
 
 def accuracy(**keys):
-    return simulate(**keys).summary["accuracy"]["mean"]
+    return simulate(**DEMO | keys).summary["accuracy"]["mean"]
 
 
 def metrics(result):
@@ -40,10 +41,10 @@ def bits(models):
 
 @pytest.fixture(scope="module")
 def default(tmp_path_factory):
-    return simulate(out=tmp_path_factory.mktemp("default"))
+    return simulate(**DEMO, out=tmp_path_factory.mktemp("default"))
 
 
-def test_the_default_run_learns_in_spite_of_two_attackers(default):
+def test_the_demos_run_learns_in_spite_of_two_attackers(default):
     assert default.summary["status"] == "completed"
     assert default.summary["accuracy"]["mean"] >= 0.90
     assert len(default.summary["byzantine"]) == 2

@@ -217,7 +217,7 @@ def test_they_reach_methods_that_send_more_than_a_model(algorithm):
 
 def test_a_search_serves_ten_rounds_and_survives_a_checkpoint():
     keys = SMALL | {"attack": "ascent,backdoor-projected", "byzantine": 2, "b": 2}
-    plan, host = trained(keys, 3)
+    plan, host = trained(keys | {"algorithm": "bridge-t"}, 3)
     resumed = plan.host(plan.nodes, Snapshot.of(host.snapshot().arrays()))
     asked, answer = [], resumed.attackers_gradient
     resumed.attackers_gradient = lambda query: asked.append(query.round) or answer(query)
