@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from processes import wait_for
 
 from bridge_flower import simulate
 from bridge_flower.lab.report.study import read_study
+from bridge_flower.lab.watch import finished
 from bridge_flower.lab.watch.federation import FederationFollower
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
 from bridge_flower.lab.watch.view import Edge, Fact, Node, Note, Table, View, places
+from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.fleet.operator import Fleet
 from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.runtime.host import Host
@@ -73,18 +76,14 @@ def test_a_search_shows_the_scale_under_way_and_those_before_it(monkeypatch):
 
 def test_a_fleet_that_has_finished_is_no_outage(federation, monkeypatch):
     peers = federation("abcd", rounds=30, detect=None, **{"round-interval": 0.1})
-    file, certs, home = Path("f.toml").absolute(), str(Path("certs").absolute()), Path.cwd()
-    early = FederationFollower(file, certs, insecure=False)
+    early = FederationFollower(Path("f.toml"), "certs", insecure=False)
     peers.start("abcd")
-    peers.await_round(0)
-    Path("elsewhere").mkdir()
-    monkeypatch.chdir("elsewhere")  # where the peers' folders are out of sight
-    wait_for(lambda: early.view() and all(run.done() for run in peers.runs.values()), 120)
-    views = [early.view()]
-    late = FederationFollower(file, certs, insecure=False)
-    assert "may have finished" in late.view().notes[0].text
-    monkeypatch.chdir(home)
-    for view in [*views, late.view()]:
+    with monkeypatch.context() as patch:  # as on a machine that has none of the peers' folders
+        patch.setattr(finished, "DeviceSettings", partial(DeviceSettings, out="elsewhere"))
+        wait_for(lambda: early.view() and all(run.done() for run in peers.runs.values()), 120)
+        seen, late = early.view(), FederationFollower(Path("f.toml"), "certs", insecure=False)
+        assert "may have finished" in late.view().notes[0].text
+    for view in (seen, late.view()):
         assert (facts(view)["Peers finished"], view.notes) == ("4 of 4", [])
         assert {tuple(row[1:3]) for row in view.table.rows} == {("finished", "30/30")}
         assert {node.tone for node in view.nodes} == {"good"}

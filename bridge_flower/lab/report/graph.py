@@ -94,7 +94,7 @@ def draw_graph(run: Run, topology: Topology) -> Figure:
             textcoords="offset points",
             size=6.5,
             weight="bold" if faulty[node] else "normal",
-            **_alignment(x, y, is_radial and radius > 0),
+            **_alignment(x, y, is_radial and bool(radius)),
         )
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
     return figure
