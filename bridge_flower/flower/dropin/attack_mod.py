@@ -98,7 +98,7 @@ def attack_mod(
             if any(packet is None for packet in forged.values()):
                 # Flower waits for a reply, so an error is the nearest to silence.
                 return Message(Error(0, "attack_mod: silent"), reply_to=message)
-            record = reply.content[name]
+            record: Any = reply.content[name]
             changes = {key: encoded_as(record[key], packet) for key, packet in forged.items()}
             reply.content[name] = type(record)({**record, **changes})
         return reply

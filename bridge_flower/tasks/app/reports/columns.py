@@ -113,6 +113,6 @@ def _form(value: Any) -> tuple[Hashable, tuple[int, ...]]:
         return value, ()
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, str | bytes | bool):
-        return (type(value), type(first)), ()
+        return f"{type(value)} of {type(first)}", ()
     numbers = np.asarray(value)
     return (_NUMBERS if numbers.dtype.kind in "iuf" else object), numbers.shape

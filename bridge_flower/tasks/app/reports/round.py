@@ -29,7 +29,7 @@ class Reports:
     def __init__(self, reports: Sequence[Report], rule: Rule, weight: object) -> None:
         self.sent, self._rule, self._weight = reports, rule, weight
         self._columns = columns(reports, rule)
-        claims = [report.get(weight) for report in reports]
+        claims: list[Any] = [report.get(weight) for report in reports]
         usable = sorted(claim for claim in claims if _is_a_count(claim))
         usual = usable[len(usable) // 2] if usable else 1
         self._weights = [claim if _is_a_count(claim) else usual for claim in claims]
