@@ -1,5 +1,6 @@
 """Hosts on threads, joined by the direct overlay over real TLS on loopback."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from processes import free_ports
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.overlay.authority import Authority
+from bridge_flower.overlay.direct.control import Greeting
 from bridge_flower.overlay.direct.overlay import DirectOverlay, Endpoint
 from bridge_flower.overlay.direct.transport import call, dial, serve
 from bridge_flower.overlay.direct.wiring import WaitPolicy, run_id, wire_up
@@ -76,3 +78,14 @@ class Network:
     def ask(self, node, credentials, request, claim="1", method="Fetch"):
         with dial(self.addresses[node], tls_name(str(node)), credentials) as channel:
             return next(call(channel, method, iter([request]), tls_name(claim), timeout=30))
+
+
+def greeting_of(round, **changes):
+    fields = {"run": RUN.hex(), "round": round, "roster": 0, "time": time.time()}
+    text = Greeting(**fields | changes, settings={}, waits=[]).model_dump_json()
+    return lambda requests, context: iter([text.encode()])
+
+
+def pose_as(net, node, **methods):
+    server = serve(net.addresses[node], net.authority.node(str(node)), methods, 9)
+    net.stack.callback(server.stop, None)

@@ -20,6 +20,7 @@ from bridge_flower.overlay.authority import load_authority, write_federation
 from bridge_flower.overlay.device.recorder import DeviceRecorder
 from bridge_flower.overlay.roster import Roster
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("server")
@@ -142,13 +143,42 @@ def test_the_relay_does_not_pass_on_a_liars_bulk():
     assert {record["vector"].dtype for record in relayed} == {"float32"}
 
 
-def test_a_device_goes_on_with_other_data_and_says_when_it_learns_alone(caplog):
+@pytest.mark.parametrize("overlay", [{}, DIRECT | {"round-timeout": 1}], ids=["relay", "direct"])
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        ("base", "another frozen base"),
+        ("data", "have their own data, and this one was given none"),
+        ("size", "have another size than this one's"),
+    ],
+)
+def test_a_device_that_would_learn_something_else_is_left_out(
+    overlay, odd, words, caplog, monkeypatch
+):
     grid = devices()
     for node, id in enumerate(grid.ids):
-        np.savez(f"{node}.npz", x=np.eye(3 + (node == 2)), y=np.arange(3 + (node == 2)))
+        np.savez(f"{node}.npz", x=np.eye(3, 64 + ((node, odd) == (2, "size"))), y=np.arange(3))
+        if (node, odd) != (2, "data"):
+            grid.contexts[id].node_config["data"] = f"{node}.npz"
+    if odd == "base":
+        monkeypatch.setattr(Plan, "base_digest", property(lambda plan: str(plan.nodes == [2])))
+    run(grid, **overlay, **{"rounds": 2, "join-timeout": 5})
+    assert set(load_file("server/models.safetensors")) == set("0134")
+    assert words in caplog.text
+
+
+def test_relayed_devices_that_all_have_another_base_do_not_train(monkeypatch):
+    monkeypatch.setattr(Plan, "base_digest", property(lambda plan: str(plan.nodes)))
+    with pytest.raises(ConfigError, match=r"cannot take part.* another frozen base"):
+        run(devices())
+
+
+def test_a_device_goes_on_with_other_data(caplog):
+    grid = devices()
+    for node, id in enumerate(grid.ids):
+        np.savez(f"{node}.npz", x=np.eye(3), y=np.arange(3))
         grid.contexts[id].node_config["data"] = f"{node}.npz"
     run(grid, rounds=1)
-    assert "No neighbour sent 50 finite parameters" in caplog.text
 
     for path in [Path("server"), *Path("runs").iterdir()]:
         RunFolder(path).update_summary(status="interrupted")

@@ -17,7 +17,7 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 import pytest
-from direct_network import RUN, FakeHost, Network
+from direct_network import FakeHost, Network, greeting_of, pose_as
 from processes import wait_for
 
 from bridge_flower import ConfigError, simulate
@@ -63,17 +63,6 @@ def readdress(net, node, host):
         wiring.neighbours[:] = [
             replace(n, address=address) if n.name == str(node) else n for n in wiring.neighbours
         ]
-
-
-def greeting_of(round, **changes):
-    fields = {"run": RUN.hex(), "round": round, "roster": 0, "time": time.time()}
-    text = Greeting(**fields | changes, settings={}, waits=[]).model_dump_json()
-    return lambda requests, context: iter([text.encode()])
-
-
-def pose_as(net, node, **methods):
-    server = serve(net.addresses[node], net.authority.node(str(node)), methods, 9)
-    net.stack.callback(server.stop, None)
 
 
 def dies_in(round):

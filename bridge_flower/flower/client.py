@@ -21,6 +21,7 @@ from bridge_flower.flower.protocol import (
 from bridge_flower.flower.records import read_request, to_records, unpack
 from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
+from bridge_flower.overlay.direct.profile import Profile
 from bridge_flower.runtime.results.recorder import Recorder
 
 
@@ -46,14 +47,21 @@ def answer(
 
 
 def direct_overlay(
-    setup: DirectSetup, context: Context, vector_bytes: int, rounds: int, recorder: Recorder[Any]
+    setup: DirectSetup,
+    context: Context,
+    vector_bytes: int,
+    rounds: int,
+    recorder: Recorder[Any],
+    profile: Profile | None = None,
 ) -> DirectOverlay:
     """Return a host's end of the overlay. A real device never takes the server's credentials."""
     if setup.credentials and "address" not in context.node_config:
         endpoint = Endpoint(setup.listen, setup.credentials)
     else:
         endpoint = DeviceSettings.of(context.node_config).endpoint()
-    return DirectOverlay(setup.wiring, endpoint, vector_bytes, rounds, lambda: recorder.progress)
+    return DirectOverlay(
+        setup.wiring, endpoint, vector_bytes, rounds, lambda: recorder.progress, profile=profile
+    )
 
 
 def unpack_all(packets: Mapping[int, ArrayRecord]) -> dict[int, Packet]:

@@ -144,6 +144,10 @@ class DeviceReport(Payload):
     """What its detector says of its neighbours, once it has finished."""
     scores: dict[str, float | None] = field(default_factory=dict)
     """Its model's named scores, once it has finished."""
+    base: str | None = None
+    """On the relay, the digest of its frozen base."""
+    own_data: bool | None = None
+    """On the relay, whether it has its own data, unless it was told to do without."""
 
 
 @dataclass(frozen=True)

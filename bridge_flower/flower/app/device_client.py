@@ -25,6 +25,7 @@ def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> Devic
     settings, node = DeviceSettings.of(context.node_config), request.node
     plan = settings.own_plan(shared_plan, node, request.run)
     folder = DeviceFolder(settings.folder(request.run, str(plan.topology.names[node])).path)
+    settings.check_has_its_data(plan, folder)
     if not folder.summary():
         for warning in plan.warnings:
             logger.warning(warning)
@@ -44,9 +45,11 @@ def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) 
         folder,
         lambda row: logger.info("Round %d: %s", row.round, plan.format_accuracy(row.accuracy)),
     )
+    settings = DeviceSettings.of(context.node_config)
     if request.direct:
         host, rounds = warmed_up_host(plan), plan.config.rounds
-        overlay = direct_overlay(request.direct, context, host.like().nbytes, rounds, recorder)
+        profile = settings.profile(plan, size := host.like().nbytes)
+        overlay = direct_overlay(request.direct, context, size, rounds, recorder, profile)
         run_rounds(host, overlay, recorder)
         return DeviceReport()
     # Each message starts a new process, so the node lives in its checkpoint, and no time adds up.
@@ -54,4 +57,8 @@ def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) 
     received = unpack_all(request.packets) if request.clock else None
     run_rounds(host, RelayOverlay(received, request.clock), recorder)
     parameters = len(host.states[request.node]["w"])
-    return DeviceReport(host.clock.round, parameters, host.send().get(request.node))
+    own_data = None if settings.data_dir else bool(settings.data)
+    packet = host.send().get(request.node)
+    return DeviceReport(
+        host.clock.round, parameters, packet, base=plan.base_digest, own_data=own_data
+    )

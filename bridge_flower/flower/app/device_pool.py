@@ -13,6 +13,7 @@ from flwr.app import Message
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.flower.app.misfits import Misfits
 from bridge_flower.flower.app.plan_cache import spec_of
 from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.direct_run import wait_for_replies, wait_out
@@ -60,6 +61,7 @@ class DevicePool(Overlay):
         self._plan, self._grid, self._spec = plan, grid, spec_of(plan)
         self._router = Router(plan.topology, [[n] for n in plan.nodes], [*ids, *range(-absent, 0)])
         self._algorithm = plan.algorithm
+        self._misfits = Misfits(plan.topology.names, self.faults)
         self.seconds = 0.0
         self.clock = Clock()
         self.run = secrets.token_hex(8)
@@ -112,8 +114,10 @@ class DevicePool(Overlay):
         requests = {
             node: RunDevice(self._spec, self.run, node, router.direct_setup(node), clock, packets)
             for node, packets in enumerate(router.relay.deliver())
+            if node not in self._misfits
         }
         reports = router.good_replies(self._deliver(router.messages(requests)), DeviceReport)
+        reports = self._misfits.without(reports)
         if len(reports) <= self.faults:
             raise ConfigError(f"Only {len(reports)} of the nodes could go on. The log says why.")
         allowed = self._plan.regression or bool(config.task), bool(config.metric)

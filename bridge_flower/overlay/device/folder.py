@@ -168,6 +168,10 @@ class DeviceFolder(RunFolder):
         self.write(METRICS, self._write_rows)
         return ends
 
+    def ends(self, round: int) -> list[Row]:
+        """As `rewind`, but the file is left as it is."""
+        return self._scan(round)[0]
+
     def add_row(self, row: Row) -> None:
         self._backlog.rows.append(row)
         self.write(METRICS, self._write_rows)

@@ -55,8 +55,10 @@ class DeviceRecorder(RunRecorder[Host]):
     on_device = True
     folder: DeviceFolder
 
-    def __init__(self, plan: Plan, folder: RunFolder, watch: Watch) -> None:
-        [self._node] = plan.nodes
+    def __init__(self, plan: Plan, folder: RunFolder, watch: Watch, rejoins: bool = False) -> None:
+        """With `rejoins`, a run that has diverged goes on, as a peer's does."""
+        [self._node], self._rejoins = plan.nodes, rejoins
+        self.had_diverged = False
         super().__init__(plan, DeviceFolder(folder.path), watch, **device_identity(plan))
         self._sent: Vector | None = None
         self._received: Mapping[int, Packet] = {}
@@ -72,6 +74,7 @@ class DeviceRecorder(RunRecorder[Host]):
         with folder.lock():
             if saved := saved_state(folder, host, self.plan):
                 host.restore(saved)
+            self.had_diverged = self._rejoins and folder.summary().get("status") == "diverged"
             try:
                 if self._is_over(host):
                     self._recall_end(host)
@@ -154,7 +157,8 @@ class DeviceRecorder(RunRecorder[Host]):
         self._saved_round, self._is_open = round, True
         if self.rows:
             self.progress = _figures(self.rows[-1])
-        if resumed and changed:  # first, since an older checkpoint needs the older config
+        # First, since an older checkpoint needs the older config, or was about to diverge.
+        if self.had_diverged or (resumed and changed):
             self._checkpoint(host)
         if stored != self._identity or not (folder.path / CONFIG).exists():
             self._write_config(self.plan)
@@ -168,10 +172,11 @@ class DeviceRecorder(RunRecorder[Host]):
         status = self.folder.summary().get("status")
         if status == "completed" and host.clock.round == self.intervals.rounds:
             return self.folder.model() is not None
-        return status == "diverged"
+        return status == "diverged" and not self._rejoins
 
     def _recall_end(self, host: Host) -> None:
         summary, self._has_ended = self.folder.summary(), True
+        self.rows = self.folder.ends(host.clock.round)
         self.result = Result(summary, self._named(self._models(host)), self.folder.path)
         self.progress = {"accuracy": summary["accuracy"]["mean"], "round": summary["rounds"]}
         if summary["status"] == "completed":
@@ -282,7 +287,7 @@ class DeviceRecorder(RunRecorder[Host]):
             distances = [float(np.linalg.norm((v - sent).ravel()[:parameters])) for v in others]
         warning = (
             f"No neighbour sent {sent.size} finite parameters, so this node learnt alone, and "
-            "its consensus distance means nothing. All devices need samples of the same shape."
+            "its consensus distance means nothing. They may have diverged."
         )
         if not others and warning not in self.plan.warnings:
             logger.warning(warning)

@@ -37,6 +37,8 @@ def saved_state(folder: DeviceFolder, host: Host, plan: Plan) -> Snapshot | None
         checkpoint = find_checkpoint(folder.path)
     except DamagedError:
         checkpoint, damaged = None, True
+    if checkpoint and checkpoint.snapshot.clock == Clock() and not _fits(checkpoint, host):
+        checkpoint = None  # it was stopped before it had learnt anything, on the wrong samples
     snapshot = _from_checkpoint(folder, checkpoint, host, plan) if checkpoint else None
     # A model lacks the rest of the state, so it serves only where no checkpoint can.
     round = folder.model_round or 0
@@ -90,6 +92,11 @@ def _from_model(folder: DeviceFolder, round: int, host: Host, plan: Plan) -> Sna
     tally = Counter({name: folder.summary().get(name, 0) for name in TALLIES})
     [(node, unused)] = host.snapshot().states.items()  # it has what the task itself keeps
     return Snapshot({node: unused | started_from(host, w)}, Clock(round), tally)
+
+
+def _fits(checkpoint: Checkpoint, host: Host) -> bool:
+    [stored], [state] = checkpoint.snapshot.states.values(), host.states.values()
+    return len(stored["w"]) == len(state["w"])
 
 
 def _check_size(folder: RunFolder, w: Vector, host: Host) -> None:

@@ -10,8 +10,10 @@ from urllib.parse import quote
 from bridge_flower.common import ConfigError, read_toml, spelled
 from bridge_flower.durable import make_folder
 from bridge_flower.overlay.certs_folder import CertsFolder
+from bridge_flower.overlay.device.folder import DeviceFolder
 from bridge_flower.overlay.direct.addresses import where_to_listen
 from bridge_flower.overlay.direct.connections import Endpoint
+from bridge_flower.overlay.direct.profile import Profile
 from bridge_flower.overlay.direct.wire import checked_address
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.runtime.compression import NONE
@@ -20,6 +22,11 @@ from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import CONFIG, RunFolder
 from bridge_flower.tasks.data.datasets import DATASETS
+
+DATA_MEND = (
+    "Give it its own data (a peer's --data). If it is meant to take a share of the run's dataset, "
+    "give it data-dir instead (--data-dir .)."
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,23 @@ class DeviceSettings:
         own = replace(plan, nodes=[node], on_device=True, warnings=_warnings_for(plan, node))
         given = read_node_config(node_config) if node_config else {}
         return own.with_node_config(given).with_data()
+
+    def profile(self, plan: Plan, packet_bytes: int, node_config: str = "") -> Profile:
+        """`node_config` is what a peer was given for its app, which finds its data by that."""
+        if plan.config.app:
+            mend = "Give it --node-config too: partition-id=N will do, if it needs nothing else."
+            return Profile("", bool(node_config), mend * (not node_config), packet_bytes)
+        unchosen = not (self.data or self.data_dir)
+        return Profile(plan.base_digest, bool(self.data), DATA_MEND * unchosen, packet_bytes)
+
+    def check_has_its_data(self, plan: Plan, folder: DeviceFolder) -> None:
+        """Refuse to go on with the built-in samples from a model that has learnt from its own."""
+        had_data = "data" in folder.summary().get("identity", {})
+        if had_data and "data" not in plan.identity and not self.data_dir:
+            raise ConfigError(
+                f"The run in {folder.path} has learnt from this device's own data, and now it was "
+                f"given none. {DATA_MEND}"
+            )
 
     def folder(self, run: str, node: str) -> RunFolder:
         """Return this device's folder for a run: the same one when it comes back to the run."""

@@ -15,6 +15,7 @@ from bridge_flower.overlay.direct.control import Control
 from bridge_flower.overlay.direct.link import Link, OwnEnd
 from bridge_flower.overlay.direct.links import Links
 from bridge_flower.overlay.direct.outbox import FETCH, Outbox
+from bridge_flower.overlay.direct.profile import Profile
 from bridge_flower.overlay.direct.transport import serve
 from bridge_flower.overlay.direct.wiring import Wiring, run_id
 from bridge_flower.overlay.identity import Credentials
@@ -46,6 +47,7 @@ class Connections:
         settings: Mapping[str, str],
         progress: Callable[[], Mapping[str, Any]],
         status: Callable[[], PeerStatus],
+        profile: Profile,
     ) -> None:
         if endpoint.credentials and endpoint.credentials.node != wiring.name:
             raise ConfigError(f"This is node {wiring.name}, but its certificate is another node's.")
@@ -56,15 +58,20 @@ class Connections:
         run, policy, changed = run_id(wiring.run), wiring.policy, self.changed
         self._callers = Callers(bool(self.credentials), lambda: self.signed().roster, changed)
         codec = CODECS[wiring.compression]
+        shared = codec, vector_bytes, end, settings, self.signed, changed, profile.base
+        self.links = links = Links(OwnEnd(run, wiring.name, policy, *shared))
         # In step, a neighbour is at most one exchange behind. Out of step, it wants the latest.
-        self.outbox = Outbox(run, 1 if policy.staleness else 2, codec, self._callers, changed)
-        self.control = Control(
-            run, self._callers, self.outbox, self.certs, settings, progress, status, changed
+        history = 1 if policy.staleness else 2
+        self.outbox = Outbox(
+            run, history, codec, self._callers, changed, profile.base, links.may_lead
         )
-        self.links = Links(
-            OwnEnd(
-                run, wiring.name, policy, codec, vector_bytes, end, settings, self.signed, changed
-            )
+
+        def about() -> dict[str, Any]:
+            facts = {"own_data": profile.own_data, "packet_bytes": profile.packet_bytes}
+            return facts | {"standing": links.standing}
+
+        self.control = Control(
+            run, self._callers, self.outbox, self.certs, settings, progress, status, changed, about
         )
         self._server: grpc.Server | None = None
 

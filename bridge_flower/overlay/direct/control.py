@@ -13,6 +13,7 @@ from bridge_flower.overlay import roster
 from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.direct.callers import Callers
 from bridge_flower.overlay.direct.outbox import WAITS_KEPT, Outbox
+from bridge_flower.overlay.direct.standing import Standing
 from bridge_flower.overlay.direct.transport import Method
 from bridge_flower.overlay.direct.wire import joined, pieces
 from bridge_flower.overlay.identity import WATCHER
@@ -44,6 +45,9 @@ class Greeting(BaseModel):
     waits: list[tuple[Round, Round, Annotated[float, Field(ge=0)]]] = Field(max_length=WAITS_KEPT)
     roster_digest: str = ""
     """Earlier releases give neither this nor the fields after it."""
+    standing: Standing | None = None
+    own_data: bool | None = None
+    packet_bytes: int = 0
 
     def may_lack(self, ours: roster.Roster) -> bool:
         """Say whether our roster could tell it anything."""
@@ -75,10 +79,12 @@ class Control:
         progress: Callable[[], Mapping[str, Any]],
         status: Callable[[], PeerStatus],
         changed: threading.Condition,
+        about: Callable[[], Mapping[str, Any]],
     ) -> None:
+        """`about` gives the fields of a greeting that describe the node itself."""
         self._run, self._callers, self._outbox, self._certs = run, callers, outbox, certs
         self._settings, self._progress, self._status = dict(settings), progress, status
-        self._changed = changed
+        self._changed, self._about = changed, about
         self._barred_until: dict[str, float] = {}
         self.stop_asked = False
 
@@ -97,6 +103,7 @@ class Control:
             time=time.time(),
             settings=self._settings,
             waits=self._outbox.waits_of(who),
+            **self._about(),
         )
         yield greeting.model_dump_json().encode()
 

@@ -15,6 +15,7 @@ from bridge_flower.overlay.direct.diagnosis import SILENT, UNREACHABLE, reason_f
 from bridge_flower.overlay.direct.greeter import Greeter
 from bridge_flower.overlay.direct.outbox import FETCH
 from bridge_flower.overlay.direct.speed import Speed
+from bridge_flower.overlay.direct.standing import Standing
 from bridge_flower.overlay.direct.transport import Route, call
 from bridge_flower.overlay.direct.wire import (
     OTHER_RUN,
@@ -42,7 +43,7 @@ _LEAST_SLOW = 0.25
 """Seconds on the wire below which a late packet is not blamed on the link."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnEnd:
     """What all the links of a host share."""
 
@@ -55,6 +56,8 @@ class OwnEnd:
     settings: Mapping[str, str]
     signed: Callable[[], SignedRoster]
     changed: threading.Condition
+    base: str
+    standing: Standing = Standing.WITH_FEW
 
 
 class Link:
@@ -104,7 +107,31 @@ class Link:
 
     @property
     def fresh(self) -> bool:
-        return self.held is not None and self.held.clock >= self._oldest
+        return self.held is not None and self.held.clock >= self._oldest and not self.raced_ahead
+
+    @property
+    def raced_ahead(self) -> bool:
+        """Whether it says that it is far ahead, in less company than we have."""
+        said, near = self.greeting, self._now.round + 1 + self._own.policy.staleness
+        if not said or said.standing is None or said.standing >= self._own.standing:
+            return False
+        return said.round > near and not self._oldest.round <= self._last.round <= near
+
+    def may_be_led_to(self, round: int) -> bool:
+        """Say whether it may have our packet of a round that it has not asked for."""
+        own, said = self._own, self.greeting
+        if own.standing == Standing.SCREENING or own.policy.lockstep or self.greeter.is_mute:
+            return True
+        return said is not None and (
+            said.standing is None
+            or said.standing <= own.standing
+            or round <= said.round + 1 + own.policy.staleness
+        )
+
+    @property
+    def owes_greeting(self) -> bool:
+        """Whether it has sent a packet, but not yet said anything of itself."""
+        return bool(self.held and not (self.greeting or self.greeter.is_mute or self.problem))
 
     @property
     def packets(self) -> dict[int, Packet]:
@@ -115,7 +142,7 @@ class Link:
     def models_since(self, round: int) -> dict[int, Packet]:
         """Return its packets if they begin a round, as models do, and are no older than `round`."""
         recent = self.held and self.held.clock.round >= round and not self.held.clock.exchange
-        return self._packets if recent else {}
+        return self._packets if recent and not self.raced_ahead else {}
 
     @property
     def counts(self) -> bool:
@@ -136,6 +163,8 @@ class Link:
             return self.problem
         if self.greeter.problem and self._greeted_at >= self._held_at:
             return self.greeter.problem
+        if self.greeting and self.raced_ahead:
+            return f"it ran on to round {self.greeting.round} while it was cut off"
         if slow := self._slower_than(self._own.policy.round_grace):
             return slow
         if self.problem != UNREACHABLE and (round := self.round_said_since(self._held_at)):
@@ -198,7 +227,8 @@ class Link:
 
     def _fetch(self, channel: grpc.Channel) -> None:
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        stream = call(channel, FETCH, iter(requests.get, b""), tls_name(self._own.name))
+        own = tls_name(self._own.name)
+        stream = call(channel, FETCH, iter(requests.get, b""), own, base=self._own.base)
         coder = Coder(self._own.codec)
         try:
             while wanted := self._next_wanted():
@@ -228,6 +258,8 @@ class Link:
         nodes = self.neighbour.senders
         packets = dict(zip(nodes, coder.packets(answer.payload, len(nodes)), strict=True))
         with self._changed:
+            if not self.greeting and (self.problem or not self.held):
+                self.greeter.wake()
             self.speed.answered(answer.clock, len(answer.payload))
             self.held, self._packets, self._idle_for, self.problem = answer, packets, 0, ""
             self._held_at = time.monotonic()

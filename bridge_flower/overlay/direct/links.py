@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bridge_flower.overlay.direct.link import Link, OwnEnd
+from bridge_flower.overlay.direct.standing import Standing
 from bridge_flower.overlay.direct.wiring import Neighbour
 from bridge_flower.overlay.identity import Credentials
 from bridge_flower.overlay.roster import REMOVED, Roster
@@ -47,6 +48,37 @@ class Links:
     def close(self) -> None:
         self.connect([], Roster(), None)
 
+    def restart(self, roster: Roster, credentials: Credentials | None) -> None:
+        """Drop every request and packet, but not what the neighbours have said of themselves."""
+        greetings = {link.neighbour.name: link.greeting for link in self}
+        neighbours = [link.neighbour for link in self]
+        self.close()
+        for link in self.connect(neighbours, roster, credentials):
+            with self._own.changed:
+                link.greeting = link.greeting or greetings[link.neighbour.name]
+
+    @property
+    def standing(self) -> Standing:
+        return self._own.standing
+
+    def take_standing(self, standing: Standing) -> None:
+        with self._own.changed:
+            self._own.standing = standing
+            self._own.changed.notify_all()
+
+    def judge_standing(self, has_screened_none: bool) -> None:
+        """Set the host's standing by who is heard now."""
+        if 2 * (1 + sum(link.counts for link in self)) > 1 + len(self):
+            standing = Standing.SCREENING if self.can_screen else Standing.WITH_MOST
+        else:
+            alone = has_screened_none and not self.can_screen
+            standing = Standing.ALONE if alone else Standing.WITH_FEW
+        if standing != self.standing:
+            self.take_standing(standing)
+
+    def may_lead(self, name: str, round: int) -> bool:
+        return any(link.may_be_led_to(round) for link in self if link.neighbour.name == name)
+
     @property
     def missing(self) -> list[Link]:
         return [link for link in self if not link.fresh]
@@ -78,7 +110,8 @@ class Links:
     @property
     def frontier(self) -> int:
         """The latest round that b + 1 neighbours have reached, so that one is honest."""
-        rounds = sorted((link.held.clock.round for link in self if link.held), reverse=True)
+        held = [link.held for link in self if link.held and not link.raced_ahead]
+        rounds = sorted((answer.clock.round for answer in held), reverse=True)
         return rounds[self._policy.faults] if len(rounds) > self._policy.faults else 0
 
     def round_said_since(self, moment: float) -> int:
@@ -88,6 +121,20 @@ class Links:
         if not rounds or len(rounds) < min(len(self), 2 * faults + 1):
             return 0
         return rounds[min(faults, (len(rounds) - 1) // 2)]
+
+    def leaders_since(self, moment: float) -> tuple[int, Standing] | None:
+        """Return the round and the standing of the neighbours that stand higher, if over b do.
+
+        At least b + 1 of them are in that round or an earlier one, so b cannot lower it.
+        """
+        faults = self._policy.faults
+        said = [link.greeting for link in self if link.round_said_since(moment) is not None]
+        higher = [(g.round, g.standing) for g in said if g and g.standing]
+        higher = [pair for pair in higher if pair[1] > self.standing]
+        if len(higher) <= faults:
+            return None
+        rounds, standings = (sorted(column) for column in zip(*higher, strict=True))
+        return rounds[max(faults, len(rounds) - 1 - faults)], standings[-1 - faults]
 
     @property
     def say_we_were_removed(self) -> bool:

@@ -3,15 +3,18 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import grpc
 
 from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import Packet
 from bridge_flower.overlay.direct.callers import Callers
+from bridge_flower.overlay.direct.profile import other_base
+from bridge_flower.overlay.direct.transport import base_of
 from bridge_flower.overlay.direct.wire import Coder, frames, read_request
 from bridge_flower.overlay.identity import tls_name
+from bridge_flower.overlay.notices import printable
 from bridge_flower.rules.npy import MalformedError
 from bridge_flower.runtime.compression import Codec
 
@@ -36,9 +39,12 @@ class Outbox:
         codec: Codec | None,
         callers: Callers,
         changed: threading.Condition,
+        base: str,
+        may_lead: Callable[[str, int], bool],
     ) -> None:
+        """`may_lead` says whether a neighbour may be sent a later round than it asked for."""
         self._run, self._history, self._callers, self._changed = run, history, callers, changed
-        self._codec = codec
+        self._codec, self._base, self._may_lead = codec, base, may_lead
         self._neighbours: dict[str, str] = {}
         self._packets: dict[Clock, Payloads] = {}
         self._served: dict[str, Clock] = {}
@@ -77,6 +83,8 @@ class Outbox:
     def fetch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         neighbours, coder = self._neighbours, Coder(self._codec)
         who = self._callers.admit(context, FETCH, neighbours)
+        if (base := base_of(context)) not in (None, self._base):
+            self._callers.refuse(context, f"a node with {other_base(printable(base), self._base)}")
         try:
             for request in requests:
                 asked_at = time.monotonic()
@@ -102,8 +110,8 @@ class Outbox:
             while who in self._neighbours and self._callers.stream_of(who, FETCH) is context:
                 name = self._neighbours[who]
                 ready = [clock for clock, payloads in self._packets.items() if name in payloads]
-                if ready and max(ready) >= wanted:
-                    clock = wanted if wanted in ready else max(ready)
+                clock = wanted if wanted in ready else max(ready, default=Clock(-1))
+                if clock == wanted or (clock > wanted and self._may_lead(name, clock.round)):
                     return clock, self._packets[clock][name]
                 self._changed.wait()
         return None

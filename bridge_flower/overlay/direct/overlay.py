@@ -12,7 +12,9 @@ from bridge_flower.common import ConfigError
 from bridge_flower.gpu import download
 from bridge_flower.overlay.direct.connections import Connections
 from bridge_flower.overlay.direct.connections import Endpoint as Endpoint
-from bridge_flower.overlay.direct.wiring import Wiring
+from bridge_flower.overlay.direct.profile import Profile, lacks_data, other_size, outvote
+from bridge_flower.overlay.direct.standing import Standing
+from bridge_flower.overlay.direct.wiring import Wiring, run_id
 from bridge_flower.overlay.notices import Notices, logger
 from bridge_flower.overlay.roster import Roster
 from bridge_flower.overlay.status import LinkStatus, PeerStatus
@@ -62,10 +64,19 @@ class DirectOverlay(Overlay):
         rounds: int,
         progress: Callable[[], Mapping[str, Any]] = dict,
         settings: Mapping[str, str] | None = None,
+        profile: Profile | None = None,
     ) -> None:
         self._name, self._policy, self._end = wiring.name, wiring.policy, Clock(rounds)
+        self._profile = profile = profile or Profile()
         self._connections = connections = Connections(
-            wiring, endpoint, vector_bytes, self._end, settings or {}, progress, self.status
+            wiring,
+            endpoint,
+            vector_bytes,
+            self._end,
+            settings or {},
+            progress,
+            self.status,
+            profile,
         )
         self.outbox, self._links = connections.outbox, connections.links
         self._changed, self._notices = connections.changed, Notices()
@@ -73,6 +84,8 @@ class DirectOverlay(Overlay):
         self._waited_in_vain, self._round_began = 0.0, -math.inf
         self._cut_off = True
         """Whether the host may have missed so many rounds that its model is of little use."""
+        self._fits = wiring.policy.lockstep
+        """Whether the neighbours have been heard out, and found to learn what this host does."""
 
     def __enter__(self) -> Self:
         self._connections.open()
@@ -90,6 +103,8 @@ class DirectOverlay(Overlay):
         if host.clock < self._end:
             self._offer(host)
             self._wait(host, self._policy.join_timeout, self._policy.round_timeout)
+            self._sleep(host, self._policy.round_grace, lambda: self._fits or self._all_greeted)
+            self._check_fit(self._all_greeted)
 
     def exchange(self, host: HostLike) -> Packets:
         policy, received = self._policy, dict[int, Packet]()
@@ -105,7 +120,9 @@ class DirectOverlay(Overlay):
             self._round_began = time.monotonic()
         self._pass_roster_on(host)
         with self._changed:
+            was_alone = self._links.standing == Standing.ALONE
             self._say_if_short()
+            self._links.judge_standing(not host.clock.round or was_alone)
             for link in self._links:
                 received |= link.packets
                 link.end_exchange()
@@ -167,6 +184,9 @@ class DirectOverlay(Overlay):
             for neighbour in neighbours
         }
         self.outbox.publish(clock, payloads)
+        self._ask_for(clock)
+
+    def _ask_for(self, clock: Clock) -> None:
         age = self._policy.staleness
         oldest = Clock(max(0, clock.round - age)) if age and clock < self._end else clock
         with self._changed:
@@ -183,24 +203,53 @@ class DirectOverlay(Overlay):
             return
         logger.info("Catching up from round %d to round %d.", round, target)
         outdated = self._cut_off and (not round or frontier > round + _CLOSING_ROUNDS)
-        if not (outdated and isinstance(host, Host)):
-            host.clock = Clock(target)
-            return
-        b = 0 if isinstance(host.algorithm, Dgd) else self._policy.faults
+        if outdated:
+            self._take_models(host, Clock(target), patience=0)
+        host.clock = Clock(target)
+
+    def _take_models(self, host: HostLike, clock: Clock, patience: float) -> bool:
+        """Restart the host at `clock` from its neighbours' models, if enough of them come.
+
+        It waits `patience` for as many as can be screened, and the grace period for b more.
+        """
+        if not isinstance(host, Host):
+            return False
+        links, b = self._links, 0 if isinstance(host.algorithm, Dgd) else self._policy.faults
 
         def models() -> dict[int, Packet]:
-            since = max(1, frontier - _CLOSING_ROUNDS)
+            since = max(1, links.frontier - _CLOSING_ROUNDS)
             return {n: w for link in links for n, w in link.models_since(since).items()}
 
-        def enough() -> bool:
+        def have(count: int) -> bool:
             found = sum(model is not None for model in models().values())
-            return found >= min(3 * b + 1, len(links.senders))
+            return found >= min(count, len(links.senders))
 
-        self._sleep(host, self._policy.round_grace, enough)
-        host.clock = Clock(target)
-        if host.adopt(models(), b):
+        self._sleep(host, patience, lambda: have(2 * b + 1))
+        self._sleep(host, self._policy.round_grace, lambda: have(3 * b + 1))
+        host.clock = clock
+        if adopted := host.adopt(models(), b):
             self._cut_off = False
             logger.info("Going on from the neighbours' screened models.")
+        return adopted
+
+    @property
+    def _all_greeted(self) -> bool:
+        return not any(link.owes_greeting for link in self._links)
+
+    def _check_fit(self, heard_out: bool) -> None:
+        """Refuse to start among neighbours that learn from other data, or another size of model."""
+        if self._fits:
+            return
+        own, b, run = self._profile, self._policy.faults, self._connections.wiring.run
+        said = [g for link in self._links if (g := link.greeting) and g.run == run_id(run).hex()]
+        said = [greeting for greeting in said if greeting.own_data is not None]
+        among = len(said) if heard_out else len(self._links)
+        if own.data_mend and outvote(have := [bool(g.own_data) for g in said], among, b):
+            raise ConfigError(lacks_data(sum(have), own.data_mend))
+        differ = [greeting.packet_bytes not in (0, own.packet_bytes) for greeting in said]
+        if own.packet_bytes and outvote(differ, among, b):
+            raise ConfigError(other_size(sum(differ)))
+        self._fits = heard_out and self._links.standing >= Standing.WITH_MOST
 
     def _wait(self, host: HostLike, timeout: float, grace: float) -> None:
         """Wait for all but b neighbours, until `timeout`, and then `grace` for the others."""
@@ -263,6 +312,7 @@ class DirectOverlay(Overlay):
             self._state = "training"
         elif not self._policy.lockstep:
             self._state, self._cut_off = "short", True
+            links.judge_standing(links.standing == Standing.ALONE)
             self._notices.warn(
                 f"Node {self._name} is short of neighbours: it needs {links.needed} to screen, "
                 f"and cannot hear {links.describe_unheard()}. "
@@ -271,15 +321,26 @@ class DirectOverlay(Overlay):
             )
 
     def _go_back_if_ahead(self, host: HostLike, since: float) -> None:
-        """Neighbours follow only b + 1 nodes, so one that is ahead alone must come to them."""
-        round, theirs = host.clock.round, self._links.round_said_since(since)
-        if 0 < theirs < round - 1 - self._policy.staleness:
-            logger.warning("Going back from round %d to the neighbours' round %d.", round, theirs)
-            host.clock = Clock(theirs)
-            connections = self._connections
-            self._links.close()  # their requests are for a round that may never come
-            connections.rewire(connections.wiring, connections.listen)
-            self._offer(host)
+        """Neighbours follow only b + 1 nodes that stand as high as they do. Others come to them."""
+        links, connections, round = self._links, self._connections, host.clock.round
+        near, leaders = round - 1 - self._policy.staleness, links.leaders_since(since)
+        # A newcomer is in round 0 too, and only a node with nothing to lose goes back there.
+        if leaders and leaders[0] < near and (leaders[0] or links.standing == Standing.ALONE):
+            theirs, standing = leaders
+        elif 0 < (theirs := links.round_said_since(since)) < near:
+            standing = links.standing
+        else:
+            return
+        logger.warning("Going back from round %d to the neighbours' round %d.", round, theirs)
+        drifted = self._cut_off and standing > links.standing and round > theirs + _CLOSING_ROUNDS
+        host.clock = Clock(theirs)
+        self.outbox.publish(host.clock, {})
+        links.take_standing(standing)
+        links.restart(connections.roster, connections.credentials)
+        if drifted and theirs:
+            self._ask_for(host.clock)
+            self._take_models(host, host.clock, self._policy.round_timeout)
+        self._offer(host)
 
     def _sleep(self, host: HostLike, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
@@ -293,8 +354,9 @@ class DirectOverlay(Overlay):
                     return
 
     def _look_around(self, host: HostLike) -> None:
-        """Act on a signal, a new roster or a new certificate."""
+        """Act on a signal, a greeting, a new roster or a new certificate."""
         raise_if_stopped()
+        self._check_fit(self._state != "joining" and self._all_greeted)
         connections = self._connections
         if not (certs := connections.certs):
             return

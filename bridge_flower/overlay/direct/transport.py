@@ -15,7 +15,7 @@ from bridge_flower.overlay.identity import Credentials
 SERVICE = "bridge.Peer"
 Method = Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
 
-_CALLER = "bridge-caller"
+_CALLER, _BASE = "bridge-caller", "bridge-base"
 _BOTH_ENDS = [
     # gRPC's own threads answer pings, so a peer that trains for an hour is still there.
     ("grpc.keepalive_time_ms", 10_000),
@@ -89,10 +89,18 @@ def call(
     requests: Iterator[bytes],
     own_name: str,
     timeout: float | None = None,
+    base: str | None = None,
 ) -> Any:
     """Open a stream. Under TLS the far end ignores `own_name`, and reads our certificate."""
     opener: Any = channel.stream_stream(f"/{SERVICE}/{method}")
-    return opener(requests, timeout, [(_CALLER, own_name)])
+    metadata = [(_CALLER, own_name), *([] if base is None else [(_BASE, base)])]
+    return opener(requests, timeout, metadata)
+
+
+def base_of(context: grpc.ServicerContext) -> str | None:
+    """Return the digest of the caller's frozen base. Earlier releases give none."""
+    said = dict(context.invocation_metadata()).get(_BASE)
+    return None if said is None else str(said)[:16]
 
 
 def caller(context: grpc.ServicerContext, secure: bool) -> list[str]:

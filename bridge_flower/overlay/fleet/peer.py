@@ -7,6 +7,7 @@ from typing import Self
 
 from bridge_flower.common import ConfigError
 from bridge_flower.overlay.device.continuation import first_form_folder, peer_folder
+from bridge_flower.overlay.device.folder import DeviceFolder
 from bridge_flower.overlay.device.recorder import DeviceRecorder, warmed_up_host
 from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
@@ -30,6 +31,7 @@ class Peer:
     endpoint: Endpoint
     plan: Plan
     folder: RunFolder
+    node_config: str = ""
 
     @classmethod
     def open(
@@ -44,13 +46,19 @@ class Peer:
         plan = _member_plan(federation, roster, settings, name, node_config)
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)
-        return cls(name, federation, settings, Endpoint(listen, credentials, certs), plan, folder)
+        settings.check_has_its_data(plan, DeviceFolder(folder.path))
+        endpoint = Endpoint(listen, credentials, certs)
+        return cls(name, federation, settings, endpoint, plan, folder, node_config)
 
     def run(self, watch: Watch = lambda row: None, stay: bool = False, metrics: str = "") -> Result:
         """Train to the end. `metrics` is where Prometheus may scrape it meanwhile."""
         logger.info("Node %s is starting on %s.", self.name, self.endpoint.listen)
-        host, recorder = warmed_up_host(self.plan), DeviceRecorder(self.plan, self.folder, watch)
-        overlay = PeerOverlay(self.federation, self.settings, self.endpoint, host, recorder, stay)
+        host = warmed_up_host(self.plan)
+        recorder = DeviceRecorder(self.plan, self.folder, watch, rejoins=True)
+        profile = self.settings.profile(self.plan, host.like().nbytes, self.node_config)
+        overlay = PeerOverlay(
+            self.federation, self.settings, self.endpoint, host, recorder, profile, stay
+        )
         with ExitStack() as stack:
             if metrics:
                 stack.enter_context(serving_metrics(metrics, overlay.status))

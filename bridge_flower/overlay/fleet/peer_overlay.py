@@ -10,6 +10,7 @@ from bridge_flower.overlay.device.recorder import DeviceRecorder
 from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.overlay import DirectOverlay
+from bridge_flower.overlay.direct.profile import Profile
 from bridge_flower.overlay.direct.wiring import Wiring
 from bridge_flower.overlay.federation_file import Federation
 from bridge_flower.overlay.notices import logger
@@ -32,6 +33,7 @@ class PeerOverlay(DirectOverlay):
         endpoint: Endpoint,
         host: Host,
         recorder: DeviceRecorder,
+        profile: Profile,
         stay: bool = False,
     ) -> None:
         """With `stay`, a finished peer serves its last model until it is stopped."""
@@ -48,7 +50,16 @@ class PeerOverlay(DirectOverlay):
             plan.config.rounds,
             lambda: recorder.progress,
             federation.settings,
+            profile,
         )
+
+    def join(self, host: HostLike) -> None:
+        """The last sound model of a peer that has diverged may be well on its way there."""
+        super().join(host)
+        if self._recorder.had_diverged:
+            logger.info("This node had diverged, so it starts from its neighbours' models.")
+            if not self._take_models(host, host.clock, patience=0):
+                logger.warning("Too few models came. It goes on from its last sound one.")
 
     def exchange(self, host: HostLike) -> Packets:
         self._note_opinions()
