@@ -50,6 +50,7 @@ class _StatusCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self._status()
+        kind = status.verdict and status.verdict.kind
         states = {state: state == status.state for state in _STATES}
         yield _labelled("state", "1 for the state that the peer is in.", "state", states)
         accuracy = {status.metric: status.accuracy}
@@ -60,6 +61,8 @@ class _StatusCollector(Collector):
             ("loss", "The latest loss.", status.loss),
             ("roster_version", "The version of the roster in force.", status.roster),
             ("storage_failing", "1 if results cannot be written.", bool(status.storage)),
+            ("model_lost", "1 if the model is at chance, or has collapsed.", kind == "lost"),
+            ("learning_stalled", "1 if the peer has stopped learning.", kind == "stalled"),
             ("time_seconds", "The peer's clock, in Unix time.", status.time),
             (
                 "certificate_expiry_timestamp_seconds",

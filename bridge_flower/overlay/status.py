@@ -28,6 +28,15 @@ class LinkStatus(BaseModel):
     suspect: bool = False
 
 
+class Verdict(BaseModel):
+    """What is wrong with a peer's own model."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["lost", "stalled"]
+    reason: Text
+
+
 class PeerStatus(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -46,4 +55,5 @@ class PeerStatus(BaseModel):
     certificate_expiry: Time | None = None
     storage: Text = ""
     """Why its results cannot be written, if so."""
+    verdict: Verdict | None = None
     neighbours: dict[Text, LinkStatus] = Field({}, max_length=2000)

@@ -12,6 +12,9 @@ from bridge_flower.overlay.certs_folder import expiry_warning
 MOST_SKEW = 30.0
 """Seconds."""
 _KINDS = [
+    "outnumbered",
+    "lost",
+    "stalled",
     "unreachable",
     "suspect",
     "short",
@@ -29,18 +32,15 @@ _KINDS = [
 class Problem:
     kind: str
     node: str | None
-    """None if it is the watcher's."""
+    """None if it is the watcher's, or no one node's."""
     text: str
-
-    @property
-    def serious(self) -> bool:
-        """The few who flag a node may all be lying, so that is only worth a note."""
-        return self.kind != "flagged"
+    serious: bool = True
+    """If not, it is only worth a note."""
 
 
 def problems_in(survey: Survey) -> list[Problem]:
     """Return them with the gravest kinds first."""
-    found = [*_of_watcher(survey), *_of_links(survey)]
+    found = [*_of_watcher(survey), *_of_links(survey), *_of_suspects(survey)]
     for peer in survey.peers:
         found += [Problem(kind, peer.name, text) for kind, text in _of_peer(peer, survey)]
     return sorted(found, key=lambda problem: _KINDS.index(problem.kind))
@@ -48,15 +48,13 @@ def problems_in(survey: Survey) -> list[Problem]:
 
 def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
     node = f"Node {shown(peer.name)}"
-    votes = f"{len(peer.flagged_by)} of {peer.judges} judges"
-    if peer.suspect:
-        yield "suspect", f"{node} is a suspect: {votes} flag it ({listed(peer.flagged_by)})."
-    elif peer.flagged_by:
-        who = listed(peer.flagged_by)
-        yield "flagged", f"{node} is flagged by only {votes} ({who}), which proves nothing."
     if peer.state == UNREACHABLE:
         yield UNREACHABLE, f"{node} at {peer.address} gives no status: {peer.reason}."
         return
+    if peer.lost:
+        yield "lost", f"{node} has lost its model: {peer.lost}."
+    if peer.stalled:
+        yield "stalled", f"{node} has stopped learning: {peer.stalled}."
     hears = f"It hears {peer.heard} of {peer.neighbours}"
     if peer.state == "short":
         yield "short", f"{node} has too few neighbours to screen. {hears}."
@@ -77,6 +75,30 @@ def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
         yield "roster", f"{node} claims roster {roster}, but no peer gave a signed copy of it."
     elif peer.roster_differs:
         yield "roster", f"{node} lacks a second roster that was signed beside its own. {mend}."
+
+
+def _of_suspects(survey: Survey) -> Iterator[Problem]:
+    """Up to b suspects are what a run is built for, so they are a note unless it asks for them."""
+    for peer in survey.peers:
+        node, who = f"Node {shown(peer.name)}", listed(peer.flagged_by)
+        votes = f"{len(peer.flagged_by)} of {peer.judges} judges"
+        if peer.suspect:
+            text = f"{node} is a suspect: {votes} flag it ({who})."
+            yield Problem("suspect", peer.name, text, serious=survey.detects)
+        elif peer.flagged_by and survey.detects:  # the few who flag it may all be lying
+            text = f"{node} is flagged by only {votes} ({who}), which proves nothing."
+            yield Problem("flagged", peer.name, text, serious=False)
+    suspects, heard = {peer.name for peer in survey.peers if peer.suspect}, defaultdict(list)
+    for link in survey.links:
+        if link.sender in suspects and link.receiver not in suspects:
+            heard[link.receiver].append(link.sender)
+    if exposed := [name for name, senders in heard.items() if len(senders) > survey.b]:
+        attackers = sorted({sender for name in exposed for sender in heard[name]})
+        text = (
+            f"There are more attackers than b={survey.b}: the suspects {listed(attackers)} are too "
+            f"many for {listed(exposed)} to screen out. Remove them, or raise b."
+        )
+        yield Problem("outnumbered", None, text)
 
 
 def _of_watcher(survey: Survey) -> Iterator[Problem]:

@@ -53,6 +53,9 @@ class Peer:
     """The seconds by which its clock is at least ahead of ours, or behind if negative."""
     certificate_expiry: float | None = None
     storage: str = ""
+    lost: str = ""
+    """Why it takes its model for lost, if it does."""
+    stalled: str = ""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Survey:
     watcher_certificate_expiry: float | None
     peers: list[Peer]
     links: list[Link]
+    detects: bool = False
+    """Whether the run asks for a detector. Without one, peers still score their neighbours."""
 
     @classmethod
     def take(cls, fleet: Fleet) -> Self:
@@ -92,6 +97,7 @@ class Survey:
             watcher_certificate_expiry=certs.credentials.expiry.timestamp() if certs else None,
             peers=peers,
             links=links,
+            detects=fleet.federation.plan.config.detect != "off",
         )
 
     @property
@@ -122,6 +128,7 @@ def _peer(
     known = name, address, len(incoming), judges, flagged_by, len(flagged_by) > max(b, 1)
     if isinstance(said, str):
         return Peer(*known, reason=printable(said, 400))
+    verdict: dict[str, str] = {said.verdict.kind: said.verdict.reason} if said.verdict else {}
     heard = [link for link in incoming if link.heard]
     speeds = [link.bytes_per_second for link in heard if link.bytes_per_second is not None]
     return Peer(
@@ -139,4 +146,6 @@ def _peer(
         clock_offset=said.time - min(max(said.time, asked[0]), asked[1]),
         certificate_expiry=said.certificate_expiry,
         storage=said.storage,
+        lost=verdict.get("lost", ""),
+        stalled=verdict.get("stalled", ""),
     )

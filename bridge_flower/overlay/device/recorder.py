@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bridge_flower.algorithms.detector import Detector
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import StorageError, Vector
 from bridge_flower.gpu import download
@@ -36,9 +37,15 @@ MODEL_SECONDS = 60.0
 """While a device runs, it writes its model at most so often."""
 
 
-def warmed_up_host(plan: Plan) -> Host:
-    """Return a device's host after a trial step, so that compiling cannot delay its first round."""
+def warmed_up_host(plan: Plan, detector: Detector | None = None) -> Host:
+    """Return a device's host after a trial step, so that compiling cannot delay its first round.
+
+    The trial also runs `detector`, if the plan has none of its own.
+    """
     [node], trial = plan.nodes, plan.host(plan.nodes)
+    if detector and not trial.detector:
+        trial.detector = detector
+        trial.states[node] |= detector.start(len(trial.neighbourhoods[node].senders))
     packet = trial.like().copy()
     packet.flags.writeable = False  # as from the wire, for which the kernels are compiled apart
     trial.step(dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), packet))
@@ -304,5 +311,7 @@ def _return_free_memory() -> None:
 
 
 def _figures(row: Row) -> dict[str, float]:
-    """JSON has no NaN or infinity."""
+    """JSON has no NaN or infinity. A device whose test samples give no score reports none."""
+    if math.isnan(row.accuracy):
+        return {}
     return ({"loss": row.loss} if math.isfinite(row.loss) else {}) | {"accuracy": row.accuracy}

@@ -13,6 +13,7 @@ from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.overlay.direct.connections import Endpoint
 from bridge_flower.overlay.direct.overlay import RemovedError
 from bridge_flower.overlay.federation_file import Federation, read_federation
+from bridge_flower.overlay.fleet.observer import detector_for
 from bridge_flower.overlay.fleet.peer_overlay import EDITED, PeerOverlay
 from bridge_flower.overlay.notices import logger
 from bridge_flower.overlay.prometheus import serving_metrics
@@ -53,7 +54,7 @@ class Peer:
     def run(self, watch: Watch = lambda row: None, stay: bool = False, metrics: str = "") -> Result:
         """Train to the end. `metrics` is where Prometheus may scrape it meanwhile."""
         logger.info("Node %s is starting on %s.", self.name, self.endpoint.listen)
-        host = warmed_up_host(self.plan)
+        host = warmed_up_host(self.plan, detector_for(self.plan))
         recorder = DeviceRecorder(self.plan, self.folder, watch, rejoins=True)
         profile = self.settings.profile(self.plan, host.like().nbytes, self.node_config)
         overlay = PeerOverlay(

@@ -1,6 +1,7 @@
 """A peer's overlay: the direct one, with the neighbours that the newest roster gives it."""
 
 import math
+import time
 from collections.abc import Mapping
 
 from bridge_flower.algorithms.detector import opinions
@@ -13,9 +14,11 @@ from bridge_flower.overlay.direct.overlay import DirectOverlay
 from bridge_flower.overlay.direct.profile import Profile
 from bridge_flower.overlay.direct.wiring import Wiring
 from bridge_flower.overlay.federation_file import Federation
+from bridge_flower.overlay.fleet.health import Health
+from bridge_flower.overlay.fleet.observer import Observer
 from bridge_flower.overlay.notices import logger
 from bridge_flower.overlay.roster import Roster
-from bridge_flower.overlay.status import PeerStatus
+from bridge_flower.overlay.status import PeerStatus, Verdict
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import HostLike, Packets
 
@@ -23,6 +26,7 @@ EDITED = (
     "The nodes or edges in the federation file are not those from which roster {} has grown. "
     "Only its revocations apply, and not the nodes and edges that it added."
 )
+_LONGEST_WAIT_FOR_A_WATCHER = 30.0
 
 
 class PeerOverlay(DirectOverlay):
@@ -40,7 +44,13 @@ class PeerOverlay(DirectOverlay):
         self._federation, self._settings, self._stay = federation, settings, stay
         self._host, self._recorder = host, recorder
         self._opinions: Mapping[str, Mapping[str, object]] = {}
+        self._next_look = self._last_look = -math.inf
+        """When a watcher last asked for the status, and by when it will have asked again."""
+        self._stepping_since: float | None = None
+        self._longest_step = 0.0
         plan = recorder.plan
+        self._health = Health(plan)
+        self._observer = None if plan.detector else Observer(plan, host)
         roster = endpoint.certs.roster if endpoint.certs else Roster()
         _, wiring = federation.wiring(str(plan.topology.names[plan.nodes[0]]), roster)
         super().__init__(
@@ -62,12 +72,21 @@ class PeerOverlay(DirectOverlay):
                 logger.warning("Too few models came. It goes on from its last sound one.")
 
     def exchange(self, host: HostLike) -> Packets:
-        self._note_opinions()
-        return super().exchange(host)
+        if self._stepping_since is not None:
+            self._longest_step = max(self._longest_step, time.monotonic() - self._stepping_since)
+        self._stepping_since = time.monotonic()
+        self._gather_evidence()
+        received = super().exchange(host)
+        self._stepping_since = time.monotonic()
+        return received
 
     def leave(self, host: HostLike) -> None:
-        self._note_opinions()
+        self._gather_evidence()
         super().leave(host)
+        # A watcher that has not seen it finish would take it for down.
+        wait = self._next_look - time.monotonic()
+        if self._state == "finished" and wait <= _LONGEST_WAIT_FOR_A_WATCHER:
+            self._sleep(host, wait, lambda: False)
         if self._stay and self._state == "finished":
             logger.info("Finished. Staying online for latecomers, until it is stopped.")
             while not self.stop_asked:
@@ -75,24 +94,41 @@ class PeerOverlay(DirectOverlay):
                 self._recorder.retry_writes()
 
     def status(self) -> PeerStatus:
+        now = time.monotonic()
+        self._next_look, self._last_look = now + 2 * (now - self._last_look) + 1, now
         plan, progress = self._recorder.plan, self._recorder.progress
         status = super().status().model_dump()
         status |= {key: progress[key] for key in ("accuracy", "loss", "storage") if key in progress}
         status |= {"metric": plan.metric} | ({"rounds": None} if plan.config.unlimited else {})
+        status["verdict"] = self._health.verdict or self._hanging(now)
         for name, link in status["neighbours"].items():
             link |= self._opinions.get(name, {})
         return PeerStatus.model_validate(status)
 
-    def _note_opinions(self) -> None:
+    def _hanging(self, now: float) -> Verdict | None:
+        """A peer that hangs in its own step still answers. If all do, none is late for another."""
+        policy, since = self._policy, self._stepping_since
+        usual = 3 * policy.round_timeout + policy.round_grace + policy.round_interval
+        if self._state != "training" or since is None:
+            return None
+        if (seconds := now - since) <= max(usual, 10 * self._longest_step):
+            return None
+        return Verdict(kind="stalled", reason=f"it has finished no round for {seconds:.0f} s")
+
+    def _gather_evidence(self) -> None:
         """Another thread answers the watcher, and must not read a state that is half changed."""
-        if (plan := self._recorder.plan).detector:
-            [(node, state)] = self._host.states.items()
-            judged = zip(neighbours_in(plan.topology, node), opinions(state).tolist(), strict=True)
-            self._opinions = {
-                name: {"score": score, "suspect": bool(flagged)}
-                for name, (score, flagged) in judged
-                if math.isfinite(score)
-            }
+        plan, [(node, state)] = self._recorder.plan, self._host.states.items()
+        scores = self._observer.opinions() if self._observer else opinions(state)
+        judged = zip(neighbours_in(plan.topology, node), scores.tolist(), strict=True)
+        self._opinions = {
+            name: {"score": score, "suspect": bool(flagged)}
+            for name, (score, flagged) in judged
+            if math.isfinite(score)
+        }
+        self._health.look(self._host, self._recorder.rows)
+        if verdict := self._health.verdict:
+            what = "model is lost" if verdict.kind == "lost" else "learning has stalled"
+            self._notices.warn(f"Warning: this node's {what}: {verdict.reason}.", verdict.kind)
 
     def _wiring_under(self, roster: Roster, host: HostLike) -> tuple[Wiring, str]:
         federation, before = self._federation, self._connections.wiring
@@ -105,6 +141,10 @@ class PeerOverlay(DirectOverlay):
             raise ConnectionError(f"Roster {roster.version} renumbers this node. Start it again.")
         if (topology.names, topology.digest()) != (plan.topology.names, plan.topology.digest()):
             self._recorder.replan(self._host, plan.with_members(topology))
+            if self._observer and neighbours_in(topology, node) != neighbours_in(
+                plan.topology, node
+            ):
+                self._observer = Observer(plan, self._host)
         was, now = ({each.name for each in w.neighbours} for w in (before, wiring))
         changes = [f"gains {name}" for name in now - was] + [f"loses {name}" for name in was - now]
         logger.info(
