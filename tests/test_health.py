@@ -24,7 +24,7 @@ DEFAULT = {"detect": None, "eval_every": None, "round_interval": None, "algorith
 
 def objections():
     said = json.loads(CliRunner().invoke(app, ["status", "f.toml", "--json"]).stdout)
-    return {(p["kind"], p["node"]) for p in said["problems"] if p.get("serious", True)}
+    return {(p["kind"], p["node"]) for p in said["problems"] if p["kind"] != "flagged"}
 
 
 def finish(peers, names, **options):
@@ -47,14 +47,13 @@ def test_more_attackers_than_b_and_models_at_chance_are_named(federation):
     assert "more attackers than b=1: the suspects d, e" in cli("status", "f.toml", code=4)
 
 
-def test_evidence_changes_no_model_and_an_attacker_within_b_is_only_a_note(federation):
+def test_evidence_changes_no_model_and_one_attacker_is_no_more_than_a_suspect(federation):
     keys = {"rounds": 40, "byzantine": "[4]", "attack": "sign-flip", "algorithm": "robust"}
     peers = federation(
         "abcde", **DEFAULT | keys | {"byzantine": "e"}, round_grace=30, round_timeout=60
     )
     finish(peers, "abcde")
-    assert objections() <= {("lost", "e")}
-    assert "Node e is a suspect" in CliRunner().invoke(app, ["status", "f.toml"]).stdout
+    assert objections() - {("lost", "e")} == {("suspect", "e")}
     [found] = load_file(next(Path("runs").glob("*-node-a/models.safetensors"))).values()
     expected = simulate(**keys, nodes=5, b=1, topology="complete", out="here").models[0]
     np.testing.assert_array_equal(found, expected)

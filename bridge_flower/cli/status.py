@@ -80,7 +80,9 @@ def _print(survey: "Survey", problems: list["Problem"]) -> None:
     for row in peers.rows:
         table.add_row(*map(Text, row))
     Console(file=sys.stdout, width=1000).print(table)  # so wide that no cell is cut or wrapped
-    lines = [problem.text for problem in problems[:_MOST_PROBLEMS]] or ["All is well."]
+    lines = [problem.text for problem in problems[:_MOST_PROBLEMS]]
     if (more := len(problems) - _MOST_PROBLEMS) > 0:
         lines.append(f"And {more:,} more, which --json lists.")
+    if not any(problem.serious for problem in problems):
+        lines.append("All is well.")
     print("", *lines, sep="\n")

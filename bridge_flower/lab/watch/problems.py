@@ -34,8 +34,11 @@ class Problem:
     node: str | None
     """None if it is the watcher's, or no one node's."""
     text: str
-    serious: bool = True
-    """If not, it is only worth a note."""
+
+    @property
+    def serious(self) -> bool:
+        """The few who flag a node may all be lying, so that is only worth a note."""
+        return self.kind != "flagged"
 
 
 def problems_in(survey: Survey) -> list[Problem]:
@@ -48,6 +51,12 @@ def problems_in(survey: Survey) -> list[Problem]:
 
 def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
     node = f"Node {shown(peer.name)}"
+    votes = f"{len(peer.flagged_by)} of {peer.judges} judges"
+    if peer.suspect:
+        yield "suspect", f"{node} is a suspect: {votes} flag it ({listed(peer.flagged_by)})."
+    elif peer.flagged_by:
+        who = listed(peer.flagged_by)
+        yield "flagged", f"{node} is flagged by only {votes} ({who}), which proves nothing."
     if peer.state == UNREACHABLE:
         yield UNREACHABLE, f"{node} at {peer.address} gives no status: {peer.reason}."
         return
@@ -78,16 +87,6 @@ def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
 
 
 def _of_suspects(survey: Survey) -> Iterator[Problem]:
-    """Up to b suspects are what a run is built for, so they are a note unless it asks for them."""
-    for peer in survey.peers:
-        node, who = f"Node {shown(peer.name)}", listed(peer.flagged_by)
-        votes = f"{len(peer.flagged_by)} of {peer.judges} judges"
-        if peer.suspect:
-            text = f"{node} is a suspect: {votes} flag it ({who})."
-            yield Problem("suspect", peer.name, text, serious=survey.detects)
-        elif peer.flagged_by and survey.detects:  # the few who flag it may all be lying
-            text = f"{node} is flagged by only {votes} ({who}), which proves nothing."
-            yield Problem("flagged", peer.name, text, serious=False)
     suspects, heard = {peer.name for peer in survey.peers if peer.suspect}, defaultdict(list)
     for link in survey.links:
         if link.sender in suspects and link.receiver not in suspects:

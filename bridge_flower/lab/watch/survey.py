@@ -68,8 +68,6 @@ class Survey:
     watcher_certificate_expiry: float | None
     peers: list[Peer]
     links: list[Link]
-    detects: bool = False
-    """Whether the run asks for a detector. Without one, peers still score their neighbours."""
 
     @classmethod
     def take(cls, fleet: Fleet) -> Self:
@@ -97,7 +95,6 @@ class Survey:
             watcher_certificate_expiry=certs.credentials.expiry.timestamp() if certs else None,
             peers=peers,
             links=links,
-            detects=fleet.federation.plan.config.detect != "off",
         )
 
     @property

@@ -57,7 +57,9 @@ class Health:
         is_fixed = round == config.rounds or (round >= 16 and round.bit_count() == 1)
         if not (is_fixed or (is_free and began > self._due)):
             return
-        first, now = (_Score(row.round, row.loss, row.accuracy) for row in (rows[0], rows[-1]))
+        first, now = (
+            _Score(row.round, float(row.loss), float(row.accuracy)) for row in (rows[0], rows[-1])
+        )
         if not is_recorded:
             [state] = host.states.values()
             [loss], [accuracy], _ = self._plan.evaluate_own(state, round)
