@@ -39,6 +39,7 @@ from bridge_flower.topology.graph import Topology
 RELEASED = Path(__file__).parent / "released" / "0cf33df"
 KEYS = {"run": "f", "topology": "complete", "b": 1, "classes": 3, "model": "softmax", "rounds": 20}
 KEYS |= {"momentum": 0.5, "eval-every": 2, "checkpoint-every": 5, "learning-rate": 0.05}
+KEYS |= {"algorithm": "bridge-t"}
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ from bridge_flower.runtime.results.folder import RunFolder
 pytestmark = pytest.mark.usefixtures("server")
 
 KEYS = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 8, "eval-every": 4}
+KEYS |= {"algorithm": "bridge-t"}
 DIRECT = {"overlay": "direct", "certs": "certs/watcher"}
 
 

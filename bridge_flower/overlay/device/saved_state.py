@@ -91,7 +91,8 @@ def _from_model(folder: DeviceFolder, round: int, host: Host, plan: Plan) -> Sna
     _check_size(folder, w, host)
     tally = Counter({name: folder.summary().get(name, 0) for name in TALLIES})
     [(node, unused)] = host.snapshot().states.items()  # it has what the task itself keeps
-    return Snapshot({node: unused | started_from(host, w)}, Clock(round), tally)
+    state = unused | started_from(host, w) | plan.task_state_in(folder.path)
+    return Snapshot({node: state}, Clock(round), tally)
 
 
 def _fits(checkpoint: Checkpoint, host: Host) -> bool:
