@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
@@ -128,6 +129,8 @@ def test_a_majority_that_was_switched_off_follows_those_who_trained_on(network):
         net.start(host.node, host)
     wait_for(lambda: all(host.heard for host in kept_on), 60)
     for host in back:
+        wiring = net.wirings[host.node]
+        net.wirings[host.node] = replace(wiring, policy=replace(wiring.policy, round_timeout=60))
         net.start(host.node, host)
     wait_for(lambda: all(hears_in_step(host, [0, 1]) for host in back), 90)
     assert min(host.clock.round for host in kept_on + back) >= FAR

@@ -34,6 +34,8 @@ from bridge_flower.runtime.compression import Codec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64
+_NEAR = 10
+"""A neighbour within so many rounds is late, and not cut off."""
 _TIME_TO_START = 10.0
 """Seconds after which a neighbour that has never been reached is named in the log."""
 _NO_ANSWER, _LATE = "it has not answered", "it is late, and still in round"
@@ -108,6 +110,13 @@ class Link:
     @property
     def fresh(self) -> bool:
         return self.held is not None and self.held.clock >= self._oldest and not self.raced_ahead
+
+    @property
+    def keeps_up(self) -> bool:
+        """Whether it is in touch, though it may have missed this exchange."""
+        round, said = self._now.round, self.greeting
+        is_near = said and self.held and not self.problem and said.round <= round + _NEAR
+        return self.counts or bool(is_near and round - _NEAR <= self._last.round < round)
 
     @property
     def raced_ahead(self) -> bool:

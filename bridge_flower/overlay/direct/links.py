@@ -68,7 +68,7 @@ class Links:
 
     def judge_standing(self, has_screened_none: bool) -> None:
         """Set the host's standing by who is heard now."""
-        if 2 * (1 + sum(link.counts for link in self)) > 1 + len(self):
+        if 2 * (1 + sum(link.keeps_up for link in self)) > 1 + len(self):
             standing = Standing.SCREENING if self.can_screen else Standing.WITH_MOST
         else:
             alone = has_screened_none and not self.can_screen
