@@ -106,17 +106,30 @@ def read_federation(path: Path, folder_of: Callable[[str], Path] | None = None) 
     keys = {spelled(key): value for key, value in read_keys(path).items()}
     if folder_of and "format" not in keys:
         # A peer's folders are found by the run's name, whatever its digest.
-        keys = _as_begun(keys, folder_of(f"{keys.get('run') or 'run'!s:.60}-"))
+        keys = _as_begun(path, keys, folder_of(f"{keys.get('run') or 'run'!s:.60}-"))
     return _federation(path, keys)
 
 
-def _as_begun(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+def former_federation(path: Path) -> Federation | None:
+    """Return what the file means to peers that began under the former defaults, if that differs."""
+    keys = {spelled(key): value for key, value in read_keys(path).items()}
+    former = {} if "format" in keys else _former_defaults(keys)
+    return _federation(path, keys | former) if former else None
+
+
+def _former_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    return {key: FORMER_DEFAULTS[key] for key in left_to_defaults(keys | {"byzantine": 0})}
+
+
+def _as_begun(path: Path, keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     if (meant := all_renamed(keys)) != keys and begun_in_first_form(folder):
         announce(f"An earlier release began the run in {folder}")
         keys = meant
-    stored = (stored := stored_keys(folder)) and FORMER_DEFAULTS | stored
-    left = left_to_defaults(keys | {"byzantine": 0})
-    kept = {key: stored[key] for key in left if stored.get(key) == FORMER_DEFAULTS[key]}
+    kept = _former_defaults(keys)
+    if "algorithm" in (stored := stored_keys(folder)):
+        kept = {key: value for key, value in kept.items() if stored.get(key, value) == value}
+    elif kept and not (folder.exists() and _federation(path, keys | kept).run in folder.name):
+        kept = {}  # where its config is lost, a folder's name still has the digest
     announce_defaults(f"The run in {folder} has begun", tuple(kept))
     return keys | kept
 

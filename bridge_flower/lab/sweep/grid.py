@@ -146,7 +146,7 @@ def _renamed(axes: Axes) -> Axes:
 
 
 def _is_earlier(run: Path) -> bool:
-    return stored_keys(run).get("format", FORMAT) != FORMAT
+    return stored_keys(run).get("format") in range(1, FORMAT)
 
 
 def _with_former_defaults(cases: list[Axes], reason: str) -> list[Axes]:

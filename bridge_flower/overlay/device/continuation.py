@@ -12,7 +12,7 @@ from bridge_flower.runtime.config.formats import begun_in_first_form
 from bridge_flower.runtime.planning.identity import LEFT_OUT
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import DamagedError, differing_keys, find_checkpoint
-from bridge_flower.runtime.results.folder import CONFIG, METRICS, RunFolder
+from bridge_flower.runtime.results.folder import METRICS, RunFolder
 
 MEMBERSHIP_KEYS = frozenset(
     {"nodes", "topology", "directed", "edge-probability", "degree", "rewire-probability", "radius"}
@@ -84,7 +84,7 @@ def peer_folder(settings: DeviceSettings, run: str, node: str, plan: Plan) -> Ru
 
 def first_form_folder(settings: DeviceSettings, run: str, node: str) -> Path:
     """Return a folder by which `read_federation` can tell what the run's file meant so far."""
-    paths = [path for _, path in _folders(settings, run, node) if (path / CONFIG).is_file()]
+    paths = [path for _, path in _folders(settings, run, node)]
     return next(filter(begun_in_first_form, paths), (paths or [settings.path_of(run, node)])[0])
 
 

@@ -91,8 +91,11 @@ def begun_in_first_form(folder: Path) -> bool:
 
 
 def stored_keys(folder: Path) -> dict[str, Any]:
-    """Return the keys of the run in a folder as they were written, or none."""
-    return read_toml(path) if (path := folder / "config.toml").is_file() else {}
+    """Return the keys of the run in a folder as they were written, or none if they are lost."""
+    try:
+        return read_toml(folder / "config.toml")
+    except ConfigError:
+        return {}
 
 
 @cache  # a file may be read several times
