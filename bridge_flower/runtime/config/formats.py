@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.common import read_toml
+from bridge_flower.common import ConfigError, read_toml
 from bridge_flower.runtime.config import values
 
 FORMAT = 3
