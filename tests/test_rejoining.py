@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -200,6 +201,21 @@ def test_one_liar_cannot_keep_a_newcomer_out_by_its_claims(federation):
         peers.runs["d"].result(30)
     peers.await_round(3)
     assert [name for name, run in peers.runs.items() if run.done()] == ["d"]
+
+
+def test_a_peer_whose_copy_of_the_dataset_reads_otherwise_refuses_to_start(federation):
+    def write(shift):
+        rows = (f"{row % 7 + shift},{row % 5},{'ab'[row % 2]}\n" for row in range(80))
+        Path("table.csv").write_text("x,z,label\n" + "".join(rows))
+
+    write(shift=0)
+    peers = federation("abcde", dataset="table.csv", label="label")
+    peers.start("abcd")
+    write(shift=100)
+    peers.start("e")
+    with pytest.raises(ConfigError, match="read other columns, classes or means"):
+        peers.runs["e"].result(60)
+    peers.await_round(2)
 
 
 def test_peers_whose_frozen_bases_differ_refuse_each_other(federation, monkeypatch, caplog):

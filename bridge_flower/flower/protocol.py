@@ -148,6 +148,8 @@ class DeviceReport(Payload):
     """On the relay, the digest of its frozen base."""
     own_data: bool | None = None
     """On the relay, whether it has its own data, unless it was told to do without."""
+    encoding: str = ""
+    """On the relay, a digest of how it has read the run's dataset."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def _dated(roster: Roster) -> Roster:
         "removed": {node: issued[node] for node in gone} | roster.removed,
         "watcher_issued": roster.watcher_issued or roster.version * bool(roster.watcher),
     }
-    return Roster(**dict(roster) | times)
+    return Roster.model_validate(dict(roster) | times)
 
 
 def _latest(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:

@@ -10,7 +10,7 @@ from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DeviceReport, RunDevice
 from bridge_flower.overlay.device.folder import DeviceFolder
 from bridge_flower.overlay.device.recorder import DeviceRecorder, warmed_up_host
-from bridge_flower.overlay.device.settings import DeviceSettings
+from bridge_flower.overlay.device.settings import DeviceSettings, encoding_of
 from bridge_flower.overlay.relay import RelayOverlay
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.plan import Plan
@@ -57,8 +57,11 @@ def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) 
     received = unpack_all(request.packets) if request.clock else None
     run_rounds(host, RelayOverlay(received, request.clock), recorder)
     parameters = len(host.states[request.node]["w"])
-    own_data = None if settings.data_dir else bool(settings.data)
-    packet = host.send().get(request.node)
     return DeviceReport(
-        host.clock.round, parameters, packet, base=plan.base_digest, own_data=own_data
+        host.clock.round,
+        parameters,
+        host.send().get(request.node),
+        base=plan.base_digest,
+        own_data=None if settings.data_dir else bool(settings.data),
+        encoding=encoding_of(plan),
     )

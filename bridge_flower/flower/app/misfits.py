@@ -8,7 +8,13 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.grid import logger, printable
 from bridge_flower.flower.protocol import DeviceReport
 from bridge_flower.overlay.device.settings import DATA_MEND
-from bridge_flower.overlay.direct.profile import lacks_data, other_base, other_size, outvote
+from bridge_flower.overlay.direct.profile import (
+    lacks_data,
+    other_base,
+    other_encoding,
+    other_size,
+    outvote,
+)
 
 
 class Misfits:
@@ -42,12 +48,16 @@ class Misfits:
         claims = self._claims
         [(size, alike)] = Counter(claim.parameters for claim in claims.values()).most_common(1)
         bases = Counter(claim.base for claim in claims.values() if claim.base is not None)
+        encodings = Counter(claim.encoding for claim in claims.values())
+        [(encoding, same)] = encodings.most_common(1)
         have = [bool(claim.own_data) for claim in claims.values()]
         for node, claim in claims.items():
             if claim.own_data is False and outvote(have, len(claims), self._faults):
                 yield node, lacks_data(sum(have), DATA_MEND)
             elif claim.parameters != size:
                 yield node, other_size(alike)
+            elif encoding and claim.encoding not in ("", encoding):
+                yield node, other_encoding(same)
             elif claim.base is not None and claim.base != (base := bases.most_common(1)[0][0]):
                 theirs, usual = (printable(digest)[:16] for digest in (claim.base, base))
                 yield node, f"It has {other_base(theirs, usual)}."

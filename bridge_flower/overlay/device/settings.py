@@ -1,5 +1,6 @@
 """What a device decides for itself: where it listens, who it is, and where its files are."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -88,11 +89,6 @@ class DeviceSettings:
         if own.task.data.test is own.task.data.train:
             lacks = "is too small to split" if plan.config.data_schema else "has no x_test"
             own.warnings.append(f"{self.data} {lacks}, so accuracy is on the training samples.")
-        if not (self.data or plan.config.data_schema or plan.config.dataset in DATASETS):
-            own.warnings.append(
-                f"Every device must hold the same {plan.config.dataset}. If each has its own "
-                "rows, give them as its data, and give the run a data-schema."
-            )
         is_founder = node < len(plan.topology)
         if run and is_founder and plan.config.learning_rate == AUTO and not self.data:
             return _at_stored_rate(own, self.path_of(run, str(plan.topology.names[node])))
@@ -119,8 +115,8 @@ class DeviceSettings:
         if plan.config.app:
             mend = "Give it --node-config too: partition-id=N will do, if it needs nothing else."
             return Profile("", bool(node_config), mend * (not node_config), packet_bytes)
-        unchosen = not (self.data or self.data_dir)
-        return Profile(plan.base_digest, bool(self.data), DATA_MEND * unchosen, packet_bytes)
+        mend = DATA_MEND * (not (self.data or self.data_dir))
+        return Profile(plan.base_digest, bool(self.data), mend, packet_bytes, encoding_of(plan))
 
     def check_has_its_data(self, plan: Plan, folder: DeviceFolder) -> None:
         """Refuse to go on with the built-in samples from a model that has learnt from its own."""
@@ -145,6 +141,16 @@ class DeviceSettings:
     def path_of(self, run: str, node: str) -> Path:
         label = re.sub(r"[^\w-]", "-", run)[:80]
         return Path(self.out or "runs").expanduser() / f"{label}-node-{quote(node, safe='')}"
+
+
+def encoding_of(plan: Plan) -> str:
+    """Return a digest of how a device has read a file that should be the same on all, if any."""
+    if plan.own_data or plan.config.data_schema or plan.config.dataset in DATASETS:
+        return ""
+    data = plan.task.data
+    # Another processor may round the last digits in another way.
+    scaling = {name: [f"{x:.3g}" for x in values.flat] for name, values in data.scaling.items()}
+    return hashlib.sha256(repr((data.legend, scaling)).encode()).hexdigest()[:16]
 
 
 def _warnings_for(plan: Plan, node: int) -> list[str]:

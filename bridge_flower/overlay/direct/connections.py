@@ -68,7 +68,7 @@ class Connections:
 
         def about() -> dict[str, Any]:
             facts = {"own_data": profile.own_data, "packet_bytes": profile.packet_bytes}
-            return facts | {"standing": links.standing}
+            return facts | {"encoding": profile.encoding, "standing": links.standing}
 
         self.control = Control(
             run, self._callers, self.outbox, self.certs, settings, progress, status, changed, about

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import grpc
 from pydantic import BaseModel, ConfigDict, Field
 
-from bridge_flower.overlay import roster
 from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.direct.callers import Callers
 from bridge_flower.overlay.direct.outbox import WAITS_KEPT, Outbox
@@ -18,6 +17,7 @@ from bridge_flower.overlay.direct.transport import Method
 from bridge_flower.overlay.direct.wire import joined, pieces
 from bridge_flower.overlay.identity import WATCHER
 from bridge_flower.overlay.notices import printable
+from bridge_flower.overlay.roster import MAX_BYTES, Roster
 from bridge_flower.overlay.status import PeerStatus, Time
 from bridge_flower.rules.npy import MalformedError
 
@@ -48,13 +48,14 @@ class Greeting(BaseModel):
     standing: Standing | None = None
     own_data: bool | None = None
     packet_bytes: int = 0
+    encoding: str = ""
 
-    def may_lack(self, ours: roster.Roster) -> bool:
+    def may_lack(self, ours: Roster) -> bool:
         """Say whether our roster could tell it anything."""
         differs = self.roster_digest not in ("", ours.digest)
         return bool(ours.version) and (self.roster < ours.version or differs)
 
-    def may_add_to(self, ours: roster.Roster) -> bool:
+    def may_add_to(self, ours: Roster) -> bool:
         return self.roster > 0 and self.roster_digest != ours.digest
 
     def differences(self, settings: Mapping[str, str]) -> str:
@@ -94,7 +95,7 @@ class Control:
 
     def _greet(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         who = self._callers.admit(context, GREET)
-        held = self._certs.roster if self._certs else roster.Roster()
+        held = self._certs.roster if self._certs else Roster()
         greeting = Greeting(
             run=self._run.hex(),
             round=self._outbox.clock.round,
@@ -118,7 +119,7 @@ class Control:
             callers.refuse(context, callers.objection_to(context) or too_soon)
         malformed = ""
         try:
-            self._certs.accept(joined(requests, roster.MAX_BYTES))
+            self._certs.accept(joined(requests, MAX_BYTES))
         except MalformedError as error:
             malformed = f"a roster: {error}"
         if problem := callers.objection_to(context) or malformed:

@@ -15,7 +15,7 @@ from bridge_flower.overlay.direct.diagnosis import SILENT, UNREACHABLE, reason_f
 from bridge_flower.overlay.direct.greeter import Greeter
 from bridge_flower.overlay.direct.outbox import FETCH
 from bridge_flower.overlay.direct.speed import Speed
-from bridge_flower.overlay.direct.standing import Standing
+from bridge_flower.overlay.direct.standing import NEAR, Standing
 from bridge_flower.overlay.direct.transport import Route, call
 from bridge_flower.overlay.direct.wire import (
     OTHER_RUN,
@@ -34,8 +34,6 @@ from bridge_flower.runtime.compression import Codec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64
-_NEAR = 10
-"""A neighbour within so many rounds is late, and not cut off."""
 _TIME_TO_START = 10.0
 """Seconds after which a neighbour that has never been reached is named in the log."""
 _NO_ANSWER, _LATE = "it has not answered", "it is late, and still in round"
@@ -115,13 +113,18 @@ class Link:
     def keeps_up(self) -> bool:
         """Whether it is in touch, though it may have missed this exchange."""
         round, said = self._now.round, self.greeting
-        is_near = said and self.held and not self.problem and said.round <= round + _NEAR
-        return self.counts or bool(is_near and round - _NEAR <= self._last.round < round)
+        is_in_touch = said and self.held and not self.problem and said.round <= round + NEAR
+        is_late = bool(is_in_touch) and round - NEAR <= self._last.round < round
+        return is_late or (self.counts and self._last.round <= round + self._reach)
+
+    @property
+    def _reach(self) -> int:
+        return NEAR + self._own.policy.staleness
 
     @property
     def raced_ahead(self) -> bool:
         """Whether it says that it is far ahead, in less company than we have."""
-        said, near = self.greeting, self._now.round + 1 + self._own.policy.staleness
+        said, near = self.greeting, self._now.round + self._reach
         if not said or said.standing is None or said.standing >= self._own.standing:
             return False
         return said.round > near and not self._oldest.round <= self._last.round <= near
@@ -134,7 +137,7 @@ class Link:
         return said is not None and (
             said.standing is None
             or said.standing <= own.standing
-            or round <= said.round + 1 + own.policy.staleness
+            or round <= said.round + self._reach
         )
 
     @property

@@ -12,8 +12,8 @@ from bridge_flower.common import ConfigError
 from bridge_flower.gpu import download
 from bridge_flower.overlay.direct.connections import Connections
 from bridge_flower.overlay.direct.connections import Endpoint as Endpoint
-from bridge_flower.overlay.direct.profile import Profile, lacks_data, other_size, outvote
-from bridge_flower.overlay.direct.standing import Standing
+from bridge_flower.overlay.direct.profile import Profile
+from bridge_flower.overlay.direct.standing import NEAR, Standing
 from bridge_flower.overlay.direct.wiring import Wiring, run_id
 from bridge_flower.overlay.notices import Notices, logger
 from bridge_flower.overlay.roster import Roster
@@ -22,7 +22,7 @@ from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
 from bridge_flower.stopping import raise_if_stopped
 
-_CLOSING_ROUNDS = 10
+_CLOSING_ROUNDS = NEAR
 """A node that catches up still does so many rounds at the end, to mend its old model."""
 _TICK = 0.5
 """The longest sleep, in seconds, between two looks at the folder of certificates."""
@@ -240,15 +240,11 @@ class DirectOverlay(Overlay):
         """Refuse to start among neighbours that learn from other data, or another size of model."""
         if self._fits:
             return
-        own, b, run = self._profile, self._policy.faults, self._connections.wiring.run
-        said = [g for link in self._links if (g := link.greeting) and g.run == run_id(run).hex()]
-        said = [greeting for greeting in said if greeting.own_data is not None]
+        run = run_id(self._connections.wiring.run).hex()
+        said = [greeting for link in self._links if (greeting := link.greeting)]
+        said = [each for each in said if each.run == run and each.own_data is not None]
         among = len(said) if heard_out else len(self._links)
-        if own.data_mend and outvote(have := [bool(g.own_data) for g in said], among, b):
-            raise ConfigError(lacks_data(sum(have), own.data_mend))
-        differ = [greeting.packet_bytes not in (0, own.packet_bytes) for greeting in said]
-        if own.packet_bytes and outvote(differ, among, b):
-            raise ConfigError(other_size(sum(differ)))
+        self._profile.check_fits(said, among, self._policy.faults)
         self._fits = heard_out and self._links.standing >= Standing.WITH_MOST
 
     def _wait(self, host: HostLike, timeout: float, grace: float) -> None:

@@ -2,6 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+from bridge_flower.common import ConfigError
+
+
+class Claims(Protocol):
+    """What a neighbour says of its own profile."""
+
+    own_data: bool | None
+    packet_bytes: int
+    encoding: str
 
 
 @dataclass(frozen=True)
@@ -13,6 +24,19 @@ class Profile:
     """What to tell a device that was told nothing about its data, if the others have their own."""
     packet_bytes: int = 0
     """The size of what it sends, where its own data may have decided that."""
+    encoding: str = ""
+    """A digest of the columns, classes and scaling that it has read from its copy of `dataset`."""
+
+    def check_fits(self, others: Sequence[Claims], among: int, b: int) -> None:
+        """Refuse to start if most of `among` neighbours learn something else."""
+        if self.data_mend and outvote(votes := [bool(o.own_data) for o in others], among, b):
+            raise ConfigError(lacks_data(sum(votes), self.data_mend))
+        votes = [other.packet_bytes not in (0, self.packet_bytes) for other in others]
+        if self.packet_bytes and outvote(votes, among, b):
+            raise ConfigError(other_size(sum(votes)))
+        votes = [other.encoding not in ("", self.encoding) for other in others]
+        if self.encoding and outvote(votes, among, b):
+            raise ConfigError(other_encoding(sum(votes)))
 
 
 def outvote(votes: Sequence[bool], among: int, b: int) -> bool:
@@ -31,6 +55,14 @@ def other_size(others: int) -> str:
     return (
         f"The models of {others} of the other nodes have another size than this one's, so it "
         "would learn alone. All devices need samples of the same shape."
+    )
+
+
+def other_encoding(others: int) -> str:
+    return (
+        f"{others} of the other nodes read other columns, classes or means from their dataset, so "
+        "their models mean something else. Give all the same file or, if each has its own rows, "
+        "give those as its data, and give the run a data-schema."
     )
 
 

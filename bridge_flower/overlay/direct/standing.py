@@ -2,6 +2,9 @@
 
 from enum import IntEnum
 
+NEAR = 10
+"""Nodes within so many rounds of each other are early or late, and have not been cut off."""
+
 
 class Standing(IntEnum):
     """In what company a node took its last round.

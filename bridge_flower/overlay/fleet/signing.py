@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.durable import make_folder, rename, write_whole
@@ -25,7 +26,7 @@ class Draft:
         # A clock that has been set back must not put this roster before those that it knows.
         self._now = max(time.time_ns() // 1000, fleet.roster.signed_at + 1)
         following = {"version": fleet.roster.version + 1, "signed_at": self._now}
-        self._next = fleet.roster.model_dump() | following
+        self._next: dict[str, Any] = fleet.roster.model_dump() | following
         self._issued: dict[str, Credentials] = {}
         self._informed = [WATCHER_FOLDER]
 
