@@ -341,3 +341,12 @@ def test_a_short_soak():
     done = subprocess.run(line, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert sum(json.loads(Path("soak/figures.json").read_text())["events"].values()) == 7
+
+
+def test_status_reaches_a_fleet_that_keeps_the_defaults_that_it_began_with(federation):
+    peers = federation("abcd", algorithm=None, format=2)
+    peers.start("abcd")
+    peers.await_round(2)
+    shutil.copy("f.toml", "begun.toml")
+    peers.write("abcd", algorithm=None)  # as the operator has it, with no format
+    assert peers.status().keys() == set("abcd")

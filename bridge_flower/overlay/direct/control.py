@@ -24,6 +24,7 @@ from bridge_flower.rules.npy import MalformedError
 GREET, OFFER, WATCH = "Greet", "Offer", "Watch"
 STOP, STATUS, ROSTER = b"stop", b"status", b"roster"
 """What the watcher may ask for. With none of them, it gets the progress."""
+FILE_DIFFERS = "its federation file differs"
 OTHER_WATCHER = "a watcher of another run"
 MAX_GREETING = 2**16
 _PAUSE_AFTER_BAD_ROSTER = 1.0
@@ -66,7 +67,7 @@ class Greeting(BaseModel):
             f"there and {printable(settings.get(key, 'the default'), 40)} here"
             for key in keys[:3]
         ]
-        return f"its federation file differs: {'; '.join(named)}" if keys else ""
+        return f"{FILE_DIFFERS}: {'; '.join(named)}" if keys else ""
 
 
 class Control:

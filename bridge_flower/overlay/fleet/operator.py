@@ -7,8 +7,9 @@ from typing import Self
 
 from bridge_flower.overlay.certs_folder import CertsFolder
 from bridge_flower.overlay.device.settings import certs_folder
+from bridge_flower.overlay.direct.control import FILE_DIFFERS
 from bridge_flower.overlay.direct.watcher import Watcher
-from bridge_flower.overlay.federation_file import Federation, read_federation
+from bridge_flower.overlay.federation_file import Federation, former_federation, read_federation
 from bridge_flower.overlay.roster import Members, Roster
 from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.rules.npy import MalformedError
@@ -25,13 +26,16 @@ class Fleet:
     federation: Federation
     certs: CertsFolder | None
     """The watcher's folder, or None in plaintext."""
+    former: Federation | None = None
+    """What the file means to peers that began under earlier defaults, which they keep."""
 
     @classmethod
     def open(cls, file: Path, certs: str, insecure: bool = False) -> Self:
         """`certs` is the watcher's folder, or the one above it that `bridge-flower certs` made."""
         if certs and (inside := Path(certs).expanduser() / WATCHER_FOLDER).is_dir():
             certs = str(inside)
-        return cls(read_federation(file), certs_folder(certs, insecure, node=False))
+        folder = certs_folder(certs, insecure, node=False)
+        return cls(read_federation(file), folder, former_federation(file))
 
     @property
     def roster(self) -> Roster:
@@ -90,4 +94,12 @@ class Fleet:
 
     def _ask(self) -> dict[str, PeerStatus | str]:
         with self.watcher() as watcher:
-            return watcher.status(self.federation.settings)
+            answers = watcher.status(self.federation.settings)
+        differ = sum(str(said).startswith(FILE_DIFFERS) for said in answers.values())
+        if self.former and differ > _answered(answers):
+            return max(answers, Fleet(self.former, self.certs)._ask(), key=_answered)
+        return answers
+
+
+def _answered(answers: dict[str, PeerStatus | str]) -> int:
+    return sum(isinstance(said, PeerStatus) for said in answers.values())
