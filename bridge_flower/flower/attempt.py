@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from bridge_flower.common import ConfigError
+from bridge_flower.durable import write_whole
 from bridge_flower.flower.grid import logger
-from bridge_flower.runtime.results.folder import write_whole
 
 NAME = "devices.json"
 

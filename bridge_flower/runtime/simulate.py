@@ -72,5 +72,5 @@ def check_one_host(plan: Plan) -> None:
     if plan.config.hosts > 1:
         raise ConfigError(
             f"hosts={plan.config.hosts} needs Flower: a run in process has one host. "
-            "Set hosts=1, or use `bridge-flower run` without --in-process."
+            "Set hosts=1, or use `bridge-flower run` with --flower."
         )

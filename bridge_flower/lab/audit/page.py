@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from bridge_flower.durable import write_whole
 from bridge_flower.lab.audit.document import Document
 from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.report.measures import NOTHING, is_share
 from bridge_flower.lab.report.templates import write_page
-from bridge_flower.runtime.results.folder import write_whole
 from bridge_flower.tasks.app.scores import SERVER
 
 PAGE, JSON = "audit.html", "audit.json"

@@ -16,8 +16,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bridge_flower.common import ConfigError, Vector, parse_json, read_toml
-from bridge_flower.durable import make_folder, replacing, sync
-from bridge_flower.durable import write_whole as write_whole
+from bridge_flower.durable import make_folder, replacing, sync, write_whole
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.reading import GRAPH
 from bridge_flower.runtime.planning.plan import Plan

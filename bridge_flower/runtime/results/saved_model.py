@@ -10,10 +10,11 @@ import numpy as np
 from safetensors.numpy import save
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.durable import write_whole
 from bridge_flower.runtime.planning.init_model import in_node_order
 from bridge_flower.runtime.planning.module_file import FORMAT, MODULE, opened, read_parts
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.folder import MODELS, write_whole
+from bridge_flower.runtime.results.folder import MODELS
 from bridge_flower.runtime.snapshot import Snapshot
 
 __all__ = ["MODULE", "load_model", "write_module"]
