@@ -178,7 +178,8 @@ def test_a_newcomer_with_too_few_neighbours_to_trim_takes_no_liars_model(federat
     peers = federation("abc", when_short="continue", join_timeout=1, round_timeout=0.2, **keys)
     peers.start("ab")
     peers.await_round(15)
-    peers.start("c")
+    peers.write("abc", when_short="continue", join_timeout=60, round_timeout=2, **keys)
+    peers.start("c")  # which now waits until it is heard
     wait_for(lambda: len(peers.rows["c"]) > 2, 60)
     assert peers.rows["c"][1].round > 15
     assert peers.rows["c"][1].loss < 100

@@ -98,6 +98,14 @@ def test_peers_that_were_cut_off_come_back_to_the_majoritys_round(
     assert max(map(skipped, hosts[racers:])) < 20
 
 
+def test_a_cut_too_short_for_a_new_greeting_does_not_move_the_majority(
+    network, cut_off, monkeypatch
+):
+    monkeypatch.setattr(Link, "_troubled", lambda link: False)
+    monkeypatch.setattr("bridge_flower.overlay.direct.greeter._SELDOM", 4)
+    test_peers_that_were_cut_off_come_back_to_the_majoritys_round(network, cut_off, 5, 2, 3)
+
+
 def test_peers_that_are_started_again_far_ahead_do_not_lead_either(network):
     net, majority, racers = network(6, join_timeout=1), paced(range(4)), paced([4, 5])
     for host in majority:

@@ -123,11 +123,20 @@ class Link:
 
     @property
     def raced_ahead(self) -> bool:
-        """Whether it says that it is far ahead, in less company than we have."""
+        """Whether it is far ahead, in less company than we have or without saying in which."""
         said, near = self.greeting, self._now.round + self._reach
+        if self._owes_news:
+            return True
         if not said or said.standing is None or said.standing >= self._own.standing:
             return False
         return said.round > near and not self._oldest.round <= self._last.round <= near
+
+    @property
+    def _owes_news(self) -> bool:
+        """Whether its packet is far ahead, and its last greeting is from before it got there."""
+        said, near = self.greeting, self._now.round + self._reach
+        greets = not (self.greeter.is_mute or self._own.policy.lockstep)
+        return greets and self._last.round > near and not (said and said.round > near)
 
     def may_be_led_to(self, round: int) -> bool:
         """Say whether it may have our packet of a round that it has not asked for."""
@@ -175,7 +184,7 @@ class Link:
             return self.problem
         if self.greeter.problem and self._greeted_at >= self._held_at:
             return self.greeter.problem
-        if self.greeting and self.raced_ahead:
+        if self.greeting and self.raced_ahead and not self._owes_news:
             return f"it ran on to round {self.greeting.round} while it was cut off"
         if slow := self._slower_than(self._own.policy.round_grace):
             return slow
@@ -275,6 +284,8 @@ class Link:
             self.speed.answered(answer.clock, len(answer.payload))
             self.held, self._packets, self._idle_for, self.problem = answer, packets, 0, ""
             self._held_at = time.monotonic()
+            if self._owes_news:
+                self.greeter.wake()
             self._changed.notify_all()
 
     def _note(self, problem: str) -> None:
@@ -293,6 +304,8 @@ class Link:
             if greeting:
                 self._take(greeting, asked_at)
             self.greeting, self._greeted_at = greeting, asked_at
+            # Waiting for it would scatter the others over many rounds, and lower their standing.
+            self.absent |= self.raced_ahead and not self._owes_news
             self._changed.notify_all()
             reason = "" if self.fresh or (self.heard and not self.problem) else self.reason
             # A greeting queues behind the model, so it may come only when that has just arrived.
