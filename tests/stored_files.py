@@ -56,17 +56,18 @@ def figures(path):
     return [{key: number(text) for key, text in row.items()} for row in read_csv(path)]
 
 
-def assert_same_arrays(found, expected):
+def assert_same_arrays(found, expected, tolerance=MODEL_TOLERANCE):
     assert found.keys() == expected.keys()
     for key, values in expected.items():
-        np.testing.assert_allclose(found[key], values, rtol=0, atol=MODEL_TOLERANCE, strict=True)
+        np.testing.assert_allclose(found[key], values, rtol=0, atol=tolerance, strict=True)
 
 
-def assert_reaches(folder, expected, marked=False):
+def assert_reaches(folder, expected, marked=False, tolerance=MODEL_TOLERANCE):
     """Compare the models and metrics of a finished run with those that the release reached."""
     folder = Path(folder)
     assert read_json(folder / "summary.json")["status"] == "completed"
-    assert_same_arrays(*(load_file(path / "models.safetensors") for path in (folder, expected)))
+    models = (load_file(path / "models.safetensors") for path in (folder, expected))
+    assert_same_arrays(*models, tolerance)
     rows = figures(expected / "metrics.csv")
     if marked:
         rows[0]["loss"] = float(MARK)

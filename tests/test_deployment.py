@@ -16,7 +16,7 @@ from bridge_flower import simulate
 
 pytestmark = pytest.mark.flower
 
-SEVEN = {"nodes": 7, "topology": "complete", "b": 1, "byzantine": 1}
+SEVEN = {"algorithm": "bridge-t", "nodes": 7, "topology": "complete", "b": 1, "byzantine": 1}
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import COMMAND, free_ports
-from stored_files import assert_holds, assert_reaches, figures, mark, read_json
+from stored_files import MODEL_TOLERANCE, assert_holds, assert_reaches, figures, mark, read_json
 
 from bridge_flower import load_model, simulate
 from bridge_flower.common import load_users
@@ -38,7 +38,9 @@ def _stored(tmp_path):
 def test_an_interrupted_run_goes_on_from_its_checkpoint(name, moved):
     mark(name)
     simulate(resume=name, **moved)
-    assert_reaches(name, EXPECTED / name, marked=True)
+    # Under `robust`, the release's own models differ by 1.1e-5 between a Xeon and an EPYC.
+    tolerance = 5 * MODEL_TOLERANCE if name == "robust" else MODEL_TOLERANCE
+    assert_reaches(name, EXPECTED / name, marked=True, tolerance=tolerance)
 
 
 def test_a_stored_config_repeats_its_run(cli):

@@ -166,7 +166,7 @@ def test_an_interrupted_search_goes_on_from_its_last_checkpoint(monkeypatch):
         simulate(**keys, out="cut")
     cut = json.loads(Path("cut/summary.json").read_text())
     assert (cut["status"], len(cut["scale_search"]["trials"])) == ("interrupted", 3)
-    for other in ({"rounds": 5}, {"attack-scale": 6}):
+    for other in ({"rounds": 5}, {"attack": WORST["attack"], "attack-scale": 6}):
         with pytest.raises(ConfigError, match="another config"):
             simulate(resume="cut", **other)
 
