@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from bridge_flower.flower.dropin.server.screened import Screened
     from bridge_flower.flower.dropin.server.screened_fedavg import ScreenedFedAvg
-    from bridge_flower.lab.check import check
+    from bridge_flower.lab.check.verdict import check
     from bridge_flower.runtime.results.saved_model import load_model
     from bridge_flower.runtime.simulate import simulate
     from bridge_flower.tasks.app.hook import poisoned
@@ -40,7 +40,7 @@ _HOMES = {
     "bridge_mod": "flower.dropin.graph.bridge_mod",
     "load_model": "runtime.results.saved_model",
     "poisoned": "tasks.app.hook",
-    "check": "lab.check",
+    "check": "lab.check.verdict",
     "simulate": "runtime.simulate",
 }
 

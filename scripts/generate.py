@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tomli_w
 
-from bridge_flower.flower.app.app_file import app_file
+from bridge_flower.flower.bundled.app_file import app_file
 from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 

@@ -21,11 +21,11 @@ from bridge_flower.algorithms.reordered import Reordered
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Omniscient, View
 from bridge_flower.common import Vector
+from bridge_flower.data.datasets import load_dataset
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.rules import Krum
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 from bridge_flower.runtime.host import Host
-from bridge_flower.tasks.data.datasets import load_dataset
-from bridge_flower.tasks.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.linear import Linear
 from bridge_flower.tasks.task import Task
 from bridge_flower.topology.graph import Topology

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 from processes import free_ports
 
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.authority import Authority
-from bridge_flower.overlay.direct.control import Greeting
-from bridge_flower.overlay.direct.overlay import DirectOverlay, Endpoint
-from bridge_flower.overlay.direct.transport import call, dial, serve
-from bridge_flower.overlay.direct.wiring import WaitPolicy, run_id, wire_up
-from bridge_flower.overlay.identity import tls_name
+from bridge_flower.common import Clock
+from bridge_flower.devices.direct.control import Greeting
+from bridge_flower.devices.direct.overlay import DirectOverlay, Endpoint
+from bridge_flower.devices.direct.transport import call, dial, serve
+from bridge_flower.devices.direct.wiring import WaitPolicy, run_id, wire_up
+from bridge_flower.devices.trust.authority import Authority
+from bridge_flower.devices.trust.identity import tls_name
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.topology.graph import Topology

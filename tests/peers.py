@@ -11,12 +11,12 @@ from processes import free_ports, wait_for
 from typer.testing import CliRunner
 
 from bridge_flower.cli import app
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.direct.transport import call, dial
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.fleet.peer import Peer
-from bridge_flower.overlay.identity import tls_name
-from bridge_flower.overlay.status import PeerStatus
+from bridge_flower.devices.direct.transport import call, dial
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.monitoring.status import PeerStatus
+from bridge_flower.devices.trust.identity import tls_name
 
 KEYS = {
     **{"topology": "complete", "b": 1, "rounds": "unlimited", "eval-every": 1, "detect": "rank"},

@@ -7,7 +7,8 @@ import pytest
 from hosts import Bowl, make_host, method, models, packets
 
 from bridge_flower.algorithms import StepContext, Turn
-from bridge_flower.algorithms.base import Algorithm, Clock
+from bridge_flower.algorithms.base import Algorithm
+from bridge_flower.common import Clock
 
 BRIDGES = ["bridge-t", "bridge-m", "bridge-k", "bridge-b"]
 STARTS = np.random.default_rng(0).standard_normal((9, 20))

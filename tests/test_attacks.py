@@ -9,9 +9,9 @@ import pytest
 from hosts import Bowl, advance, honest_models, make_host, method, packets
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks import ATTACKS, find_attack
 from bridge_flower.attacks.adversary import Adversary, Victim
+from bridge_flower.common import Clock
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 

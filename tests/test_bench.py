@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hosts import honest_models
 
+from bridge_flower.common.threads import thread_count
 from bridge_flower.lab.bench import host, timing
-from bridge_flower.rules.threads import thread_count
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 

@@ -17,8 +17,8 @@ import pytest
 from matplotlib.collections import LineCollection
 
 from bridge_flower import ConfigError, check
-from bridge_flower.lab.check_picture import draw_check
-from bridge_flower.lab.deadline import until
+from bridge_flower.lab.check.deadline import until
+from bridge_flower.lab.check.picture import draw_check
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.topology.condition import bounds, decide

@@ -11,7 +11,7 @@ from processes import command
 from test_placement import assert_same
 
 from bridge_flower import simulate
-from bridge_flower.flower.app.state_store import LARGE
+from bridge_flower.flower.bundled.state_store import LARGE
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 
 CLUSTER = """

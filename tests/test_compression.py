@@ -16,12 +16,12 @@ from processes import free_ports
 from test_placement import SMALL, assert_same, run_on
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.direct import wire
-from bridge_flower.overlay.direct.transport import call, dial
-from bridge_flower.overlay.fleet.peer import Peer
-from bridge_flower.overlay.identity import tls_name
+from bridge_flower.common import Clock
+from bridge_flower.devices.direct import wire
+from bridge_flower.devices.direct.transport import call, dial
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.trust.identity import tls_name
 from bridge_flower.runtime.compression import BLOCK, CODECS
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.mail import Mail

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge_flower import rules
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean
-from bridge_flower.rules.npy import MalformedError, view_npy
 
 ROWS = np.random.default_rng(0).standard_normal((10, 27)).astype(np.float32)
 ROWS[3] = 1e4

@@ -13,8 +13,8 @@ from stored_files import read_json
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import read_toml
+from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.overlay.federation_file import read_federation
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 

@@ -11,11 +11,11 @@ from flwr.app import Array, Context, RecordDict
 from hosts import advance, honest_models, make_host, method, packets
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.algorithms.detector import MOST, Detector, LabelDetector, opinions
-from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.common import Clock
+from bridge_flower.defences.detector import MOST, Detector, LabelDetector, opinions
+from bridge_flower.defences.inbox import Inbox
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data

@@ -23,13 +23,12 @@ from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, load_model
 from bridge_flower.algorithms import Algorithm
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.common import StorageError
-from bridge_flower.overlay.device import folder as device_folder
-from bridge_flower.overlay.device.continuation import first_form_folder, peer_folder
-from bridge_flower.overlay.device.recorder import DeviceRecorder
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.common import Clock, StorageError
+from bridge_flower.devices.fleet.federation_file import read_federation
+from bridge_flower.devices.local import folder as device_folder
+from bridge_flower.devices.local.continuation import first_form_folder, peer_folder
+from bridge_flower.devices.local.recorder import DeviceRecorder
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.results import recorder as recorder_module
 from bridge_flower.runtime.results.checkpoint import find_checkpoint
@@ -246,7 +245,7 @@ def test_state_for_each_neighbour_follows_its_name(names_stored, monkeypatch):
     write_federation(**WITH_ROWS)
     with monkeypatch.context() as patch:
         if not names_stored:  # as an earlier release wrote it
-            patch.setattr("bridge_flower.overlay.device.recorder.neighbours_in", lambda *_: None)
+            patch.setattr("bridge_flower.devices.local.recorder.neighbours_in", lambda *_: None)
         stopped_peer = stopped()
     write_federation("ezabc", **WITH_ROWS)
     before, after = state(stopped_peer.host), state(run().first)

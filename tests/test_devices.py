@@ -12,13 +12,13 @@ from processes import free_ports
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
+from bridge_flower.devices.local.recorder import DeviceRecorder
+from bridge_flower.devices.trust.authority import load_authority, write_federation
+from bridge_flower.devices.trust.roster import Roster
 from bridge_flower.flower import direct_run
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.protocol import Introduction
 from bridge_flower.flower.records import read_reply, to_records
-from bridge_flower.overlay.authority import load_authority, write_federation
-from bridge_flower.overlay.device.recorder import DeviceRecorder
-from bridge_flower.overlay.roster import Roster
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder

@@ -15,16 +15,16 @@ from direct_network import RUN, SIZE, FakeHost, Network
 from processes import wait_for
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.authority import Authority
-from bridge_flower.overlay.direct import wire
-from bridge_flower.overlay.direct.link import Link
-from bridge_flower.overlay.direct.overlay import LostError, Stopped
-from bridge_flower.overlay.direct.stopper import Stopper
-from bridge_flower.overlay.direct.transport import call, dial
-from bridge_flower.overlay.direct.watcher import Watcher
-from bridge_flower.overlay.direct.wiring import run_id
-from bridge_flower.overlay.identity import tls_name
+from bridge_flower.common import Clock
+from bridge_flower.devices.direct import wire
+from bridge_flower.devices.direct.link import Link
+from bridge_flower.devices.direct.overlay import LostError, Stopped
+from bridge_flower.devices.direct.stopper import Stopper
+from bridge_flower.devices.direct.transport import call, dial
+from bridge_flower.devices.direct.watcher import Watcher
+from bridge_flower.devices.direct.wiring import run_id
+from bridge_flower.devices.trust.authority import Authority
+from bridge_flower.devices.trust.identity import tls_name
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.make import make_plan

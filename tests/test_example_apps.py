@@ -11,7 +11,7 @@ import pytest
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
 
-from bridge_flower.flower.app.launcher import federation, flwr_run
+from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.flower.dropin.graph.decentralised import Decentralised
 
 ROOT = Path(__file__).parent.parent

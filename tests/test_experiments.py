@@ -7,9 +7,9 @@ import pytest
 from sweeping import swept
 from test_tasks import random_samples, write_cifar_images, write_idx
 
+from bridge_flower.data.datasets import load_dataset
+from bridge_flower.data.samples import Dataset
 from bridge_flower.lab.report.study import read_study
-from bridge_flower.tasks.data.datasets import load_dataset
-from bridge_flower.tasks.data.samples import Dataset
 
 ROOT = Path(__file__).parent.parent
 OTHERS = {ROOT / "simulations" / name for name in ("pyproject.toml", "standard.toml")}

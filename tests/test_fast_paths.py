@@ -17,10 +17,11 @@ from test_rules import apply, assert_agrees, both_dtypes, both_forms, every_rule
 from bridge_flower import simulate
 from bridge_flower.algorithms import objective
 from bridge_flower.algorithms.bridge import Bridge
-from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean, threads
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.common import threads
+from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean
 from bridge_flower.rules.kernels import pairs, sums
-from bridge_flower.rules.stack import Stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Stack
 from bridge_flower.runtime import host as host_module
 
 LONG = 3 * 8192 + 77  # three pieces, and a ragged end

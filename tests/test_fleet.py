@@ -15,19 +15,19 @@ from processes import wait_for
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.authority import Authority, load_authority
-from bridge_flower.overlay.certs_folder import CertsFolder
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.direct import wire
-from bridge_flower.overlay.direct.greeter import offer
-from bridge_flower.overlay.direct.overlay import RemovedError, Stopped
-from bridge_flower.overlay.direct.transport import call, dial, serve
-from bridge_flower.overlay.direct.wiring import run_id
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.fleet.peer import Peer
-from bridge_flower.overlay.identity import Credentials, tls_name
-from bridge_flower.overlay.roster import Roster
+from bridge_flower.common import Clock
+from bridge_flower.devices.direct import wire
+from bridge_flower.devices.direct.greeter import offer
+from bridge_flower.devices.direct.overlay import RemovedError, Stopped
+from bridge_flower.devices.direct.transport import call, dial, serve
+from bridge_flower.devices.direct.wiring import run_id
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.trust.authority import Authority, load_authority
+from bridge_flower.devices.trust.certs_folder import CertsFolder
+from bridge_flower.devices.trust.identity import Credentials, tls_name
+from bridge_flower.devices.trust.roster import Roster
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/0cf33df"
@@ -160,12 +160,14 @@ def test_a_wrong_clock_keeps_a_new_certificate_out_but_not_a_roster(
     federation, monkeypatch, caplog
 ):
     federation("abcd")
-    monkeypatch.setattr("bridge_flower.overlay.certs_folder._LOOK_EVERY", 0)
+    monkeypatch.setattr("bridge_flower.devices.trust.certs_folder._LOOK_EVERY", 0)
     folder = CertsFolder(Path(shutil.copytree("certs/node-a", "a")))
     fleet("rotate", "a", "--offline")
     shutil.copytree("certs/node-a", "a", dirs_exist_ok=True)
     with monkeypatch.context() as patch:
-        patch.setattr("bridge_flower.overlay.identity.time_problem", lambda _: "clock is behind")
+        patch.setattr(
+            "bridge_flower.devices.trust.identity.time_problem", lambda _: "clock is behind"
+        )
         folder.refresh()
     assert "clock is behind" in caplog.text
     assert folder.roster.objection_to(folder.credentials.names)
@@ -186,7 +188,7 @@ def test_a_newcomer_with_too_few_neighbours_to_trim_takes_no_liars_model(federat
 
 
 def test_an_older_or_forged_roster_changes_nothing(federation, monkeypatch):
-    monkeypatch.setattr("bridge_flower.overlay.direct.control._PAUSE_AFTER_BAD_ROSTER", 0)
+    monkeypatch.setattr("bridge_flower.devices.direct.control._PAUSE_AFTER_BAD_ROSTER", 0)
     peers = federation("abcde")
     fleet("add", "f", peers.addresses["f"], "--offline")
     older = Path("certs/roster.json").read_bytes()
@@ -204,7 +206,7 @@ def test_an_older_or_forged_roster_changes_nothing(federation, monkeypatch):
         for data in (json.dumps(edited).encode(), foreign, b"[" * 50_000):
             with pytest.raises(grpc.RpcError, match="refused a roster: it is"):
                 offer(insider, "", data, 30)
-        monkeypatch.setattr("bridge_flower.overlay.direct.control._PAUSE_AFTER_BAD_ROSTER", 600)
+        monkeypatch.setattr("bridge_flower.devices.direct.control._PAUSE_AFTER_BAD_ROSTER", 600)
         for data, words in (foreign, "not signed"), (older, "so soon after a bad one"):
             with pytest.raises(grpc.RpcError, match=words):
                 offer(insider, "", data, 30)

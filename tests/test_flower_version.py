@@ -1,7 +1,7 @@
 import pytest
 
 from bridge_flower import ConfigError
-from bridge_flower.flower.app import launcher
+from bridge_flower.flower.bundled import launcher
 
 
 def test_the_launcher_starts_nothing_on_an_older_flower(monkeypatch):

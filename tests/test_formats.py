@@ -9,9 +9,9 @@ from federation import LocalGrid
 from flwr.app import Context, RecordDict
 
 from bridge_flower import ConfigError, simulate
+from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.lab.sweep.grid import read_grid
-from bridge_flower.overlay.federation_file import read_federation
 from bridge_flower.runtime.config.formats import announce
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys

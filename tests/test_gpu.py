@@ -13,11 +13,11 @@ from test_rival_rules import KINDS, cases
 from test_rules import RULES, apply, both_dtypes, both_forms, corrupt, near_consensus, spread, tied
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.gpu import download, is_tensor
+from bridge_flower.common.gpu import download, is_tensor
 from bridge_flower.rules import CustomRule, Robust, RobustV1, TrimmedMean
-from bridge_flower.rules.array_stack import ArrayStack
-from bridge_flower.rules.backends import stack_of
 from bridge_flower.rules.robust import clipped_mean
+from bridge_flower.rules.stacks.array_stack import ArrayStack
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 
@@ -33,7 +33,7 @@ def torch_path(monkeypatch):
     """Sends CPU tensors the way of CUDA ones, in several blocks, and takes the kernels away."""
     for module in ("containers", "base"):
         monkeypatch.setattr(f"bridge_flower.rules.{module}.gpu_of", lambda _: torch.device("cpu"))
-    monkeypatch.setattr("bridge_flower.rules.tensor_stack._VALUES_AT_ONCE", 2000)
+    monkeypatch.setattr("bridge_flower.rules.stacks.tensor_stack._VALUES_AT_ONCE", 2000)
     monkeypatch.delattr(ArrayStack, "__init__")
 
 

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
 from bridge_flower.runtime.planning.make import plan_without_data

@@ -10,7 +10,7 @@ import scipy.io
 from test_graph_files import NAMES, NUMBERS, assert_same, expected, read
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.topology.files import read_graph

@@ -14,9 +14,9 @@ from test_loop import real_grid
 
 from bridge_flower import DGD, Bridge, BridgeM, BridgeT, ConfigError, attack_mod, bridge_mod
 from bridge_flower.algorithms import Algorithm, Gossip
+from bridge_flower.devices.direct.overlay import Stopped
 from bridge_flower.flower.grid import VerifiedGrid
 from bridge_flower.flower.records import pack
-from bridge_flower.overlay.direct.overlay import Stopped
 from bridge_flower.rules import TrimmedMean
 
 pytestmark = pytest.mark.usefixtures("server")

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 from bridge_flower import simulate
 from bridge_flower.cli import app
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.fleet.peer import Peer
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.results.metrics import Row
 
@@ -77,7 +77,7 @@ def test_peers_that_all_hang_in_their_step_are_not_well(federation, monkeypatch)
 
 def verdicts(names, rounds, data="", spoil=lambda host: None):
     """Train peers with no network, and return each verdict that any gives, at any tenth round."""
-    from bridge_flower.overlay.fleet.health import Health
+    from bridge_flower.devices.monitoring.health import Health
 
     def row(plan, host):
         [loss], [accuracy], _ = plan.evaluate_own(host.states[plan.nodes[0]], host.clock.round)

@@ -18,12 +18,11 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from processes import COMMAND, free_ports
 
-from bridge_flower import ConfigError, cli, compiling, simulate
+from bridge_flower import ConfigError, cli, simulate
 from bridge_flower.cli import exits
-from bridge_flower.common import NOT_ON_DEVICES
-from bridge_flower.overlay.authority import write_federation
-from bridge_flower.rules import threads
-from bridge_flower.tables import read_text
+from bridge_flower.common import NOT_ON_DEVICES, compiling, threads
+from bridge_flower.common.text import read_text
+from bridge_flower.devices.trust.authority import write_federation
 from bridge_flower.topology import placement
 from bridge_flower.topology.graph import Topology
 

@@ -10,13 +10,13 @@ import pytest
 
 from bridge_flower import ConfigError
 from bridge_flower.common import read_toml
+from bridge_flower.data.schema import load_schema
+from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.lab.sweep.folder import SweepFolder
 from bridge_flower.lab.sweep.grid import read_grid
-from bridge_flower.overlay.federation_file import read_federation
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.tasks.app.project import Project
-from bridge_flower.tasks.data.schema import load_schema
 from bridge_flower.topology import reading
 from bridge_flower.topology.files import read_graph
 

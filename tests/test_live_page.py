@@ -16,15 +16,15 @@ from playwright.sync_api import expect, sync_playwright
 from processes import wait_for
 
 from bridge_flower import simulate
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.monitoring.status import PeerStatus
 from bridge_flower.lab.report.study import read_study
 from bridge_flower.lab.watch import finished
 from bridge_flower.lab.watch.federation import FederationFollower
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
 from bridge_flower.lab.watch.view import Edge, Fact, Node, Note, Table, View, places
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.status import PeerStatus
 from bridge_flower.runtime.host import Host
 
 SMALL = {"algorithm": "bridge-t", "nodes": 6, "topology": "complete", "b": 1, "rounds": 2}

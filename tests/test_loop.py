@@ -17,11 +17,12 @@ from processes import COMMAND, command, free_ports
 from safetensors.numpy import load_file
 
 from bridge_flower import DGD, Bridge, ConfigError, bridge_mod, simulate
-from bridge_flower.algorithms.base import Clock
+from bridge_flower.common import Clock
+from bridge_flower.common.stopping import stop_on_signals
+from bridge_flower.devices.direct.overlay import Stopped
 from bridge_flower.flower.app import client_app as bundled_client
 from bridge_flower.flower.app import server_app
-from bridge_flower.overlay.direct.overlay import Stopped
-from bridge_flower.overlay.relay import RelayOverlay
+from bridge_flower.flower.relay import RelayOverlay
 from bridge_flower.rules import Bucketing, Median
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.loop import Overlay, run_rounds
@@ -30,7 +31,6 @@ from bridge_flower.runtime.results import recorder as recorder_module
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.runtime.simulate import run_in_process
-from bridge_flower.stopping import stop_on_signals
 
 KEYS = {"nodes": 4, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "seed": 7}
 

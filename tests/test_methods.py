@@ -16,10 +16,10 @@ from test_resume import assert_identical
 
 from bridge_flower import simulate
 from bridge_flower.algorithms.catalogue import ALGORITHMS
+from bridge_flower.data.own_data import read_own_data
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process
-from bridge_flower.tasks.data.own_data import read_own_data
 
 
 @dataclass

@@ -20,7 +20,7 @@ from torch.nn import functional
 from unlike_modules import Centred, TwoHeads, around
 
 from bridge_flower import ConfigError, load_model, simulate
-from bridge_flower.overlay.device.settings import DeviceSettings
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.results import run_recorder

@@ -21,15 +21,16 @@ from direct_network import FakeHost, Network, greeting_of, pose_as
 from processes import wait_for
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay import authority, identity, notices
-from bridge_flower.overlay.certs_folder import CertsFolder
-from bridge_flower.overlay.direct import link, wire
-from bridge_flower.overlay.direct.addresses import where_to_listen
-from bridge_flower.overlay.direct.control import Greeting
-from bridge_flower.overlay.direct.overlay import LostError
-from bridge_flower.overlay.direct.transport import serve
-from bridge_flower.overlay.direct.watcher import Watcher
+from bridge_flower.common import Clock
+from bridge_flower.devices import notices
+from bridge_flower.devices.addresses import where_to_listen
+from bridge_flower.devices.direct import link, wire
+from bridge_flower.devices.direct.control import Greeting
+from bridge_flower.devices.direct.overlay import LostError
+from bridge_flower.devices.direct.transport import serve
+from bridge_flower.devices.direct.watcher import Watcher
+from bridge_flower.devices.trust import authority, identity
+from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 

@@ -14,11 +14,12 @@ from processes import free_ports
 from safetensors.numpy import load_file
 
 from bridge_flower import simulate
-from bridge_flower.algorithms.base import Algorithm, Clock
+from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary
+from bridge_flower.common import Clock
+from bridge_flower.devices.trust.authority import write_federation
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.overlay.authority import write_federation
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.network import Network
 from bridge_flower.runtime.planning.make import make_plan

@@ -21,10 +21,10 @@ from processes import free_ports, gone, wait_for
 from safetensors.numpy import load_file
 
 from bridge_flower import BridgeT, ConfigError, bridge_mod, simulate
+from bridge_flower.devices.direct import stopper
 from bridge_flower.flower import direct_run, follower, routing
 from bridge_flower.flower.app import client_app as bundled_client
 from bridge_flower.flower.app import server_app
-from bridge_flower.overlay.direct import stopper
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.results.folder import RunFolder
 

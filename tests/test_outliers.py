@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from bridge_flower import ConfigError, load_model, simulate
 from bridge_flower.cli import app
-from bridge_flower.overlay.device.settings import DeviceSettings
+from bridge_flower.data.samples import Samples
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
-from bridge_flower.tasks.data.samples import Samples
 from bridge_flower.tasks.models.least_squares import LeastSquares
 from bridge_flower.tasks.models.linear import Linear
 

@@ -21,7 +21,7 @@ from bridge_flower import ConfigError, attack_mod, load_model, poisoned, simulat
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.flower.app.launcher import federation, flwr_run
+from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder

@@ -14,11 +14,11 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from bridge_flower import ConfigError, load_model, simulate
+from bridge_flower.data.datasets import load_dataset
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.lab.starter import write_starter
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.tasks.data.datasets import load_dataset
 from bridge_flower.tasks.torch_task import find_task
 
 SMALL = {"algorithm": "bridge-t", "nodes": 6, "topology": "complete", "b": 1, "byzantine": [5]}

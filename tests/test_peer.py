@@ -16,14 +16,14 @@ from safetensors.numpy import load_file
 from sklearn.datasets import load_iris
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.overlay.authority import Authority, write_federation
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.direct.overlay import DirectOverlay
-from bridge_flower.overlay.federation_file import read_federation
-from bridge_flower.overlay.fleet.peer import Peer
-from bridge_flower.overlay.identity import Credentials
+from bridge_flower.data.own_data import read_own_data
+from bridge_flower.devices.direct.overlay import DirectOverlay
+from bridge_flower.devices.fleet.federation_file import read_federation
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.trust.authority import Authority, write_federation
+from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.runtime.results.folder import RunFolder
-from bridge_flower.tasks.data.own_data import read_own_data
 
 
 @pytest.fixture

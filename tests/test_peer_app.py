@@ -12,11 +12,11 @@ from safetensors.numpy import load_file
 from users_apps import LEGACY, NUMPY, changed
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.overlay.device.recorder import DeviceRecorder
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.federation_file import read_federation
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.fleet.peer import Peer
+from bridge_flower.devices.fleet.federation_file import read_federation
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.recorder import DeviceRecorder
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.loop import Overlay, run_rounds
 
 KEYS = {"topology": "complete", "b": 1, "algorithm": "robust"}

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 from bridge_flower import ConfigError, simulate
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.flower.app.launcher import federation, flwr_run
-from bridge_flower.overlay.relay import Relay
+from bridge_flower.flower.bundled.launcher import federation, flwr_run
+from bridge_flower.flower.relay import Relay
 from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
@@ -72,7 +72,7 @@ def test_the_direct_overlay_gives_the_same_run_and_no_vector_reaches_the_server(
     ("seconds", "every", "messages"), [(1e9, 20, 3), (1e9, 0, 3), (1e9, 4, 4), (0, 0, 7)]
 )
 def test_one_host_runs_ahead_and_leaves_the_same_record(monkeypatch, seconds, every, messages):
-    monkeypatch.setattr("bridge_flower.flower.app.host_client.SECONDS_AHEAD", seconds)
+    monkeypatch.setattr("bridge_flower.flower.bundled.host_client.SECONDS_AHEAD", seconds)
     saved = []
     monkeypatch.setattr(
         "bridge_flower.runtime.results.recorder.write_checkpoint",

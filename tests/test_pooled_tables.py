@@ -257,7 +257,7 @@ def test_other_workbooks_and_bombs_are_told_what_they_are(monkeypatch):
     Path("cut.xlsx").write_bytes(Path(workbook("named.csv", a=lines(CLEAN))).read_bytes()[:999])
     with zipfile.ZipFile("bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(10**6))
-    monkeypatch.setattr("bridge_flower.tasks.data.tables.workbook.MAX_UNPACKED", 10**5)
+    monkeypatch.setattr("bridge_flower.data.tables.workbook.MAX_UNPACKED", 10**5)
     for name, words in {
         "old.xls": "is a workbook. Save it as .xlsx",
         "named.csv": "is a workbook or an archive",

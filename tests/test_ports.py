@@ -117,7 +117,7 @@ def test_our_ray_does_not_look_for_tpus_which_it_would_ask_a_metadata_address_ab
     from ray._private.accelerators import TPUAcceleratorManager
     from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
-    from bridge_flower.flower.app import ray_head
+    from bridge_flower.flower.bundled import ray_head
 
     def init(address, resources, **_):
         found.append(ResourceAndLabelSpec._get_current_node_accelerator(0, resources)[0])

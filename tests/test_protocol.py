@@ -10,7 +10,9 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bridge_flower.algorithms.base import Clock
+from bridge_flower.common import Clock
+from bridge_flower.devices.direct.wiring import Neighbour, WaitPolicy, Wiring
+from bridge_flower.devices.trust.authority import Authority
 from bridge_flower.flower.protocol import (
     VERSION,
     AppReport,
@@ -23,8 +25,6 @@ from bridge_flower.flower.protocol import (
     RunDevice,
 )
 from bridge_flower.flower.records import pack, read_reply, read_request, to_records
-from bridge_flower.overlay.authority import Authority
-from bridge_flower.overlay.direct.wiring import Neighbour, WaitPolicy, Wiring
 from bridge_flower.runtime.config.keys import DEFAULTS
 
 pytestmark = pytest.mark.usefixtures("server")

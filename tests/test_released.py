@@ -330,7 +330,7 @@ def test_a_peer_exchanges_the_same_bytes_with_recordings_of_released_peers(addre
 
 def test_a_long_answer_with_a_silent_node_has_the_same_frames():
     # Internal: a peer with a model this large would not fit among the stored files.
-    from bridge_flower.overlay.direct import wire
+    from bridge_flower.devices.direct import wire
 
     run, clock, vector = bytes(range(16)), wire.Clock(7, 2), np.arange(300_000, dtype=np.float32)
     frames = list(wire.frames(run, clock, wire.bundle(map(wire.encode, [None, vector]))))

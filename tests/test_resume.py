@@ -17,7 +17,7 @@ from processes import COMMAND, command, gone, wait_for
 from safetensors.numpy import load_file, save_file
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.algorithms.base import Clock
+from bridge_flower.common import Clock
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host

@@ -11,11 +11,11 @@ import pytest
 from peers import cli, federation_fixture, fleet  # noqa: F401
 from processes import wait_for
 
-from bridge_flower.overlay.authority import load_authority
-from bridge_flower.overlay.certs_folder import CertsFolder
-from bridge_flower.overlay.federation_file import read_federation
-from bridge_flower.overlay.identity import Credentials
-from bridge_flower.overlay.roster import Roster
+from bridge_flower.devices.fleet.federation_file import read_federation
+from bridge_flower.devices.trust.authority import load_authority
+from bridge_flower.devices.trust.certs_folder import CertsFolder
+from bridge_flower.devices.trust.identity import Credentials
+from bridge_flower.devices.trust.roster import Roster
 
 RELEASED = Path(__file__).parent / "released/d60b4b4"
 

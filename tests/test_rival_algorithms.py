@@ -9,9 +9,9 @@ import pytest
 from hosts import Bowl, advance, make_host, method, models, packets
 
 from bridge_flower import ConfigError
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.common import Clock
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 

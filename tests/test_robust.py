@@ -9,9 +9,10 @@ import pytest
 from hosts import final_accuracy, trained
 from hosts import models as honest
 
-from bridge_flower.algorithms.base import Clock, StepContext
+from bridge_flower.algorithms.base import StepContext
 from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.robust import RobustGossip
+from bridge_flower.common import Clock
 from bridge_flower.rules import ARC, Robust
 from bridge_flower.rules.axes import principal_axes
 

@@ -9,8 +9,8 @@ import pytest
 from hosts import final_accuracy, honest_models, trained
 
 from bridge_flower.rules import IOS, RobustV1
-from bridge_flower.rules.backends import stack_of
 from bridge_flower.rules.robust_v1 import gated_mean
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.rules.stacks.backends import stack_of
 
 RULES = [Bulyan, Krum, Median, TrimmedMean]
 # Around one cache line of float64 and of float32, and one and two of the kernels' blocks.

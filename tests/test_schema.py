@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.cli import app
-from bridge_flower.flower.app.plan_cache import PlanCache, spec_of
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.federation_file import read_federation
+from bridge_flower.devices.fleet.federation_file import read_federation
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.flower.bundled.plan_cache import PlanCache, spec_of
 from bridge_flower.runtime.results.folder import RunFolder
 
 ANN = "age,dose,ward,y\n10,1,east,home\n20,3,west,stay\n30,5,east,home\n"
@@ -226,8 +226,8 @@ def test_only_a_parquet_file_or_a_workbook_loads_its_library(wards):
     federation()
     code = (
         "import sys, pathlib, bridge_flower.cli\n"
-        "from bridge_flower.overlay.device.settings import DeviceSettings\n"
-        "from bridge_flower.overlay.federation_file import read_federation\n"
+        "from bridge_flower.devices.local.settings import DeviceSettings\n"
+        "from bridge_flower.devices.fleet.federation_file import read_federation\n"
         "DeviceSettings(data='ann.csv').own_plan(read_federation(pathlib.Path('f.toml')).plan, 0)\n"
         "assert not {'duckdb', 'openpyxl', 'pandas', 'pyarrow'} & sys.modules.keys()"
     )

@@ -13,6 +13,7 @@ from test_loop import real_grid, under_flower
 
 from bridge_flower import simulate
 from bridge_flower.cli.display import summarise
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.flower.app import client_app
 from bridge_flower.lab.report.sections import sections_of
 from bridge_flower.lab.report.study import read_study
@@ -22,7 +23,6 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.results.scores import clipped_spreads, means_in
-from bridge_flower.tasks.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.linear import Linear
 from bridge_flower.tasks.task import Task
 

@@ -37,7 +37,7 @@ import bridge_flower
 from bridge_flower import BridgeT, ConfigError, Screened, ScreenedFedAvg
 from bridge_flower.flower.reply_order import in_content_order
 from bridge_flower.rules import Bucketing, Bulyan, Median, TrimmedMean
-from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.models.parts import Parts
 
 pytestmark = pytest.mark.usefixtures("server")
 

@@ -6,11 +6,13 @@ from scipy.spatial.distance import cdist
 from test_fast_paths import spy
 from test_rules import apply, both_dtypes, both_forms
 
-from bridge_flower.rules import Krum, array_stack, threads
-from bridge_flower.rules.backends import stack_of
-from bridge_flower.rules.calls import pieces
+from bridge_flower.common import threads
+from bridge_flower.rules import Krum
 from bridge_flower.rules.kernels import gram, pairs
-from bridge_flower.rules.shortlist import distance_bounds
+from bridge_flower.rules.stacks import array_stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.calls import pieces
+from bridge_flower.rules.stacks.shortlist import distance_bounds
 
 COUNT, SIZE, B = 141, 1301, 20
 SPOILERS = {

@@ -10,11 +10,11 @@ from sweeping import swept
 from test_tasks import random_samples, write_idx
 
 from bridge_flower import simulate
+from bridge_flower.data.samples import Dataset
 from bridge_flower.lab.report.panels import arrange
 from bridge_flower.lab.report.study import read_study
 from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.tasks.data.samples import Dataset
 
 SIMULATIONS = Path(__file__).parent.parent / "simulations"
 STANDARD, APP = SIMULATIONS / "standard.toml", SIMULATIONS / "adam-app"

@@ -11,10 +11,10 @@ from processes import command
 from test_placement import assert_same
 
 from bridge_flower import simulate
-from bridge_flower.flower.app.store_relay import _Barrier, can_use_store
+from bridge_flower.common.threads import cores
+from bridge_flower.flower.bundled.store_relay import _Barrier, can_use_store
 from bridge_flower.flower.client import _slots
 from bridge_flower.flower.protocol import Introduction
-from bridge_flower.rules.threads import cores
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 
 KEYS = {"nodes": 12, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 8, "eval-every": 8}

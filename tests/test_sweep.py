@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from bridge_flower import simulate
 from bridge_flower.cli import app
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.app.launcher import private_ray
+from bridge_flower.flower.bundled.launcher import private_ray
 from bridge_flower.lab.sweep import users_files
 from bridge_flower.lab.sweep.cells import make_cells
 from bridge_flower.lab.sweep.folder import LOG, SweepFolder

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bridge_flower import ConfigError
-from bridge_flower.tables import number_in, read_table, read_text
+from bridge_flower.common.text import number_in, read_table, read_text
 
 FILE = Path("table.csv")
 ROWS = [["site", "note", "load"], ["São Paulo", 'a "b", c; d', "1,5"], ["Zürich", "", "2,25"]]

@@ -8,11 +8,11 @@ from hosts import advance, final_accuracy, trained
 from users_apps import HOOK, NUMPY, changed
 
 from bridge_flower import ConfigError, attack_mod, simulate
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary, Victim
 from bridge_flower.attacks.base import Query
-from bridge_flower.overlay.device.settings import check_fit_for_devices
+from bridge_flower.common import Clock
+from bridge_flower.devices.local.settings import check_fit_for_devices
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.snapshot import Snapshot

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from bridge_flower import ConfigError, load_model, simulate
-from bridge_flower.overlay.device.settings import DeviceSettings
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data
 

@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from bridge_flower import ConfigError, TorchTask, load_model, simulate
-from bridge_flower.overlay.device.settings import DeviceSettings
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data

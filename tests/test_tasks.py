@@ -20,9 +20,9 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 
 from bridge_flower import ConfigError
-from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
-from bridge_flower.tasks.data.partitions import PARTITIONS, partition
-from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.data.datasets import DATASETS, load_dataset
+from bridge_flower.data.partitions import PARTITIONS, partition
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.models.rates import LEARNING_RATES
 from bridge_flower.tasks.task import Task

@@ -22,17 +22,17 @@ from typer.testing import CliRunner
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.cli import app
+from bridge_flower.devices.direct.overlay import DirectOverlay
+from bridge_flower.devices.fleet.federation_file import read_federation
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.monitoring.prometheus import serving_metrics
+from bridge_flower.devices.monitoring.status import PeerStatus
+from bridge_flower.devices.trust.authority import folder_name, write_federation
 from bridge_flower.lab.watch.federation import FederationFollower
 from bridge_flower.lab.watch.history import MOST_POINTS, History
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
-from bridge_flower.overlay.authority import folder_name, write_federation
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.direct.overlay import DirectOverlay
-from bridge_flower.overlay.federation_file import read_federation
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.prometheus import serving_metrics
-from bridge_flower.overlay.status import PeerStatus
 
 PAGE = (Path(__file__).parent.parent / "docs/monitoring.md").read_text()
 HOSTILE = '<img src=x onerror="alert(1)">[/b]\\'

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge_flower import ConfigError
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.overlay.direct import wire
-from bridge_flower.rules.npy import MalformedError
+from bridge_flower.common import Clock
+from bridge_flower.common.npy import MalformedError
+from bridge_flower.devices.direct import wire
 
 RUN = bytes(range(16))
 

@@ -11,20 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import Objective, precompute_gradients_at
-from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser, State
-from bridge_flower.common import ConfigError, Vector
-from bridge_flower.gpu import typed_as
-from bridge_flower.options import check_options
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class Clock:
-    """A round, and an exchange within it. Both are counted from 0."""
-
-    round: int = 0
-    exchange: int = 0
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser
+from bridge_flower.common import Clock, ConfigError, State, Vector
+from bridge_flower.common.gpu import typed_as
+from bridge_flower.common.options import check_options
+from bridge_flower.defences.inbox import Inbox
 
 
 @dataclass(slots=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from bridge_flower.algorithms.base import Gossip, StepContext
-from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.common import Vector
+from bridge_flower.defences.inbox import Inbox
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from bridge_flower.algorithms.base import (
     StepContext,
     precompute_gradients,
 )
-from bridge_flower.algorithms.inbox import Inbox
-from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
+from bridge_flower.common import State
+from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules import Bulyan, Rule
 from bridge_flower.rules.base import usable_b
 

@@ -5,22 +5,22 @@ from dataclasses import Field, dataclass, fields, is_dataclass
 from typing import Any
 
 from bridge_flower import rules
-from bridge_flower.algorithms.balance import Balance
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.baselines import Centralized, Dgd, Local
-from bridge_flower.algorithms.brdso import Brdso
 from bridge_flower.algorithms.bridge import Bridge
-from bridge_flower.algorithms.by_loss import Mozi, RdSvm
-from bridge_flower.algorithms.clipped_gossip import MetropolisClipping
-from bridge_flower.algorithms.ios import OriginalIOS
-from bridge_flower.algorithms.kuwaranancharoen import Kuwaranancharoen
 from bridge_flower.algorithms.reordered import Reordered, can_be_reordered
+from bridge_flower.algorithms.rivals.balance import Balance
+from bridge_flower.algorithms.rivals.brdso import Brdso
+from bridge_flower.algorithms.rivals.by_loss import Mozi, RdSvm
+from bridge_flower.algorithms.rivals.clipped_gossip import MetropolisClipping
+from bridge_flower.algorithms.rivals.ios import OriginalIOS
+from bridge_flower.algorithms.rivals.kuwaranancharoen import Kuwaranancharoen
+from bridge_flower.algorithms.rivals.trackers import DGet, GtSarah, Next
+from bridge_flower.algorithms.rivals.trimming import Byrdie, Icwtm, Resist
 from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.algorithms.robust_v1 import RobustV1Gossip
-from bridge_flower.algorithms.trackers import DGet, GtSarah, Next
-from bridge_flower.algorithms.trimming import Byrdie, Icwtm, Resist
 from bridge_flower.common import ConfigError, load_users, spelled, suggest
-from bridge_flower.options import options_of
+from bridge_flower.common.options import options_of
 from bridge_flower.rules import Rule
 from bridge_flower.rules.preaggregators import Preaggregator
 

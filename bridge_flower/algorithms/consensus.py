@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from bridge_flower.algorithms.base import Algorithm, Clock, StepArguments, StepContext
-from bridge_flower.algorithms.inbox import Inbox
+from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser, State
-from bridge_flower.common import Vector
+from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.common import Clock, State, Vector
+from bridge_flower.defences.inbox import Inbox
 
 APP_CONSENSUS_STEPS = 3
 """The default where a round holds many local steps, after which the nodes are far apart."""

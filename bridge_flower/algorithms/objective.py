@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.rules.threads import run_in_threads, threads_for
+from bridge_flower.common.threads import run_in_threads, threads_for
 
 
 class Objective(ABC):

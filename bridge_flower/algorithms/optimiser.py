@@ -6,11 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.common import Vector
-from bridge_flower.gpu import beside, zeros_like
-
-State = dict[str, Vector]
-"""A node's memory. `state["w"]` is its parameters. Its arrays are replaced, never written to."""
+from bridge_flower.common import State, Vector
+from bridge_flower.common.gpu import beside, zeros_like
 
 OPTIMISER_KEYS = frozenset(["optimizer", "momentum", "nesterov", "local_steps", "l1"])
 SGD, ADAM, ADAMW, FROM_TASK = OPTIMISERS = "sgd", "adam", "adamw", "task"

@@ -4,9 +4,9 @@ from typing import Self
 
 from bridge_flower.algorithms.base import Algorithm, Gossip, StepArguments, StepContext
 from bridge_flower.algorithms.bridge import Bridge, precompute_screening, rule_for
-from bridge_flower.algorithms.inbox import Inbox
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.step_first import StepFirst
+from bridge_flower.common import State
+from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules import Rule
 
 

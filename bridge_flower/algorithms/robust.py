@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.algorithms.base import StepContext
-from bridge_flower.algorithms.inbox import Inbox
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.step_first import StepFirst
 from bridge_flower.algorithms.training import Training
-from bridge_flower.common import Vector
-from bridge_flower.gpu import download
+from bridge_flower.common import State, Vector
+from bridge_flower.common.gpu import download
+from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules.axes import Axes, axes_shapes
 from bridge_flower.rules.base import Shapes
 from bridge_flower.rules.robust import Robust, clipped_mean, matrices

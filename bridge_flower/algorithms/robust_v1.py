@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from bridge_flower.algorithms.base import Algorithm, StepContext
-from bridge_flower.algorithms.inbox import Inbox
-from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
-from bridge_flower.common import Vector
-from bridge_flower.gpu import zeros_like
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
+from bridge_flower.common import State, Vector
+from bridge_flower.common.gpu import zeros_like
+from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules.robust_v1 import gated_mean
 
 STEP_DECAY, TRAIL_DECAY = 0.9, 0.98

@@ -7,14 +7,13 @@ from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
 from bridge_flower.algorithms.baselines import Dgd
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.algorithms.consensus import step_without_training
-from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import precompute_gradients_at
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.algorithms.robust_v1 import RobustV1Gossip
 from bridge_flower.algorithms.step_first import StepFirst
-from bridge_flower.common import Vector
-from bridge_flower.gpu import zeros_like
+from bridge_flower.common import State, Vector
+from bridge_flower.common.gpu import zeros_like
+from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules import Robust, RobustV1, Rule
 
 TO_CLIENTS, TO_SERVER = 0, 1

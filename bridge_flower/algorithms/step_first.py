@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext, checked_parameters
-from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.algorithms.objective import precompute_gradients_at
-from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, State
-from bridge_flower.common import Vector
-from bridge_flower.gpu import typed_as, zeros_like
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
+from bridge_flower.common import State, Vector
+from bridge_flower.common.gpu import typed_as, zeros_like
+from bridge_flower.defences.inbox import Inbox
 
 
 class StepFirst(Algorithm):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser, State
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.common import ConfigError, State, Vector
 
 
 class NeedsMoreThanModelsError(ConfigError):

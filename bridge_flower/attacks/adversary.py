@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks.base import (
     Attack,
     Broadcast,
@@ -20,9 +19,9 @@ from bridge_flower.attacks.base import (
     WhiteBox,
     as_updates,
 )
-from bridge_flower.common import Purpose, Vector, stream
-from bridge_flower.gpu import download
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.common import Clock, Purpose, Vector, stream
+from bridge_flower.common.gpu import download
+from bridge_flower.rules.stacks.backends import stack_of
 
 MaliciousUpdates = dict[int, Packet]
 """What reaches one receiver in place of each of these senders' packets."""

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.rules.backends import stack_of
-from bridge_flower.rules.stack import Stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Stack
 
 Packet = NDArray[Any] | bytes | None
 """What crosses an edge: an array of any shape and type, undecodable bytes, or nothing."""

@@ -23,7 +23,7 @@ def certs(
     Give each device its own DIR/node-NAME, and keep DIR/authority off the network. Run it again to
     add nodes: nothing is overwritten.
     """
-    from bridge_flower.overlay.authority import write_federation
+    from bridge_flower.devices.trust.authority import write_federation
 
     with plain_errors():
         wanted = [*map(str, range(nodes)), *(names or [])]

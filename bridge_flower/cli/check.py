@@ -34,7 +34,7 @@ def check(
     """
     with plain_errors():
         # Imported here so that --help need not wait for it.
-        from bridge_flower.lab.check import check_config, deadline_for
+        from bridge_flower.lab.check.verdict import check_config, deadline_for
 
         deadline = deadline_for(time_limit, time.time() - psutil.Process().create_time())
         try:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import typer
 
 from bridge_flower.common import ConfigError, StorageError
-from bridge_flower.stopping import stop_on_signals
+from bridge_flower.common.stopping import stop_on_signals
 
 FAILED, BAD_INPUT, DIVERGED, INTERRUPTED = 1, 2, 3, 130
 

@@ -13,8 +13,8 @@ from bridge_flower.cli.exits import FAILED, plain_errors, stop
 from bridge_flower.common import ConfigError
 
 if TYPE_CHECKING:
-    from bridge_flower.overlay.fleet.operator import Fleet
-    from bridge_flower.overlay.fleet.signing import Draft
+    from bridge_flower.devices.fleet.operator import Fleet
+    from bridge_flower.devices.fleet.signing import Draft
 
 fleet = typer.Typer(
     no_args_is_help=True,
@@ -50,7 +50,7 @@ def add(
 ) -> None:
     """Admit a node, and make its folder of certificates."""
     with _changing(federation, certs, offline) as (known, draft):
-        from bridge_flower.overlay.fleet import changes
+        from bridge_flower.devices.fleet import changes
 
         plan = known.federation.plan
         members = changes.add(known.members, plan, node, address, neighbour or [])
@@ -66,7 +66,7 @@ def add(
 def remove(federation: File, node: Node, certs: Certs = _CERTS, offline: Offline = False) -> None:
     """Remove a node, and revoke its certificate."""
     with _changing(federation, certs, offline) as (known, draft):
-        from bridge_flower.overlay.fleet import changes
+        from bridge_flower.devices.fleet import changes
 
         mend = (
             "Give them more with `fleet link` or `fleet add` first. To lock a stolen device out "
@@ -94,7 +94,7 @@ def rotate(
 ) -> None:
     """Give a node a new key and certificate, and revoke all its earlier ones."""
     with _changing(federation, certs, offline) as (known, draft):
-        from bridge_flower.overlay.fleet import changes
+        from bridge_flower.devices.fleet import changes
 
         members = known.members
         if bool(node) == watcher or (watcher and address):
@@ -136,7 +136,7 @@ def push(
 ) -> None:
     """Give the peers the roster in the watcher's folder. It needs no authority."""
     with plain_errors():
-        from bridge_flower.overlay.fleet.changes import require
+        from bridge_flower.devices.fleet.changes import require
 
         known = _open(federation, certs)
         if not known.roster.version:
@@ -169,7 +169,7 @@ def _change_edge(
     federation: Path, node: str, other: str, certs: Path, offline: bool, wanted: bool
 ) -> None:
     with _changing(federation, certs, offline) as (known, draft):
-        from bridge_flower.overlay.fleet import changes
+        from bridge_flower.devices.fleet import changes
 
         plan = known.federation.plan
         members = changes.link(known.members, plan, node, other, wanted)
@@ -182,8 +182,8 @@ def _change_edge(
 def _changing(federation: Path, certs: Path, offline: bool) -> Iterator[tuple["Fleet", "Draft"]]:
     """Let the block sign the next roster, and then hand that to the peers."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    from bridge_flower.overlay.fleet.signing import drafting
-    from bridge_flower.overlay.roster import NAME
+    from bridge_flower.devices.fleet.signing import drafting
+    from bridge_flower.devices.trust.roster import NAME
 
     with plain_errors():
         with drafting(federation, certs.expanduser(), offline) as (known, draft):
@@ -201,7 +201,7 @@ def _changing(federation: Path, certs: Path, offline: bool) -> Iterator[tuple["F
 
 def _open(federation: Path, certs: Path) -> "Fleet":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    from bridge_flower.overlay.fleet.operator import Fleet
+    from bridge_flower.devices.fleet.operator import Fleet
 
     return Fleet.open(federation, str(certs))
 
@@ -218,7 +218,7 @@ def _deliver(known: "Fleet", only: list[str] | None = None) -> bool:
 
 
 def _folder(certs: Path, node: str) -> Path:
-    from bridge_flower.overlay.authority import folder_name
+    from bridge_flower.devices.trust.authority import folder_name
 
     return certs / folder_name(node)
 

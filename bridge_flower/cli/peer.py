@@ -36,9 +36,9 @@ def peer(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each handshake that it refuses
     from bridge_flower.cli import display
     from bridge_flower.cli.peer_log import start_peer_log
-    from bridge_flower.overlay.device.settings import DeviceSettings
-    from bridge_flower.overlay.fleet.peer import Peer
-    from bridge_flower.overlay.notices import logger
+    from bridge_flower.devices.fleet.peer import Peer
+    from bridge_flower.devices.local.settings import DeviceSettings
+    from bridge_flower.devices.notices import logger
 
     start_peer_log(logger)
     with plain_errors():

@@ -48,10 +48,10 @@ def _simulate(
     arguments: list[str], flower: bool, in_process: bool, resume: Path | None, address: str
 ) -> dict[str, Any]:
     from bridge_flower.cli import display
-    from bridge_flower.flower.app.launcher import run_in_flower
-    from bridge_flower.gpu import open_gpu
-    from bridge_flower.overlay.direct.wiring import check_all_at_once
-    from bridge_flower.rules.threads import cores
+    from bridge_flower.common.gpu import open_gpu
+    from bridge_flower.common.threads import cores
+    from bridge_flower.devices.direct.wiring import check_all_at_once
+    from bridge_flower.flower.bundled.launcher import run_in_flower
     from bridge_flower.runtime.planning.make import make_plan
     from bridge_flower.runtime.planning.plan import Plan
     from bridge_flower.runtime.results.folder import RunFolder

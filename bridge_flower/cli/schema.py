@@ -23,12 +23,12 @@ def schema(
     """
     from dataclasses import fields
 
+    from bridge_flower.data.reading import Reading
+    from bridge_flower.data.schema import load_schema
+    from bridge_flower.data.summaries import merge, summarise
     from bridge_flower.runtime.config.keys import make_config
     from bridge_flower.runtime.config.reading import parse_assignments
     from bridge_flower.runtime.planning.task import check_agrees, reading_of
-    from bridge_flower.tasks.data.reading import Reading
-    from bridge_flower.tasks.data.schema import load_schema
-    from bridge_flower.tasks.data.summaries import merge, summarise
 
     with plain_errors():
         paths = [word for word in arguments if "=" not in word or Path(word).exists()]

@@ -42,9 +42,9 @@ def status(
     invalid input.
     """
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from bridge_flower.devices.fleet.operator import Fleet
     from bridge_flower.lab.watch.problems import problems_in
     from bridge_flower.lab.watch.survey import Survey
-    from bridge_flower.overlay.fleet.operator import Fleet
 
     with plain_errors():
         survey = Survey.take(Fleet.open(federation, certs_or_default(certs, insecure), insecure))

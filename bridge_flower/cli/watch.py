@@ -10,7 +10,7 @@ import typer
 from bridge_flower.cli.exits import plain_errors
 from bridge_flower.cli.status import Certs, Insecure, certs_or_default
 from bridge_flower.common import ConfigError
-from bridge_flower.stopping import raise_if_stopped
+from bridge_flower.common.stopping import raise_if_stopped
 
 
 def watch(

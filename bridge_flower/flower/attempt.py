@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from bridge_flower.common import ConfigError
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
 from bridge_flower.flower.grid import logger
 
 NAME = "devices.json"

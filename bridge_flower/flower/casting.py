@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Array
 
+from bridge_flower.common.npy import MalformedError
 from bridge_flower.flower.grid import logger
-from bridge_flower.rules.containers import Parts
-from bridge_flower.rules.npy import MalformedError
+from bridge_flower.rules.models.parts import Parts
 
 
 def cast_to(form: Parts, model: Any) -> Any:

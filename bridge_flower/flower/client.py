@@ -8,6 +8,9 @@ from flwr.app import ArrayRecord, Context, Message
 
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError
+from bridge_flower.devices.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
+from bridge_flower.devices.direct.profile import Profile
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.handshake import statement_to_sign
 from bridge_flower.flower.protocol import (
@@ -19,9 +22,6 @@ from bridge_flower.flower.protocol import (
     Payload,
 )
 from bridge_flower.flower.records import read_request, to_records, unpack
-from bridge_flower.overlay.device.settings import DeviceSettings
-from bridge_flower.overlay.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
-from bridge_flower.overlay.direct.profile import Profile
 from bridge_flower.runtime.results.recorder import Recorder
 
 

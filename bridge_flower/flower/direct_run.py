@@ -10,14 +10,14 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from bridge_flower.common import ConfigError
+from bridge_flower.devices.direct.wiring import WaitPolicy
+from bridge_flower.devices.local.settings import credentials_from
 from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.direct_setup import DirectHosts
 from bridge_flower.flower.follower import Follower
 from bridge_flower.flower.grid import VerifiedGrid, logger
 from bridge_flower.flower.protocol import Failure, FailureCode, Payload
 from bridge_flower.flower.records import read_reply
-from bridge_flower.overlay.device.settings import credentials_from
-from bridge_flower.overlay.direct.wiring import WaitPolicy
 from bridge_flower.runtime.config.keys import Config
 
 _POLL = 1.0

@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.npy import MalformedError
+from bridge_flower.devices.addresses import checked_address
+from bridge_flower.devices.direct.wiring import WaitPolicy, check_all_at_once, wire_up
+from bridge_flower.devices.local.settings import certs_folder
+from bridge_flower.devices.trust.authority import Authority
+from bridge_flower.devices.trust.certs_folder import CertsFolder
+from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.grid import is_deployment
 from bridge_flower.flower.handshake import Handshake, assign_nodes, hosts_at_once, statement_to_sign
 from bridge_flower.flower.protocol import DirectSetup, Introduction
-from bridge_flower.overlay.authority import Authority
-from bridge_flower.overlay.certs_folder import CertsFolder
-from bridge_flower.overlay.device.settings import certs_folder
-from bridge_flower.overlay.direct.wire import checked_address
-from bridge_flower.overlay.direct.wiring import WaitPolicy, check_all_at_once, wire_up
-from bridge_flower.overlay.identity import Credentials
-from bridge_flower.rules.npy import MalformedError
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 

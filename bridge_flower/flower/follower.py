@@ -5,12 +5,12 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+from bridge_flower.devices.direct.stopper import Stopper
+from bridge_flower.devices.direct.watcher import Watcher
+from bridge_flower.devices.direct.wiring import WaitPolicy
+from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.flower.client_metrics import medians
 from bridge_flower.flower.grid import VerifiedGrid, logger, printable
-from bridge_flower.overlay.direct.stopper import Stopper
-from bridge_flower.overlay.direct.watcher import Watcher
-from bridge_flower.overlay.direct.wiring import WaitPolicy
-from bridge_flower.overlay.identity import Credentials
 
 
 class Follower:

@@ -8,10 +8,10 @@ from typing import TypeVar
 from flwr.app import Message, MessageType, RecordDict
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.npy import MalformedError
 from bridge_flower.flower.grid import PendingMessages, VerifiedGrid, logger, printable
 from bridge_flower.flower.protocol import Failure, FailureCode, Hello, Introduction
 from bridge_flower.flower.records import read_reply, to_records
-from bridge_flower.rules.npy import MalformedError
 
 _MOD_FIRST = ". The app needs an @app.train(), and ClientApp(mods=[bridge_mod]) with it first"
 _GRACE = 30.0

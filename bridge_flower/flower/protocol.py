@@ -10,11 +10,10 @@ from typing import Annotated, Any
 from flwr.app import ArrayRecord, RecordDict
 from pydantic import ConfigDict, Field, InstanceOf
 
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.algorithms.detector import Detector
-from bridge_flower.common import Purpose, stream
-from bridge_flower.overlay.direct.wiring import Wiring
-from bridge_flower.overlay.identity import Credentials
+from bridge_flower.common import Clock, Purpose, stream
+from bridge_flower.defences.detector import Detector
+from bridge_flower.devices.direct.wiring import Wiring
+from bridge_flower.devices.trust.identity import Credentials
 
 VERSION = 3
 """Both sides state it in every message, and refuse any other."""

@@ -12,6 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError
+from bridge_flower.common.gpu import download
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower.grid import error_text, printable
 from bridge_flower.flower.protocol import (
     VERSION,
@@ -23,8 +25,6 @@ from bridge_flower.flower.protocol import (
     Request,
     Values,
 )
-from bridge_flower.gpu import download
-from bridge_flower.rules.npy import MalformedError, view_npy
 
 HEADER = "bridge"
 """The `ConfigRecord` with a payload's version, kind and JSON. Its arrays are in `bridge.FIELD`."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from bridge_flower.rules.base import Who
-from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.models.parts import Parts
 
 _SAMPLE = 64
 """About how many values of each array are hashed. Hashing all would cost more than screening."""

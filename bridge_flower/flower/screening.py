@@ -10,15 +10,15 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp.strategy import Result
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.npy import MalformedError
 from bridge_flower.flower import tally
 from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.grid import error_text, log_dropped, logger
 from bridge_flower.flower.reply_order import in_content_order
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who, aggregate, commonest, validated
-from bridge_flower.rules.containers import Parts
-from bridge_flower.rules.npy import MalformedError
-from bridge_flower.rules.ties import common_ties
+from bridge_flower.rules.models.parts import Parts
+from bridge_flower.rules.models.ties import common_ties
 from bridge_flower.rules.tolerance import any_minority
 
 

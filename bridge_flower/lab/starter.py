@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.app.app_file import app_file
+from bridge_flower.flower.bundled.app_file import app_file
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.make import make_plan

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge_flower.blas import one_thread
 from bridge_flower.common import Vector
-from bridge_flower.gpu import beside, download
+from bridge_flower.common.blas import one_thread
+from bridge_flower.common.gpu import beside, download
 
 INPUT_AXES, OUTPUT_AXES = 16, 32
 ITERATIONS = 2

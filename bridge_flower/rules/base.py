@@ -12,13 +12,13 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
-from bridge_flower.gpu import is_tensor, library_of
-from bridge_flower.options import check_options
-from bridge_flower.rules.backends import stack_of
-from bridge_flower.rules.containers import Parts, gpu_of
-from bridge_flower.rules.npy import MalformedError
-from bridge_flower.rules.stack import Layers, NotFiniteError, Stack
-from bridge_flower.rules.ties import Ties, ties_in_memory
+from bridge_flower.common.gpu import is_tensor, library_of
+from bridge_flower.common.npy import MalformedError
+from bridge_flower.common.options import check_options
+from bridge_flower.rules.models.parts import Parts, gpu_of
+from bridge_flower.rules.models.ties import Ties, ties_in_memory
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Layers, NotFiniteError, Stack
 
 Model = TypeVar("Model")
 Outcome = TypeVar("Outcome")

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from bridge_flower.rules.stack import Layers, Stack, Trim
+from bridge_flower.rules.stacks.stack import Layers, Stack, Trim
 from bridge_flower.rules.trimmed_mean import Trimming
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from bridge_flower.common import Vector
 from bridge_flower.rules.pooled import Pooled
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 _TIE = 1e-5
 """A smaller share of a weight is rounding error. It would keep one of two equal vectors alive."""

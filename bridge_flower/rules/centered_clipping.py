@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
-from bridge_flower.options import option
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.common.options import option
 from bridge_flower.rules.centred import Centred, clipping_factors, largest, moved
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

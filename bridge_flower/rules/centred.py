@@ -3,9 +3,9 @@
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.rules.backends import stack_of
 from bridge_flower.rules.base import Rule
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 class Centred(Rule):

@@ -7,7 +7,7 @@ import numpy as np
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.rules.centred import Centred
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

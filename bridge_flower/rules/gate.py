@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.compiling import compiled
+from bridge_flower.common.compiling import compiled
 
 FADE_RADII = 4.0
 """A neighbour's weight fades out beyond so many radii from the centre."""

@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.options import option
+from bridge_flower.common.options import option
 from bridge_flower.rules.pooled import Pooled
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

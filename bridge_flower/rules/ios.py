@@ -4,7 +4,7 @@ import numpy as np
 
 from bridge_flower.common import Vector
 from bridge_flower.rules.base import Rule
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

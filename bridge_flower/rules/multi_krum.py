@@ -4,7 +4,7 @@ import numpy as np
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.rules.krum import Krum
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

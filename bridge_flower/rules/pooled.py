@@ -1,7 +1,7 @@
 """Rules to which a node's own vector is just one more."""
 
 from bridge_flower.rules.base import Rule
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 class Pooled(Rule):

@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 
 from bridge_flower.common import Indices
-from bridge_flower.gpu import zeros_like
-from bridge_flower.options import option
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.common.gpu import zeros_like
+from bridge_flower.common.options import option
 from bridge_flower.rules.base import Rule, Shapes
 from bridge_flower.rules.centred import clipping_factors, largest, moved
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

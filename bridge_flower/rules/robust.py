@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.gpu import beside, library_of, typed_as
+from bridge_flower.common.gpu import beside, library_of, typed_as
 from bridge_flower.rules.axes import NO_AXES, Axes, principal_axes
 from bridge_flower.rules.base import Rule, Shapes
 from bridge_flower.rules.centred import clipping_factors, largest
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 FADE_RADII = 4.0
 """Beyond so many radii, a weight also falls with the cube of the distance."""
@@ -120,7 +120,7 @@ def clipped_mean(pool: Stack, judges: int, b: int, shapes: Shapes, axes: dict[in
 
     `axes` holds those of each matrix by its number. Any that it lacks are found and added.
     """
-    from bridge_flower.rules.spread import radii_out  # numba loads at first use
+    from bridge_flower.rules.kernels.spread import radii_out  # numba loads at first use
 
     centre = pool.trimmed_mean(b)
     lengths = pool.distances_to(centre)

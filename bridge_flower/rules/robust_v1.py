@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bridge_flower.rules.backends import stack_of
 from bridge_flower.rules.centred import Centred
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bridge_flower.rules.base import Case, Rule
-from bridge_flower.rules.stack import Layers, Stack, Trim
+from bridge_flower.rules.stacks.stack import Layers, Stack, Trim
 
 
 class Trimming(Rule):

@@ -9,23 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bridge_flower.algorithms.base import (
-    Algorithm,
-    Clock,
-    StepArguments,
-    StepContext,
-    checked_parameters,
-)
+from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext, checked_parameters
 from bridge_flower.algorithms.consensus import step_without_training
-from bridge_flower.algorithms.detector import Detector
-from bridge_flower.algorithms.inbox import Inbox, share_distances
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser, State
+from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.adversary import NOTE, Adversary, MaliciousUpdates, Victim
 from bridge_flower.attacks.base import Packet, Query
-from bridge_flower.common import Purpose, Vector
-from bridge_flower.gpu import download, typed_as, upload
+from bridge_flower.common import Clock, Purpose, State, Vector
+from bridge_flower.common.gpu import download, typed_as, upload
+from bridge_flower.defences.detector import Detector
+from bridge_flower.defences.inbox import Inbox, share_distances
 from bridge_flower.rules.trimmed_mean import TrimmedMean
 from bridge_flower.runtime.compression import Codec
 from bridge_flower.runtime.mail import Mail

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Protocol, Self, TypeVar
 
 from bridge_flower.attacks.base import Packet
+from bridge_flower.common.stopping import raise_if_stopped
 from bridge_flower.runtime.results.recorder import Checkpointable, Recorder
-from bridge_flower.stopping import raise_if_stopped
 
 Packets = Mapping[int, Packet]
 """What some nodes send in one exchange, by sender."""
@@ -23,7 +23,7 @@ class Overlay:
     """Carries packets between a host and the hosts of its neighbours.
 
     This base class is the overlay of a run in one process, where no edge leaves the host. The
-    others are in `bridge_flower.overlay`. One that holds sockets opens and closes them as a
+    others are in `bridge_flower.devices`. One that holds sockets opens and closes them as a
     context manager.
     """
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.algorithms.inbox import Inbox
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import Indices, Vector
-from bridge_flower.gpu import download, is_tensor, upload
-from bridge_flower.rules.backends import is_finite, stack_of
-from bridge_flower.rules.stack import Stack
+from bridge_flower.common.gpu import download, is_tensor, upload
+from bridge_flower.defences.inbox import Inbox
+from bridge_flower.rules.stacks.backends import is_finite, stack_of
+from bridge_flower.rules.stacks.stack import Stack
 from bridge_flower.runtime.network import Links
 
 _MISSING, _DROPPED = -1, -2

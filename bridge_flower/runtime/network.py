@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.algorithms.optimiser import State
-from bridge_flower.common import Indices, Mask, Purpose, Vector, stream
-from bridge_flower.gpu import library_of
+from bridge_flower.common import Clock, Indices, Mask, Purpose, State, Vector, stream
+from bridge_flower.common.gpu import library_of
 from bridge_flower.topology.graph import Neighbourhood, Topology
 
 

@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.algorithms.optimiser import State
+from bridge_flower.common import Clock, State
 
 TALLIES = ("bytes_sent", "dropped", "missing", "unscreened")
 """What a host counts, over its honest nodes."""

@@ -1,1 +1,1 @@
-"""What the nodes learn: data sets, partitions and models."""
+"""What the nodes learn: a built-in model, a user's torch module, or a user's Flower app."""

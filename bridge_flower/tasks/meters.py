@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.tasks.data.samples import Labels
+from bridge_flower.data.samples import Labels
 
 MINORITY_RECALL = "minority_recall"
 LABELS = {

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.attacks.base import Labelled
-from bridge_flower.common import Indices, Purpose, Vector, stream
-from bridge_flower.gpu import download, is_tensor, library_of, zeros_like
-from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.common import Indices, Purpose, State, Vector, stream
+from bridge_flower.common.gpu import download, is_tensor, library_of, zeros_like
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from bridge_flower.tables import Line, number_in
+from bridge_flower.common.text import Line, number_in
 from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
 
 _SOURCE = {"source", "src", "from", "sender", "origin", "start", "tail", "parent"}

@@ -10,7 +10,7 @@ import networkx as nx
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tables import check_memory, check_size, read_text, split_table
+from bridge_flower.common.text import check_memory, check_size, read_text, split_table
 from bridge_flower.topology import dot
 from bridge_flower.topology.edge_list import header_in, read_edge_list
 from bridge_flower.topology.families import MAX_EDGES

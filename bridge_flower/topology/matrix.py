@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices
-from bridge_flower.tables import Line
+from bridge_flower.common.text import Line
 from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
 
 MAX_MATRIX_NODES = 10_000

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import networkx as nx
 
-from bridge_flower.tables import Line
+from bridge_flower.common.text import Line
 from bridge_flower.topology.naming import simple
 from bridge_flower.topology.reading import Reading, weight_in
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import networkx as nx
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tables import number_in
+from bridge_flower.common.text import number_in
 from bridge_flower.topology.families import MAX_EDGES
 
 MAX_NODES = 100_000

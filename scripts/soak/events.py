@@ -9,9 +9,9 @@ from pathlib import Path
 import grpc
 from testbed import SoakError, Testbed, address_of, wait_until
 
-from bridge_flower.overlay.direct.greeter import greet
-from bridge_flower.overlay.direct.transport import dial
-from bridge_flower.overlay.identity import Credentials, tls_name
+from bridge_flower.devices.direct.greeter import greet
+from bridge_flower.devices.direct.transport import dial
+from bridge_flower.devices.trust.identity import Credentials, tls_name
 
 BYZANTINE = "n1"
 LONG_LIVED = ("n0", BYZANTINE)

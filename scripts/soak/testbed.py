@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.status import PeerStatus
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.monitoring.status import PeerStatus
 
 COMMAND = str(Path(sys.executable).with_name("bridge-flower"))
 PATIENCE = 180.0

@@ -1,1 +1,1 @@
-"""The bundled Flower app, for simulated and real SuperNodes, and its launcher."""
+"""The two entry points that an app's `pyproject.toml` names. `flower/bundled/` does the work."""

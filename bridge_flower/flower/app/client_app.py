@@ -3,9 +3,9 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from bridge_flower.flower.app.device_client import run_device
-from bridge_flower.flower.app.host_client import run_host
-from bridge_flower.flower.app.plan_cache import PlanCache
+from bridge_flower.flower.bundled.device_client import run_device
+from bridge_flower.flower.bundled.host_client import run_host
+from bridge_flower.flower.bundled.plan_cache import PlanCache
 from bridge_flower.flower.client import answer
 from bridge_flower.flower.protocol import Payload, RunDevice, RunHost
 

@@ -8,8 +8,8 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.app.device_pool import DevicePool, DevicePoolRecorder
-from bridge_flower.flower.app.host_pool import HostPool, HostPoolRecorder
+from bridge_flower.flower.bundled.device_pool import DevicePool, DevicePoolRecorder
+from bridge_flower.flower.bundled.host_pool import HostPool, HostPoolRecorder
 from bridge_flower.flower.grid import VerifiedGrid, is_deployment, logger
 from bridge_flower.runtime.config.formats import DEMO, upgraded, with_former_defaults
 from bridge_flower.runtime.config.reading import changed_keys, config_of

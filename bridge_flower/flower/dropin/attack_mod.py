@@ -15,7 +15,7 @@ from bridge_flower.common import ConfigError, Purpose, Vector, stream
 from bridge_flower.flower.dropin.payload import encoded_as, opaque_in, reals_in
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
-from bridge_flower.rules.backends import stack_of
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Layout
 

@@ -8,7 +8,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
-from bridge_flower.rules.npy import MalformedError
+from bridge_flower.common.npy import MalformedError
 
 
 def model_key(content: RecordDict, usual: str) -> str | None:

@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import Array
 from numpy.typing import NDArray
 
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower.dropin.models import is_quantised
-from bridge_flower.rules.npy import MalformedError, view_npy
 from bridge_flower.tasks.app.forging import in_type_of
 from bridge_flower.tasks.app.layout import as_reals
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
 from bridge_flower.lab.audit.document import Document
 from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.report.measures import NOTHING, is_share

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.app.launcher import federation, flwr_run
+from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.lab.bench.runs import COMMAND, by_turns
 from bridge_flower.lab.bench.timing import Contests, Cost, timed
 from bridge_flower.runtime.config.formats import DEMO

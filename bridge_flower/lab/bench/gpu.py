@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge_flower.gpu import CPU, download, open_gpu, upload
+from bridge_flower.common.gpu import CPU, download, open_gpu, upload
 from bridge_flower.lab.bench.rules import random_vectors
 from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean

@@ -5,11 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.flower.app.app_file import app_file
-from bridge_flower.flower.app.launcher import flwr_run
+from bridge_flower.devices.trust.authority import write_federation
+from bridge_flower.flower.bundled.app_file import app_file
+from bridge_flower.flower.bundled.launcher import flwr_run
 from bridge_flower.flower.direct_setup import free_addresses
 from bridge_flower.lab.bench.timing import Contests, Cost
-from bridge_flower.overlay.authority import write_federation
 from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.results.folder import RunFolder

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
+from bridge_flower.common.text import read_json
 from bridge_flower.lab.report import tables
 from bridge_flower.lab.report.sections import Picture, Section, sections_of
 from bridge_flower.lab.report.study import Study
 from bridge_flower.lab.report.style import paper_style
 from bridge_flower.lab.report.templates import write_page
-from bridge_flower.tables import read_json
 
 FORMAT = 1
 PAGE, MARKDOWN, FIGURES, CONTENTS = "report.html", "results.md", "figures", "report.json"

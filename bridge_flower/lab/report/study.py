@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
+from bridge_flower.data.assembly import REGRESSION
 from bridge_flower.lab.sweep.cells import with_defaults
 from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.runtime.config.reading import read_keys
@@ -16,7 +17,6 @@ from bridge_flower.runtime.config.values import WORST
 from bridge_flower.runtime.results.folder import FORMAT, METRICS, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.search.trials import ENTRY
-from bridge_flower.tasks.data.assembly import REGRESSION
 
 KILLED, WAITING = "killed", "waiting for its server"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
 
 
 def write_page(path: Path, package: str, **values: Any) -> None:

@@ -7,12 +7,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.stopping import raise_if_stopped
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.hardware import default_jobs
 from bridge_flower.lab.sweep.process_pool import ProcessPool
 from bridge_flower.lab.sweep.ray_pool import RayPool
 from bridge_flower.lab.sweep.worker import Files
-from bridge_flower.stopping import raise_if_stopped
 
 _CONNECT_SECONDS = 10
 _pools: list[ProcessPool | RayPool] = []

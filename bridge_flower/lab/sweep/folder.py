@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
+from bridge_flower.common.text import read_json
 from bridge_flower.lab.sweep.cells import Cell, name_of
 from bridge_flower.lab.sweep.worker import SUMMARY, TRACEBACK, Files
 from bridge_flower.runtime.config import formats
 from bridge_flower.runtime.planning.identity import PATH_KEYS, without_folders
 from bridge_flower.runtime.results.folder import RunFolder
-from bridge_flower.tables import read_json
 
 FORMAT = 1
 """The version of `sweep.json` and `results.csv`."""

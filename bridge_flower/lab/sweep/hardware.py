@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bridge_flower.common import ConfigError
-from bridge_flower.gpu import CPU
+from bridge_flower.common.gpu import CPU
+from bridge_flower.common.threads import cores
 from bridge_flower.lab.sweep.cells import Cell
-from bridge_flower.rules.threads import cores
 from bridge_flower.tasks.app.project import Project
 
 ONE_THREAD = dict.fromkeys(

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
-from bridge_flower.flower.app.supervised import private_folder, supervised
+from bridge_flower.flower.bundled.supervised import private_folder, supervised
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.hardware import worker_variables
 from bridge_flower.lab.sweep.worker import WORKER_DIED, Files, failure

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import require
-from bridge_flower.flower.app.launcher import KEEP_GPUS
+from bridge_flower.flower.bundled.launcher import KEEP_GPUS
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.hardware import ONE_THREAD, uses_gpu
 from bridge_flower.lab.sweep.users_files import users_names

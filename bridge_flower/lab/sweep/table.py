@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
 from bridge_flower.lab.sweep.cells import Cell, with_defaults
 from bridge_flower.lab.sweep.folder import FORMAT, TABLE, SweepFolder
 from bridge_flower.runtime.results.scores import means_in

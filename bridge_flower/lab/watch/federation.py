@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridge_flower.common import ConfigError
+from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.lab.watch import text
 from bridge_flower.lab.watch.finished import FINISHED, FinishedPeers
 from bridge_flower.lab.watch.history import History, chart, point
@@ -15,7 +16,6 @@ from bridge_flower.lab.watch.problems import problems_in
 from bridge_flower.lab.watch.survey import UNREACHABLE, Link, Peer, Survey
 from bridge_flower.lab.watch.table import peers_table
 from bridge_flower.lab.watch.view import Chart, Curve, Edge, Fact, Node, Note, Tone, View, places
-from bridge_flower.overlay.fleet.operator import Fleet
 
 _MOST_NOTES, _MOST_TIPS = 100, 1000
 _MAY_HAVE_ENDED = (

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bridge_flower.common import ConfigError
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.lab.watch.survey import UNREACHABLE, Link, Peer, Survey
-from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.runtime.results.folder import RunFolder
 
 FINISHED = "finished"

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
+from bridge_flower.devices.notices import printable
 from bridge_flower.lab.report.graph import topology_of
 from bridge_flower.lab.report.study import WAITING, Run, read_run
 from bridge_flower.lab.watch import text
 from bridge_flower.lab.watch.history import History, chart, point
 from bridge_flower.lab.watch.scales import latest_trial, scales_table, search_facts
 from bridge_flower.lab.watch.view import Curve, Edge, Fact, Node, Note, Table, Tone, View, places
-from bridge_flower.overlay.notices import printable
 from bridge_flower.runtime.config.reading import GRAPH, read_keys
 from bridge_flower.runtime.results.folder import CONFIG, LOG, METRICS, SUMMARY, RunFolder, row_in
 from bridge_flower.runtime.results.metrics import Row

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from bridge_flower.overlay.fleet.operator import Fleet
-from bridge_flower.overlay.notices import printable
-from bridge_flower.overlay.status import LinkStatus, PeerStatus
+from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.monitoring.status import LinkStatus, PeerStatus
+from bridge_flower.devices.notices import printable
 
 UNREACHABLE = "unreachable"
 

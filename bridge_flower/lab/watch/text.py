@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from bridge_flower.overlay.notices import printable
+from bridge_flower.devices.notices import printable
 from bridge_flower.runtime.planning.plan import format_score, metric_label
 
 NOTHING = "-"

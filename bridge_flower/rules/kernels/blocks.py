@@ -4,7 +4,7 @@ import numpy as np
 from numba import carray, njit  # type: ignore[attr-defined]
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.compiling import compiled
+from bridge_flower.common.compiling import compiled
 from bridge_flower.rules.kernels import lanes
 from bridge_flower.rules.kernels.lanes import LINE
 

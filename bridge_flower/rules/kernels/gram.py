@@ -11,7 +11,7 @@ import numpy as np
 from numba import carray  # type: ignore[attr-defined]
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.compiling import compiled, compiled_sum
+from bridge_flower.common.compiling import compiled, compiled_sum
 from bridge_flower.rules.kernels import lanes
 from bridge_flower.rules.kernels.blocks import inlined, scratch
 from bridge_flower.rules.kernels.lanes import LINE

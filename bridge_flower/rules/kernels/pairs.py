@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.common import Indices, Mask, Vector
-from bridge_flower.compiling import compiled, compiled_sum
+from bridge_flower.common.compiling import compiled, compiled_sum
 from bridge_flower.rules.kernels import lanes
 from bridge_flower.rules.kernels.blocks import BLOCK, load, scratch, upcoming
 from bridge_flower.rules.kernels.lanes import LINE

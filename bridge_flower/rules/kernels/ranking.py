@@ -15,7 +15,7 @@ from numba import carray  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.compiling import compiled
+from bridge_flower.common.compiling import compiled
 from bridge_flower.rules.kernels import lanes
 from bridge_flower.rules.kernels.blocks import inlined, load, scratch, upcoming
 from bridge_flower.rules.kernels.lanes import LINE

@@ -6,10 +6,10 @@ from pathlib import Path
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
 from bridge_flower.common import ConfigError, spelled
+from bridge_flower.data.assembly import MULTI_LABEL, MULTI_OUTPUT
+from bridge_flower.data.datasets import DATASETS, SOURCES
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED, SERVER
-from bridge_flower.tasks.data.assembly import MULTI_LABEL, MULTI_OUTPUT
-from bridge_flower.tasks.data.datasets import DATASETS, SOURCES
 from bridge_flower.topology.families import FAMILIES
 
 THE_APPS_OWN = [

@@ -20,16 +20,16 @@ from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.algorithms.optimiser import OPTIMISERS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import ConfigError, spelled, suggest
+from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
+from bridge_flower.data.datasets import DATASETS
+from bridge_flower.data.partitions import PARTITIONS
+from bridge_flower.data.reading import DATA_FORMAT, IMPUTE, REFUSE
 from bridge_flower.runtime.compression import CODECS, NONE
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.attackers import check_attack_is_named, settled_attackers
 from bridge_flower.runtime.config.formats import FORMAT, upgraded, with_former_defaults
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import AUTO
-from bridge_flower.tasks.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
-from bridge_flower.tasks.data.datasets import DATASETS
-from bridge_flower.tasks.data.partitions import PARTITIONS
-from bridge_flower.tasks.data.reading import DATA_FORMAT, IMPUTE, REFUSE
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.topology.families import FAMILIES
 

@@ -14,12 +14,12 @@ import numpy as np
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ASCENT_IN_LAYER, ATTACKS
 from bridge_flower.common import spelled, suggest
+from bridge_flower.data.datasets import DATASETS
+from bridge_flower.data.partitions import PARTITIONS
+from bridge_flower.data.reading import BY_COLUMN
+from bridge_flower.data.schema import is_inline
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.tasks.app.project import APP_FILE
-from bridge_flower.tasks.data.datasets import DATASETS
-from bridge_flower.tasks.data.partitions import PARTITIONS
-from bridge_flower.tasks.data.reading import BY_COLUMN
-from bridge_flower.tasks.data.schema import is_inline
 from bridge_flower.topology.families import FAMILIES
 
 AUTO = "auto"

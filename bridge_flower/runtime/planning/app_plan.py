@@ -9,14 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.algorithms.baselines import Dgd
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser, State
+from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, Star
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import Clock, ConfigError, State, Vector
 from bridge_flower.rules import Median
 from bridge_flower.runtime.config.values import app_config_in
 from bridge_flower.runtime.host import Host, Participants

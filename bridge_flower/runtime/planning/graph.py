@@ -9,10 +9,10 @@ import networkx as nx
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.star import Star
 from bridge_flower.common import ConfigError, spelled
+from bridge_flower.data.own_data import TEST, TRAIN
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.adversary import names_only
-from bridge_flower.tasks.data.own_data import TEST, TRAIN
 from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology, is_connected

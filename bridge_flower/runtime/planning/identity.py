@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bridge_flower.data.datasets import DATASETS
 from bridge_flower.runtime.config.formats import FORMER_DEFAULTS, identity_of
 from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS, Config
-from bridge_flower.tasks.data.datasets import DATASETS
 
 LEFT_OUT = DEFAULTS.keys() | FORMER_DEFAULTS
 """What a key stands for where an identity lacks it. It stays so when a default changes."""

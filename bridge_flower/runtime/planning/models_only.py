@@ -6,9 +6,8 @@ import networkx as nx
 import numpy as np
 
 from bridge_flower.algorithms.base import Algorithm
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.training import LocalTraining, NeedsMoreThanModelsError, Training
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, State, Vector
 from bridge_flower.runtime.host import Host
 from bridge_flower.topology.graph import Topology
 

@@ -6,10 +6,10 @@ from bridge_flower.algorithms.optimiser import FROM_TASK, SGD
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison
 from bridge_flower.common import ConfigError, require, suggest
+from bridge_flower.data.assembly import CLASSIFICATION, REGRESSION
+from bridge_flower.data.samples import Dataset
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import AUTO, SERVER
-from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
-from bridge_flower.tasks.data.samples import Dataset
 from bridge_flower.tasks.torch_task import find_task
 
 

@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.algorithms.optimiser import State
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, State, Vector
 from bridge_flower.runtime.planning.init_model import ModelParts, read_untrained
 from bridge_flower.runtime.planning.module_file import SavedParts, read_parts
 from bridge_flower.tasks.pytorch.base import frozen_parameters

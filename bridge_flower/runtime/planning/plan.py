@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Algorithm, Clock
+from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.catalogue import Method
 from bridge_flower.algorithms.consensus import EndingInConsensus
-from bridge_flower.algorithms.detector import Detector, LabelDetector
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import ADAMW, FROM_TASK, SGD, Adam, Optimiser, State
+from bridge_flower.algorithms.optimiser import ADAMW, FROM_TASK, SGD, Adam, Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, Star
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
-from bridge_flower.common import ConfigError, Indices, Vector
-from bridge_flower.gpu import download, open_gpu, upload
+from bridge_flower.common import Clock, ConfigError, Indices, State, Vector
+from bridge_flower.common.gpu import download, open_gpu, upload
+from bridge_flower.data.assembly import CLASSIFICATION, REGRESSION
+from bridge_flower.data.samples import Dataset
+from bridge_flower.defences.detector import Detector, LabelDetector
 from bridge_flower.runtime.compression import CODECS
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.schedules import SCHEDULES
@@ -37,8 +39,6 @@ from bridge_flower.runtime.planning.module_file import MODULE
 from bridge_flower.runtime.planning.settling import auto_rate, highest_rate, typical_rate
 from bridge_flower.runtime.planning.task import limit_rows, load_data, make_model, partition_rows
 from bridge_flower.runtime.snapshot import Snapshot
-from bridge_flower.tasks.data.assembly import CLASSIFICATION, REGRESSION
-from bridge_flower.tasks.data.samples import Dataset
 from bridge_flower.tasks.task import Task
 from bridge_flower.tasks.torch_task import find_task
 from bridge_flower.topology.graph import Topology

@@ -8,12 +8,12 @@ import numpy as np
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import SGD
 from bridge_flower.common import Indices
+from bridge_flower.data.curvature import Curvature
+from bridge_flower.data.samples import Dataset
+from bridge_flower.data.schema import load_schema
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.task import check_agrees
-from bridge_flower.tasks.data.curvature import Curvature
-from bridge_flower.tasks.data.samples import Dataset
-from bridge_flower.tasks.data.schema import load_schema
 from bridge_flower.tasks.models.rates import rate_for, schema_rate, stable_rate
 
 

@@ -16,15 +16,15 @@ from bridge_flower.common import (
     spelled,
     stream,
 )
+from bridge_flower.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESSION
+from bridge_flower.data.datasets import DATASETS, load_dataset
+from bridge_flower.data.partitioners import partition_by
+from bridge_flower.data.partitions import PARTITIONS, partition
+from bridge_flower.data.reading import BY_COLUMN, Reading
+from bridge_flower.data.samples import Dataset
+from bridge_flower.data.schema import Schema, load_schema
+from bridge_flower.data.tables.header import folded
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
-from bridge_flower.tasks.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESSION
-from bridge_flower.tasks.data.datasets import DATASETS, load_dataset
-from bridge_flower.tasks.data.partitioners import partition_by
-from bridge_flower.tasks.data.partitions import PARTITIONS, partition
-from bridge_flower.tasks.data.reading import BY_COLUMN, Reading
-from bridge_flower.tasks.data.samples import Dataset
-from bridge_flower.tasks.data.schema import Schema, load_schema
-from bridge_flower.tasks.data.tables.header import folded
 from bridge_flower.tasks.models.base import Model
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.torch_task import find_task
@@ -45,7 +45,7 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
     if config.data_schema:
         return _by_schema(config, own_data)
     if own_data:
-        from bridge_flower.tasks.data.own_files import read_unaligned
+        from bridge_flower.data.own_files import read_unaligned
 
         return read_unaligned(Path(own_data), 0 if config.problem == REGRESSION else config.classes)
     if config.classes != DEFAULTS.classes:
@@ -57,7 +57,7 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
             raise ConfigError(f"Task {config.task} has data of its own. Leave dataset out.")
         return load_tasks_data(config.task, config.problem, config.test_share)
     if config.dataset not in DATASETS:
-        from bridge_flower.tasks.data.own_files import read_dataset
+        from bridge_flower.data.own_files import read_dataset
 
         return read_dataset(Path(config.dataset), reading_of(config))
     if config.problem == REGRESSION:
@@ -83,7 +83,7 @@ def _owners(config: Config) -> int:
     """Return how many files or sites the data has for nodes, if it has any and is at hand."""
     if config.dataset in DATASETS:
         return 0
-    from bridge_flower.tasks.data.own_files import node_files
+    from bridge_flower.data.own_files import node_files
 
     if not (path := Path(config.dataset)).exists() or not config.partition.startswith(BY_COLUMN):
         return node_files(path)
@@ -169,7 +169,7 @@ def make_model(config: Config, data: Dataset) -> Model:
 
 
 def _by_schema(config: Config, own_data: str) -> Dataset:
-    from bridge_flower.tasks.data.aligned import read_aligned
+    from bridge_flower.data.aligned import read_aligned
 
     if not own_data and config.dataset in DATASETS:
         raise ConfigError(

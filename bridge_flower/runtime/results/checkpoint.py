@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, parse_json
-from bridge_flower.durable import rename
+from bridge_flower.common.durable import rename
 from bridge_flower.runtime.config.formats import DETECTOR_KEY, FORMER_DEFAULTS, VERSION_KEY
 from bridge_flower.runtime.planning.identity import LEFT_OUT, without_folders
 from bridge_flower.runtime.results.folder import write_tensors

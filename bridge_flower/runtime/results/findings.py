@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.algorithms.detector import MOST, opinions
 from bridge_flower.common import Vector
+from bridge_flower.defences.detector import MOST, opinions
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.topology.graph import Topology

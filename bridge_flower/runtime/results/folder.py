@@ -16,12 +16,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bridge_flower.common import ConfigError, Vector, parse_json, read_toml
-from bridge_flower.durable import make_folder, replacing, sync, write_whole
+from bridge_flower.common.durable import make_folder, replacing, sync, write_whole
+from bridge_flower.common.text import read_json
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.reading import GRAPH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.metrics import Row
-from bridge_flower.tables import read_json
 from bridge_flower.topology.files import write_graph
 
 FORMAT = 1

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import Vector
-from bridge_flower.gpu import download, library_of
+from bridge_flower.common.gpu import download, library_of
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.snapshot import TALLIES

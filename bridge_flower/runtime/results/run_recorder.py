@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge_flower.attacks.base import Packet
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.gpu import download
+from bridge_flower.common.gpu import download
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan

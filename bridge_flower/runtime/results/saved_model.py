@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
 from bridge_flower.runtime.planning.init_model import in_node_order
 from bridge_flower.runtime.planning.module_file import FORMAT, MODULE, opened, read_parts
 from bridge_flower.runtime.planning.plan import Plan

@@ -10,7 +10,7 @@ import networkx as nx
 import tomli_w
 
 from bridge_flower.common import ConfigError, read_toml
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import check_same_run

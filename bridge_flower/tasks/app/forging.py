@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ConfigRecord
 
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.attacks import omniscient
 from bridge_flower.attacks.adversary import Adversary, MaliciousUpdates, Victim
 from bridge_flower.attacks.base import Broadcast, Omniscient, WhiteBox
-from bridge_flower.common import ConfigError, Vector
-from bridge_flower.rules.npy import MalformedError, view_npy
+from bridge_flower.common import Clock, ConfigError, Vector
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.tasks.app.layout import as_reals
 
 Record = Mapping[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge_flower.attacks.base import Poison
 from bridge_flower.common import ConfigError
-from bridge_flower.gpu import download, is_tensor
+from bridge_flower.common.gpu import download, is_tensor
 
 HOW_TO_ADD = (
     "Add `x, y = bridge_flower.poisoned(x, y, classes=N)` where the app's train and evaluate take "

@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 
 from bridge_flower.algorithms.training import statistics_in
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.rules.npy import MalformedError, view_npy
+from bridge_flower.common.npy import MalformedError, view_npy
 
 Model = dict[str, Array]
 

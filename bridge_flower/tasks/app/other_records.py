@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.algorithms.star import TO_SERVER
 from bridge_flower.attacks.adversary import Adversary
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import Clock, ConfigError, Vector
+from bridge_flower.common.npy import view_npy
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import usable_b
-from bridge_flower.rules.npy import view_npy
 from bridge_flower.tasks.app.forging import Forger, Unforged, in_type_of
 from bridge_flower.tasks.app.layout import as_reals
 from bridge_flower.tasks.app.replies import LastReply, changed_buffers

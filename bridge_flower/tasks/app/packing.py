@@ -14,8 +14,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from flwr.common import Parameters
 from numpy.typing import NDArray
 
-from bridge_flower.gpu import is_tensor
-from bridge_flower.rules.npy import view_npy
+from bridge_flower.common.gpu import is_tensor
+from bridge_flower.common.npy import view_npy
 
 NOTHING: NDArray[Any] = np.empty(0, np.uint8)
 

@@ -7,7 +7,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.rules.npy import MalformedError, view_npy
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.tasks.app.layout import Layout
 from bridge_flower.tasks.app.packing import pack, unpack
 from bridge_flower.tasks.app.scores import Metrics

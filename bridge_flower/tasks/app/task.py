@@ -13,11 +13,10 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.base import Poison
-from bridge_flower.common import AppError, ConfigError, Vector
-from bridge_flower.rules.npy import MalformedError
+from bridge_flower.common import AppError, ConfigError, State, Vector
+from bridge_flower.common.npy import MalformedError
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.capture import capture_server
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, copy_of, node_of

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from bridge_flower.common import AppError, ConfigError
-from bridge_flower.rules.npy import MalformedError
+from bridge_flower.common.npy import MalformedError
 from bridge_flower.tasks.app.clients import copy_of
 from bridge_flower.tasks.app.packing import pack
 from bridge_flower.tasks.app.server import Server

@@ -1,1 +1,1 @@
-"""The built-in models, and the adapter for a user's torch module."""
+"""The built-in models."""

@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.gpu import download, is_tensor, upload
-from bridge_flower.tasks.data.samples import Labels, Samples
+from bridge_flower.common.gpu import download, is_tensor, upload
+from bridge_flower.data.samples import Labels, Samples
 
 Draw = tuple[int, int]
 """A node and the number of its batch, which seed whatever is random in a model."""

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from bridge_flower.common import ConfigError, Indices, Vector
-from bridge_flower.gpu import as_tensor, held_as
-from bridge_flower.tasks.data.samples import Labels, Samples
+from bridge_flower.common.gpu import as_tensor, held_as
+from bridge_flower.data.samples import Labels, Samples
 from bridge_flower.tasks.models.base import Draw, ImageShape, cross_entropy
 from bridge_flower.tasks.torch_state import exact_cudnn, one_thread
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from bridge_flower.common import Indices
-from bridge_flower.gpu import upload
-from bridge_flower.tasks.data.samples import Samples, row_weights
+from bridge_flower.common.gpu import upload
+from bridge_flower.data.samples import Samples, row_weights
 
 Slopes = Callable[[Tensor, Tensor], Tensor]
 """From the scores and labels to the derivative of each sample's loss by each of its scores."""

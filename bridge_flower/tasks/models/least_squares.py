@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.gpu import is_tensor
-from bridge_flower.tasks.data.samples import Labels, Samples, row_weights
+from bridge_flower.common.gpu import is_tensor
+from bridge_flower.data.samples import Labels, Samples, row_weights
 from bridge_flower.tasks.models.base import Draw, affine, squared_error
 
 

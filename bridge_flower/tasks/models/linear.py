@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.compiling import compiled_sum
-from bridge_flower.gpu import is_tensor
-from bridge_flower.tasks.data.samples import Labels, Samples, row_weights
+from bridge_flower.common.compiling import compiled_sum
+from bridge_flower.common.gpu import is_tensor
+from bridge_flower.data.samples import Labels, Samples, row_weights
 from bridge_flower.tasks.models.base import (
     CompiledModel,
     Draw,

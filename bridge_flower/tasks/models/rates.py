@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from bridge_flower.common import Indices
-from bridge_flower.tasks.data.curvature import Curvature, pooled_curvature, worst_curvature
-from bridge_flower.tasks.data.samples import Dataset
+from bridge_flower.data.curvature import Curvature, pooled_curvature, worst_curvature
+from bridge_flower.data.samples import Dataset
 
 LEARNING_RATES = {
     "digits": {"linear": 0.05, "softmax": 0.5, "mlp": 0.5, "cnn": 0.4},

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.tasks.data.samples import Samples
+from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batchable import is_batchable
 from bridge_flower.tasks.pytorch.batches import TorchBatch

@@ -15,9 +15,9 @@ from torch.utils.data import (
 )
 
 from bridge_flower.common import ConfigError, Indices, users_code
-from bridge_flower.tasks.data.assembly import REGRESSION, assemble, held_out, joined_labels
-from bridge_flower.tasks.data.own_data import MAX_BYTES, TEST, TRAIN, checked_samples
-from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.data.assembly import REGRESSION, assemble, held_out, joined_labels
+from bridge_flower.data.own_data import MAX_BYTES, TEST, TRAIN, checked_samples
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.pytorch.batches import (
     TorchBatch,
     as_array,

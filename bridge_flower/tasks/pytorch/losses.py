@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge_flower.gpu import as_tensor
+from bridge_flower.common.gpu import as_tensor
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
 from bridge_flower.tasks.pytorch.targets import Targets

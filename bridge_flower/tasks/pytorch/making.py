@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bridge_flower.common import users_code
-from bridge_flower.tasks.data.samples import Dataset
+from bridge_flower.data.samples import Dataset
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.calls import Call
 from bridge_flower.tasks.pytorch.changes import Baseline

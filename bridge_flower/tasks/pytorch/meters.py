@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bridge_flower.common import Vector, users_code
-from bridge_flower.tasks.data.samples import Labels
+from bridge_flower.data.samples import Labels
 from bridge_flower.tasks.pytorch.model import Prediction
 from bridge_flower.tasks.torch_state import seeded
 

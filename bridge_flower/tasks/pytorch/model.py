@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, users_code
-from bridge_flower.gpu import as_tensor, held_as, is_tensor
-from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays, frozen_parameters, with_base
 from bridge_flower.tasks.pytorch.batches import TorchBatch

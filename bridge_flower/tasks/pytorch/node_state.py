@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.algorithms.optimiser import State
-from bridge_flower.common import ConfigError, Vector
-from bridge_flower.gpu import download
+from bridge_flower.common import ConfigError, State, Vector
+from bridge_flower.common.gpu import download
 from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays
 from bridge_flower.tasks.pytorch.changes import Changes
 from bridge_flower.tasks.pytorch.model import TorchModel

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bridge_flower.algorithms.optimiser import State
-from bridge_flower.common import Vector
-from bridge_flower.gpu import is_tensor
+from bridge_flower.common import State, Vector
+from bridge_flower.common.gpu import is_tensor
 from bridge_flower.tasks.pytorch.batching import Job
 from bridge_flower.tasks.pytorch.model import Effects
 from bridge_flower.tasks.pytorch.node_state import changes_in, entries_of

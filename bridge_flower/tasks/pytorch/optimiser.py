@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Adaptive, State
-from bridge_flower.common import ConfigError, Vector, users_code
-from bridge_flower.gpu import as_tensor, held_as, is_tensor
+from bridge_flower.algorithms.optimiser import Adaptive
+from bridge_flower.common import ConfigError, State, Vector, users_code
+from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
 from bridge_flower.tasks.pytorch.model import STEPPING, Effects, TorchModel
 from bridge_flower.tasks.pytorch.objective import ModuleBatch
 from bridge_flower.tasks.pytorch.packing import packed, unpacked

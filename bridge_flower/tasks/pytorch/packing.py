@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bridge_flower.common import Vector
-from bridge_flower.gpu import as_tensor, download, held_as
+from bridge_flower.common.gpu import as_tensor, download, held_as
 
 
 def packed(value: Any, like: Vector) -> tuple[Vector, Vector]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.data.assembly import MULTI_LABEL, REGRESSION
-from bridge_flower.tasks.data.samples import Dataset, Samples
+from bridge_flower.data.assembly import MULTI_LABEL, REGRESSION
+from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.stream import LabelRange, Streamed
 from bridge_flower.tasks.pytorch.targets import (

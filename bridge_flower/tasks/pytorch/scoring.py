@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.attacks.base import Labelled
-from bridge_flower.common import Indices, Purpose, Vector, stream
-from bridge_flower.gpu import download, is_tensor
-from bridge_flower.tasks.data.assembly import MULTI_LABEL
-from bridge_flower.tasks.data.samples import Samples
+from bridge_flower.common import Indices, Purpose, State, Vector, stream
+from bridge_flower.common.gpu import download, is_tensor
+from bridge_flower.data.assembly import MULTI_LABEL
+from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batching import Batcher

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Indices, users_code
-from bridge_flower.tasks.data.assembly import places_among
-from bridge_flower.tasks.data.own_data import checked_samples
-from bridge_flower.tasks.data.samples import Change, Samples
+from bridge_flower.data.assembly import places_among
+from bridge_flower.data.own_data import checked_samples
+from bridge_flower.data.samples import Change, Samples
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.torch_state import seeded
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from bridge_flower.common import Vector
-from bridge_flower.gpu import download
-from bridge_flower.tasks.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
-from bridge_flower.tasks.data.samples import Labels
+from bridge_flower.common.gpu import download
+from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
+from bridge_flower.data.samples import Labels
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 from numpy.typing import NDArray
 
-from bridge_flower.algorithms.base import Algorithm, Clock
+from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.consensus import EndingInConsensus
-from bridge_flower.algorithms.detector import opinions
-from bridge_flower.algorithms.optimiser import State
 from bridge_flower.algorithms.training import LocalTraining, Training, statistics_in
 from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Vector
+from bridge_flower.common import Clock, State, Vector
+from bridge_flower.common.npy import MalformedError
+from bridge_flower.defences.detector import opinions
 from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.dropin.graph.flat import agreed_ties, flatten, unflatten
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
@@ -24,9 +24,8 @@ from bridge_flower.flower.dropin.models import is_quantised, model_in, without
 from bridge_flower.flower.protocol import AppReport, NodeSetup
 from bridge_flower.flower.records import record_of, unpack, views_of
 from bridge_flower.flower.screening import well_formed
-from bridge_flower.rules.containers import Parts
-from bridge_flower.rules.npy import MalformedError
-from bridge_flower.rules.ties import Ties, common_ties
+from bridge_flower.rules.models.parts import Parts
+from bridge_flower.rules.models.ties import Ties, common_ties
 from bridge_flower.runtime.host import Host, Participants
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.topology.graph import Neighbourhood

@@ -12,12 +12,12 @@ from safetensors.numpy import save
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.attacks.base import Packet
-from bridge_flower.durable import write_whole
+from bridge_flower.common.durable import write_whole
+from bridge_flower.devices.local.folder import DeviceFolder
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.flower.dropin.graph.app_host import AppHost
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DirectSetup
-from bridge_flower.overlay.device.folder import DeviceFolder
-from bridge_flower.overlay.device.settings import DeviceSettings
 from bridge_flower.rules import Robust
 from bridge_flower.runtime.config.formats import NEW_ROBUST
 from bridge_flower.runtime.results.checkpoint import NAME

@@ -6,14 +6,14 @@ from functools import partial
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from bridge_flower.algorithms.base import Clock
+from bridge_flower.common import Clock
 from bridge_flower.flower.client import answer, direct_overlay
 from bridge_flower.flower.dropin.graph.app_host import AppHost, Memory, sends_its_model
 from bridge_flower.flower.dropin.graph.app_recorder import AppRecorder
 from bridge_flower.flower.dropin.models import model_key, without
 from bridge_flower.flower.protocol import AppReport, RunApp
 from bridge_flower.flower.records import HEADER, record_of, views_of
-from bridge_flower.overlay.relay import RelayOverlay
+from bridge_flower.flower.relay import RelayOverlay
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 

@@ -10,8 +10,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from bridge_flower.algorithms.detector import Detector
 from bridge_flower.common import ConfigError
+from bridge_flower.defences.detector import Detector
 from bridge_flower.flower.client_metrics import Aggregator, aggregate_metrics, metric_records
 from bridge_flower.flower.dropin.graph.choice import Choice, of_rule
 from bridge_flower.flower.dropin.graph.evidence import warn_of_negative_variances

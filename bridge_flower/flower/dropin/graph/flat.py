@@ -6,8 +6,8 @@ import numpy as np
 from flwr.app import ArrayRecord
 
 from bridge_flower.common import Vector
-from bridge_flower.rules.containers import Parts
-from bridge_flower.rules.ties import Ties, common_ties
+from bridge_flower.rules.models.parts import Parts
+from bridge_flower.rules.models.ties import Ties, common_ties
 
 
 def flatten(model: Parts) -> Vector:

@@ -10,10 +10,10 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from bridge_flower.algorithms.base import Clock
 from bridge_flower.algorithms.consensus import EndingInConsensus
-from bridge_flower.algorithms.detector import Detector
-from bridge_flower.common import ConfigError, users_code
+from bridge_flower.common import Clock, ConfigError, users_code
+from bridge_flower.common.npy import MalformedError
+from bridge_flower.defences.detector import Detector
 from bridge_flower.flower.attempt import NAME, Attempt
 from bridge_flower.flower.direct_run import DirectGrid, wait_out
 from bridge_flower.flower.dropin.graph.app_host import AppHost, sends_its_model
@@ -27,8 +27,7 @@ from bridge_flower.flower.protocol import AppReport, Failure, NodeSetup, RunApp,
 from bridge_flower.flower.records import pack
 from bridge_flower.flower.routing import Router
 from bridge_flower.flower.screening import form_of, screen_models
-from bridge_flower.rules.containers import Parts
-from bridge_flower.rules.npy import MalformedError
+from bridge_flower.rules.models.parts import Parts
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.planning.graph import cautions, check_degrees
 from bridge_flower.runtime.results.checkpoint import check_same_run

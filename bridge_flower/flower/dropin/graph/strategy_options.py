@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
-from bridge_flower.algorithms.detector import APP_WINDOW
 from bridge_flower.common import ConfigError, spelled, suggest
+from bridge_flower.defences.detector import APP_WINDOW
 from bridge_flower.runtime.config.keys import Config, make_config
 
 OVERLAY_OPTIONS = [

@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Clock
-from bridge_flower.algorithms.detector import APP_WINDOW, Detector, opinions
-from bridge_flower.algorithms.inbox import Inbox
-from bridge_flower.algorithms.optimiser import State
-from bridge_flower.common import ConfigError
-from bridge_flower.rules.backends import stack_of
-from bridge_flower.rules.containers import Parts
+from bridge_flower.common import Clock, ConfigError, State
+from bridge_flower.defences.detector import APP_WINDOW, Detector, opinions
+from bridge_flower.defences.inbox import Inbox
+from bridge_flower.rules.models.parts import Parts
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
 
 Scores = dict[str, Any]

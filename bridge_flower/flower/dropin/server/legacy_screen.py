@@ -23,6 +23,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, Strategy
 from numpy.typing import NDArray
 
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower import tally
 from bridge_flower.flower.casting import in_form_of
 from bridge_flower.flower.client_metrics import enough
@@ -35,8 +36,7 @@ from bridge_flower.flower.screening import (
     quorum,
     well_formed,
 )
-from bridge_flower.rules.containers import Parts
-from bridge_flower.rules.npy import MalformedError, view_npy
+from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.tasks.app.reports.records import Report
 from bridge_flower.tasks.app.reports.round import Reports

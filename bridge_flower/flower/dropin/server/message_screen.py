@@ -28,7 +28,7 @@ from bridge_flower.flower.screening import (
     screen_models,
 )
 from bridge_flower.flower.tally import Tally, commonest_reason, counting_replies, none_usable
-from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.models.parts import Parts
 from bridge_flower.tasks.app.reports.columns import common_names
 from bridge_flower.tasks.app.reports.records import Report, content_of, report_of
 from bridge_flower.tasks.app.reports.round import Reports

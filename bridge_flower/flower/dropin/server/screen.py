@@ -19,7 +19,7 @@ from bridge_flower.flower.screening import (
 from bridge_flower.flower.tally import USABLE, Tally, count
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
-from bridge_flower.rules.containers import Parts
+from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.tasks.app.nesting import nested
 from bridge_flower.tasks.app.reports.records import named

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.flower.grid import logger
 from bridge_flower.rules import GeometricMedian, Median, Rule, TrimmedMean
-from bridge_flower.rules.stack import Layers, Stack
+from bridge_flower.rules.stacks.stack import Layers, Stack
 from bridge_flower.tasks.app.reports.round import LARGEST_CLAIM
 
 Weights = NDArray[np.int64]

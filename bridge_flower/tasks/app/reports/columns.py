@@ -9,8 +9,8 @@ import numpy as np
 from flwr.app import Array
 from numpy.typing import NDArray
 
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.rules import Median, Rule, TrimmedMean
-from bridge_flower.rules.npy import MalformedError, view_npy
 from bridge_flower.rules.tolerance import tolerated
 
 Numbers = NDArray[np.float64]

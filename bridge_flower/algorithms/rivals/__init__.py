@@ -1,0 +1,1 @@
+"""Published algorithms that BRIDGE and `robust` are measured against."""

@@ -1,0 +1,130 @@
+"""Samples from tables: a feature for each column of numbers, and for each value of a text."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge_flower.common import ConfigError, Mask
+from bridge_flower.data.assembly import numbered, places_among
+from bridge_flower.data.own_data import MAX_BYTES, TRAIN
+from bridge_flower.data.reading import REFUSE, Reading
+from bridge_flower.data.samples import Samples
+from bridge_flower.data.schema import MAX_VALUES, Schema
+from bridge_flower.data.selection import STRICT, check_sentinels, listed, select
+from bridge_flower.data.sites import by_site
+from bridge_flower.data.tables.columns import Column
+from bridge_flower.data.tables.header import folded
+from bridge_flower.data.tables.sheets import read_sheet
+
+Layout = dict[str, list[str] | None]
+"""The title of each column, with the values of a text, or with None for numbers."""
+
+
+@dataclass(frozen=True)
+class Table:
+    parts: dict[str, Samples]
+    """All the features of a missing cell are NaN."""
+    layout: Layout
+    label: str
+    ignored: list[str]
+    as_is: set[str]
+    warnings: list[str]
+
+    @property
+    def features(self) -> list[str]:
+        return [
+            name
+            for title, values in self.layout.items()
+            for name in ([title] if values is None else [f"{title}={value}" for value in values])
+        ]
+
+    @property
+    def numeric(self) -> Mask:
+        flags = ([True] if v is None else [False] * len(v) for v in self.layout.values())
+        return np.array([flag for block in flags for flag in block])
+
+    @property
+    def clippable(self) -> Mask:
+        return self.numeric & [folded(name) not in self.as_is for name in self.features]
+
+
+def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None = None) -> Table:
+    """Read files with the same columns. They are the schema's, or all that are not ignored."""
+    sheets = [read_sheet(path, how) for path in files.values()]
+    source = sheets[0].path if len(sheets) == 1 else sheets[0].path.parent
+    warnings = [warning for sheet in sheets for warning in sheet.warnings]
+    target, columns, markers, decimal_comma, site, as_is, left_out = select(
+        source, sheets, how, schema, warnings
+    )
+    layout: Layout = {}
+    blocks, imputed, size = [], {}, 0
+    for place, column in enumerate(columns):
+        known = schema.columns[place] if schema else None
+        title, values = known.name if known else column.title, None
+        if column.readings:
+            gaps, block = column.gaps(()), column.numbers(decimal_comma)[:, None]
+            if known:
+                column.check_thousands(block[:, 0], known.mean)
+            if column.name not in as_is:
+                check_sentinels(column, block[:, 0], known, how, warnings)
+        else:
+            values = list(known.values or ()) if known else _values(column, markers)
+            codes = _codes(column, values, markers, how, warnings)
+            gaps, block = codes < 0, codes[:, None] == np.arange(len(values))
+        if gaps.any():
+            if how.missing == REFUSE:
+                raise column.error(gaps, STRICT)
+            imputed[title] = int(gaps.sum())
+        layout[title] = values
+        blocks.append(block.astype(np.float32))
+        blocks[-1][gaps] = np.nan
+        if (size := size + blocks[-1].nbytes) > MAX_BYTES:
+            raise ConfigError(f"{source} has too many values of text. Ignore some columns.")
+    if imputed:
+        counts = (f"{count:,} in {title!r:.40}" for title, count in imputed.items())
+        warnings.append(
+            f"Missing cells of {source} are imputed with the training mean, "
+            f"{sum(imputed.values()):,} in all: {listed(counts)}."
+        )
+    x, y = np.hstack(blocks), target.numbers(decimal_comma) if target.readings else target.cells
+    if schema and schema.target:
+        target.check_thousands(y, schema.target.mean)
+    if target.readings and target.name not in as_is and not (schema and schema.classes):
+        check_sentinels(target, y, schema.target if schema else None, how, warnings)
+    ends = np.cumsum([len(sheet.lines) for sheet in target.sheets])[:-1]
+    pieces = zip(files, np.split(x, ends), np.split(y[:, None], ends), strict=True)
+    parts = {name: Samples(x, y, 1) for name, x, y in pieces}
+    if site:
+        parts |= by_site(parts.pop(TRAIN), site, markers, warnings)
+    ignored = sheets[0].ignored | {folded(title): title for title in left_out}
+    return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings)
+
+
+def _values(column: Column, markers: Collection[str]) -> list[str]:
+    present = ~column.gaps(markers)
+    values = numbered(column.cells[present])[1]
+    if len(values) > min(MAX_VALUES, max(2, len(present) // 2)):
+        raise column.error(
+            present,
+            f"is one of {len(values):,} different texts, too many to learn from. "
+            f"Set ignore={column.title!r:.40}",
+        )
+    return values
+
+
+def _codes(
+    column: Column, values: list[str], markers: Collection[str], how: Reading, warnings: list[str]
+) -> NDArray[Any]:
+    """Return each cell's place among the values, or -1 if it counts as missing."""
+    gaps = column.gaps(set(markers) - {value.lower() for value in values})
+    codes = np.where(gaps, -1, places_among(column.cells, values))
+    if (unknown := (codes < 0) & ~gaps).any():
+        if how.missing == REFUSE:
+            raise column.error(unknown, "is not in the schema. Mend it, or make a new schema")
+        remark = f"is not in the schema. Such cells count as missing: {unknown.sum():,}"
+        warnings.append(str(column.error(unknown, remark)))
+    return codes

@@ -1,0 +1,1 @@
+"""How the senders' models are judged and combined, given what is remembered of them."""

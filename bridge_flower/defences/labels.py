@@ -1,0 +1,97 @@
+"""What the last layer of a classifier tells about the labels that each sender trains on.
+
+Training on a sample raises the bias of its label, and adds the sample's features to that label's
+row of weights. So a raised row of a sender's offset from the median is like one of its samples,
+and the median model can classify it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge_flower.common import Indices, Vector
+from bridge_flower.common.blas import one_thread
+from bridge_flower.common.gpu import download
+from bridge_flower.rules.base import Shapes
+from bridge_flower.rules.stacks.stack import Layers, Stack
+
+MOST_ROWS = 10
+"""Only a sender's longest raised rows are classified, or many classes would cost their square."""
+WITNESS_SHARE = 0.05
+"""The least share of a sender's raised rows with which it shows that the model knows a class."""
+
+
+class Labels(NamedTuple):
+    """Each field has a number from 0 to 1 for each sender."""
+
+    contradiction: Vector
+    """How much of what it teaches the model takes for another class."""
+    focus: Vector
+    """How much of its offset lies in one class's row, beyond an even share."""
+
+
+@np.errstate(all="ignore")
+@one_thread()
+def read_labels(pool: Stack, median: Layers, shapes: Shapes) -> Labels | None:
+    """Return None unless the model's last matrix has biases and two or more outputs."""
+    if (layers := _last_layers([*(pool[k] for k in range(len(pool))), median], shapes)) is None:
+        return None
+    weights, biases = layers
+    model, offsets = weights[-1], weights[:-1] - weights[-1]
+    squares = np.einsum("kcf,kcf->kc", offsets, offsets)
+    raised = np.where(biases[:-1] > biases[-1], squares, 0)
+    senders, rows = np.arange(len(pool))[:, None], (-raised).argsort(kind="stable")[:, :MOST_ROWS]
+    shares = _ratio(raised[senders, rows], raised[senders, rows].sum(axis=1, keepdims=True))
+    errors = _errors(model, offsets[senders, rows], rows)
+
+    # The model also misclassifies an honest node's rare class. So an error counts only in a class
+    # whose samples it recognises at another sender.
+    known = np.isin(rows, rows[(errors == 0) & (shares > WITNESS_SHARE)])
+    # A sender whose samples already fit has a short offset, whose direction is noise.
+    lengths = np.sqrt(squares.sum(axis=1))
+    weight = np.minimum(_ratio(lengths, np.median(lengths)), 1)
+    focus = _ratio(squares.max(axis=1), squares.sum(axis=1)) - 1 / len(model)
+    return Labels(weight * (known * shares * errors).sum(axis=1), np.maximum(focus, 0))
+
+
+def _errors(model: Vector, samples: Vector, labels: Indices) -> Vector:
+    """Return 0 where a label has the highest output, rising to 1 where it has the mean or less."""
+    model = model - model.mean(axis=0)
+    outputs = samples @ _ratio(model, np.linalg.norm(model, axis=1, keepdims=True)).T
+    best, given = outputs.max(axis=2), np.take_along_axis(outputs, labels[..., None], 2)[..., 0]
+    errors: Vector = np.fmin((best - given) / (best - outputs.mean(axis=2)), 1)
+    return errors
+
+
+def _ratio(above: Vector, below: Vector | np.floating) -> Vector:
+    """Zero where a divisor is 0, or a vast update has overflowed."""
+    ratio = above / below
+    return np.where(np.isfinite(ratio), ratio, 0)
+
+
+def _last_layers(vectors: Sequence[Layers], shapes: Shapes) -> tuple[Vector, Vector] | None:
+    """Return each vector's last weights as (outputs, inputs), and their biases."""
+    last = max((k for k, shape in enumerate(shapes) if len(shape) > 1), default=len(shapes))
+    if last + 1 >= len(shapes):
+        return None
+    shape, following = tuple(shapes[last]), tuple(shapes[last + 1])
+    if len(shape) != 2 or following not in (shape[:1], shape[1:]) or following[0] < 2:
+        return None
+    start, size = sum(map(math.prod, shapes[:last])), math.prod(shape)
+    values = np.stack([_span(vector, start, start + size + following[0]) for vector in vectors])
+    if not size or values.shape[1] < size + following[0]:  # a method may send part of a model
+        return None
+    values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+    weights = values[:, :size].reshape(-1, *shape)
+    return weights if following == shape[:1] else weights.swapaxes(1, 2), values[:, size:]
+
+
+def _span(vector: Layers, start: int, stop: int) -> Vector:
+    pieces = []
+    for layer in vector:
+        flat = layer.reshape(-1)
+        pieces.append(download(flat[max(start, 0) : max(stop, 0)]))
+        start, stop = start - len(flat), stop - len(flat)
+    return np.concatenate(pieces)

@@ -1,0 +1,1 @@
+"""A node on a machine of its own: its links, its certificates, its folder and its fleet."""

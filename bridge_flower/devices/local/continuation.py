@@ -1,0 +1,134 @@
+"""Which of a peer's folders a run goes on in, after its federation file may have been edited."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from bridge_flower.devices.local.folder import DeviceFolder
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.notices import logger
+from bridge_flower.runtime.config.formats import begun_in_first_form
+from bridge_flower.runtime.planning.identity import LEFT_OUT
+from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.checkpoint import DamagedError, differing_keys, find_checkpoint
+from bridge_flower.runtime.results.folder import METRICS, RunFolder
+
+MEMBERSHIP_KEYS = frozenset(
+    {"nodes", "topology", "directed", "edge-probability", "degree", "rewire-probability", "radius"}
+    | {"b", "data"}
+)
+"""The entries of an identity that say who takes part, and with what samples."""
+TUNING_KEYS = frozenset(
+    {"rounds", "consensus-steps", "staleness", "compression", "detect-window", "detect-threshold"}
+    | {"learning-rate", "schedule", "decay-rounds", "batch-size", "local-samples", "local-steps"}
+    | {"optimizer", "momentum", "nesterov", "l1", "weight-decay"}
+    | {"byzantine", "faulty-links", "attack", "attack-scale", "attack-start"}
+    | {"app", "app-config", "app's code and config", "metric"}
+)
+"""Those that change how a model is trained from now on, but not what its state means."""
+
+Identity = Mapping[str, Any]
+
+
+def device_identity(plan: Plan) -> dict[str, Any]:
+    [node] = plan.nodes
+    return plan.identity | plan.start_identity | {"node": str(plan.topology.names[node])}
+
+
+def obstacles(stored: Identity, plan: Plan, summary: Mapping[str, Any]) -> list[str]:
+    """Return the keys whose change keeps a plan from going on with a stored run."""
+    wanted, status = device_identity(plan), summary.get("status")
+    has_more = plan.config.rounds > summary.get("rounds", 0)
+    ended = status == "diverged" or (status == "completed" and not has_more)
+    free = MEMBERSHIP_KEYS if ended else MEMBERSHIP_KEYS | TUNING_KEYS
+    changed = differing_keys(stored, wanted) if stored else []
+    if MEMBERSHIP_KEYS.intersection(changed):  # `auto` follows the samples
+        free |= {"learning-rate"}
+    if "init-model" not in wanted:  # it has done its work, and may be taken out of the file
+        free |= {"init-model"}
+    return [key for key in changed if key not in free]
+
+
+def described(keys: Iterable[str], stored: Identity, wanted: Identity) -> str:
+    """Say how some keys have changed."""
+    texts = []
+    digests = {"topology": "the graph", "data": "this node's data", "init-model": "init-model"}
+    digests["app's code and config"] = "the app's code or config"
+    for key in keys:
+        was, now = (identity.get(key, LEFT_OUT.get(key, "none")) for identity in (stored, wanted))
+        texts.append(digests.get(key, f"{key} (from {was} to {now})"))
+    return ", ".join(texts)
+
+
+def peer_folder(settings: DeviceSettings, run: str, node: str, plan: Plan) -> RunFolder:
+    """Return the folder in which this peer last learnt, if the plan can go on there, or a new one.
+
+    No folder before that one is ever taken up again.
+    """
+    folders, unused = _folders(settings, run, node), []
+    for _, path in folders:
+        folder = DeviceFolder(path.absolute())
+        stored, has_learnt = _contents(folder)
+        if not (keys := obstacles(stored, plan, folder.summary())):
+            if has_learnt:
+                return folder
+            unused.append(folder)
+        elif has_learnt:
+            _warn_of_new_start(folder, described(keys, stored, device_identity(plan)), plan)
+            break
+    if unused:
+        return unused[0]
+    return settings.folder(f"{run}-{folders[0][0] + 1}" if folders else run, node)
+
+
+def first_form_folder(settings: DeviceSettings, run: str, node: str) -> Path:
+    """Return a folder by which `read_federation` can tell what the run's file meant so far."""
+    paths = [path for _, path in _folders(settings, run, node)]
+    return next(filter(begun_in_first_form, paths), (paths or [settings.path_of(run, node)])[0])
+
+
+def _folders(settings: DeviceSettings, run: str, node: str) -> list[tuple[int, Path]]:
+    """Return the node's folders of this run's name, under any digest, with the latest first.
+
+    Each new one has a higher number, since a device's clock may be wrong. Earlier releases gave no
+    numbers, so among their folders the time decides.
+    """
+    any_digest = settings.path_of(f"{run.rpartition('-')[0]}-DIGEST", node)
+    before, _, after = map(re.escape, any_digest.name.partition("-DIGEST-node-"))
+    pattern = re.compile(rf"{before}-[0-9a-f]{{8}}(?:-([0-9]{{1,6}}))?-node-{after}")
+    found = [
+        (int(match[1] or 1), (path / METRICS).exists() and (path / METRICS).stat().st_mtime, path)
+        for path in any_digest.parent.glob("*-node-*")
+        if (match := pattern.fullmatch(path.name)) and path.is_dir()
+    ]
+    return [(number, path) for number, _, path in sorted(found, reverse=True)]
+
+
+def _contents(folder: DeviceFolder) -> tuple[Identity, bool]:
+    """Return the identity of a folder's run, if it has one, and whether it holds any learning."""
+    stored = folder.summary().get("identity", {})
+    if stored and (folder.finished or folder.model_round):
+        return stored, True
+    try:
+        checkpoint = find_checkpoint(folder.path)
+    except DamagedError:
+        return stored, True
+    if checkpoint is None:
+        return stored, False
+    return stored or checkpoint.identity, checkpoint.snapshot.clock.round > 0
+
+
+def _warn_of_new_start(folder: RunFolder, changes: str, plan: Plan) -> None:
+    mend = f'To start from that model, set init-model = "{folder.path}".'
+    if plan.config.init_model:
+        mend = f"It starts from {plan.config.init_model}."
+    elif folder.summary().get("status") == "completed":
+        mend += " A finished run goes on only if rounds is raised."
+    logger.warning(
+        "Warning: STARTING AGAIN AT ROUND 0, in a new folder. The run in %s cannot go on after "
+        "a change of %s. %s",
+        folder.path,
+        changes,
+        mend,
+    )

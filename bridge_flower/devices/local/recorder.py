@@ -1,0 +1,317 @@
+"""One node on a machine of its own, which measures itself and keeps its own results."""
+
+import ctypes
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bridge_flower.attacks.base import Packet
+from bridge_flower.common import StorageError, Vector
+from bridge_flower.common.gpu import download
+from bridge_flower.defences.detector import Detector
+from bridge_flower.devices.local.carry_over import carried_over, neighbours_in
+from bridge_flower.devices.local.continuation import described, device_identity
+from bridge_flower.devices.local.folder import DeviceFolder
+from bridge_flower.devices.local.saved_state import check_can_continue, saved_state
+from bridge_flower.devices.notices import logger
+from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.mail import Mail
+from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.checkpoint import NAME, differing_keys, write_checkpoint
+from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFolder
+from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.outcome import diverged
+from bridge_flower.runtime.results.recorder import record_early_end
+from bridge_flower.runtime.results.run_recorder import RunRecorder, Watch
+from bridge_flower.runtime.results.saved_model import MODULE
+from bridge_flower.runtime.results.scores import spreads
+from bridge_flower.runtime.snapshot import TALLIES
+
+MODEL_SECONDS = 60.0
+"""While a device runs, it writes its model at most so often."""
+
+
+def warmed_up_host(plan: Plan, detector: Detector | None = None) -> Host:
+    """Return a device's host after a trial step, so that compiling cannot delay its first round.
+
+    The trial also runs `detector`, if the plan has none of its own.
+    """
+    [node], trial = plan.nodes, plan.host(plan.nodes)
+    if detector and not trial.detector:
+        trial.detector = detector
+        trial.states[node] |= detector.start(len(trial.neighbourhoods[node].senders))
+    packet = trial.like().copy()
+    packet.flags.writeable = False  # as from the wire, for which the kernels are compiled apart
+    trial.step(dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), packet))
+    return plan.host(plan.nodes)
+
+
+class DeviceRecorder(RunRecorder[Host]):
+    """Records a host of one node, even if the config makes that node Byzantine.
+
+    However the run ends, the folder is left with a finite model. A disk that refuses a write does
+    not stop the run.
+    """
+
+    on_device = True
+    folder: DeviceFolder
+
+    def __init__(self, plan: Plan, folder: RunFolder, watch: Watch, rejoins: bool = False) -> None:
+        """With `rejoins`, a run that has diverged goes on, as a peer's does."""
+        [self._node], self._rejoins = plan.nodes, rejoins
+        self.had_diverged = False
+        super().__init__(plan, DeviceFolder(folder.path), watch, **device_identity(plan))
+        self._sent: Vector | None = None
+        self._received: Mapping[int, Packet] = {}
+        self._sound: tuple[int, Vector] | None = None
+        """The round and the model of the last evaluation that had not diverged."""
+        self._model_written_at = time.monotonic()
+        self._is_open = self._has_ended = False
+
+    @contextmanager
+    def recording(self, host: Host) -> Iterator[None]:
+        """After the run's end, Ctrl-C or SIGTERM only ends the stay for the neighbours."""
+        folder = self.folder
+        with folder.lock():
+            if saved := saved_state(folder, host, self.plan):
+                host.restore(saved)
+            self.had_diverged = self._rejoins and folder.summary().get("status") == "diverged"
+            try:
+                if self._is_over(host):
+                    self._recall_end(host)
+                else:
+                    self._open(host, resumed=saved is not None)
+                yield
+            except BaseException as error:
+                if self._is_open:
+                    self._end_early(host, error)
+                if not (self._has_ended and isinstance(error, KeyboardInterrupt)):
+                    if unwritten := folder.close():
+                        logger.error(unwritten)
+                    raise
+            if unwritten := folder.close():
+                raise StorageError(unwritten)
+
+    def record(self, host: Host, received: Mapping[int, Packet]) -> None:
+        round = host.clock.round
+        if not self._has_ended:
+            if round < max(self._evaluated_round, self._saved_round):
+                self._go_back(host)
+            self._received = received
+            super().record(host, received)
+            self._sent, self._received = host.like(), {}
+            if time.monotonic() > self._model_written_at + MODEL_SECONDS:
+                self._write_model(host)
+                _return_free_memory()
+        self.retry_writes()
+
+    def retry_writes(self) -> None:
+        self.folder.retry()
+        self._show_storage()
+
+    def replan(self, host: Host, plan: Plan) -> None:
+        """Go on, between two exchanges, with the same plan on another graph."""
+        before, snapshot = neighbours_in(self.plan.topology, self._node), host.snapshot()
+        host.neighbourhoods = {self._node: plan.topology.neighbourhoods[self._node]}
+        host.network = plan.network
+        states = {self._node: carried_over(snapshot.states[self._node], before, host, plan)}
+        host.restore(replace(snapshot, states=states))
+        self.plan, self._identity = plan, {**self._identity, **plan.identity}
+        if self._is_open:
+            self._checkpoint(host)
+            self._write_config(replace(plan, own_graph=True))
+            self.folder.update_summary(**self._heading())
+
+    def done(self, host: Host) -> bool:
+        return self._has_ended or super().done(host)
+
+    def pause(self, host: Host) -> None:
+        """The next process needs the state even if it has diverged, and the last sound model."""
+        self._write_checkpoint(host)
+        if self._sound:
+            self._write_model(host)
+
+    def finish(self, host: Host) -> None:
+        if self._has_ended:
+            return
+        self._checkpoint(host)  # for a run with more rounds to go on from
+        super().finish(host)
+        self._is_open, self._has_ended = False, True
+        self._show_storage()
+
+    def _check_folder(self) -> None:
+        check_can_continue(self.folder, self.folder.summary().get("identity", {}), self.plan)
+
+    def _open(self, host: Host, resumed: bool) -> None:
+        """Mark the run as running, with the keys and the neighbours that it has now."""
+        folder, round = self.folder, host.clock.round
+        summary = folder.summary()
+        if not summary and (folder.path / SUMMARY).exists():
+            logger.warning("%s is damaged, and is written anew.", folder.path / SUMMARY)
+        stored = summary.get("identity", {})
+        changed = differing_keys(stored, self._identity) if stored else []
+        if resumed and (changed or self.timed):
+            changes = f" Changed: {described(changed, stored, self._identity)}." * bool(changed)
+            logger.info("Continuing from round %d, in %s.%s", round, folder.path, changes)
+        folder.remove_drafts()
+        self._rewind(round if resumed else -1)
+        self._saved_round, self._is_open = round, True
+        if self.rows:
+            self.progress = _figures(self.rows[-1])
+        # First, since an older checkpoint needs the older config, or was about to diverge.
+        if self.had_diverged or (resumed and changed):
+            self._checkpoint(host)
+        if stored != self._identity or not (folder.path / CONFIG).exists():
+            self._write_config(self.plan)
+        if not resumed:  # now, in case it is the user's own model that fails later
+            self._write_module(host, self._models(host))
+        about_model = {} if folder.model_round is None else {"model_round": folder.model_round}
+        folder.write_summary({"status": "running"} | self._heading() | about_model)
+
+    def _is_over(self, host: Host) -> bool:
+        """Whether the stored run has ended. If its model was lost, it has to get there again."""
+        status = self.folder.summary().get("status")
+        if status == "completed" and host.clock.round == self.intervals.rounds:
+            return self.folder.model() is not None
+        return status == "diverged" and not self._rejoins
+
+    def _recall_end(self, host: Host) -> None:
+        summary, self._has_ended = self.folder.summary(), True
+        self.rows = self.folder.ends(host.clock.round)
+        self.result = Result(summary, self._named(self._models(host)), self.folder.path)
+        self.progress = {"accuracy": summary["accuracy"]["mean"], "round": summary["rounds"]}
+        if summary["status"] == "completed":
+            logger.info("The run in %s is finished. To go on, raise rounds.", self.folder.path)
+
+    def _end_early(self, host: Host, error: BaseException) -> None:
+        self._is_open = False
+        try:
+            if isinstance(error, KeyboardInterrupt | ConnectionError):
+                self._save_when_stopped(host)
+            self._write_model(host)
+        except Exception as second:  # the first error is the one to raise
+            logger.warning("The model could not be saved whole: %.200r.", second)
+        finally:
+            record_early_end(self.folder, error)
+
+    def _go_back(self, host: Host) -> None:
+        """The overlay has set the clock back, so forget what was recorded of the later rounds."""
+        round = host.clock.round
+        self._rewind(round - 1)
+        self._saved_round = round
+        self._sound = self._sound and (min(round, self._sound[0]), self._sound[1])
+        self._checkpoint(host)
+        self._write_model(host)
+
+    def _heading(self) -> dict[str, Any]:
+        heading, plan = super()._heading(), self.plan
+        if plan.algorithm.communicates:  # a node that has left stays in the graph, with no edges
+            members = [n for n in plan.topology.neighbourhoods if len(n.senders) or n.listeners]
+            heading["nodes"] = len(members)
+        return heading
+
+    def _evaluate(self, host: Host) -> None:
+        super()._evaluate(host)
+        del self.rows[1:-1]  # the others are on the disk, however long the run
+        self.progress = _figures(self.rows[-1])
+        if not diverged(self.rows):
+            self._sound = host.clock.round, download(host.states[self._node]["w"])
+
+    def _all_rows(self) -> list[Row]:
+        return self.folder.rows()
+
+    def _show_storage(self) -> None:
+        if (problem := self.folder.problem) or "storage" in self.progress:
+            figures = {key: value for key, value in self.progress.items() if key != "storage"}
+            self.progress = figures | ({"storage": f"cannot write {problem}"} if problem else {})
+
+    def _checkpoint(self, host: Host) -> None:
+        if self.intervals.checkpoint:
+            self._save(host)
+
+    def _save(self, host: Host) -> None:
+        if self._is_sound(host):
+            self._write_checkpoint(host)
+
+    def _write_checkpoint(self, host: Host) -> None:
+        folder, names = self.folder, neighbours_in(self.plan.topology, self._node)
+        folder.sync_metrics()
+        folder.write(
+            NAME, partial(write_checkpoint, folder.path, host.snapshot(), self._identity, names)
+        )
+
+    def _write_config(self, plan: Plan) -> None:
+        self.folder.write(CONFIG, partial(self.folder.rewrite_config, plan))
+
+    def _write_module(self, host: Host, models: Mapping[int, Vector]) -> None:
+        self.folder.write(MODULE, partial(super()._write_module, host, models))
+
+    def _write_model(self, host: Host) -> None:
+        self._model_written_at, (round, w) = time.monotonic(), self._best(host)
+        self.folder.write_model(self._named({self._node: w}), round)
+        self._write_module(host, {self._node: w})
+
+    def _is_sound(self, host: Host) -> bool:
+        w = download(host.states[self._node]["w"])
+        return bool(np.isfinite(w).all()) and not diverged(self.rows)
+
+    def _best(self, host: Host) -> tuple[int, Vector]:
+        """Return the node's model and its round or, if it has diverged, the last sound ones."""
+        if self._is_sound(host):
+            return host.clock.round, download(host.states[self._node]["w"])
+        if not self._sound:
+            w, round = self.folder.model(), self.folder.model_round or 0
+            self._sound = (0, self.plan.initial()) if w is None else (round, w)
+        return self._sound
+
+    def _findings(self, host: Host, models: Mapping[int, Vector]) -> dict[str, Any]:
+        found = super()._findings(host, models) | {"model_round": self._best(host)[0]}
+        return found | ({"app_metrics": self._scores or {}} if self.plan.config.app else {})
+
+    def _models(self, host: Host) -> dict[int, Vector]:
+        return {self._node: self._best(host)[1]}
+
+    def _row(self, host: Host) -> Row:
+        state = host.states[self._node]
+        [loss], [accuracy], named = self.plan.evaluate_own(state, host.clock.round)
+        self._scores, distance = spreads(named), self._consensus_distance(len(state["w"]))
+        figures = float(loss), float(accuracy), float(accuracy), distance
+        return Row(host.clock.round, *figures, *(host.tally[name] for name in TALLIES))
+
+    def _consensus_distance(self, parameters: int) -> float:
+        """Estimate it from the last exchange: the median distance to a neighbour, over √2."""
+        if (sent := self._sent) is None or not self._received:
+            return 0.0
+        with np.errstate(all="ignore"):
+            others = Mail(self._received, like=sent).valid.values()
+            # A packet holds the parameters first.
+            distances = [float(np.linalg.norm((v - sent).ravel()[:parameters])) for v in others]
+        warning = (
+            f"No neighbour sent {sent.size} finite parameters, so this node learnt alone, and "
+            "its consensus distance means nothing. They may have diverged."
+        )
+        if not others and warning not in self.plan.warnings:
+            logger.warning(warning)
+            self.plan.warnings.append(warning)
+        # An infinite distance to a Byzantine node must not pass for our own divergence.
+        finite = sorted(filter(math.isfinite, distances)) or [0.0]
+        return finite[(len(finite) - 1) // 2] / math.sqrt(2)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what each of gRPC's many threads has freed, which adds up over hours."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _figures(row: Row) -> dict[str, float]:
+    """JSON has no NaN or infinity. A device whose test samples give no score reports none."""
+    if math.isnan(row.accuracy):
+        return {}
+    return ({"loss": row.loss} if math.isfinite(row.loss) else {}) | {"accuracy": row.accuracy}

@@ -1,0 +1,1 @@
+"""Who belongs to a federation: its authority, certificates and rosters."""

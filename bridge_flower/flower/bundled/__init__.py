@@ -1,0 +1,1 @@
+"""The ServerApp and ClientApp that we ship, for simulated and real SuperNodes."""

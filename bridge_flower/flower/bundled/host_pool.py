@@ -1,0 +1,140 @@
+"""The server's side of a simulation under Flower: SuperNodes with many nodes on each."""
+
+from collections import Counter
+
+from flwr.app import ArrayRecord
+
+from bridge_flower.common import Clock, ConfigError, Vector
+from bridge_flower.flower.bundled.plan_cache import spec_of
+from bridge_flower.flower.bundled.state_store import read_snapshot, record_snapshot
+from bridge_flower.flower.bundled.store_relay import can_use_store, gather
+from bridge_flower.flower.grid import VerifiedGrid, logger, wait_for_nodes
+from bridge_flower.flower.handshake import Handshake
+from bridge_flower.flower.protocol import Failure, FailureCode, HostReport, RunHost, StoreSetup
+from bridge_flower.flower.records import views_of
+from bridge_flower.flower.routing import Router
+from bridge_flower.runtime.loop import HostLike, Overlay, Packets
+from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.metrics import Report
+from bridge_flower.runtime.results.recorder import Intervals
+from bridge_flower.runtime.results.run_recorder import SimulationRecorder
+from bridge_flower.runtime.snapshot import Snapshot
+from bridge_flower.topology.placement import place
+
+
+class HostPool(Overlay):
+    """All the simulated hosts, which the server's round loop takes for one host and its overlay.
+
+    A step goes to the next round with an evaluation or a checkpoint. The hosts may be further.
+    """
+
+    def __init__(self, plan: Plan, grid: VerifiedGrid) -> None:
+        node_ids = wait_for_nodes(grid, expected=plan.config.hosts)
+        most = 1 if plan.needs_one_host else len(plan.nodes)
+        hosts = plan.config.hosts or min(len(node_ids), most)
+        if hosts > len(node_ids):
+            raise ConfigError(
+                f"hosts={hosts}, but the federation has {len(node_ids)} SuperNodes. Lower hosts, "
+                f"or add --federation-config 'num-supernodes={hosts}'."
+            )
+        logger.info("%s; SuperNodes: %d", plan.describe(), hosts)
+        placement = place(plan.topology, plan.nodes, hosts)
+        self._router = Router(plan.topology, placement, node_ids[:hosts])
+        self._plan, self._grid, self._spec = plan, grid, spec_of(plan, shares_data=hosts > 1)
+        self._edges_cross = plan.algorithm.communicates and not self._router.relay.idle
+        self._stores: dict[int, StoreSetup] = {}
+        self._checkpoint: Snapshot | None = None
+        self._reports: list[HostReport] = []
+        self.clock = Clock()
+        self.first_loss: float | None = None
+
+    def join(self, host: HostLike) -> None:
+        config, ids = self._plan.config, list(self._router.node_ids)
+        handshake, relay = Handshake(self._grid, ids, 0, config.join_timeout), self._router.relay
+        if config.overlay == "direct" and self._edges_cross:
+            self._router.connect(handshake, config)
+        elif self._edges_cross and can_use_store(handshake):
+            logger.info("The hosts exchange their vectors through Ray's object store.")
+            self._stores = {
+                host: StoreSetup(host, len(ids), relay.exports(host), relay.imports(host))
+                for host in range(len(ids))
+            }
+        self._ask()
+
+    def send(self) -> Packets:
+        return {}  # no edge leaves the pool
+
+    def step(self, remote: Packets) -> None:
+        self.clock = Clock(Intervals.of(self._plan).next_due(self.clock.round))
+        while min(report.round for report in self._reports) < self.clock.round:
+            self._ask(may_run_ahead=len(self._reports) == 1)
+
+    def evaluations(self) -> list[Report]:
+        records = [report.evaluations[self.clock.round] for report in self._reports]
+        return [Report(**views_of(record)) for record in records]
+
+    def snapshot(self) -> Snapshot:
+        round = self.clock.round
+        if round not in self._reports[0].snapshots:
+            self._ask(wants_snapshot=True)
+        return read_snapshot((report.snapshots[round] for report in self._reports), copy=False)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._checkpoint, self.clock = snapshot, Clock(snapshot.clock.round)
+
+    def _ask(self, may_run_ahead: bool = False, wants_snapshot: bool = False) -> None:
+        """Send every host one message. They are the simulator's own, so losing one ends the run."""
+        router, relay = self._router, self._router.relay
+        relayed = self._edges_cross and not (router.direct or self._stores)
+        requests = {
+            host: RunHost(
+                plan=self._spec,
+                nodes=list(relay.placement[host]),
+                until=self.clock.round,
+                exports=relay.exports(host) if relayed else None,
+                direct=router.direct_setup(host),
+                packets=packets,
+                checkpoint=self._checkpoint_of(host),
+                first_loss=self.first_loss if may_run_ahead else None,
+                wants_snapshot=wants_snapshot,
+                store=self._stores.get(host),
+            )
+            for host, packets in enumerate(relay.deliver())
+        }
+        self._checkpoint = None
+        messages = router.messages(requests, long=bool(self._stores))
+        answers = (
+            gather(self._grid, messages) if self._stores else self._grid.send_and_receive(messages)
+        )
+        replies = router.replies(answers, HostReport)
+        if len(replies) < len(requests):
+            raise RuntimeError(f"Only {len(replies)} of the {len(requests)} hosts answered.")
+        failures = {host: reply for host, reply in replies.items() if isinstance(reply, Failure)}
+        if failures:
+            host = min(failures, key=lambda h: failures[h].code == FailureCode.NEIGHBOURS_LOST)
+            if failures[host].code == FailureCode.CRASHED:
+                raise RuntimeError(f"Host {host} failed: {failures[host].message}")
+            raise ConfigError(f"{failures[host].message}.")
+        self._reports = [reply for reply in replies.values() if isinstance(reply, HostReport)]
+        for host, report in enumerate(self._reports):
+            relay.post(host, report.packets)
+
+    def _checkpoint_of(self, host: int) -> dict[int, ArrayRecord]:
+        if (whole := self._checkpoint) is None:
+            return {}
+        states = {node: whole.states[node] for node in self._router.relay.placement[host]}
+        part = Snapshot(states, whole.clock, Counter() if host else whole.tally)
+        return {self.clock.round: record_snapshot(part, f"{self._router.node_ids[host]}/0")}
+
+
+class HostPoolRecorder(SimulationRecorder[HostPool]):
+    def record(self, host: HostPool, received: Packets) -> None:
+        super().record(host, received)
+        host.first_loss = self.rows[0].loss
+
+    def _reports(self, host: HostPool) -> list[Report]:
+        return host.evaluations()
+
+    def _models(self, host: HostPool) -> dict[int, Vector]:
+        states = host.snapshot().states
+        return {node: states[node]["w"] for node in self.plan.reported(states)}

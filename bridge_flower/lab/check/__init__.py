@@ -1,0 +1,1 @@
+"""`bridge-flower check`: whether a graph tolerates b faulty nodes."""

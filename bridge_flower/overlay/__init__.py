@@ -1,1 +1,0 @@
-"""What carries the edges that cross hosts."""

@@ -1,0 +1,1 @@
+"""Models as users hold them, which the rules take apart and put together again."""

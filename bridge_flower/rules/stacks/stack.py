@@ -1,0 +1,187 @@
+"""What the rules compute from a sequence of vectors, without copying them into one matrix.
+
+`ArrayStack` does it for NumPy arrays and `TensorStack` for torch tensors. `backends.stack_of`
+chooses between them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from bridge_flower.common import Indices, Vector
+from bridge_flower.common.gpu import is_tensor
+from bridge_flower.rules.axes import Axes
+
+Layers = list[Vector]
+"""One vector, as the flat floating-point arrays or tensors that it is stored in."""
+
+VAST = 1e300
+"""A squared distance between float64 vectors is cut off here, so that sums of them stay finite."""
+
+
+class NotFiniteError(ArithmeticError):
+    """An unchecked stack holds NaN or infinity."""
+
+
+class Trim(NamedTuple):
+    """A mean of each coordinate, without the `trim` least and greatest values of `ranked`."""
+
+    ranked: "Stack"
+    trim: int
+    exempt: "Stack | None" = None
+    """Vectors that are not ranked, and so always count."""
+
+
+class Moments(NamedTuple):
+    """Sums over the offset Z of each vector from a centre, both seen as matrices.
+
+    U is the axes on the input side, and V those on the output side. Each field has a row for each
+    vector, and is a NumPy array.
+    """
+
+    columns: Vector
+    """The squared length of each column of Z, in float32."""
+    within: Vector
+    """The squared length of Z U."""
+    on_axes: Vector
+    """The entries of V Z U, in float32."""
+
+
+class Stack(ABC):
+    """A sequence of vectors. Taking some of them, or joining two stacks, copies no values.
+
+    A result as long as a vector stays where the vectors are. One with a number for each vector,
+    or for each pair, is a NumPy array.
+    """
+
+    __slots__ = ("_vectors",)
+    _vectors: Sequence[Layers]
+    _holds_tensors: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def of(cls, vectors: Iterable[Sequence[Vector]], *, unchecked: bool = False) -> Self:
+        """Stack one or more vectors of the same layout.
+
+        They must be finite, unless they are `unchecked`. Then a trimmed mean or the squared
+        distances, which read every value anyway, raise `NotFiniteError` if they are not.
+        """
+        # The package calls `stack_of`. This serves `Stack.of` in a user's `Rule._screen`, by when
+        # the subclass for its vectors has been loaded.
+        vectors = list(vectors)
+        for kind in cls.__subclasses__():
+            if kind._holds_tensors == is_tensor(vectors[0][0]):
+                return kind.of(vectors, unchecked=unchecked)
+        raise TypeError("no stack for these vectors is loaded; use rules.backends.stack_of")
+
+    @staticmethod
+    @abstractmethod
+    def is_finite(layer: Vector) -> bool: ...
+
+    def __len__(self) -> int:
+        return len(self._vectors)
+
+    def __getitem__(self, index: int) -> Layers:
+        return self._vectors[index]
+
+    @abstractmethod
+    def __add__(self, other: "Stack") -> Self: ...
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Self: ...
+
+    @abstractmethod
+    def part(self, layer: int, place: slice) -> Self:
+        """Return the stack of one range of values in one layer."""
+
+    @abstractmethod
+    def copy_of(self, index: int) -> Layers: ...
+
+    @abstractmethod
+    def matrix(self) -> Vector:
+        """Return a copy with one row for each vector."""
+
+    @classmethod
+    @abstractmethod
+    def share_distances(cls, groups: Sequence[Sequence["Stack"]]) -> None:
+        """Note that the stacks of each group may be joined, and asked for their distances."""
+
+    def trimmed_mean(self, trim: int, exempt: "Stack | None" = None) -> Layers:
+        return self.trimmed_means([Trim(self, trim, exempt)])[0]
+
+    @classmethod
+    @abstractmethod
+    def trimmed_means(cls, trims: Sequence[Trim]) -> list[Layers]:
+        """Take one or more trimmed means at once. All their vectors have the same layout."""
+
+    def median(self) -> Layers:
+        return self.trimmed_mean((len(self) - 1) // 2)
+
+    @abstractmethod
+    def mean_near_median(self, count: int) -> Layers:
+        """Average, in each coordinate, the `count` values closest to the median."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Vector) -> Layers: ...
+
+    def mean(self, weights: Vector | None = None) -> Layers:
+        weights = np.ones(len(self)) if weights is None else weights
+        return self.weighted_sum(weights / weights.sum())
+
+    def deviation_from(self, centre: Layers) -> Layers:
+        """Return the root mean square difference from a vector, in each coordinate."""
+        raise NotImplementedError("only attacks ask for this, and they see arrays")
+
+    @abstractmethod
+    def squared_distances(self) -> Vector:
+        """Return the symmetric matrix of squared Euclidean distances, over all layers."""
+
+    @abstractmethod
+    def distances_to(self, point: Layers) -> Vector:
+        """Return each vector's Euclidean distance from a point, or infinity if it overflows."""
+
+    @abstractmethod
+    def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
+        """Return z·z, z·u and z·v for each z = vector − centre, and a last row u·u, u·v, v·v."""
+
+    def bearings(self, centre: Layers, u: Layers, v: Layers) -> Vector:
+        """Another name for `inner_products`, which a user's `Rule._screen` may call."""
+        return self.inner_products(centre, u, v)
+
+    @abstractmethod
+    def moments(self, centre: Vector, scale: float, axes: Axes) -> Moments:
+        """Sum over `scale` times the offsets of vectors of one layer from a matrix."""
+
+    @classmethod
+    def all_moments(
+        cls, cases: Sequence[tuple["Stack", Vector, Axes]], scale: float
+    ) -> Iterable[Moments]:
+        """Take the `moments` of several stacks, each with its centre and its axes."""
+        return (stack.moments(centre, scale, axes) for stack, centre, axes in cases)
+
+    @abstractmethod
+    def max_differences_from(self, point: Layers) -> Vector:
+        """Return each vector's distance from a point in the ∞-norm."""
+
+    def krum_order(self, b: int, count: int, *, squared: bool, exempt: int = 0) -> Indices:
+        """Return the first `count` vectors that Krum picks, each leaving the pool in turn.
+
+        The last `exempt` vectors count as others' neighbours, but are never picked.
+        """
+        from bridge_flower.rules.kernels.pairs import krum_order
+
+        candidates = len(self) - exempt
+        if count > candidates:
+            raise ValueError(f"cannot pick {count} of {candidates} vectors")
+        distances = self.squared_distances()
+        scored = distances if squared else np.sqrt(distances)
+        return krum_order(scored, scored[:candidates].argsort(axis=1), b, count)
+
+
+def check_trims(trims: Sequence[Trim]) -> None:
+    """Raise `ValueError` unless each trimmed mean has a value left to average."""
+    for ranked, trim, exempt in trims:
+        if not 0 <= 2 * trim <= len(ranked._vectors) - (not exempt):
+            raise ValueError(f"cannot trim {trim} from each end of {len(ranked)} vectors")
