@@ -25,7 +25,9 @@ from bridge_flower.data.datasets import load_dataset
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.rules import Krum
 from bridge_flower.rules.stacks.stack import Layers, Stack
+from bridge_flower.runtime.channels.simulated import SimulatedChannel
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.tasks.models.linear import Linear
 from bridge_flower.tasks.task import Task
 from bridge_flower.topology.graph import Topology
@@ -118,11 +120,9 @@ def accuracy(
         groups[len(graph[node].keys() & faulty)][node] = neighbourhoods[node]
     hosts = [
         Host(
-            make(algorithm, b),
+            Stepper(make(algorithm, b), task.objective, lambda round: 0.9 / math.sqrt(round + 1)),
             group,
-            task.objective,
-            rate=lambda round: 0.9 / math.sqrt(round + 1),
-            adversary=adversary,
+            SimulatedChannel(adversary=adversary),
         )
         for b, group in groups.items()
     ]

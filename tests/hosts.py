@@ -6,10 +6,15 @@ import numpy as np
 
 from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.wrapper import Judged
+from bridge_flower.common import Clock
+from bridge_flower.runtime.channels.base import Channel
+from bridge_flower.runtime.channels.simulated import SimulatedChannel
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.metrics import measure
+from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Topology
 
 
@@ -38,16 +43,20 @@ def make_host(
 ):
     """Host the nodes that have a start. By default node j's loss is least at w = j.
 
-    `rate` is a number or a function of the round, and `parts` are other fields of `Host`.
+    `rate` is a number or a function of the round, and `parts` are fields of the host's parts.
     """
     starts = starts if isinstance(starts, dict) else dict(enumerate(starts))
     starts = {node: np.array(w, dtype, ndmin=1) for node, w in starts.items()}
+    algorithm = algorithm.fitted(len(next(iter(starts.values()))))
+    if detector := parts.pop("detector", None):
+        algorithm = Judged(algorithm, detector)
+    simulated = {name: parts.pop(name) for name in ("adversary", "network") if name in parts}
+    clock = parts.pop("clock", Clock())
     host = Host(
-        algorithm.fitted(len(next(iter(starts.values())))),
+        Stepper(algorithm, objective, rate if callable(rate) else lambda t: rate, **parts),
         dict(enumerate(Topology.of(graph).neighbourhoods)),
-        objective,
-        rate if callable(rate) else lambda t: rate,
-        **parts,
+        SimulatedChannel(**simulated) if simulated else Channel(),
+        clock=clock,
     )
     for node, w in starts.items():
         host.start(node, w)
@@ -75,7 +84,7 @@ def final_accuracy(keys):
 
 
 def honest_models(host):
-    return {n: state["w"] for n, state in host.states.items() if n not in host.adversary.faulty}
+    return {n: state["w"] for n, state in host.states.items() if host.channel.is_honest(n)}
 
 
 def models(host):

@@ -191,33 +191,6 @@ def _robust(rows, judges, b, shapes):
     return np.concatenate(result)
 
 
-def robust_v1(own, neighbours, b, drift=None):
-    """The steps in the docstring of `RobustV1`, on whole vectors. The rule alone has no drift."""
-
-    def largest_honest(values):
-        return sorted(abs(values))[-(b + 1)]
-
-    def offsets_along(axis):
-        return neighbours @ axis - np.median(np.array([own, *neighbours]) @ axis)
-
-    distances = _norms(neighbours - trimmed_mean(own, neighbours, b))
-    radius = largest_honest(distances)
-    clipping = _capped(radius, distances)
-
-    model_axis = _direction(own)
-    offsets = clipping * abs(offsets_along(model_axis))
-    limit = max(2 * largest_honest(offsets), 0.15 * radius)
-    weights = clipping * _capped(4 * radius, distances) ** 3 * _capped(limit, offsets) ** 3
-    weights[weights <= 1e-6] = 0
-
-    moved = neighbours.copy()
-    for axis in [model_axis] if drift is None else [model_axis, _direction(drift, model_axis)]:
-        offsets = offsets_along(axis)
-        most = largest_honest(offsets)
-        moved -= np.outer(offsets - offsets.clip(-most, most), axis)
-    return np.average([own, *moved], axis=0, weights=[1, *weights])
-
-
 def server_ios(vectors, b):
     return _scissor(vectors, [], b)
 
@@ -295,7 +268,6 @@ NODE = {
     "CAF": (_among_the_others(server_caf), lambda b: max(1, 2 * b)),
     "MeanAroundMedian": (_among_the_others(server_mean_around_median), lambda b: max(1, 2 * b)),
     "Robust": (robust, lambda b: 2 * b + 1),
-    "RobustV1": (robust_v1, lambda b: 2 * b + 1),
 }
 """By class name: the definition at a node, and the fewest neighbours that it needs."""
 
@@ -314,7 +286,6 @@ SERVER = {
     "CAF": (server_caf, lambda b: 2 * b + 1),
     "MeanAroundMedian": (server_mean_around_median, lambda b: 2 * b + 1),
     "Robust": (server_robust, lambda b: 2 * b + 1),
-    "RobustV1": (_about_the_median(robust_v1), lambda b: 2 * b + 1),
 }
 
 

@@ -6,7 +6,7 @@ import oracles
 import pytest
 from hosts import Bowl, make_host, method, models, packets
 
-from bridge_flower.algorithms import StepContext, Turn
+from bridge_flower.algorithms import StepContext
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.common import Clock
 
@@ -161,6 +161,6 @@ def test_a_step_can_read_its_arguments_by_either_name():
     host = make_host(Reader(), nx.star_graph(3), {0: 0.0})
     host.step({1: np.ones(1), 3: np.ones(1)})
     [(inbox, turn)] = seen
-    assert type(turn) is StepContext is Turn
-    assert inbox.positions.tolist() == inbox.seats.tolist() == [0, 2]
-    assert inbox.unscreened is inbox.starved is True
+    assert type(turn) is StepContext
+    assert inbox.positions.tolist() == [0, 2]
+    assert inbox.unscreened is True

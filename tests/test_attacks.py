@@ -183,7 +183,7 @@ def test_ipm_step_reverses_the_honest_step_in_either_order_of_a_round(algorithm)
     graph, starts = nx.complete_graph(4), [10] * 4
     host = make_host(method(algorithm), graph, starts, rate=0.001, adversary=adversary)
     advance(host, 1)
-    _, inbox, _ = host.prepare_steps({})[0]
+    _, inbox, _ = next(host.channel.deliver(host, {}))
     np.testing.assert_allclose(inbox.neighbours.matrix()[-1], 10 + 2 * 0.0085, atol=1e-4)
 
 

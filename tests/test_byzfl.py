@@ -165,5 +165,5 @@ def test_an_attack_is_the_same_but_for_its_conventions(name, theirs):
     own, *honest = np.random.default_rng(0).standard_normal((6, 11))
     adversary = Adversary([6], [find_attack(name)])
     host = make_host(method("dgd"), nx.complete_graph(7), [own], adversary=adversary)
-    _, inbox, _ = host.prepare_steps(packets(honest))[0]
+    _, inbox, _ = next(host.channel.deliver(host, packets(honest)))
     close(inbox.vectors()[-1], theirs(np.array(honest)))

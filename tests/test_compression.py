@@ -22,9 +22,9 @@ from bridge_flower.devices.direct.transport import call, dial
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.trust.identity import tls_name
-from bridge_flower.runtime.compression import BLOCK, CODECS
+from bridge_flower.runtime.channels.compression import BLOCK, CODECS
+from bridge_flower.runtime.channels.mail import Mail
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 
 HALF_A_STEP = {"float16": 2**-12, "int8": 1 / 254, "int4": 1 / 14}

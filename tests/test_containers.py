@@ -25,7 +25,7 @@ RULES += [rules.IOS(1), rules.NNA(1), rules.MultiKrum(1), rules.GeometricMedian(
 RULES += [rules.ClippedGossip(1), rules.CSPlus(1), rules.CenteredClipping(1)]
 RULES += [rules.NNM(TrimmedMean(1)), rules.Bucketing(TrimmedMean(1))]
 RULES += [rules.ARC(TrimmedMean(1)), rules.CAF(1), rules.MeanAroundMedian(1)]
-RULES += [rules.RobustV1(1)]  # Robust reads the arrays' shapes, so it has tests of its own
+# Robust reads the arrays' shapes, so it has tests of its own
 
 every_rule = pytest.mark.parametrize("rule", RULES, ids=repr)
 

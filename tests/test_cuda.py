@@ -23,7 +23,7 @@ from test_rules import RULES, apply, both_dtypes, both_forms
 from bridge_flower import simulate
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.lab.bench import gpu as bench
-from bridge_flower.rules import Robust, RobustV1
+from bridge_flower.rules import Robust
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -91,7 +91,7 @@ def test_a_rule_agrees_with_its_definition(kind, form, dtype):
         assert_withstands(kind, form, dtype, "cuda")
 
 
-@pytest.mark.parametrize("kind", [*EVERY_KIND.values(), Robust, RobustV1])
+@pytest.mark.parametrize("kind", [*EVERY_KIND.values(), Robust])
 @both_forms
 def test_a_state_dict_of_mixed_types_is_screened_as_on_the_cpu(kind, form):
     (own, *others), (mine, *theirs) = models_on("cpu"), models_on("cuda")

@@ -12,6 +12,8 @@ from hosts import advance, honest_models, make_host, method, packets
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock
+from bridge_flower.common.layout import Layout
+from bridge_flower.defences.base import Setting
 from bridge_flower.defences.detector import MOST, Detector, LabelDetector, opinions
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.flower.app import client_app, server_app
@@ -139,9 +141,9 @@ def classifiers_scores(taught, kind=LabelDetector, form=lambda weights, biases: 
         vectors.append([np.concatenate([array.ravel() for array in arrays])])
     seats, detector = np.arange(len(taught)), kind(1, 3, exclude=False)
     inbox = Inbox(stack_of(vectors[-1:]), stack_of(vectors[:-1]), seats, 0.0 * seats, seats[:0])
-    shapes = [array.shape for array in arrays]
-    state, _ = detector.score(detector.start(len(taught)), inbox, Clock(), shapes)
-    return opinions(state)[:, 0].tolist()
+    layout = Layout.of(array.shape for array in arrays)
+    scored = detector.combine(detector.start(layout, len(taught)), inbox, Setting(Clock(), layout))
+    return opinions(scored.memory)[:, 0].tolist()
 
 
 TRUE_LABELS = [(0, 0, 0.5), (1, 1, 0.5), (2, 2, 0.5), (0, 0, 0.5), (1, 1, 0.5)]

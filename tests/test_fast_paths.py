@@ -15,7 +15,6 @@ from hosts import advance, make_host, method
 from test_rules import apply, assert_agrees, both_dtypes, both_forms, every_rule, spread, tied
 
 from bridge_flower import simulate
-from bridge_flower.algorithms import objective
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.common import threads
 from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean
@@ -23,6 +22,8 @@ from bridge_flower.rules.kernels import pairs, sums
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Stack
 from bridge_flower.runtime import host as host_module
+from bridge_flower.runtime import stepper
+from bridge_flower.tasks import task
 
 LONG = 3 * 8192 + 77  # three pieces, and a ragged end
 
@@ -163,7 +164,7 @@ GRAPHS = {
     [("bridge-t", TrimmedMean), ("bridge-m", Median), ("bridge-k", Krum), ("bridge-b", Bulyan)],
 )
 def test_a_whole_host_screens_as_each_node_would(monkeypatch, graph, name, kind):
-    monkeypatch.setattr("bridge_flower.runtime.host._BYTES_AT_ONCE", 10_000)
+    monkeypatch.setattr("bridge_flower.runtime.stepper._BYTES_AT_ONCE", 10_000)
     starts = spread(np.random.default_rng(0), (len(graph), 20))
     starts[3, 0], starts[5] = np.nan, starts[6]
     host = make_host(method(name), graph, starts, rate=0.0)
@@ -186,7 +187,7 @@ def test_a_large_dense_graph_still_measures_each_pair_once(monkeypatch):
 def test_a_sparse_graph_gives_the_same_run_a_few_inboxes_at_a_time(monkeypatch, algorithm):
     keys = {"algorithm": algorithm, "nodes": 70, "topology": "random-regular", "degree": 6, "b": 1}
     keys |= {"rounds": 3, "byzantine": 1, "attack": "alie", "max-delay": 1, "detect": "rank"}
-    batches = spy(monkeypatch, host_module, "share_distances")
+    batches = spy(monkeypatch, stepper, "share_distances")
     chunked = simulate(**keys).models
     assert {len(inboxes) for (inboxes,) in batches} == {64, 5}
     monkeypatch.setattr(host_module, "_INBOXES_AT_ONCE", 70)
@@ -198,7 +199,7 @@ def test_gradients_on_threads_change_no_bit(monkeypatch):
     alone = simulate(**keys).models
     monkeypatch.setattr(threads, "_WORTH_A_THREAD", 1)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    shared = spy(monkeypatch, objective, "run_in_threads")
+    shared = spy(monkeypatch, task, "run_in_threads")
     np.testing.assert_equal(simulate(**keys).models, alone)
     assert [len(calls) for calls, _ in shared] == [48] * 3
 
@@ -260,7 +261,7 @@ from bridge_flower.rules import *
 
 rows = np.random.default_rng(0).random((12, 40), np.float32)
 with event.install_recorder("numba:compile") as recorder:
-    for kind in (TrimmedMean, Median, Krum, Bulyan, Robust, RobustV1):
+    for kind in (TrimmedMean, Median, Krum, Bulyan, Robust):
         kind(2)(rows[0], rows[1:]), kind(2).aggregate(rows)
 print(len(recorder.buffer))
 """

@@ -14,7 +14,8 @@ from test_rules import RULES, apply, both_dtypes, both_forms, corrupt, near_cons
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common.gpu import download, is_tensor
-from bridge_flower.rules import CustomRule, Robust, RobustV1, TrimmedMean
+from bridge_flower.common.layout import Layout
+from bridge_flower.rules import CustomRule, Robust, TrimmedMean
 from bridge_flower.rules.robust import clipped_mean
 from bridge_flower.rules.stacks.array_stack import ArrayStack
 from bridge_flower.rules.stacks.backends import stack_of
@@ -31,7 +32,7 @@ D = 650  # the parameters of the linear model on digits
 @pytest.fixture
 def torch_path(monkeypatch):
     """Sends CPU tensors the way of CUDA ones, in several blocks, and takes the kernels away."""
-    for module in ("containers", "base"):
+    for module in ("models.parts", "base"):
         monkeypatch.setattr(f"bridge_flower.rules.{module}.gpu_of", lambda _: torch.device("cpu"))
     monkeypatch.setattr("bridge_flower.rules.stacks.tensor_stack._VALUES_AT_ONCE", 2000)
     monkeypatch.delattr(ArrayStack, "__init__")
@@ -95,9 +96,7 @@ def models_on(device):
         yield {"weight": weight, "bias": bias, "steps": steps, "tied": weight}
 
 
-@pytest.mark.parametrize(
-    "kind", [*EVERY_KIND.values(), Robust, RobustV1], ids=[*EVERY_KIND, "robust", "robust-v1"]
-)
+@pytest.mark.parametrize("kind", [*EVERY_KIND.values(), Robust], ids=[*EVERY_KIND, "robust"])
 @both_forms
 def test_a_rule_copies_no_part_of_a_model_from_the_gpu(gpu, kind, form):
     own, *others = models_on("cpu")
@@ -116,6 +115,7 @@ def test_robust_copies_little_of_a_matrix_and_waits_no_more_for_a_model_of_many_
     rows = torch.randn(9, 256 * 256, generator=torch.Generator().manual_seed(0))
 
     def downloads(shapes):
+        shapes = Layout.of(shapes)
         with gpu:
             pool, axes = stack_of([row] for row in rows.to(DEVICE)), {}
             clipped_mean(pool, 8, 1, shapes, axes)
@@ -251,7 +251,11 @@ def test_hosts_with_gpus_exchange_and_keep_their_state_there(gpu):
         assert_same(run_on(2, **keys)[0], simulate(**keys))
         plan = make_plan(make_config(keys))
         restored = plan.host(plan.nodes, plan.host(plan.nodes).snapshot())
-    assert {name for name, v in restored.states[0].items() if is_tensor(v)} == {"w", "velocity"}
+        assert all(map(is_tensor, restored.states[0].values()))
+        restored.step({})
+    # The detector's few scores then stay with NumPy.
+    stepped = restored.states[plan.reported(plan.nodes)[0]]
+    assert {name for name, v in stepped.items() if is_tensor(v)} == {"w", "velocity"}
 
 
 @pytest.mark.parametrize(

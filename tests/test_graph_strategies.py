@@ -90,14 +90,8 @@ def test_an_algorithm_need_not_be_a_dataclass_and_knows_the_rounds():
     assert firsts(run(strategy, grid_of(2), 4))[0] == (0 + 1 + 2 + 3) / 4
 
 
-def test_robust_v1_moves_by_the_running_mean_of_its_steps():
-    strategy = Bridge(nx.complete_graph, algorithm="robust-v1", b=1, consensus_steps=0)
-    result = run(strategy, grid_of(4, lambda own, node, round: {"w": own["w"] + 1}), 3)
-    assert firsts(result)[0] == pytest.approx(0.1 + 0.19 + 0.271)
-
-
 @pytest.mark.parametrize("variance", [0.01, -0.01])
-@pytest.mark.parametrize("algorithm", ["robust", "robust-v1"])
+@pytest.mark.parametrize("algorithm", ["robust"])
 def test_robust_takes_variances_as_they_are_and_negative_ones_are_warned_of(
     algorithm, variance, caplog
 ):
@@ -121,7 +115,7 @@ def test_a_defence_is_told_the_shapes_of_the_arrays_in_its_vector(monkeypatch):
     seen, step = set(), Gossip.step
 
     def watched(self, state, inbox, turn):
-        seen.add((len(state["w"]), *turn.objective._shapes))
+        seen.add((len(state["w"]), *turn.objective.layout.shapes))
         return step(self, state, inbox, turn)
 
     monkeypatch.setattr(Gossip, "step", watched)
@@ -145,7 +139,6 @@ def test_resist_trains_once_after_its_exchanges():
     "algorithm",
     [
         "robust",
-        "robust-v1",
         "clipped-gossip",
         "nnm+ios",
         "resist",
@@ -165,12 +158,11 @@ def test_a_named_defence_withstands_an_attacker_that_steers_the_mean(algorithm):
     "options",
     [
         {"algorithm": "robust", "b": 1, "detect": "exclude"},
-        {"algorithm": "robust-v1", "b": 1, "detect": "exclude"},
         {"algorithm": "resist", "b": 1, "fraction_train": 0.6, "detect": "rank"},
         {"algorithm": Remembering(0.5), "fraction_train": 0.6},
         {"algorithm": "ios-original", "b": 1, "fraction_train": 0.6},
     ],
-    ids=["robust", "robust-v1", "resist", "own", "ios-original"],
+    ids=["robust", "resist", "own", "ios-original"],
 )
 def test_the_relay_and_the_direct_overlay_agree(options):
     app = client_app(noisy, [bridge_mod, attack_mod("gaussian", [0], scale=100)])
@@ -183,7 +175,7 @@ def test_the_relay_and_the_direct_overlay_agree(options):
     assert relayed.train_metrics_clientapp == direct.train_metrics_clientapp != {}
 
 
-@pytest.mark.parametrize("algorithm", ["robust", "robust-v1"])
+@pytest.mark.parametrize("algorithm", ["robust"])
 def test_a_device_resumes_with_the_algorithms_state(algorithm, monkeypatch):
     def attempt(name, stop_at=None):
         def train(own, node, round):

@@ -136,7 +136,7 @@ def test_a_rule_works_where_no_cache_can_be_written():
     shutil.copytree(ROOT / "bridge_flower", "bridge_flower", ignore=ignored)
     for package in list(Path("bridge_flower").rglob("__init__.py")):
         package.with_name("__pycache__").touch()
-    code = "import numpy as np, bridge_flower.rules.gate, bridge_flower.tasks.models.linear\n"
+    code = "import numpy as np, bridge_flower.tasks.models.linear\n"
     code += "from bridge_flower.rules.kernels.blocks import scratch\n"
     code += "print(scratch(2, 8, np.ones(1)).sum())"
 

@@ -58,7 +58,7 @@ def as_peers(**keys):
 
 
 @pytest.mark.usefixtures("server")
-@pytest.mark.parametrize("algorithm", ["robust", "robust-v1", "gt-sarah"])
+@pytest.mark.parametrize("algorithm", ["robust", "gt-sarah"])
 def test_one_seed_gives_the_same_models_however_it_is_run(algorithm):
     keys = KEYS | {"algorithm": algorithm, "attack": "sign-flip", "round-grace": 60}
     app, direct = bundled_client.app, {"overlay": "direct"}

@@ -47,7 +47,6 @@ METHODS = [
     Case("bridge-k", robust=True),
     Case("bridge-b", robust=True),
     Case("robust", robust=True),
-    Case("robust-v1", robust=True),
     Case("dgd", robust=False),
     Case("local", robust=False),
     Case("centralized", robust=False),

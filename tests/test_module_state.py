@@ -20,6 +20,7 @@ from torch.nn import functional
 from unlike_modules import Centred, TwoHeads, around
 
 from bridge_flower import ConfigError, load_model, simulate
+from bridge_flower.devices.direct.adoption import adopt
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data
@@ -118,7 +119,7 @@ def test_a_node_that_starts_from_its_neighbours_models_drops_its_own_buffers():
     host, w = plan.host([0]), plan.initial()
     host.states[0] = host.states[0] | {"w": w * np.nan}
     host.step({})
-    assert host.adopt(dict.fromkeys([1, 2, 3], w), 1)
+    assert adopt(host, dict.fromkeys([1, 2, 3], w), 1)
     host.step({})
     assert np.isfinite(plan.evaluate(host.states, 1).losses).all()
 

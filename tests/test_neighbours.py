@@ -25,6 +25,7 @@ from bridge_flower.common import Clock
 from bridge_flower.devices import notices
 from bridge_flower.devices.addresses import where_to_listen
 from bridge_flower.devices.direct import link, wire
+from bridge_flower.devices.direct.adoption import adopt
 from bridge_flower.devices.direct.control import Greeting
 from bridge_flower.devices.direct.overlay import LostError
 from bridge_flower.devices.direct.transport import serve
@@ -143,9 +144,9 @@ def test_a_newcomer_takes_the_trimmed_mean_of_its_neighbours_models(false_model)
     host = make_plan(make_config({"nodes": 6, "topology": "complete", "byzantine": 0})).host([0])
     values = {1: 1, 2: 2, 3: false_model, 4: 6, 5: np.nan}
     packets = {node: np.full_like(host.like(), value) for node, value in values.items()}
-    assert not host.adopt({node: packets[node] for node in (1, 3, 5)}, b=1)
+    assert not adopt(host, {node: packets[node] for node in (1, 3, 5)}, b=1)
     assert not host.states[0]["w"].any()
-    assert host.adopt(packets, b=1)
+    assert adopt(host, packets, b=1)
     assert set(host.states[0]["w"]) == {4 if false_model > 0 else 1.5}
 
 

@@ -20,8 +20,8 @@ from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.common import Clock
 from bridge_flower.devices.trust.authority import write_federation
 from bridge_flower.flower.app import client_app, server_app
+from bridge_flower.runtime.channels.network import Network
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.network import Network
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process
 from bridge_flower.topology.graph import Topology

@@ -276,7 +276,7 @@ def test_after_a_local_epoch_of_adam_the_nodes_end_at_the_median_model():
     assert gap() < 0.03 < gap(consensus_steps=0)
 
 
-@pytest.mark.parametrize("algorithm", ["robust", "robust-v1"])
+@pytest.mark.parametrize("algorithm", ["robust"])
 def test_robust_keeps_the_variances_of_batchnorm_positive(algorithm):
     result = run(PYTORCH, **CLEAN, algorithm=algorithm, nodes=4, rounds=12, eval_every=12)
     network = runpy.run_path(str(PYTORCH / "digits_pytorch/task.py"))["network"]

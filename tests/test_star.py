@@ -34,7 +34,7 @@ def test_the_server_combines_one_step_of_each_client(algorithm, combine):
 def test_a_rule_saves_the_server():
     keys = STAR | {"rounds": 100, "attack": "gaussian"}
     assert simulate(**keys | {"algorithm": "dgd"}).summary["accuracy"]["mean"] < 0.5
-    for algorithm in ("bridge-t", "robust", "robust-v1", "clipped-gossip"):
+    for algorithm in ("bridge-t", "robust", "clipped-gossip"):
         assert simulate(**keys | {"algorithm": algorithm}).summary["accuracy"]["mean"] > 0.85
 
 

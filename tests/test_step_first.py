@@ -11,6 +11,7 @@ from hosts import Bowl, advance, make_host, method, models, packets, trained
 from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.step_first import StepFirst
+from bridge_flower.common.layout import Layout
 
 GRAPH = nx.complete_graph(9)  # with 4 to 8 neighbours each, so that the weights differ
 GRAPH.remove_edges_from([(0, 1), (0, 2), (0, 3), (0, 4), (1, 2), (1, 5), (6, 7)])
@@ -78,15 +79,15 @@ class Smoothing(StepFirst):
     def start(self, w, turn):
         return super().start(w, turn) | {"exchanges": np.zeros(1)}
 
-    def combine(self, state, inbox, turn):
-        return {"w": inbox.mix(), "exchanges": state["exchanges"] + 1}
+    def combine(self, steps):
+        return [(inbox.mix(), {"exchanges": state["exchanges"] + 1}) for state, inbox, _ in steps]
 
     def smooth(self, state, step, turn):
         return {"step": (state["step"] + step) / 2}
 
 
 class WithStatistics(Bowl):
-    _statistics = (slice(1, 2),)
+    layout = Layout(statistics=[slice(1, 2)])
 
 
 def test_a_subclass_keeps_its_state_and_smooths_all_but_the_statistics():

@@ -1,6 +1,7 @@
 """The attacks that know the model's layers, and those that also take its gradients."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def run_app(app=NUMPY, **keys):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_shapes_of_a_model_fill_its_vector(name):
     plan = make_plan(make_config({"model": name}))
-    shapes = plan.objective(0, 0)._shapes
+    shapes = plan.objective(0, 0).layout.shapes
     assert sum(map(np.prod, shapes)) == plan.initial().size
     assert (shapes[-2][0], shapes[-1]) == (10, (10,))
 
@@ -119,7 +120,7 @@ def test_starve_cancels_the_farthest_honest_vector():
 
 @pytest.mark.parametrize("name", ["rotate", "sidestep", "graft", "starve"])
 def test_on_a_linear_model_they_are_the_attacks_that_stored_runs_name(name, request):
-    keys = {"algorithm": "robust-v1", "nodes": 9, "topology": "complete", "b": 1, "byzantine": 1}
+    keys = {"algorithm": "bridge-t", "nodes": 9, "topology": "complete", "b": 1, "byzantine": 1}
     stored = f"{request.config.rootpath}/simulations/tailored.py:{name}"
     ours, theirs = (trained(keys | {"attack": each}, 4)[1].states[0] for each in (name, stored))
     np.testing.assert_allclose(ours["w"], theirs["w"], atol=1e-5)
@@ -219,8 +220,9 @@ def test_a_search_serves_ten_rounds_and_survives_a_checkpoint():
     keys = SMALL | {"attack": "ascent,backdoor-projected", "byzantine": 2, "b": 2}
     plan, host = trained(keys | {"algorithm": "bridge-t"}, 3)
     resumed = plan.host(plan.nodes, Snapshot.of(host.snapshot().arrays()))
-    asked, answer = [], resumed.attackers_gradient
-    resumed.attackers_gradient = lambda query: asked.append(query.round) or answer(query)
+    asked, answer = [], resumed.channel.attackers_gradient
+    counting = lambda query: asked.append(query.round) or answer(query)  # noqa: E731
+    resumed.channel = replace(resumed.channel, attackers_gradient=counting)
     np.testing.assert_array_equal(advance(resumed, 9), advance(host, 9))
     assert asked == [10] * 2 * 7
     assert {name for state in resumed.states.values() for name in state} == {"w"}

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from bridge_flower.algorithms.objective import Objective, precompute_gradients_at
+from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS, Optimiser
 from bridge_flower.common import Clock, ConfigError, State, Vector
 from bridge_flower.common.gpu import typed_as
 from bridge_flower.common.options import check_options
+from bridge_flower.defences.base import Defence, Setting
 from bridge_flower.defences.inbox import Inbox
 
 
@@ -23,8 +24,7 @@ from bridge_flower.defences.inbox import Inbox
 class StepContext:
     """What a node knows in one exchange, apart from its state and its inbox.
 
-    The methods of an `Algorithm` get it as their argument `turn`. `Turn` is another name for this
-    class.
+    The methods of an `Algorithm` get it as their argument `turn`.
 
     Args:
         clock: The current `clock.round`, and `clock.exchange` within it. Both count from 0.
@@ -36,6 +36,7 @@ class StepContext:
         degree: How many neighbours the node has in the graph, whether or not their vectors arrived.
         key: A seed for whatever the node draws at random in this exchange, as in
             `numpy.random.default_rng(turn.key)`.
+        node: The node's number.
     """
 
     clock: Clock
@@ -45,6 +46,12 @@ class StepContext:
     optimiser: Optimiser
     degree: int
     key: tuple[int, ...]
+    node: int = 0
+
+    @property
+    def setting(self) -> Setting:
+        """What a defence is told of this exchange."""
+        return Setting(self.clock, self.objective.layout, self.key)
 
     def descend(self, state: State, y: Vector) -> State:
         """Take the gradient step w ← y − ρ g(w), with the run's optimiser, local steps and L1 term.
@@ -58,9 +65,6 @@ class StepContext:
         """
         return self.optimiser.descend(state, y, self.objective, self.rate)
 
-
-Turn = StepContext
-"""Another name for `StepContext`."""
 
 StepArguments = tuple[State, Inbox, StepContext]
 """The arguments of one node's `Algorithm.step`."""
@@ -92,10 +96,13 @@ class Algorithm(ABC):
     """The learning rate schedule that `schedule=auto` stands for."""
     rate_factor: ClassVar[float] = 1.0
     """Its learning rate under `learning-rate=auto`, as a multiple of BRIDGE's."""
-    _takes_tensors: ClassVar[bool] = False
+    takes_tensors: ClassVar[bool] = False
     """Whether its vectors may be torch's, as they are on a GPU."""
-    _descends_from_own: ClassVar[bool] = False
-    """Whether a step needs the gradient at the node's own parameters, whatever it receives."""
+    descends_from_own: ClassVar[bool] = False
+    """Whether a step needs the gradient at the node's own parameters, whatever it receives.
+    If so, a device takes it while its packets travel."""
+    defence: Defence | None = None
+    """The defence by which it combines models, if it has one. A server then screens by that."""
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -194,20 +201,51 @@ class Algorithm(ABC):
             The entries of the state that change.
         """
 
-    def _boosted(self, state: State, turn: StepContext, boost: float) -> State:
-        """Return the entries with which `send` gives a vector that is `boost` steps further on."""
+    def step_all(self, steps: Sequence[StepArguments]) -> list[State]:
+        """Take the steps of many nodes. Override this to do so faster, with the same bits.
+
+        Args:
+            steps: The arguments of each node's `step`, all of one exchange.
+
+        Returns:
+            What `step` returns for each.
+        """
+        return [self.step(*arguments) for arguments in steps]
+
+    def on_star(self) -> "Algorithm":
+        """Say what runs in its place where there is a server.
+
+        Returns:
+            An algorithm by which the server screens and the clients `train`. By default that is
+                this one.
+        """
+        return self
+
+    def train(self, state: State, y: Vector, turn: StepContext) -> State:
+        """Train from a model that has been screened already, as a server's client does.
+
+        Args:
+            state: The node's state.
+            y: The screened model.
+            turn: The node's `StepContext` for this exchange.
+
+        Returns:
+            The entries of the state that change. By default that is `turn.descend(state, y)`.
+        """
+        return turn.descend(state, y)
+
+    def boosted(self, state: State, turn: StepContext, boost: float) -> State:
+        """Move a node on by more of its own steps, as a simulated attacker that poisons does.
+
+        Args:
+            state: The node's state.
+            turn: The node's `StepContext` for this exchange.
+            boost: How many steps to add. With −1, the node's own step is left out.
+
+        Returns:
+            The entries of the state with which `send` gives that vector.
+        """
         return {"w": turn.optimiser.boosted(state, turn.objective, turn.rate, boost)}
-
-    def _before_step(self, state: State, turn: StepContext) -> State:
-        """Return the entries with which `send` leaves out the node's own step."""
-        return self._boosted(state, turn, -1)
-
-    def _is_scored(self, clock: Clock) -> bool:
-        """Say whether the detector learns from an exchange."""
-        return True
-
-    def _precompute(self, steps: Sequence[StepArguments]) -> None:  # noqa: B027
-        """Do for many nodes at once what their steps will ask for. It changes only the speed."""
 
 
 class Gossip(Algorithm):
@@ -222,7 +260,7 @@ class Gossip(Algorithm):
     """
 
     honours = OPTIMISER_KEYS
-    _descends_from_own = True
+    descends_from_own = True
 
     @abstractmethod
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:
@@ -255,13 +293,33 @@ class Gossip(Algorithm):
             state, checked_parameters(self.combine(state["w"], inbox, turn), state["w"], self)
         )
 
-    def _precompute(self, steps: Sequence[StepArguments]) -> None:
-        precompute_gradients(steps)
+    def step_all(self, steps: Sequence[StepArguments]) -> list[State]:
+        """Take the nodes' gradients together, and then each one's `step`.
+
+        Args:
+            steps: The arguments of each node's `step`, all of one exchange.
+
+        Returns:
+            What `step` returns for each.
+        """
+        precompute_gradients([(turn, state["w"]) for state, _, turn in steps])
+        return super().step_all(steps)
 
 
-def precompute_gradients(steps: Sequence[StepArguments]) -> None:
-    """Take each node's gradient at its own parameters."""
-    precompute_gradients_at([(turn.objective, state["w"]) for state, _, turn in steps])
+def screened(defence: Defence, steps: Sequence[StepArguments]) -> list[tuple[Vector, State]]:
+    """Return each node's screened vector, or failing that its own, and its defence's new memory."""
+    cases = [(state, inbox, turn.setting) for state, inbox, turn in steps]
+    results = []
+    for (_, inbox, _), (model, memory, _) in zip(cases, defence.combine_all(cases), strict=True):
+        inbox.unscreened = model is None
+        results.append(((model or inbox.own[0])[0], memory))
+    return results
+
+
+def precompute_gradients(cases: Sequence[tuple[StepContext, Vector]]) -> None:
+    """Take together the gradients that some nodes' steps will ask for, each at its vector."""
+    if len(cases) > 1 and (first := cases[0][0]).optimiser.trains:
+        first.objective.precompute_gradients([(turn.objective, w) for turn, w in cases])
 
 
 def checked_parameters(result: Vector, w: Vector, algorithm: Algorithm) -> Vector:

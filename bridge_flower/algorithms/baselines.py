@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from bridge_flower.algorithms.base import Gossip, StepContext
+from bridge_flower.algorithms.base import Algorithm, Gossip, StepContext
+from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.common import Vector
 from bridge_flower.defences.inbox import Inbox
+from bridge_flower.defences.memoryless import Mean
 
 
 @dataclass(frozen=True)
@@ -14,10 +16,13 @@ class Dgd(Gossip):
     w ← Σ a_i w_i − ρ g(w), over the node and its neighbours
     """
 
-    _takes_tensors = True
+    takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:
         return inbox.mix()
+
+    def on_star(self) -> Algorithm:
+        return Bridge(Mean())
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Local(Gossip):
     """Each node learns alone. Cooperating is only worth it above this."""
 
     communicates = False
-    _takes_tensors = True
+    takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:
         return w

@@ -18,17 +18,16 @@ from bridge_flower.algorithms.rivals.kuwaranancharoen import Kuwaranancharoen
 from bridge_flower.algorithms.rivals.trackers import DGet, GtSarah, Next
 from bridge_flower.algorithms.rivals.trimming import Byrdie, Icwtm, Resist
 from bridge_flower.algorithms.robust import RobustGossip
-from bridge_flower.algorithms.robust_v1 import RobustV1Gossip
 from bridge_flower.common import ConfigError, load_users, spelled, suggest
 from bridge_flower.common.options import options_of
+from bridge_flower.defences.base import Defence
 from bridge_flower.rules import Rule
 from bridge_flower.rules.preaggregators import Preaggregator
 
-Kind = type[Rule] | type[Algorithm]
+Kind = type[Rule] | type[Defence] | type[Algorithm]
 
 ALGORITHMS: dict[str, Kind] = {
     "robust": RobustGossip,
-    "robust-v1": RobustV1Gossip,
     "bridge-t": rules.TrimmedMean,
     "bridge-m": rules.Median,
     "bridge-k": rules.Krum,
@@ -62,7 +61,7 @@ ALGORITHMS: dict[str, Kind] = {
     "ios-original": OriginalIOS,
     "step-first": Reordered,
 }
-"""A rule stands for BRIDGE with that rule. The config, `list` and the contract tests read this."""
+"""A rule or a defence stands for BRIDGE with it. The config, `list` and the tests read this."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Method:
             raise ConfigError(f"Cannot make {self.name}: {error}.") from None
         return made if isinstance(made, Algorithm) else Bridge(made)
 
-    def _make(self, kind: Kind, **given: Any) -> Rule | Algorithm:
+    def _make(self, kind: Kind, **given: Any) -> Rule | Defence | Algorithm:
         names = [field.name for field in options_of(kind) if spelled(field.name) in self.values]
         return kind(**given, **{name: self.values[spelled(name)] for name in names})
 
@@ -132,7 +131,7 @@ def _kind(name: str) -> Kind:
     if ":" not in name:
         return ALGORITHMS[name]
     kind = load_users("algorithm", name)
-    if not (isinstance(kind, type) and issubclass(kind, Rule | Algorithm)):
+    if not (isinstance(kind, type) and issubclass(kind, Rule | Defence | Algorithm)):
         raise ConfigError(
             f"{name} is neither a rule nor an algorithm. Name a subclass of "
             "bridge_flower.rules.CustomRule, or of bridge_flower.algorithms.Algorithm."

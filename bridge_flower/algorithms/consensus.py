@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.algorithms.wrapper import Wrapper
 from bridge_flower.common import Clock, State, Vector
 from bridge_flower.defences.inbox import Inbox
 
@@ -14,7 +15,7 @@ APP_CONSENSUS_STEPS = 3
 
 
 @dataclass(frozen=True)
-class EndingInConsensus(Algorithm):
+class EndingInConsensus(Wrapper):
     """An algorithm whose last round has `steps` more exchanges, in which nodes only screen."""
 
     algorithm: Algorithm
@@ -27,30 +28,14 @@ class EndingInConsensus(Algorithm):
     def trains(self, clock: Clock) -> bool:
         return clock.exchange < self.algorithm.exchanges(clock.round)
 
-    def start(self, w: Vector, turn: StepContext) -> State:
-        return self.algorithm.start(w, turn)
-
-    def send(self, state: State, turn: StepContext) -> Vector:
-        return self.algorithm.send(state, turn)
-
     def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
         if self.trains(turn.clock):
             return self.algorithm.step(state, inbox, turn)
         return step_without_training(self.algorithm, state, inbox, turn)
 
-    def _boosted(self, state: State, turn: StepContext, boost: float) -> State:
-        return self.algorithm._boosted(state, turn, boost)
-
-    def _before_step(self, state: State, turn: StepContext) -> State:
-        return self.algorithm._before_step(state, turn)
-
-    def _is_scored(self, clock: Clock) -> bool:
-        """As the nodes come to agree, the least difference would score as an attack does."""
-        return self.trains(clock)
-
-    def _precompute(self, steps: Sequence[StepArguments]) -> None:
-        if self.trains(steps[0][2].clock):
-            self.algorithm._precompute(steps)
+    def step_all(self, steps: Sequence[StepArguments]) -> list[State]:
+        trains = self.trains(steps[0][2].clock)
+        return self.algorithm.step_all(steps) if trains else super().step_all(steps)
 
 
 def step_without_training(

@@ -34,7 +34,7 @@ class Optimiser:
     """False in an exchange without training, in which `descend` stays at y."""
 
     @property
-    def _averages(self) -> bool:
+    def averages(self) -> bool:
         """Whether each step is already a mean over many batches."""
         return bool(self.momentum)
 
@@ -46,7 +46,7 @@ class Optimiser:
         w, changes = y if self.from_screened else state["w"], State()
         for step in range(self.local_steps):
             direction = (objective.following(step) if step else objective).gradient(w)
-            y = objective._shifted(y)
+            y = objective.shifted(y)
             if self.momentum:
                 velocity = self.momentum * (state | changes)["velocity"] + direction
                 direction = direction + self.momentum * velocity if self.nesterov else velocity
@@ -74,7 +74,7 @@ class Adam(Adaptive):
     """`torch.optim.Adam` or, with a `decay`, `AdamW`. A node's moments are never sent."""
 
     decay: float = 0.0
-    _averages = True
+    averages = True
 
     def start(self, w: Vector) -> State:
         steps = beside(np.zeros(1, np.int64), w)
@@ -85,7 +85,7 @@ class Adam(Adaptive):
         mean, square, taken = state["adam.mean"], state["adam.square"], state["adam.steps"].item()
         for step in range(self.local_steps):
             gradient = (objective.following(step) if step else objective).gradient(w)
-            y = objective._shifted(y)
+            y = objective.shifted(y)
             mean = first * mean + (1 - first) * gradient
             square = second * square + (1 - second) * gradient * gradient
             count = taken + step + 1

@@ -1,20 +1,23 @@
 """Federated learning with a server, which is a node that has no data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
-from bridge_flower.algorithms.baselines import Dgd
-from bridge_flower.algorithms.bridge import Bridge
+import numpy as np
+
+from bridge_flower.algorithms.base import (
+    Algorithm,
+    StepArguments,
+    StepContext,
+    precompute_gradients,
+)
 from bridge_flower.algorithms.consensus import step_without_training
-from bridge_flower.algorithms.objective import precompute_gradients_at
-from bridge_flower.algorithms.robust import RobustGossip
-from bridge_flower.algorithms.robust_v1 import RobustV1Gossip
-from bridge_flower.algorithms.step_first import StepFirst
-from bridge_flower.common import State, Vector
-from bridge_flower.common.gpu import zeros_like
+from bridge_flower.algorithms.wrapper import Wrapper
+from bridge_flower.common import Clock, State, Vector
+from bridge_flower.defences.base import Chain, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.rules import Robust, RobustV1, Rule
+from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.rules import Rule
 
 TO_CLIENTS, TO_SERVER = 0, 1
 """The two exchanges of a round."""
@@ -24,7 +27,7 @@ ServerStrategy = Callable[[State, int, Mapping[int, Vector]], State]
 
 
 @dataclass(frozen=True)
-class Star(Algorithm):
+class Star(Wrapper):
     """The clients train from the server's model, and the server screens what they send back.
 
     The server's `strategy` gets the screened model in the place of each client's. Without one,
@@ -32,72 +35,74 @@ class Star(Algorithm):
     """
 
     algorithm: Algorithm
+    """What `on_star` has returned."""
+    server: int
+    judge: Defence | None = None
     strategy: ServerStrategy | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.algorithm, StepFirst):
-            object.__setattr__(self, "algorithm", self.algorithm.on_star())
-
-    @property
-    def rule(self) -> Rule | None:
-        """What the server screens by, where the algorithm is a rule."""
-        if isinstance(self.algorithm, RobustGossip):
-            return Robust(self.algorithm.b)
-        if isinstance(self.algorithm, RobustV1Gossip):
-            return RobustV1(self.algorithm.b)
-        return self.algorithm.rule if isinstance(self.algorithm, Bridge) else None
-
-    @property
-    def min_neighbours(self) -> int:
-        return self.rule.min_vectors if self.rule else self.algorithm.min_neighbours
+    descends_from_own = False
 
     def exchanges(self, round: int) -> int:
         return 2
 
     def start(self, w: Vector, turn: StepContext) -> State:
-        if isinstance(self.algorithm, RobustGossip):
-            return {"w": w, "step": zeros_like(w)}
-        return {"w": w} if self.rule else self.algorithm.start(w, turn)
+        memory = self.judge.start(turn.objective.layout, turn.degree) if self.judge else {}
+        return self.algorithm.start(w, turn) | memory
+
+    def send(self, state: State, turn: StepContext) -> Vector:
+        return state["w"]
+
+    def boosted(self, state: State, turn: StepContext, boost: float) -> State:
+        return {} if turn.node == self.server else Algorithm.boosted(self, state, turn, boost)
 
     def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        if not len(inbox):
-            inbox.starved = turn.clock.exchange == TO_SERVER
-            return {}
-        if turn.clock.exchange == TO_CLIENTS:
-            return self._train(state, inbox.neighbours[0][0], turn)
-        changes = self._screen(state, inbox, turn)
-        if not self.strategy or inbox.unscreened:
+        if turn.node == self.server:
+            return self._serve(state, inbox, turn)
+        return self.train(state, inbox.neighbours[0][0], turn) if len(inbox) else {}
+
+    def step_all(self, steps: Sequence[StepArguments]) -> list[State]:
+        clients = [(turn, inbox) for _, inbox, turn in steps if turn.node != self.server]
+        precompute_gradients([(turn, inbox.neighbours[0][0]) for turn, inbox in clients if inbox])
+        return super().step_all(steps)
+
+    def _serve(self, state: State, inbox: Inbox, turn: StepContext) -> State:
+        defence, round = self.algorithm.defence, turn.clock.round
+        # Keyed as the drop-in strategies key it, so that a simulation predicts them.
+        setting = Setting(Clock(round), turn.objective.layout, [round + 1])
+        replies = replace(inbox, own=inbox.own.take(np.empty(0, np.intp)))
+        first = Chain(self.judge, defence) if self.judge and defence else self.judge or defence
+        outcome = first.combine(state, replies, setting) if first else Combined(None, {})
+        model, changes, heard = outcome.model, outcome.memory, inbox.without(outcome.excluded)
+        if not defence and len(heard):  # the algorithm needs a model of its own to judge by
+            changes |= step_without_training(self.algorithm, state, heard, turn)
+            # One that accepts only what is near that model may have accepted nothing.
+            is_stuck = heard.unscreened or (changes["w"] == state["w"]).all()
+            model = None if is_stuck else [changes["w"]]
+        if model is None:
+            inbox.unscreened = True
+            return changes
+        changes["w"] = model[0]
+        if not self.strategy:
             return changes
         models = {
-            client: inbox.neighbours[row][0] if isinstance(self.algorithm, Dgd) else changes["w"]
-            for row, client in enumerate(inbox.positions.tolist())
+            client: model[0] if not defence or defence.screens else heard.neighbours[row][0]
+            for row, client in enumerate(heard.positions.tolist())
         }
-        return changes | self.strategy(state, turn.clock.round, models)
+        return changes | self.strategy(state, round, models)
 
-    def _precompute(self, steps: Sequence[StepArguments]) -> None:
-        clients = [(inbox, turn) for _, inbox, turn in steps if turn.clock.exchange == TO_CLIENTS]
-        if cases := [(turn.objective, inbox.neighbours[0][0]) for inbox, turn in clients if inbox]:
-            precompute_gradients_at(cases)
 
-    def _before_step(self, state: State, turn: StepContext) -> State:
-        return {}  # the server takes none
+def least_clients(algorithm: Algorithm) -> int:
+    """Return how many clients a server needs for an algorithm."""
+    defence = (on_star := algorithm.on_star()).defence
+    return defence.min_vectors if defence else on_star.min_neighbours
 
-    def _train(self, state: State, y: Vector, turn: StepContext) -> State:
-        if not isinstance(self.algorithm, RobustGossip):
-            return turn.descend(state, y)
-        changes = self.algorithm.train(state, y, turn)  # with its running mean of steps
-        return changes | {"w": y + changes["step"]}
 
-    def _screen(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        if isinstance(self.algorithm, Dgd):
-            return {"w": inbox.neighbours.mean()[0]}
-        if (rule := self.rule) is None:
-            changes = step_without_training(self.algorithm, state, inbox, turn)
-            # An algorithm that accepts only what is near its own model may have accepted nothing.
-            inbox.starved |= bool((changes["w"] == state["w"]).all())
-            return changes
-        if (b := inbox.faults(rule.b, rule._least_vectors)) is None:
-            return {}
-        # Keyed as the drop-in strategies key it, so that a simulation predicts them.
-        rule = rule._keyed([turn.clock.round + 1])._shaped(turn.objective._shapes)
-        return {"w": rule._aggregate(inbox.neighbours, b)[0]}
+def server_rule(algorithm: Algorithm) -> Rule | None:
+    """Return the rule that a server screens by, where the algorithm is one."""
+    defence = algorithm.on_star().defence
+    return defence.rule if isinstance(defence, ByRule) else None
+
+
+def screens(algorithm: Algorithm) -> bool:
+    """Say whether an algorithm does more against attackers than take the mean."""
+    defence = algorithm.on_star().defence
+    return not defence or defence.screens

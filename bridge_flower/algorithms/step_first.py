@@ -1,10 +1,15 @@
 """The other order of a round: a node steps, and then aggregates what everyone has stepped to."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 
-from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext, checked_parameters
-from bridge_flower.algorithms.objective import precompute_gradients_at
+from bridge_flower.algorithms.base import (
+    Algorithm,
+    StepArguments,
+    StepContext,
+    checked_parameters,
+    precompute_gradients,
+    screened,
+)
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
 from bridge_flower.common import State, Vector
 from bridge_flower.common.gpu import typed_as, zeros_like
@@ -23,13 +28,15 @@ class StepFirst(Algorithm):
     """
 
     honours = OPTIMISER_KEYS
+    descends_from_own = False
 
-    @abstractmethod
-    def combine(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        """Return the aggregate as `"w"`, with any of the subclass's own entries that change.
+    def combine(self, steps: Sequence[StepArguments]) -> list[tuple[Vector, State]]:
+        """Return each node's aggregate, and the other entries of its state that change.
 
-        The node's own x is `inbox.own`.
+        A node's own x is `inbox.own`. By default the aggregate is that of its `defence`.
         """
+        assert self.defence
+        return screened(self.defence, steps)
 
     def smooth(self, state: State, step: Vector, turn: StepContext) -> State:
         """Return as `"step"` what to send on top of w, given the step that training has just taken.
@@ -39,47 +46,39 @@ class StepFirst(Algorithm):
         """
         return {"step": step}
 
-    def on_star(self) -> Algorithm:
-        """Return what a server runs in its place. There the clients step first in any case."""
-        return self
-
     def start(self, w: Vector, turn: StepContext) -> State:
-        return {"w": w, "step": zeros_like(w)}
+        memory = self.defence.start(turn.objective.layout, turn.degree) if self.defence else {}
+        return {"w": w, "step": zeros_like(w)} | memory
 
     def send(self, state: State, turn: StepContext) -> Vector:
         return state["w"] + state["step"]
 
     def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        combined = inbox._combined or self.combine(state, inbox, turn)
-        y = checked_parameters(combined["w"], state["w"], self)
-        if not turn.optimiser.trains:
-            return combined | {"w": y, "step": zeros_like(y)}
-        return combined | self.train(state | combined, y, turn)
+        return self.step_all([(state, inbox, turn)])[0]
 
-    def train(self, state: State, y: Vector, turn: StepContext) -> State:
+    def step_all(self, steps: Sequence[StepArguments]) -> list[State]:
+        """Each gradient is taken at an aggregate, so a batch of them needs all those first."""
+        combined = [
+            (state | memory, checked_parameters(y, state["w"], self), turn, memory)
+            for (state, _, turn), (y, memory) in zip(steps, self.combine(steps), strict=True)
+        ]
+        precompute_gradients([(turn, y) for _, y, turn, _ in combined])
+        return [memory | self.step_ahead(state, y, turn) for state, y, turn, memory in combined]
+
+    def step_ahead(self, state: State, y: Vector, turn: StepContext) -> State:
         """Make y the node's model, and take from it the step that the node sends next."""
+        if not turn.optimiser.trains:
+            return {"w": y, "step": zeros_like(y)}
         state = state | {"w": y}
         trained = turn.descend(state, y)
         step = typed_as(trained["w"] - y, y)
         smoothed = self.smooth(state, step, turn)
-        if statistics := turn.objective._statistics:  # smoothing could take a variance below zero
+        # Smoothing could take a variance below zero.
+        if statistics := turn.objective.layout.statistics:
             smoothed["step"] = smoothed["step"] + 0  # a copy, of an array or of a tensor
             for part in statistics:
                 smoothed["step"][part] = step[part]
         return trained | smoothed | {"w": y}
 
-    def _precompute(self, steps: Sequence[StepArguments]) -> None:
-        """Each gradient is taken at an aggregate, so a batch of them needs all those first."""
-        first, _, context = steps[0]
-        if len(steps) == 1 or not context.objective._batches_at(first["w"]):
-            return
-        cases = []
-        for state, inbox, turn in steps:
-            combined = self.combine(state, inbox, turn)
-            y = checked_parameters(combined["w"], state["w"], self)
-            inbox._combined = combined | {"w": y}
-            cases.append((turn.objective, y))
-        precompute_gradients_at(cases)
-
-    def _boosted(self, state: State, turn: StepContext, boost: float) -> State:
+    def boosted(self, state: State, turn: StepContext, boost: float) -> State:
         return {"step": (1 + boost) * state["step"]}

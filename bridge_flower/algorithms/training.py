@@ -1,9 +1,7 @@
 """Local training by a user's own function, which takes a model and returns a model."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
@@ -26,13 +24,6 @@ class Training(Objective):
 
     def loss(self, w: Vector) -> float:
         raise NeedsMoreThanModelsError("losses on a node's training data")
-
-
-def statistics_in(sizes: Mapping[str, int]) -> list[slice]:
-    """Return where the running statistics of torch's BatchNorm lie, in arrays put end to end."""
-    ends = zip(sizes.items(), accumulate(sizes.values()), strict=True)
-    names = "running_mean", "running_var"
-    return [slice(end - size, end) for (key, size), end in ends if key.endswith(names)]
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ from bridge_flower.attacks.base import (
     Broadcast,
     Insider,
     Omniscient,
-    Packet,
     Poison,
     Query,
     View,
     WhiteBox,
     as_updates,
 )
-from bridge_flower.common import Clock, Purpose, Vector, stream
+from bridge_flower.common import Clock, Packet, Purpose, Vector, stream
 from bridge_flower.common.gpu import download
 from bridge_flower.rules.stacks.backends import stack_of
 

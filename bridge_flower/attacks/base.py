@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, Packet, Vector
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Stack
 
-Packet = NDArray[Any] | bytes | None
-"""What crosses an edge: an array of any shape and type, undecodable bytes, or nothing."""
 Labelled = tuple[NDArray[Any], NDArray[np.int64]]
 """Images, of shape (samples, channels, height, width), and their labels."""
 

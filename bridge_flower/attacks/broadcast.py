@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Vector
+from bridge_flower.common import Packet, Vector
 
 
 def gaussian(like: Vector, scale: float, rng: Generator) -> Packet:

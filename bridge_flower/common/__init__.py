@@ -21,6 +21,8 @@ from numpy.typing import NDArray
 Vector = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Packet = NDArray[Any] | bytes | None
+"""What crosses an edge: an array of any shape and type, undecodable bytes, or nothing."""
 State = dict[str, Vector]
 """A node's memory. `state["w"]` is its parameters. Its arrays are replaced, never written to."""
 

@@ -4,12 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.common import Clock, Mask, State, Vector
+from bridge_flower.common import Mask, State, Vector
+from bridge_flower.common.gpu import download
+from bridge_flower.common.layout import Layout
+from bridge_flower.defences.base import Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.labels import read_labels
-from bridge_flower.rules.base import Shapes
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
+MEMORY = "detector."
+"""How the names in its memory begin."""
 WINDOWS = 5
 """How many of a neighbour's last windows decide whether it is flagged."""
 APP_WINDOW = 1
@@ -23,7 +28,7 @@ FOCUS_WEIGHT, MOST_ALLOWANCE = 5, 3
 
 
 @dataclass(frozen=True)
-class Detector:
+class Detector(Defence):
     """Scores a message by its ∞-norm distance from the coordinate-wise median of the inbox.
 
     The unit is the median of those distances, so one threshold suits every model and round. A
@@ -33,23 +38,20 @@ class Detector:
     window: int
     threshold: float
     exclude: bool
-    exchange: int = 0
-    """The first exchange of a round in which the judges receive anything."""
+    takes_tensors = True
 
-    def start(self, degree: int) -> State:
+    def start(self, layout: Layout, senders: int) -> State:
         """Each array has a row for each neighbour. A tally is a sum of scores, and their count."""
         return {
-            "detector.run": np.zeros((degree, 2)),
-            "detector.window": np.zeros((degree, 2)),
-            "detector.over": np.zeros((degree, WINDOWS)),
+            "detector.run": np.zeros((senders, 2)),
+            "detector.window": np.zeros((senders, 2)),
+            "detector.over": np.zeros((senders, WINDOWS)),
         }
 
-    def score(
-        self, state: State, inbox: Inbox, clock: Clock, shapes: Shapes = ()
-    ) -> tuple[State, Inbox]:
-        """Score an inbox, flagged senders too. Return the changes, and the inbox to go on with."""
-        window, over = state["detector.window"], state["detector.over"]
-        if clock.round % self.window == 0 and clock.exchange == self.exchange:
+    def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
+        """Score an inbox, flagged senders too. It gives no model."""
+        clock, (run, window, over) = setting.clock, _entries(memory)
+        if clock.round % self.window == 0 and not clock.exchange:
             verdicts = window[:, 0] > self.threshold * window[:, 1]
             # A window without a message leaves the record as it was.
             over = np.where(window[:, 1:] > 0, np.column_stack([over[:, 1:], verdicts]), over)
@@ -57,18 +59,19 @@ class Detector:
         scored = np.zeros_like(window)
         scored[inbox.rejected] = MOST, 1
         if len(inbox):
-            pool = inbox.neighbours + inbox.own
-            scores = np.minimum(self._scores(pool, pool.median(), shapes)[:-1], MOST)
+            own = inbox.own if len(inbox.own) else stack_of([inbox.neighbours.median()])
+            pool = inbox.neighbours + own
+            scores = np.minimum(self._scores(pool, pool.median(), setting.layout)[:-1], MOST)
             scored[inbox.positions] = np.column_stack([scores, np.ones(len(inbox))])
         changes = {
-            "detector.run": state["detector.run"] + scored,
+            "detector.run": run + scored,
             "detector.window": window + scored,
             "detector.over": over,
         }
-        return changes, inbox.without(_flagged(over)[inbox.positions]) if self.exclude else inbox
+        return Combined(None, changes, _flagged(over)[inbox.positions] if self.exclude else None)
 
     @np.errstate(over="ignore")
-    def _scores(self, pool: Stack, median: Layers, shapes: Shapes) -> Vector:
+    def _scores(self, pool: Stack, median: Layers, layout: Layout) -> Vector:
         distances = np.minimum(pool.max_differences_from(median), 1e300)
         # The upper median, since the middle one of three is at a distance of 0.
         if not (usual := np.sort(distances)[len(distances) // 2]):
@@ -83,10 +86,10 @@ class LabelDetector(Detector):
     It reads a gradient step. After the many steps of a user's app, it would flag honest nodes.
     """
 
-    def _scores(self, pool: Stack, median: Layers, shapes: Shapes) -> Vector:
-        scores = super()._scores(pool, median, shapes)
+    def _scores(self, pool: Stack, median: Layers, layout: Layout) -> Vector:
+        scores = super()._scores(pool, median, layout)
         # Of two vectors, each mirrors the other, so neither can be a witness.
-        if len(pool) < 3 or (labels := read_labels(pool, median, shapes)) is None:
+        if len(pool) < 3 or (labels := read_labels(pool, median, layout)) is None:
             return scores
         allowance = np.minimum(1 + FOCUS_WEIGHT * labels.focus, MOST_ALLOWANCE)
         excess = labels.contradiction - np.median(labels.contradiction)
@@ -96,9 +99,14 @@ class LabelDetector(Detector):
 
 def opinions(state: State) -> Vector:
     """Return a row for each neighbour: its mean score, or NaN if unheard, and 1 if flagged."""
-    total, count = state["detector.run"].T
+    run, _, over = _entries(state)
+    total, count = run.T
     scores = np.divide(total, count, out=np.full(len(total), np.nan), where=count > 0)
-    return np.column_stack([scores, _flagged(state["detector.over"])])
+    return np.column_stack([scores, _flagged(over)])
+
+
+def _entries(memory: State) -> list[Vector]:
+    return [download(memory[MEMORY + name]) for name in ("run", "window", "over")]
 
 
 def _flagged(over: Vector) -> Mask:

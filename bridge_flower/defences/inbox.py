@@ -1,7 +1,7 @@
 """What one node has received in one exchange."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,40 +19,26 @@ class Inbox:
     number of vectors in it, which may be 0.
 
     Args:
-        own: The vector that the node itself sent, in the form that the built-in rules read.
+        own: The vector that the node itself sent, in the form that the built-in rules read. At a
+            server it is empty.
         neighbours: The neighbours' vectors in that form. `vectors()` gives them as an array.
-        seats: Each sender's index among all the node's neighbours in the graph. It can also be read
-            as `positions`.
+        positions: Each sender's index among all the node's neighbours in the graph.
         weights: The Metropolis weight of each sender, 1 / (1 + the larger of the two degrees).
         rejected: The positions of the neighbours whose vector arrived, but was malformed, was not
             finite, or was excluded by the detector.
-        starved: Whether too few vectors arrived to screen. `screen` and `faults` set it, and the
-            run then counts the step as `unscreened`. It can also be read under that name.
+        unscreened: Whether too few vectors arrived to screen. `screen` and `faults` set it, and
+            the run then counts the step under that name.
     """
 
     own: Stack
     neighbours: Stack
-    seats: Indices
+    positions: Indices
     weights: Vector
     rejected: Indices
-    starved: bool = False
-    _precomputed: tuple[Rule, Vector] | None = field(default=None, init=False, repr=False)
-    """A rule and its result on this inbox, kept from `_keep` until the next call of `screen`."""
-    _combined: dict[str, Vector] | None = field(default=None, init=False, repr=False)
-    """What `StepFirst.combine` made of this inbox, where it was called ahead of the step."""
+    unscreened: bool = False
 
     def __len__(self) -> int:
-        return len(self.seats)
-
-    @property
-    def positions(self) -> Indices:
-        """Each sender's index among the node's neighbours in the graph. The same as `seats`."""
-        return self.seats
-
-    @property
-    def unscreened(self) -> bool:
-        """Whether too few vectors arrived to screen. The same as `starved`."""
-        return self.starved
+        return len(self.positions)
 
     def vectors(self) -> Vector:
         """Copy the neighbours' vectors into one array.
@@ -71,9 +57,6 @@ class Inbox:
         Returns:
             The screened vector, or the node's own if too few vectors arrived for the rule.
         """
-        precomputed, self._precomputed = self._precomputed, None
-        if precomputed and precomputed[0] is rule:
-            return precomputed[1]
         if (b := self.faults(rule.b, rule._least_neighbours)) is None:
             return self.own[0][0]
         return rule._screen(self.own, self.neighbours, b)[0]
@@ -92,7 +75,7 @@ class Inbox:
             The `b` to screen with, or None if there are too few vectors even for the lowest.
         """
         usable = usable_b(b, least_neighbours, len(self), len(self.rejected))
-        self.starved |= usable is None
+        self.unscreened |= usable is None
         return usable
 
     def mix(self) -> Vector:
@@ -115,27 +98,26 @@ class Inbox:
         """
         return self.neighbours.take(rows).mean()[0]
 
-    def without(self, unwanted: Mask) -> "Inbox":
+    def without(self, unwanted: Mask | None) -> "Inbox":
         """Leave some senders out.
 
         Args:
             unwanted: A boolean array with an entry for each sender, true for those to leave out.
+                None leaves out nobody.
 
         Returns:
-            A new inbox, in which they count as rejected.
+            An inbox in which they count as rejected.
         """
+        if unwanted is None:
+            return self
         rows = np.flatnonzero(~unwanted)
         return replace(
             self,
             neighbours=self.neighbours.take(rows),
-            seats=self.seats[rows],
+            positions=self.positions[rows],
             weights=self.weights[rows],
-            rejected=np.append(self.rejected, self.seats[unwanted]),
+            rejected=np.append(self.rejected, self.positions[unwanted]),
         )
-
-    def _keep(self, rule: Rule, y: Vector) -> None:
-        """Keep a result of `screen(rule)` that was computed together with other nodes'."""
-        self._precomputed = rule, y
 
 
 def share_distances(inboxes: Sequence[Inbox]) -> None:

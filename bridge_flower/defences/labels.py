@@ -14,7 +14,7 @@ import numpy as np
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.blas import one_thread
 from bridge_flower.common.gpu import download
-from bridge_flower.rules.base import Shapes
+from bridge_flower.common.layout import Layout
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 MOST_ROWS = 10
@@ -34,9 +34,9 @@ class Labels(NamedTuple):
 
 @np.errstate(all="ignore")
 @one_thread()
-def read_labels(pool: Stack, median: Layers, shapes: Shapes) -> Labels | None:
+def read_labels(pool: Stack, median: Layers, layout: Layout) -> Labels | None:
     """Return None unless the model's last matrix has biases and two or more outputs."""
-    if (layers := _last_layers([*(pool[k] for k in range(len(pool))), median], shapes)) is None:
+    if (layers := _last_layers([*(pool[k] for k in range(len(pool))), median], layout)) is None:
         return None
     weights, biases = layers
     model, offsets = weights[-1], weights[:-1] - weights[-1]
@@ -71,21 +71,19 @@ def _ratio(above: Vector, below: Vector | np.floating) -> Vector:
     return np.where(np.isfinite(ratio), ratio, 0)
 
 
-def _last_layers(vectors: Sequence[Layers], shapes: Shapes) -> tuple[Vector, Vector] | None:
+def _last_layers(vectors: Sequence[Layers], layout: Layout) -> tuple[Vector, Vector] | None:
     """Return each vector's last weights as (outputs, inputs), and their biases."""
-    last = max((k for k, shape in enumerate(shapes) if len(shape) > 1), default=len(shapes))
-    if last + 1 >= len(shapes):
+    if not layout.layers or len(layout.layers[-1]) < 2:
         return None
-    shape, following = tuple(shapes[last]), tuple(shapes[last + 1])
-    if len(shape) != 2 or following not in (shape[:1], shape[1:]) or following[0] < 2:
+    weight, biases = layout.layers[-1][:2]
+    if len(weight.shape) != 2 or biases.shape != (weight.outputs,) or weight.outputs < 2:
         return None
-    start, size = sum(map(math.prod, shapes[:last])), math.prod(shape)
-    values = np.stack([_span(vector, start, start + size + following[0]) for vector in vectors])
-    if not size or values.shape[1] < size + following[0]:  # a method may send part of a model
+    start, size, stop = weight.place.start, math.prod(weight.shape), biases.place.stop
+    values = np.stack([_span(vector, start, stop) for vector in vectors])
+    if values.shape[1] < stop - start:  # a method may send part of a model
         return None
     values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-    weights = values[:, :size].reshape(-1, *shape)
-    return weights if following == shape[:1] else weights.swapaxes(1, 2), values[:, size:]
+    return weight._replace(place=slice(size)).matrix(values), values[:, size:]
 
 
 def _span(vector: Layers, start: int, stop: int) -> Vector:

@@ -6,8 +6,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, Packet
 from bridge_flower.devices.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.local.settings import DeviceSettings

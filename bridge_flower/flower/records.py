@@ -10,8 +10,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, Packet
 from bridge_flower.common.gpu import download
 from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower.grid import error_text, printable

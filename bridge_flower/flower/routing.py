@@ -10,7 +10,7 @@ from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import DirectSetup, Failure, Request
 from bridge_flower.flower.records import P, read_reply, to_records
 from bridge_flower.flower.relay import Relay
-from bridge_flower.runtime.compression import NONE
+from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 

@@ -16,7 +16,6 @@ from bridge_flower.rules.multi_krum import MultiKrum
 from bridge_flower.rules.nna import NNA
 from bridge_flower.rules.preaggregators import ARC, NNM, Bucketing
 from bridge_flower.rules.robust import Robust
-from bridge_flower.rules.robust_v1 import RobustV1
 from bridge_flower.rules.trimmed_mean import TrimmedMean
 
 __all__ = [
@@ -37,7 +36,6 @@ __all__ = [
     "Median",
     "MultiKrum",
     "Robust",
-    "RobustV1",
     "Rule",
     "TrimmedMean",
 ]

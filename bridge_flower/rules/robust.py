@@ -9,9 +9,11 @@ import numpy as np
 
 from bridge_flower.common import Vector
 from bridge_flower.common.gpu import beside, library_of, typed_as
+from bridge_flower.common.layout import Layout
 from bridge_flower.rules.axes import NO_AXES, Axes, principal_axes
 from bridge_flower.rules.base import Rule, Shapes
 from bridge_flower.rules.centred import clipping_factors, largest
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 FADE_RADII = 4.0
@@ -76,10 +78,10 @@ class Robust(Rule):
         return shaped
 
     def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
-        return clipped_mean(neighbours + own, len(neighbours), b, self._shapes, {})
+        return clipped_mean(neighbours + own, len(neighbours), b, Layout.of(self._shapes), {})
 
     def _aggregate(self, vectors: Stack, b: int) -> Layers:
-        return clipped_mean(vectors, len(vectors), b, self._shapes, {})
+        return clipped_mean(vectors, len(vectors), b, Layout.of(self._shapes), {})
 
 
 class Matrix(NamedTuple):
@@ -89,33 +91,36 @@ class Matrix(NamedTuple):
     place: slice
     outputs: int
     inputs: int
+    outputs_last: bool
 
     @property
     def has_axes(self) -> bool:
         return self.outputs > 1
 
-
-def matrices(layers: Layers, shapes: Shapes) -> list[Matrix]:
-    """Find the arrays in a vector's layers. Whatever the shapes do not cover is one more row."""
-    return _matrices(tuple(map(len, layers)), tuple(shapes))
+    def transposed(self, flat: Vector) -> Vector:
+        return flat.reshape(self.inputs, self.outputs).T.reshape(-1)
 
 
 @lru_cache(maxsize=16)
-def _matrices(sizes: tuple[int, ...], shapes: Shapes) -> list[Matrix]:
-    found, remaining = [], (shape for shape in shapes if math.prod(shape))
+def matrices(sizes: tuple[int, ...], layout: Layout) -> list[Matrix]:
+    """Find the arrays in layers of these sizes. What the layout does not cover is one more row."""
+    found, remaining = [], iter(layout.parts)
     for index, length in enumerate(sizes):
         start = 0
         while start < length:
-            shape = next(remaining, (length - start,))
-            size = math.prod(shape)
-            outputs = shape[0] if len(shape) > 1 and shape[0] < size else 1
-            found.append(Matrix(index, slice(start, start + size), outputs, size // outputs))
+            part = next(remaining, None)
+            size = math.prod(part.shape) if part else length - start
+            outputs = part.outputs if part and part.outputs < size else 1
+            is_last = bool(part and part.outputs_last and outputs > 1)
+            found.append(
+                Matrix(index, slice(start, start + size), outputs, size // outputs, is_last)
+            )
             start += size
     return found
 
 
 @np.errstate(over="ignore")
-def clipped_mean(pool: Stack, judges: int, b: int, shapes: Shapes, axes: dict[int, Axes]) -> Layers:
+def clipped_mean(pool: Stack, judges: int, b: int, layout: Layout, axes: dict[int, Axes]) -> Layers:
     """Apply `Robust` to a pool whose first `judges` vectors, of which b may lie, set the radii.
 
     `axes` holds those of each matrix by its number. Any that it lacks are found and added.
@@ -138,18 +143,21 @@ def clipped_mean(pool: Stack, judges: int, b: int, shapes: Shapes, axes: dict[in
     least_far = lengths / most
 
     result = [library_of(layer).empty_like(layer) for layer in centre]
-    found = matrices(centre, shapes)
+    found = matrices(tuple(map(len, centre)), layout)
     last = max((number for number, matrix in enumerate(found) if matrix.has_axes), default=None)
-    cases = []
-    for number, matrix in enumerate(found):
-        part = pool.part(matrix.layer, matrix.place)
-        middle = centre[matrix.layer][matrix.place].reshape(matrix.outputs, matrix.inputs)
+    stored, cases = [pool.part(matrix.layer, matrix.place) for matrix in found], []
+    for number, (matrix, part) in enumerate(zip(found, stored, strict=True)):
+        middle = centre[matrix.layer][matrix.place]
+        if matrix.outputs_last:  # the kernels read a row for each output
+            middle = matrix.transposed(middle)
+            part = stack_of([matrix.transposed(part[row][0])] for row in range(len(part)))
+        middle = middle.reshape(matrix.outputs, matrix.inputs)
         if matrix.has_axes and number not in axes:
             axes[number] = principal_axes(_clipped_offsets(part, middle, judges, b))
         cases.append((part, middle, axes.get(number, NO_AXES)))
     # In units of the radius, squares neither overflow nor vanish.
     for number, moments in enumerate(pool.all_moments(cases, 1 / radius)):
-        matrix, part = found[number], cases[number][0]
+        matrix, part = found[number], stored[number]
         far = np.maximum(radii_out(*moments, judges, b, number == last), least_far)
         result[matrix.layer][matrix.place] = part.mean(fading / far)[0]
     return result

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol, Self, TypeVar
 
-from bridge_flower.attacks.base import Packet
+from bridge_flower.common import Packet
 from bridge_flower.common.stopping import raise_if_stopped
 from bridge_flower.runtime.results.recorder import Checkpointable, Recorder
 

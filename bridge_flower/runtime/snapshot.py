@@ -23,8 +23,8 @@ class Snapshot:
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return it as named arrays, for a file or a message.
 
-        An entry whose length differs by node, as one with a row for each neighbour does, is
-        stored end to end with its lengths.
+        An entry whose shape differs by node, as one with a row for each neighbour does, is stored
+        end to end: with its lengths or, if other axes differ too, with its shapes.
         """
         states = list(self.states.values())
         arrays = {
@@ -36,9 +36,12 @@ class Snapshot:
             entries = [state[name] for state in states]
             if len({entry.shape for entry in entries}) == 1:
                 arrays[f"state.{name}"] = np.stack(entries)
-            else:
-                arrays[f"state.{name}"] = np.concatenate(entries)
-                arrays[f"lengths.{name}"] = np.array([len(entry) for entry in entries])
+                continue
+            if len({entry.shape[1:] for entry in entries}) > 1:
+                arrays[f"shapes.{name}"] = np.array([entry.shape for entry in entries])
+                entries = [entry.ravel() for entry in entries]
+            arrays[f"state.{name}"] = np.concatenate(entries)
+            arrays[f"lengths.{name}"] = np.array([len(entry) for entry in entries])
         return arrays
 
     @classmethod
@@ -51,6 +54,8 @@ class Snapshot:
                 entries = [array[row, ...] for row in range(len(array))]
             else:
                 entries = np.split(array, lengths.cumsum()[:-1])
+            if (shapes := arrays.get(f"shapes.{name}")) is not None:
+                entries = list(map(np.reshape, entries, shapes))
             for state, entry in zip(states.values(), entries, strict=True):
                 state[name] = entry
         tally = Counter({name: arrays[f"tally.{name}"].item() for name in TALLIES})

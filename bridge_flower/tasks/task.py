@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from bridge_flower.algorithms.objective import Objective
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, is_tensor, library_of, zeros_like
+from bridge_flower.common.layout import Layout
+from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
@@ -40,6 +43,10 @@ class Task:
     """Each node's latest epoch, and its rows in that epoch's order. Kept until its next epoch."""
     _poisoned: dict[int, "Task"] = field(default_factory=dict, init=False, repr=False)
     """Each poisoning node's task, with a copy of its samples. Kept for the whole run."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.model.shapes)
 
     def initial(self) -> Vector:
         """Return the parameters that every node starts from."""
@@ -181,9 +188,9 @@ class Batch(Objective):
     _chosen_rows: Indices | None = field(default=None, init=False)
     """The batch's rows, kept from their first use. Many batches are made and never used."""
     _precomputed: tuple[Vector, Vector] | None = field(default=None, init=False)
-    """A vector and its gradient, kept from `precompute_gradient` until the next `gradient`."""
+    """A vector and its gradient, kept from when it is taken early until the next `gradient`."""
     _kept: tuple[Vector, Vector | None] | None = field(default=None, init=False)
-    """The vector of `_keep_gradient`, and its gradient from the first use on."""
+    """The vector of `keep_gradient`, and its gradient from the first use on."""
 
     @property
     def _rows(self) -> Indices:
@@ -192,8 +199,8 @@ class Batch(Objective):
         return self._chosen_rows
 
     @property
-    def _shapes(self) -> Sequence[tuple[int, ...]]:
-        return self._task.model.shapes
+    def layout(self) -> Layout:
+        return self._task.layout
 
     @property
     def samples(self) -> int:
@@ -212,22 +219,32 @@ class Batch(Objective):
     def _numbered(self, number: int | None) -> "Batch":
         return replace(self, _number=number)
 
-    def precompute_gradient(self, w: Vector) -> Callable[[], None] | None:
-        task = self._task
-        if is_tensor(w) or not isinstance(task.model, CompiledModel) or self._has_gradient(w):
-            return None
-        total = task.weight_decay * w
+    def precompute_gradients(self, cases: Sequence[tuple["Batch", Vector]]) -> None:
+        """On one thread, a gradient is better taken in its step, while its vector is cached."""
+        w = cases[0][1]
+        values = len(cases) * len(w) * self.samples
+        if (
+            isinstance(self._task.model, CompiledModel)
+            and not is_tensor(w)
+            and threads_for(len(cases), values) > 1
+        ):
+            calls = [each._gradient_call(at) for each, at in cases if not each._has_gradient(at)]
+            list(run_in_threads(calls, values))
+
+    def _gradient_call(self, w: Vector) -> Callable[[], None]:
+        task, total = self._task, self._task.weight_decay * w
+        assert isinstance(task.model, CompiledModel)
         self._precomputed = w, total
         return task.model.gradient_call(w, task.data.train, self._rows, total)
 
-    def _take_gradient_early(self, w: Vector) -> None:
+    def take_gradient_early(self, w: Vector) -> None:
         self._precomputed = w, self._gradient(w)
 
     def _has_gradient(self, w: Vector) -> bool:
         known = self._precomputed or self._kept
         return known is not None and known[0] is w and known[1] is not None
 
-    def _keep_gradient(self, w: Vector) -> None:
+    def keep_gradient(self, w: Vector) -> None:
         self._kept = self._kept or (w, None)
 
     def gradient(self, w: Vector) -> Vector:

@@ -20,7 +20,7 @@ class Balance(Gossip):
 
     gamma: float = option(1.0, "γ, the first threshold, as a share of the node's norm.")
     kappa: float = option(1.0, "κ, how fast the threshold tightens.")
-    _takes_tensors = True
+    takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:
         share = self.gamma * math.exp(-self.kappa * turn.clock.round / turn.rounds)

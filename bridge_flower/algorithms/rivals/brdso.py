@@ -16,7 +16,7 @@ class Brdso(Gossip):
     """
 
     penalty: float = option(0.02, "λ, the pull of one neighbour.")
-    _takes_tensors = True
+    takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:
         others, count = inbox.vectors(), library_of(w).int32

@@ -23,7 +23,7 @@ class Mozi(Gossip):
 
     shortlist: float = option(0.4, "The share of the neighbours, nearest first, to try.", 0, 1)
     rate_factor = 1.4  # a node that keeps half the weight stays stable at a higher rate
-    _takes_tensors = True
+    takes_tensors = True
 
     def combine(self, w: Vector, inbox: Inbox, turn: StepContext) -> Vector:
         if inbox.faults(0, lambda b: 1) is None:
@@ -48,7 +48,7 @@ class RdSvm(Algorithm):
     b: int
     inner_steps: int = option(3, "Gradient steps on the ADMM subproblem.", 1, 1000)
     schedule = "constant"
-    _takes_tensors = True
+    takes_tensors = True
 
     @property
     def min_neighbours(self) -> int:

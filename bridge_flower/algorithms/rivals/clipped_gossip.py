@@ -16,7 +16,7 @@ class MetropolisClipping(Gossip):
 
     b: int
     radius: float = option(0.0, "The clipping radius; 0 sets it from the inbox.")
-    _takes_tensors = True
+    takes_tensors = True
 
     @property
     def min_neighbours(self) -> int:

@@ -1,11 +1,12 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.algorithms.base import Algorithm, StepContext
+from bridge_flower.algorithms.base import Algorithm, StepArguments
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.algorithms.step_first import StepFirst
-from bridge_flower.common import State
+from bridge_flower.common import State, Vector
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules.ios import IOS, survivors
 
@@ -22,7 +23,7 @@ class OriginalIOS(StepFirst):
     """
 
     b: int
-    _takes_tensors = True
+    takes_tensors = True
 
     @property
     def min_neighbours(self) -> int:
@@ -31,9 +32,12 @@ class OriginalIOS(StepFirst):
     def on_star(self) -> Algorithm:
         return Bridge(IOS(self.b))  # a star's weights are all equal
 
-    def combine(self, state: State, inbox: Inbox, turn: StepContext) -> State:
+    def combine(self, steps: Sequence[StepArguments]) -> list[tuple[Vector, State]]:
+        return [(self._survivors_mean(inbox), {}) for _, inbox, _ in steps]
+
+    def _survivors_mean(self, inbox: Inbox) -> Vector:
         if (b := inbox.faults(self.b, lambda b: IOS(b).min_neighbours)) is None:
-            return {"w": inbox.own[0][0]}
+            return inbox.own[0][0]
         pool = inbox.neighbours + inbox.own
         weights = np.append(inbox.weights, 1 - inbox.weights.sum())
-        return {"w": pool.mean(survivors(pool.squared_distances(), b, 1, weights))[0]}
+        return pool.mean(survivors(pool.squared_distances(), b, 1, weights))[0]

@@ -30,7 +30,7 @@ class Next(Algorithm):
     tau: float = option(1.0, "The surrogate's proximal weight, for each node.", 1e-12)
     honours = frozenset(["l1"])
     schedule = "constant"
-    _takes_tensors = True
+    takes_tensors = True
 
     def start(self, w: Vector, turn: StepContext) -> State:
         gradient = turn.objective.gradient(w)
@@ -54,7 +54,7 @@ class _Sarah(Algorithm):
     period: int = option(0, "Rounds between full gradients; 0 is the root of the node's samples.")
     schedule = "constant"
     rate_factor = 0.3  # tracking is stable at under half the rate that DGD is
-    _takes_tensors = True
+    takes_tensors = True
 
     def send(self, state: State, turn: StepContext) -> Vector:
         return joined(state["w"], state["s"])

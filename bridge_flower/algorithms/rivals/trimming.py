@@ -1,35 +1,27 @@
 """Algorithms that apply BRIDGE-T's trimmed mean on another schedule of exchanges."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
-from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
-from bridge_flower.algorithms.bridge import precompute_screening
+from bridge_flower.algorithms.base import StepContext
+from bridge_flower.algorithms.bridge import ScreenFirst
 from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
 from bridge_flower.common import Clock, State, Vector
 from bridge_flower.common.options import option
-from bridge_flower.defences.inbox import Inbox
+from bridge_flower.defences.base import Defence
+from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import TrimmedMean
 
 
 @dataclass(frozen=True)
-class _Trimming(Algorithm):
+class _Trimming(ScreenFirst):
     b: int
-    rule: TrimmedMean = field(init=False, repr=False)
-    """Made once, since an inbox knows a precomputed result by the identity of its rule."""
-    _takes_tensors = True
+    takes_tensors = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "rule", TrimmedMean(self.b))
-
-    @property
-    def min_neighbours(self) -> int:
-        return self.rule.min_neighbours
-
-    def _precompute(self, steps: Sequence[StepArguments]) -> None:
-        precompute_screening(self.rule, steps)
+    @cached_property
+    def defence(self) -> Defence:  # type: ignore[override]
+        return ByRule(TrimmedMean(self.b))
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,7 @@ class Byrdie(_Trimming):
 
     inner_steps: int = option(1, "Steps on a coordinate before the next; above 1 is slow.", 1, 1000)
     dimension: int | None = field(default=None, repr=False)
-    _takes_tensors = False
+    takes_tensors = False
 
     @property
     def tolerates_delay(self) -> bool:
@@ -58,8 +50,7 @@ class Byrdie(_Trimming):
     def send(self, state: State, turn: StepContext) -> Vector:
         return state["w"] if self.inner_steps == 1 else state["w"][self._coordinate(turn.clock)]
 
-    def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        y = inbox.screen(self.rule)
+    def train(self, state: State, y: Vector, turn: StepContext) -> State:
         if self.inner_steps == 1:
             return {"w": turn.objective.sweep(state["w"], y, turn.rate)}
         w, k = state["w"].copy(), self._coordinate(turn.clock)
@@ -86,8 +77,7 @@ class Resist(_Trimming):
     def exchanges(self, round: int) -> int:
         return self.gossip_steps
 
-    def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        y = inbox.screen(self.rule)
+    def train(self, state: State, y: Vector, turn: StepContext) -> State:
         return turn.descend(state, y) if turn.clock.exchange == self.gossip_steps - 1 else {"w": y}
 
 
@@ -114,8 +104,7 @@ class Icwtm(_Trimming):
             return state["w"] - turn.rate * state["gradient"]
         return state["gradient"]
 
-    def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        y = inbox.screen(self.rule)
+    def train(self, state: State, y: Vector, turn: StepContext) -> State:
         if self._is_last(turn.clock):
             return {"w": y, "gradient": turn.objective.following(1).gradient(y)}
         return {"gradient": y}

@@ -20,7 +20,7 @@ from bridge_flower.devices.monitoring.status import PeerStatus
 from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.devices.trust.signed_roster import SignedRoster
-from bridge_flower.runtime.compression import CODECS
+from bridge_flower.runtime.channels.compression import CODECS
 
 _NO_ROSTER = SignedRoster()
 _ROOM_TO_GROW = 128

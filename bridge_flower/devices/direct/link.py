@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Clock
+from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.control import Greeting
 from bridge_flower.devices.direct.diagnosis import SILENT, UNREACHABLE, reason_for
@@ -30,7 +29,7 @@ from bridge_flower.devices.direct.wiring import Neighbour, WaitPolicy
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.devices.trust.identity import Credentials, tls_name
 from bridge_flower.devices.trust.signed_roster import SignedRoster
-from bridge_flower.runtime.compression import Codec
+from bridge_flower.runtime.channels.compression import Codec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import grpc
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Clock
+from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.callers import Callers
 from bridge_flower.devices.direct.profile import other_base
@@ -16,7 +15,7 @@ from bridge_flower.devices.direct.transport import base_of
 from bridge_flower.devices.direct.wire import Coder, frames, read_request
 from bridge_flower.devices.notices import printable
 from bridge_flower.devices.trust.identity import tls_name
-from bridge_flower.runtime.compression import Codec
+from bridge_flower.runtime.channels.compression import Codec
 
 FETCH = "Fetch"
 WAITS_KEPT = 8

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from bridge_flower.algorithms.baselines import Dgd
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Clock, ConfigError
+from bridge_flower.algorithms.star import screens
+from bridge_flower.common import Clock, ConfigError, Packet
 from bridge_flower.common.gpu import download
 from bridge_flower.common.stopping import raise_if_stopped
+from bridge_flower.devices.direct.adoption import adopt
 from bridge_flower.devices.direct.connections import Connections
 from bridge_flower.devices.direct.connections import Endpoint as Endpoint
 from bridge_flower.devices.direct.profile import Profile
@@ -109,7 +109,7 @@ class DirectOverlay(Overlay):
         policy, received = self._policy, dict[int, Packet]()
         self._catch_up(host)
         self._offer(host)
-        if isinstance(host, Host) and host.on_device:
+        if isinstance(host, Host):
             host.work_ahead()
         timeout = math.inf if policy.lockstep else policy.round_timeout
         self._wait(host, timeout, 0 if policy.staleness else policy.round_grace)
@@ -213,7 +213,7 @@ class DirectOverlay(Overlay):
         """
         if not isinstance(host, Host):
             return False
-        links, b = self._links, 0 if isinstance(host.algorithm, Dgd) else self._policy.faults
+        links, b = self._links, self._policy.faults * screens(host.stepper.algorithm)
 
         def models() -> dict[int, Packet]:
             since = max(1, links.frontier - _CLOSING_ROUNDS)
@@ -226,7 +226,7 @@ class DirectOverlay(Overlay):
         self._sleep(host, patience, lambda: have(2 * b + 1))
         self._sleep(host, self._policy.round_grace, lambda: have(3 * b + 1))
         host.clock = clock
-        if adopted := host.adopt(models(), b):
+        if adopted := adopt(host, models(), b):
             self._cut_off = False
             logger.info("Going on from the neighbours' screened models.")
         return adopted

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Clock
+from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MAX_HEADER, MalformedError, view_npy
-from bridge_flower.runtime.compression import Codec
+from bridge_flower.runtime.channels.compression import Codec
 
 VERSION = 1
 FRAME = 2**20

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from bridge_flower.common import ConfigError
-from bridge_flower.runtime.compression import NONE
+from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 

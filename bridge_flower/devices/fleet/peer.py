@@ -14,7 +14,6 @@ from bridge_flower.devices.local.continuation import first_form_folder, peer_fol
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
 from bridge_flower.devices.local.settings import DeviceSettings
-from bridge_flower.devices.monitoring.observer import detector_for
 from bridge_flower.devices.monitoring.prometheus import serving_metrics
 from bridge_flower.devices.notices import logger
 from bridge_flower.devices.trust.roster import Roster
@@ -54,7 +53,7 @@ class Peer:
     def run(self, watch: Watch = lambda row: None, stay: bool = False, metrics: str = "") -> Result:
         """Train to the end. `metrics` is where Prometheus may scrape it meanwhile."""
         logger.info("Node %s is starting on %s.", self.name, self.endpoint.listen)
-        host = warmed_up_host(self.plan, detector_for(self.plan))
+        host = warmed_up_host(self.plan)
         recorder = DeviceRecorder(self.plan, self.folder, watch, rejoins=True)
         profile = self.settings.profile(self.plan, host.like().nbytes, self.node_config)
         overlay = PeerOverlay(

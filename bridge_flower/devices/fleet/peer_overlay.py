@@ -118,7 +118,7 @@ class PeerOverlay(DirectOverlay):
     def _gather_evidence(self) -> None:
         """Another thread answers the watcher, and must not read a state that is half changed."""
         plan, [(node, state)] = self._recorder.plan, self._host.states.items()
-        scores = self._observer.opinions() if self._observer else opinions(state)
+        scores = opinions(self._observer.memory() if self._observer else state)
         judged = zip(neighbours_in(plan.topology, node), scores.tolist(), strict=True)
         self._opinions = {
             name: {"score": score, "suspect": bool(flagged)}
@@ -141,10 +141,6 @@ class PeerOverlay(DirectOverlay):
             raise ConnectionError(f"Roster {roster.version} renumbers this node. Start it again.")
         if (topology.names, topology.digest()) != (plan.topology.names, plan.topology.digest()):
             self._recorder.replan(self._host, plan.with_members(topology))
-            if self._observer and neighbours_in(topology, node) != neighbours_in(
-                plan.topology, node
-            ):
-                self._observer = Observer(plan, self._host)
         was, now = ({each.name for each in w.neighbours} for w in (before, wiring))
         changes = [f"gains {name}" for name in now - was] + [f"loses {name}" for name in was - now]
         logger.info(

@@ -11,17 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import StorageError, Vector
+from bridge_flower.common import Packet, StorageError, Vector
 from bridge_flower.common.gpu import download
-from bridge_flower.defences.detector import Detector
 from bridge_flower.devices.local.carry_over import carried_over, neighbours_in
 from bridge_flower.devices.local.continuation import described, device_identity
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.saved_state import check_can_continue, saved_state
 from bridge_flower.devices.notices import logger
+from bridge_flower.runtime.channels.mail import Mail
 from bridge_flower.runtime.host import Host
-from bridge_flower.runtime.mail import Mail
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import NAME, differing_keys, write_checkpoint
 from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFolder
@@ -37,15 +35,9 @@ MODEL_SECONDS = 60.0
 """While a device runs, it writes its model at most so often."""
 
 
-def warmed_up_host(plan: Plan, detector: Detector | None = None) -> Host:
-    """Return a device's host after a trial step, so that compiling cannot delay its first round.
-
-    The trial also runs `detector`, if the plan has none of its own.
-    """
+def warmed_up_host(plan: Plan) -> Host:
+    """Return a device's host after a trial step, so that compiling cannot delay its first round."""
     [node], trial = plan.nodes, plan.host(plan.nodes)
-    if detector and not trial.detector:
-        trial.detector = detector
-        trial.states[node] |= detector.start(len(trial.neighbourhoods[node].senders))
     packet = trial.like().copy()
     packet.flags.writeable = False  # as from the wire, for which the kernels are compiled apart
     trial.step(dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), packet))
@@ -119,7 +111,7 @@ class DeviceRecorder(RunRecorder[Host]):
         """Go on, between two exchanges, with the same plan on another graph."""
         before, snapshot = neighbours_in(self.plan.topology, self._node), host.snapshot()
         host.neighbourhoods = {self._node: plan.topology.neighbourhoods[self._node]}
-        host.network = plan.network
+        host.channel = plan.channel()
         states = {self._node: carried_over(snapshot.states[self._node], before, host, plan)}
         host.restore(replace(snapshot, states=states))
         self.plan, self._identity = plan, {**self._identity, **plan.identity}

@@ -17,7 +17,7 @@ from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import Credentials
-from bridge_flower.runtime.compression import NONE
+from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.plan import Plan

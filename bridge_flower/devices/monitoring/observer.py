@@ -1,15 +1,18 @@
-"""A detector for a peer whose run has none. It keeps its own state, so the run cannot feel it."""
+"""A detector for a peer whose run has none. It keeps its own memory, so the run cannot feel it."""
 
 import math
 import time
-from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from bridge_flower.common import Clock, State, Vector
-from bridge_flower.defences.detector import APP_WINDOW, Detector, LabelDetector, opinions
+from bridge_flower.algorithms.wrapper import Judged
+from bridge_flower.common import Clock, State
+from bridge_flower.defences.base import Combined, Defence, Setting
+from bridge_flower.defences.detector import APP_WINDOW, Detector, LabelDetector
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.rules.base import Shapes
+from bridge_flower.defences.memory import following
+from bridge_flower.runtime.channels.mail import Links, Mail
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
 
@@ -17,48 +20,45 @@ _SHARE_OF_TIME, _ALLOWANCE = 0.05, 1.0
 """It passes over rounds so as to take no more than this share, after its first second."""
 
 
-@dataclass(frozen=True)
-class _Tap(Detector):
-    """Takes a host's place for a detector, and only notes the last inbox that it is shown."""
+class Observer(Defence):
+    """In the host's step it only notes each round's first inbox, which it scores later."""
 
-    seen: list[tuple[Inbox, Clock, Shapes]] = field(default_factory=list)
-
-    def start(self, degree: int) -> State:
-        return {}
-
-    def score(
-        self, state: State, inbox: Inbox, clock: Clock, shapes: Shapes = ()
-    ) -> tuple[State, Inbox]:
-        self.seen[:] = [(inbox, clock, shapes)]
-        return {}, inbox
-
-
-def detector_for(plan: Plan) -> Detector:
-    config = plan.config
-    if config.app:
-        return Detector(APP_WINDOW, config.detect_threshold, exclude=False)
-    return LabelDetector(config.detect_window, config.detect_threshold, exclude=False)
-
-
-class Observer:
     def __init__(self, plan: Plan, host: Host) -> None:
-        [neighbourhood] = host.neighbourhoods.values()
-        self._detector, self._tap = detector_for(plan), _Tap(1, 1, exclude=False)
-        self._host, host.detector = host, self._tap
-        self._state, self._scored = self._detector.start(len(neighbourhood.senders)), 0
-        self._free_at = -math.inf
+        config, [(node, own)] = plan.config, host.neighbourhoods.items()
+        kind = Detector if config.app else LabelDetector
+        window = APP_WINDOW if config.app else config.detect_window
+        self._detector = kind(window, config.detect_threshold, exclude=False)
+        self._host, self._layout = host, host.context(node).objective.layout
+        self._start = partial(self._detector.start, self._layout)
+        self._senders, self._seen = own.senders.tolist(), list[Inbox]()
+        self._memory, self._scored, self._free_at = self._start(len(own.senders)), 0, -math.inf
+        host.stepper.algorithm = Judged(host.stepper.algorithm, self)
+        # A trial, so that compiling cannot delay the first round.
+        (packet := host.like().copy()).flags.writeable = False
+        w = host.vector(node)
+        mail = Mail(dict.fromkeys(self._senders, packet), host.channel.wrapped(host, node, w))
+        self._score(mail.inbox(node, w, Links.all_of(own)))
+
+    def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
+        if not setting.clock.exchange:
+            self._seen = [inbox]
+        return Combined(None, {})
+
+    def memory(self) -> State:
+        """Score the last round, if there is time, and return what the detector remembers."""
+        [own], began = self._host.neighbourhoods.values(), time.monotonic()
+        if (now := own.senders.tolist()) != self._senders:
+            self._memory = following(self._memory, self._start, self._senders, now)
+            self._senders = now
+        if self._seen and began >= self._free_at:
+            self._memory = self._score(self._seen[0])
+            spent = time.monotonic() - began
+            since = max(self._free_at, began - _ALLOWANCE / _SHARE_OF_TIME)
+            self._scored, self._free_at = self._scored + 1, since + spent / _SHARE_OF_TIME
+        self._seen = []
+        return self._memory
 
     @np.errstate(all="ignore")
-    def opinions(self) -> Vector:
-        """Score the host's last exchange, if there is time, and return the opinions so far."""
-        began = time.monotonic()
-        for inbox, clock, shapes in self._tap.seen:
-            if began >= self._free_at and self._host.algorithm._is_scored(clock):
-                self._state, _ = self._detector.score(
-                    self._state, inbox, Clock(self._scored), shapes
-                )
-                spent = time.monotonic() - began
-                since = max(self._free_at, began - _ALLOWANCE / _SHARE_OF_TIME)
-                self._scored, self._free_at = self._scored + 1, since + spent / _SHARE_OF_TIME
-        self._tap.seen.clear()
-        return opinions(self._state)
+    def _score(self, inbox: Inbox) -> State:
+        setting = Setting(Clock(self._scored), self._layout)
+        return self._detector.combine(self._memory, inbox, setting).memory

@@ -17,7 +17,7 @@ from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.tasks.app.hook import poisoning
-from bridge_flower.tasks.app.layout import Layout
+from bridge_flower.tasks.app.layout import RecordLayout
 
 Reals = Mapping[str, Vector]
 
@@ -158,7 +158,7 @@ def _from_own_step(
     attack: Attack, before: Reals, trained: Reals, count: int, rng: np.random.Generator
 ) -> Reals:
     first, last = record_of(before), record_of(trained)
-    layout = Layout(first)
+    layout = RecordLayout(first)
     start, end = layout.vector(first), layout.vector(last)
     scale = 1.0 if attack.scale is None else attack.scale
     if not isinstance(attack, Omniscient):  # poisoned, and so only boosted

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from bridge_flower.algorithms.catalogue import find_method
-from bridge_flower.algorithms.star import Star
+from bridge_flower.algorithms.star import server_rule
 from bridge_flower.rules import Rule
 from bridge_flower.runtime.search.ladder import first_scales
 
@@ -85,7 +85,7 @@ class Defence:
     @property
     def rule(self) -> Rule | None:
         """What the simulated server screens by."""
-        return Star(find_method(self.algorithm).make(self.b)).rule
+        return server_rule(find_method(self.algorithm).make(self.b))
 
     @property
     def code(self) -> str | None:

@@ -8,10 +8,11 @@ from typing import Any, cast
 import torch
 from flwr.server.strategy.aggregate import aggregate_trimmed_avg
 
-from bridge_flower.algorithms.base import StepArguments
-from bridge_flower.algorithms.bridge import Bridge, precompute_screening
-from bridge_flower.algorithms.robust import AXES_ROUNDS, EARLY_ROUNDS
+from bridge_flower.algorithms.base import StepArguments, screened
+from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.common import Vector
+from bridge_flower.defences.inbox import share_distances
+from bridge_flower.defences.robust import AXES_ROUNDS, EARLY_ROUNDS
 from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
@@ -48,13 +49,14 @@ def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:
     """Return medians over a run. Each round is done in parts, which are thrown away, then whole."""
     host, seconds = plan.host(plan.nodes), defaultdict(list)
     host.step({})
-    rule, steps = cast(Bridge, host.algorithm).rule, list[StepArguments]()
+    defence, steps = cast(Bridge, host.stepper.algorithm).defence, list[StepArguments]()
 
     def deliver() -> None:
-        steps.extend(host.prepare_steps({}).values())
+        steps.extend(host.channel.deliver(host, {}))
 
     def screening() -> None:
-        precompute_screening(rule, steps)
+        share_distances([inbox for _, inbox, _ in steps])
+        screened(defence, steps)
 
     def gradients() -> None:
         for state, _, context in steps:

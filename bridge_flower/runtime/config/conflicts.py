@@ -58,7 +58,7 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
             raise ConfigError("balance narrows its radius over the run. Give a number of rounds.")
     if config.task:
         refuse("model", "the task has a model of its own")
-    if not algorithm._takes_tensors:
+    if not algorithm.takes_tensors:
         refuse("device", f"{name} is written for NumPy's arrays")
     if config.optimizer != SGD:
         for key in ("momentum", "nesterov", "l1"):

@@ -24,7 +24,7 @@ from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPU
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import DATA_FORMAT, IMPUTE, REFUSE
-from bridge_flower.runtime.compression import CODECS, NONE
+from bridge_flower.runtime.channels.compression import CODECS, NONE
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.attackers import check_attack_is_named, settled_attackers
 from bridge_flower.runtime.config.formats import FORMAT, upgraded, with_former_defaults

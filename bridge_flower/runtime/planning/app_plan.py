@@ -9,16 +9,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from bridge_flower.algorithms.baselines import Dgd
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
-from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, Star
+from bridge_flower.algorithms.star import (
+    TO_SERVER,
+    ServerStrategy,
+    least_clients,
+    screens,
+    server_rule,
+)
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import Clock, ConfigError, State, Vector
 from bridge_flower.rules import Median
+from bridge_flower.runtime.channels.base import Participants
 from bridge_flower.runtime.config.values import app_config_in
-from bridge_flower.runtime.host import Host, Participants
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.init_model import ModelParts
 from bridge_flower.runtime.planning.plan import ModuleParts, Plan, Scores
 from bridge_flower.runtime.snapshot import Snapshot
@@ -77,7 +83,7 @@ class AppPlan(Plan):
         others = None
         if self.server is not None:
             # An algorithm that is no rule needs a model of its own to judge by.
-            rule = Star(self.algorithm).rule or Median() if self._screens else None
+            rule = server_rule(self.algorithm) or Median() if screens(self.algorithm) else None
             others = OtherRecords(self.adversary, self.server, rule)
         return AppTask(self.project, nodes, config.seed, others, device)
 
@@ -232,7 +238,7 @@ class AppPlan(Plan):
             self.app.note_contexts(states)
         sample = set(self.app.sample(clock.round, states[self.server]))
         if clock.exchange != TO_SERVER:
-            if len(sample) < (least := Star(self.algorithm).min_neighbours) and not clock.round:
+            if len(sample) < (least := least_clients(self.algorithm)) and not clock.round:
                 raise ConfigError(
                     f"The app's strategy samples {len(sample)} of the {self.config.nodes} nodes, "
                     f"and {self.config.algorithm} with b={self.config.b} needs {least}. Raise "
@@ -241,11 +247,6 @@ class AppPlan(Plan):
             return Participants(steppers=sample)
         self.app.collect(clock.round, states)
         return Participants(steppers=[self.server], senders=sample)
-
-    @property
-    def _screens(self) -> bool:
-        """Whether a server does."""
-        return not isinstance(Star(self.algorithm).algorithm, Dgd)
 
     def _names_at_clients(self) -> list[str]:
         """Return the names of the metrics of the first node that has test samples."""
@@ -308,7 +309,7 @@ class AppPlan(Plan):
                 "The app already has a decentralised strategy. Give the app as it was with its "
                 "FedAvg, and choose the defence with algorithm=NAME."
             )
-        if self.server is None or self._screens:
+        if self.server is None or screens(self.algorithm):
             refuse_central_noise(within_reach(server.strategy))
         heard = self.server is not None and server.hears_evaluations
         uncalled = ["start"] + ["aggregate_evaluate"] * (not heard)

@@ -9,6 +9,7 @@ from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.training import LocalTraining, NeedsMoreThanModelsError, Training
 from bridge_flower.common import ConfigError, State, Vector
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Topology
 
 
@@ -25,13 +26,13 @@ def check_needs_only_models(name: str, algorithm: Algorithm, why: str) -> None:
     algorithm = algorithm.fitted(2)
     graph = Topology.of(nx.complete_graph(algorithm.min_neighbours + 2))
     others = {node: np.array([node, 1], np.float32) for node in range(1, len(graph))}
-    host = Host(
+    stepper = Stepper(
         algorithm,
-        {0: graph.neighbourhoods[0]},
         objective=lambda node, round: _NoTraining(),
         rate=lambda round: math.nan,  # it shows in the result of any algorithm that uses it
         optimiser=LocalTraining(),
     )
+    host = Host(stepper, {0: graph.neighbourhoods[0]})
     try:
         if algorithm.pools_data:
             raise NeedsMoreThanModelsError("all the nodes' data in one place")

@@ -16,6 +16,7 @@ from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import ADAMW, FROM_TASK, SGD, Adam, Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, Star
+from bridge_flower.algorithms.wrapper import Judged
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import Clock, ConfigError, Indices, State, Vector
@@ -23,12 +24,14 @@ from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.assembly import CLASSIFICATION, REGRESSION
 from bridge_flower.data.samples import Dataset
 from bridge_flower.defences.detector import Detector, LabelDetector
-from bridge_flower.runtime.compression import CODECS
+from bridge_flower.runtime.channels.base import Channel, Participants
+from bridge_flower.runtime.channels.compression import CODECS
+from bridge_flower.runtime.channels.network import Network
+from bridge_flower.runtime.channels.simulated import SimulatedChannel
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import AUTO, SERVER
-from bridge_flower.runtime.host import Host, Participants
-from bridge_flower.runtime.network import Network
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.graph import (
     check_degrees,
 )
@@ -39,6 +42,7 @@ from bridge_flower.runtime.planning.module_file import MODULE
 from bridge_flower.runtime.planning.settling import auto_rate, highest_rate, typical_rate
 from bridge_flower.runtime.planning.task import limit_rows, load_data, make_model, partition_rows
 from bridge_flower.runtime.snapshot import Snapshot
+from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.tasks.task import Task
 from bridge_flower.tasks.torch_task import find_task
 from bridge_flower.topology.graph import Topology
@@ -210,7 +214,9 @@ class Plan:
         """Return all that a node runs, for a model with so many parameters."""
         algorithm, steps = self.algorithm.fitted(size), self.config.consensus_steps
         if self.server is not None:
-            return Star(algorithm, self._server_strategy())
+            return Star(algorithm.on_star(), self.server, self.detector, self._server_strategy())
+        if self.detector:
+            algorithm = Judged(algorithm, self.detector)
         if isinstance(steps, int) and steps:
             return EndingInConsensus(algorithm, self.config.rounds, steps)
         return algorithm
@@ -220,9 +226,8 @@ class Plan:
         config = self.config
         if config.detect == "off":
             return None
-        exchange = 0 if self.server is None else TO_SERVER
         kind = Detector if config.app or config.detect.endswith("-v1") else LabelDetector
-        return kind(config.detect_window, config.detect_threshold, config.excludes, exchange)
+        return kind(config.detect_window, config.detect_threshold, config.excludes)
 
     @cached_property
     def network(self) -> Network | None:
@@ -338,27 +343,31 @@ class Plan:
         """Entries of the summary that say what was learnt."""
         return dict(self.task.data.legend)
 
+    def channel(self) -> Channel:
+        """Return the plain channel, unless the config has something simulated on it."""
+        adversary, codec = self.adversary, CODECS[self.config.compression]
+        codes = bool(codec) and not self.on_device
+        if not (adversary.faulty or adversary.links or self.network or codes):
+            return Channel(self._participants, codec)
+        return SimulatedChannel(
+            self._participants, codec, adversary, self.network, self.attackers_gradient, codes
+        )
+
     def host(self, nodes: Iterable[int], snapshot: Snapshot | None = None) -> Host:
         """Return a host of some of the nodes, before their first round or as in a snapshot."""
         config = self.config
-        host = Host(
+        stepper = Stepper(
             self.fitted,
-            {node: self.topology.neighbourhoods[node] for node in nodes},
             self.objective,
             self.rate,
             config.rounds,
             config.seed,
             self._optimiser(),
-            self.adversary,
-            self.detector,
-            self.network,
             open_gpu(config.device),
-            self._participants,
-            self.attackers_gradient,
-            CODECS[config.compression],
-            self.on_device,
             self._own_module.completed if self._own_module else dict,
         )
+        neighbourhoods = {node: self.topology.neighbourhoods[node] for node in nodes}
+        host = Host(stepper, neighbourhoods, self.channel())
         if snapshot:
             host.restore(snapshot)
         else:

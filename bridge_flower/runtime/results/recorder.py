@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Clock
+from bridge_flower.common import Clock, Packet
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import read_checkpoint, write_checkpoint
 from bridge_flower.runtime.results.folder import RunFolder

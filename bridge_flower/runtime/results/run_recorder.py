@@ -6,8 +6,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, Packet, Vector
 from bridge_flower.common.gpu import download
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED
 from bridge_flower.runtime.host import Host

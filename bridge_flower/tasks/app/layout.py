@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
-from bridge_flower.algorithms.training import statistics_in
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError, view_npy
 
 Model = dict[str, Array]
@@ -34,7 +34,7 @@ class _Slot:
         return np.finfo(self.dtype).dtype.newbyteorder(self.dtype.byteorder)
 
 
-class Layout:
+class RecordLayout:
     """The vector holds the arrays that are floating-point and finite in the initial model.
 
     A complex number lies there as its two parts. The other arrays, such as counters and masks, are
@@ -60,7 +60,7 @@ class Layout:
         self._dtype = np.result_type(np.float32, *(slot.real for slot in self._slots.values()))
         self._dtype_names = {key: str(slot.dtype) for key, slot in self._slots.items()}
         self._size, self._key_set = size, set(self.keys)
-        self.statistics = statistics_in({key: math.prod(s) for key, s in self.shapes.items()})
+        self.parts = Layout.named(self.shapes)
 
     def __len__(self) -> int:
         return self._size

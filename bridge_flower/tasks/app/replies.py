@@ -8,7 +8,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.npy import MalformedError, view_npy
-from bridge_flower.tasks.app.layout import Layout
+from bridge_flower.tasks.app.layout import RecordLayout
 from bridge_flower.tasks.app.packing import pack, unpack
 from bridge_flower.tasks.app.scores import Metrics
 
@@ -37,7 +37,9 @@ def without_model(content: RecordDict, name: str) -> bytes:
     return pack({**content, name: ArrayRecord()}).tobytes()
 
 
-def model_name(content: RecordDict, layout: Layout, known: list[str], any_will_do: bool) -> str:
+def model_name(
+    content: RecordDict, layout: RecordLayout, known: list[str], any_will_do: bool
+) -> str:
     """Return the name of the record that has the model's keys, and of several a `known` one."""
     names = layout.names_in(content)
     if not names:

@@ -16,13 +16,14 @@ from flwr.serverapp import ServerApp
 from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.base import Poison
 from bridge_flower.common import AppError, ConfigError, State, Vector
+from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.capture import capture_server
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, copy_of, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
-from bridge_flower.tasks.app.layout import Layout, Model
+from bridge_flower.tasks.app.layout import Model, RecordLayout
 from bridge_flower.tasks.app.other_records import OtherRecords, with_buffers
 from bridge_flower.tasks.app.packing import NOTHING, pack
 from bridge_flower.tasks.app.project import Project
@@ -71,7 +72,7 @@ class AppTask:
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
             if device:
                 self._forget_seed(device.node)
-        self.layout = Layout(self.server.arrays)
+        self.layout = RecordLayout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))
         self._first_state = self._live_state = self.server.save()
         """`_live_state` is the saved state that the live strategy has, or has configured from."""
@@ -371,12 +372,8 @@ class NodeTraining(Training):
     """Whether the node is on a graph, and mixes its model with its neighbours'."""
 
     @property
-    def _statistics(self) -> list[slice]:
-        return self.task.layout.statistics
-
-    @property
-    def _shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(shape) for shape in self.task.layout.shapes.values()]
+    def layout(self) -> Layout:
+        return self.task.layout.parts
 
     def train(self, state: State, y: Vector) -> State:
         if not np.isfinite(y).all():  # the run has diverged, which is no fault of the app's

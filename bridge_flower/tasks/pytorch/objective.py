@@ -43,26 +43,25 @@ class ModuleBatch(Batch):
         self._first = None if job is self._first else self._first
         return job.total
 
-    def _start_from(self, state: Mapping[str, Vector]) -> None:
+    def start_from(self, state: Mapping[str, Vector]) -> None:
         self._progress.state, self._progress.latest = state, None
 
-    def _state_changes(self) -> State:
+    def state_changes(self) -> State:
         state, latest = self._progress.state, self._progress.latest
         return entries_of(latest.changes, state["w"]) if latest else {}
 
-    def _shifted(self, y: Vector) -> Vector:
+    def shifted(self, y: Vector) -> Vector:
         return y if (shift := self.effects.shift) is None else y + shift
 
-    def _take_gradient_early(self, w: Vector) -> None:
+    def take_gradient_early(self, w: Vector) -> None:
         self._first = self._done(w)
 
     def _has_gradient(self, w: Vector) -> bool:
         return self._first is not None and self._first.w is w
 
-    def _batches_at(self, w: Vector) -> bool:
-        return not is_tensor(w) and bool(self._task.batcher.applies)
-
-    def _take_gradients_together(self, cases: Sequence[tuple[Any, Vector]]) -> None:
+    def precompute_gradients(self, cases: Sequence[tuple[Any, Vector]]) -> None:
+        if is_tensor(cases[0][1]) or not self._task.batcher.applies:
+            return
         jobs = []
         for batch, w in cases:
             if not batch._has_gradient(w):

@@ -34,7 +34,7 @@ class TasksOptimiser(Adaptive):
     model: TorchModel = field(kw_only=True)
 
     @cached_property
-    def _averages(self) -> bool:
+    def averages(self) -> bool:
         groups = make_optimiser(self.model).param_groups
         return any(group.get("momentum") or group.get("betas") for group in groups)
 

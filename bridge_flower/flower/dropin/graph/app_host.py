@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from numpy.typing import NDArray
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.consensus import EndingInConsensus
-from bridge_flower.algorithms.training import LocalTraining, Training, statistics_in
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Clock, State, Vector
+from bridge_flower.algorithms.training import LocalTraining, Training
+from bridge_flower.algorithms.wrapper import Judged
+from bridge_flower.common import Clock, Packet, State, Vector
+from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
+from bridge_flower.defences.memory import following
 from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.dropin.graph.flat import agreed_ties, flatten, unflatten
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
@@ -26,15 +29,16 @@ from bridge_flower.flower.records import record_of, unpack, views_of
 from bridge_flower.flower.screening import well_formed
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import Ties, common_ties
-from bridge_flower.runtime.host import Host, Participants
+from bridge_flower.runtime.channels.base import Channel, Participants
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.snapshot import Snapshot
+from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Neighbourhood
 
 Memory = Mapping[str, NDArray[Any]]
 """All that a node remembers beside its model, under names that no model's key has."""
 
 _STATE, _SENDERS, _STEPS = "bridge.state.", "bridge.senders", "bridge.consensus-steps"
-_DETECTOR = "detector."
 _REPORT = "bridge.report"
 """A checkpoint holds what the node has to report, since the server may ask a later process."""
 
@@ -67,18 +71,17 @@ class AppHost(Training):
         self._take(model)
         w, schedule = flatten(self._shared), setup.schedule
         self.algorithm = read_algorithm(setup.algorithm).fitted(w.size)
-        self._ending = EndingInConsensus(self.algorithm, schedule.rounds, schedule.consensus_steps)
-        senders, weights = np.array(setup.senders, np.intp), np.array(setup.weights)
-        self._host = Host(
+        judged = Judged(self.algorithm, setup.detector) if setup.detector else self.algorithm
+        self._ending = EndingInConsensus(judged, schedule.rounds, schedule.consensus_steps)
+        stepper = Stepper(
             self._ending,
-            {setup.node: Neighbourhood(senders, weights, listeners=0)},
             objective=lambda node, round: self,
             rate=lambda round: 1.0,
             rounds=max(1, schedule.rounds),
             optimiser=LocalTraining(),
-            detector=setup.detector,
-            participants=self._participants,
         )
+        own = Neighbourhood(np.array(setup.senders, np.intp), np.array(setup.weights), listeners=0)
+        self._host = Host(stepper, {setup.node: own}, Channel(self._participants))
         self._start(w, memory)
 
     @property
@@ -107,7 +110,9 @@ class AppHost(Training):
     def restore(self, snapshot: Snapshot) -> None:
         saved = snapshot.states[0]
         # A run ends as it was begun, and a checkpoint without this entry is of one with no steps.
-        self._host.algorithm = self._ending = replace(self._ending, steps=int(saved.get(_STEPS, 0)))
+        self._host.stepper.algorithm = self._ending = replace(
+            self._ending, steps=int(saved.get(_STEPS, 0))
+        )
         self._take(record_of({key: saved[key] for key in self.model}))
         self._start(flatten(self._shared), saved)
         self.clock = snapshot.clock
@@ -175,13 +180,10 @@ class AppHost(Training):
         return {"w": y - (w - result) if self._setup.exact_order else result}
 
     @property
-    def _statistics(self) -> list[slice]:
+    def layout(self) -> Layout:
         arrays, buffers = self._shared.arrays, self._shared.buffers
-        return statistics_in({str(k): v.size for k, v in arrays.items() if k not in buffers})
-
-    @property
-    def _shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(layer.shape) for layer in self._shared.layers]
+        named = Layout.named({str(k): v.shape for k, v in arrays.items() if k not in buffers})
+        return replace(Layout.of(self._shared.shapes), statistics=named.statistics)
 
     @property
     def _state(self) -> State:
@@ -194,16 +196,12 @@ class AppHost(Training):
     def _start(self, w: Vector, memory: Memory) -> None:
         """Start the algorithm, and put back what it remembered."""
         self._host.start(self._setup.node, w)
-        state, senders = self._state, self._setup.senders
         kept = {k.removeprefix(_STATE): v for k, v in memory.items() if k.startswith(_STATE)}
-        if kept and (earlier := memory[_SENDERS].tolist()) != senders:  # the graph was redrawn
-            _, rows, earlier_rows = np.intersect1d(senders, earlier, return_indices=True)
-            for name, values in list(kept.items()):
-                if name.startswith(_DETECTOR):
-                    state[name][rows] = kept.pop(name)[earlier_rows]
-                elif name in state and np.shape(state[name]) != values.shape:
-                    del kept[name]
-        state.update(kept)
+        if kept:  # the graph may have been redrawn since
+            start = partial(self._host.stepper.start, self._setup.node, w, 0)
+            self._state.update(
+                following(kept, start, memory[_SENDERS].tolist(), self._setup.senders)
+            )
 
     def _take(self, model: ArrayRecord) -> None:
         self.model = model  # what the vector leaves out is taken from here

@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.robust import RobustGossip
-from bridge_flower.attacks.base import Packet
+from bridge_flower.common import Packet
 from bridge_flower.common.durable import write_whole
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.settings import DeviceSettings

@@ -53,7 +53,7 @@ class Choice:
 
     def tolerated(self, count: int) -> int:
         """Return how many of `count` nodes may be Byzantine."""
-        if isinstance(algorithm := self.algorithm, Bridge):
+        if isinstance(algorithm := self.algorithm, Bridge) and isinstance(algorithm.rule, Rule):
             return tolerated(algorithm.rule, count)
         return tolerated(self.median, count) if self.b else 0
 

@@ -173,7 +173,8 @@ class GraphRun:
         identity = asdict(self.schedule) | {
             "graph": self.topology.digest(),
             "algorithm": self._choice.text,
-            "detector": repr(settings.detector),
+            # Devices' folders are named by a digest of this, so the text must not change.
+            "detector": repr(settings.detector).replace(")", ", exchange=0)"),
             "exact_order": settings.exact_order,
             "keep_local": self._local_keys,
             "model": {key: [a.dtype, *a.shape] for key, a in self._consensus.items()},

@@ -1,13 +1,17 @@
 """The detector at a server, whose nodes come and go."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bridge_flower.common import Clock, ConfigError, State
+from bridge_flower.common import Clock, ConfigError
+from bridge_flower.common.layout import Layout
+from bridge_flower.defences.base import Setting
 from bridge_flower.defences.detector import APP_WINDOW, Detector, opinions
 from bridge_flower.defences.inbox import Inbox
+from bridge_flower.defences.memory import following
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
@@ -39,20 +43,17 @@ def scored(
     known = scores.get("nodes", [])
     senders = [node for node, _ in good]
     rows = {node: row for row, node in enumerate(dict.fromkeys([*known, *senders, *malformed]))}
-    state: State = detector.start(len(rows))
-    for key, values in state.items():
-        values[: len(known)] = scores.get(key, 0)
-    # With no good model nothing is measured, but an inbox still needs a vector.
+    memory = following(scores, partial(detector.start, Layout()), known, list(rows))
     models = stack_of([parts.layers for _, parts in good] or [[np.zeros(1)]])
     inbox = Inbox(
-        own=stack_of([models.median()]),
+        own=models.take(np.empty(0, np.intp)),
         neighbours=models,
-        seats=np.array([rows[node] for node in senders], np.intp),
+        positions=np.array([rows[node] for node in senders], np.intp),
         weights=np.zeros(len(good)),
         rejected=np.array([rows[node] for node in malformed], np.intp),
     )
-    changes, _ = detector.score(state, inbox, Clock(server_round - 1))
-    return {"nodes": list(rows), **changes}
+    setting = Setting(Clock(server_round - 1), Layout())
+    return {"nodes": list(rows), **detector.combine(memory, inbox, setting).memory}
 
 
 def suspects(scores: Mapping[str, Any]) -> list[dict[str, Any]]:

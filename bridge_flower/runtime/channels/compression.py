@@ -12,8 +12,7 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Vector
+from bridge_flower.common import Packet, Vector
 
 NONE = "none"
 BLOCK = 128

@@ -1,40 +1,17 @@
 """A simulated network, whose edges come and go, and whose messages are lost or late."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from bridge_flower.common import Clock, Indices, Mask, Purpose, State, Vector, stream
-from bridge_flower.common.gpu import library_of
-from bridge_flower.topology.graph import Neighbourhood, Topology
+from bridge_flower.common.gpu import beside, library_of
+from bridge_flower.runtime.channels.mail import Links
+from bridge_flower.topology.graph import Topology
 
-
-@dataclass(slots=True)
-class Links:
-    """The edges over which a message can reach one node in one exchange."""
-
-    senders: Indices
-    positions: Indices
-    """Each sender's index among all the node's neighbours."""
-    weights: Vector
-    listeners: int
-    lost: int = 0
-    """How many more edges there are, whose message is lost."""
-    ages: Indices | None = None
-
-    @classmethod
-    def all_of(cls, neighbourhood: Neighbourhood) -> "Links":
-        senders = neighbourhood.senders
-        return cls(senders, np.arange(len(senders)), neighbourhood.weights, neighbourhood.listeners)
-
-    def among(self, senders: Collection[int]) -> "Links":
-        """Return the edges, in and out, that the node shares with some of its neighbours."""
-        kept = np.isin(self.senders, list(senders))
-        ages = None if self.ages is None else self.ages[kept]
-        chosen = self.senders[kept], self.positions[kept], self.weights[kept]
-        return Links(*chosen, int(kept.sum()), self.lost, ages)
+SENT = "network.sent"
+"""A node's earlier vectors, which a delayed packet stands for."""
 
 
 class _RoundGraph(NamedTuple):
@@ -79,20 +56,18 @@ class Network:
 
     def start(self, vector: Vector) -> State:
         return (
-            {"network.sent": library_of(vector).tile(vector, (self.max_delay, 1))}
-            if self.max_delay
-            else {}
+            {SENT: library_of(vector).tile(vector, (self.max_delay, 1))} if self.max_delay else {}
         )
 
     def packet(self, state: State, vector: Vector) -> Vector:
         """Put a node's earlier vectors under its latest, for each receiver to take one."""
         if not self.max_delay:
             return vector
-        stacked: Vector = library_of(vector).vstack([vector, state["network.sent"]])
+        stacked: Vector = library_of(vector).vstack([vector, beside(state[SENT], vector)])
         return stacked
 
     def remember(self, state: State, vector: Vector) -> State:
-        return {"network.sent": self.packet(state, vector)[:-1]} if self.max_delay else {}
+        return {SENT: self.packet(state, vector)[:-1]} if self.max_delay else {}
 
     def _edges_up(self, node: int, round: int) -> Links:
         neighbourhood = self.topology.neighbourhoods[node]

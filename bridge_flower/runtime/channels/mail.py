@@ -1,20 +1,46 @@
 """The packets of one exchange: each is checked once, then shared by every inbox it reaches."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bridge_flower.attacks.base import Packet
-from bridge_flower.common import Indices, Vector
+from bridge_flower.common import Indices, Packet, Vector
 from bridge_flower.common.gpu import download, is_tensor, upload
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules.stacks.backends import is_finite, stack_of
 from bridge_flower.rules.stacks.stack import Stack
-from bridge_flower.runtime.network import Links
+from bridge_flower.topology.graph import Neighbourhood
 
 _MISSING, _DROPPED = -1, -2
 _NONE_REJECTED = np.empty(0, np.intp)
+
+
+@dataclass(slots=True)
+class Links:
+    """The edges over which a message can reach one node in one exchange."""
+
+    senders: Indices
+    positions: Indices
+    """Each sender's index among all the node's neighbours."""
+    weights: Vector
+    listeners: int
+    lost: int = 0
+    """How many more edges there are, whose message is lost."""
+    ages: Indices | None = None
+
+    @classmethod
+    def all_of(cls, neighbourhood: Neighbourhood) -> "Links":
+        senders = neighbourhood.senders
+        return cls(senders, np.arange(len(senders)), neighbourhood.weights, neighbourhood.listeners)
+
+    def among(self, senders: Collection[int]) -> "Links":
+        """Return the edges, in and out, that the node shares with some of its neighbours."""
+        kept = np.isin(self.senders, list(senders))
+        ages = None if self.ages is None else self.ages[kept]
+        chosen = self.senders[kept], self.positions[kept], self.weights[kept]
+        return Links(*chosen, int(kept.sum()), self.lost, ages)
 
 
 class Mail:
@@ -49,14 +75,16 @@ class Mail:
         found = zip(links.senders.tolist(), self._rows_of(links).tolist(), strict=True)
         return {sender: self._array(row) for sender, row in found if row >= 0}
 
-    def inbox(self, node: int, own: Vector, links: Links, malicious: Mapping[int, Packet]) -> Inbox:
-        """Return what reaches one node, with the malicious updates in place of their senders'."""
+    def inbox(
+        self, node: int, own: Vector, links: Links, replaced: Mapping[int, Packet] | None = None
+    ) -> Inbox:
+        """Return what reaches one node. Some senders' packets may be replaced for it alone."""
         rows, stack = self._rows_of(links), self._stack
         in_stack = self.valid.get(node) is own
         mine = stack.take(self._rows[node : node + 1]) if in_stack else stack_of([[own]])
-        if malicious:
-            rows, stack = _with_malicious(
-                rows.tolist(), stack, links.senders.tolist(), malicious, own
+        if replaced:
+            rows, stack = _with_replaced(
+                rows.tolist(), stack, links.senders.tolist(), replaced, own
             )
         if min(rows.tolist(), default=0) >= 0:
             return Inbox(
@@ -91,20 +119,20 @@ def _valid(packet: Any, like: Any) -> Vector | None:
     return packet if packet.dtype == like.dtype and is_finite(packet) else None
 
 
-def _with_malicious(
-    rows: list[int], stack: Stack, senders: list[int], malicious: Mapping[int, Packet], like: Vector
+def _with_replaced(
+    rows: list[int], stack: Stack, senders: list[int], replaced: Mapping[int, Packet], like: Vector
 ) -> tuple[Indices, Stack]:
-    """Return one receiver's rows in a stack of their own, with the valid malicious updates."""
-    kept, forged = list[int](), list[Vector]()
+    """Return one receiver's rows in a stack of their own, with the valid replacements."""
+    kept, others = list[int](), list[Vector]()
     for place, sender in enumerate(senders):
-        if sender not in malicious and rows[place] >= 0:
+        if sender not in replaced and rows[place] >= 0:
             kept.append(rows[place])
             rows[place] = len(kept) - 1
-    for sender, update in malicious.items():
+    for sender, update in replaced.items():
         if (vector := _valid(update, like)) is not None:
-            rows[senders.index(sender)] = len(kept) + len(forged)
-            forged.append(vector)
+            rows[senders.index(sender)] = len(kept) + len(others)
+            others.append(vector)
         else:
             rows[senders.index(sender)] = _MISSING if update is None else _DROPPED
     stack = stack.take(np.array(kept, np.intp))
-    return np.array(rows), stack + stack_of([update] for update in forged) if forged else stack
+    return np.array(rows), stack + stack_of([update] for update in others) if others else stack
