@@ -50,7 +50,9 @@ def test_a_node_remembers_a_sender_that_has_since_behaved():
     host = make_host(Bridge(Grudge(1)), nx.star_graph(3), {0: 0.0}, rate=0)
     for values in ([0, 100, 1], [0, 1, 4]):
         host.step({node: np.array([float(x)]) for node, x in enumerate(values, start=1)})
-    assert host.states[0]["w"] == (0 + 4) / 2
+    assert host.states[0]["w"] == pytest.approx(
+        (0 + 4 + 1 / 3) / 3
+    )  # with its own, of the first round
 
 
 @pytest.mark.filterwarnings("ignore:The loss rose")
@@ -61,8 +63,11 @@ def test_a_new_defence_runs_by_its_name_and_its_memory_is_checkpointed(place):
     resumed = plan.host(plan.nodes, Snapshot.of(host.snapshot().arrays()))
     np.testing.assert_equal(advance(resumed, 20), advance(host, 20))
     np.testing.assert_equal(resumed.snapshot().states, host.snapshot().states)
-    assert simulate(**KEYS | place).summary["accuracy"]["mean"] > 0.8
-    assert simulate(**KEYS | place | {"algorithm": "dgd"}).summary["accuracy"]["mean"] < 0.7
+    defended, plain = (
+        simulate(**KEYS | place | other).summary["accuracy"]["mean"]
+        for other in ({}, {"algorithm": "dgd"})
+    )
+    assert defended > plain + 0.2
 
 
 def test_an_attackers_trials_leave_the_memory_as_it_was():
