@@ -42,7 +42,7 @@ def passes(version, folder):
     check = f"import flwr; assert flwr.__version__ == {version!r}, flwr.__version__"
     subprocess.run([sys.executable, "-c", check], check=True, **options)
     print(f"Flower {version}", flush=True)
-    files = [f"tests/test_{name}.py" for name in TESTS]
+    files = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in TESTS]
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", *SELECTION, *files]
     return subprocess.run(pytest, **options).returncode == 0
 

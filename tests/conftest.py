@@ -2,12 +2,15 @@ import os
 
 import pytest
 from hypothesis import settings
+from repository import HELPERS
 from typer.testing import CliRunner
 
 # Many processes share few cores here, and idle threads of theirs would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest.register_assert_rewrite("stored_files")
+pytest.register_assert_rewrite(
+    *(file.stem for file in HELPERS.glob("*.py") if "def assert_" in file.read_text())
+)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

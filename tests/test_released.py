@@ -12,19 +12,15 @@ import json
 import pkgutil
 import re
 import shutil
-import subprocess
 import sys
-import threading
 import tomllib
 import typing
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from inspect import Parameter
 from pathlib import Path
 from types import SimpleNamespace
 
-import grpc
 import networkx as nx
 import numpy as np
 import pytest
@@ -33,11 +29,19 @@ import torch
 import typer
 from federation import LocalGrid, ThreadedGrid, arrays, client_app, model, record
 from flwr.app import Context, RecordDict
-from processes import COMMAND, free_ports
+from release_0cf33df import (
+    EXPECTED,
+    NODES,
+    STORED,
+    WIRE,
+    addresses_fixture,  # noqa: F401
+    assert_ends_as,
+    stored_fixture,  # noqa: F401
+)
+from repository import ROOT, TESTS
 from safetensors.numpy import load_file
 from stored_files import (
     assert_holds,
-    assert_reaches,
     assert_same_arrays,
     figures,
     mark,
@@ -49,29 +53,13 @@ from torch import nn
 from bridge_flower import Bridge, BridgeT, ConfigError, bridge_mod, load_model, rules, simulate
 from bridge_flower.cli import app as command_line
 
-TESTS = Path(__file__).parent
-STORED = TESTS / "released" / "0cf33df"
-EXPECTED = STORED / "expected"
-NODES = "0123"
-
 
 def read_app(folder):
     return tomllib.loads(Path(folder, "pyproject.toml").read_text())["tool"]["flwr"]["app"]
 
 
 SURFACE = read_json(STORED / "surface.json")
-WIRE = read_json(STORED / "wire.json")
 COMPONENTS = read_app(STORED / "app")["components"]
-
-
-@pytest.fixture
-def stored(tmp_path):
-    """Copy the stored files into the working directory."""
-    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-
-
-def assert_ends_as(folder, name, marked=False):
-    assert_reaches(folder, EXPECTED / name, marked)
 
 
 def in_todays_names(entries):
@@ -228,104 +216,6 @@ def test_an_app_from_init_runs_by_the_components_that_it_names(monkeypatch, requ
     keys = read_app("app")["config"] | {"dataset": "data/homes.csv", "out": "run"}
     run_server_app(bundled_grid(2), keys)
     assert_ends_as("run", "app")
-
-
-# Peers and devices
-
-
-@pytest.fixture
-def addresses(stored):
-    """Move the federation to free ports, and return the address of each node."""
-    found = {}
-    for node, port in zip(NODES, free_ports(len(NODES)), strict=True):
-        found[node] = f"127.0.0.1:{port}"
-        for path in Path().glob("*federation.toml"):
-            path.write_text(path.read_text().replace(f'"127.0.0.1:700{node}"', f'"{found[node]}"'))
-    return found
-
-
-@contextmanager
-def peer(node, prefix=""):
-    """Run a peer during the block, and then check that it finishes its stored run."""
-    [folder] = Path(out := f"{prefix}peers").glob(f"*-node-{node}")
-    mark(folder)
-    flags = ["--certs", f"certs/node-{node}", "--data", f"data/{node}.npz", "--out", out]
-    with subprocess.Popen([COMMAND, "peer", f"{prefix}federation.toml", *flags]) as process:
-        try:
-            yield
-            assert process.wait(120) == 0
-        finally:
-            process.kill()
-    assert_ends_as(folder, f"{out}/{node}", marked=True)
-
-
-@pytest.mark.usefixtures("addresses")
-def test_interrupted_peers_finish_with_stored_and_renewed_certificates(cli):
-    shutil.rmtree("certs/node-3")
-    cli("certs", "certs", "3")
-    with ExitStack() as stack:
-        for node in NODES:
-            stack.enter_context(peer(node))
-
-
-@pytest.mark.usefixtures("addresses")
-def test_peers_of_robust_finish_as_the_first_form_with_their_unchanged_file():
-    with ExitStack() as stack:
-        for node in NODES:
-            stack.enter_context(peer(node, "robust-"))
-
-
-def pem(node, name):
-    return Path("certs", f"node-{node}", f"{name}.pem").read_bytes()
-
-
-@contextmanager
-def replaying(node, address, start):
-    """Once `start` is set, answer each recorded request as the released peer did."""
-    answers = dict(zip(WIRE["requests"], WIRE["answers"][node], strict=True))
-
-    def fetch(requests, context):
-        start.wait(120)
-        for request in requests:
-            yield bytes.fromhex(answers[request.hex()])
-
-    methods = {"Fetch": grpc.stream_stream_rpc_method_handler(fetch)}
-    handler = grpc.method_handlers_generic_handler("bridge.Peer", methods)
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
-    pairs = [(pem(node, "key"), pem(node, "cert"))]
-    server.add_secure_port(address, grpc.ssl_server_credentials(pairs, pem(node, "ca"), True))
-    server.start()
-    try:
-        yield
-    finally:
-        start.set()
-        server.stop(None).wait()
-
-
-def ask_node_0(address, caller, request):
-    tls = grpc.ssl_channel_credentials(*(pem(caller, name) for name in ("ca", "key", "cert")))
-    options = [
-        ("grpc.ssl_target_name_override", WIRE["host names"]["0"]),
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.max_reconnect_backoff_ms", 200),
-    ]
-    with grpc.secure_channel(address, tls, options) as channel:
-        fetch = channel.stream_stream("/bridge.Peer/Fetch")
-        [answer] = fetch(iter([bytes.fromhex(request)]), timeout=60, wait_for_ready=True)
-    return answer.hex()
-
-
-def test_a_peer_exchanges_the_same_bytes_with_recordings_of_released_peers(addresses):
-    start, neighbours = threading.Event(), NODES[1:]
-    with ExitStack() as stack:
-        for node in neighbours:
-            stack.enter_context(replaying(node, addresses[node], start))
-        stack.enter_context(peer("0"))
-        # Until it hears its neighbours it offers its checkpoint, which is exact on any processor.
-        assert ask_node_0(addresses["0"], "1", WIRE["requests"][0]) == WIRE["answers"]["0"][0]
-        start.set()
-        for node in neighbours:  # it stays until each has its last vector
-            ask_node_0(addresses["0"], node, WIRE["requests"][-1])
 
 
 def test_a_long_answer_with_a_silent_node_has_the_same_frames():
@@ -504,7 +394,7 @@ def test_a_command_keeps_its_arguments_and_flags(name):
 
 
 def test_every_key_is_accepted_and_keeps_its_value_in_the_demo():
-    declared = read_app(TESTS.parent / "simulations")["config"]
+    declared = read_app(ROOT / "simulations")["config"]
     assert {key: declared.get(key) for key in SURFACE["keys"]} == SURFACE["keys"] | {"format": 3}
     keys = {key.replace("-", "_"): value for key, value in SURFACE["keys"].items()}
     assert simulate(**keys | {"rounds": 1}).summary["status"] == "completed"

@@ -1,20 +1,18 @@
 """What release d60b4b4 stored opens, though in another folder than it was written in."""
 
 import shutil
-import subprocess
 import tarfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
-from processes import COMMAND, free_ports
+from repository import TESTS
 from stored_files import MODEL_TOLERANCE, assert_holds, assert_reaches, figures, mark, read_json
 
 from bridge_flower import load_model, simulate
 from bridge_flower.common import load_users
 
-STORED = Path(__file__).parent / "released" / "d60b4b4"
+STORED = TESTS / "released" / "d60b4b4"
 EXPECTED = STORED / "expected"
 TABLE = {"dataset": "data/parts.csv"}
 
@@ -96,21 +94,3 @@ def test_an_audit_is_made_again_from_its_stored_runs(cli):
     now = {defence["name"]: defence for defence in read_json("audit/audit.json")["defences"]}
     for defence in before["defences"]:
         assert_holds(now[defence["name"]]["clean"], defence["clean"])  # which names its cell
-
-
-def test_peers_finish_with_their_algorithm_roster_and_schema():
-    file = Path("federation.toml")
-    for node, port in enumerate(free_ports(5)):
-        file.write_text(file.read_text().replace(f':700{node}"', f':{port}"'))
-    folders = sorted(Path("peers").iterdir())
-    with ExitStack() as stack:
-        peers = []
-        for node, folder in enumerate(folders):
-            mark(folder)
-            flags = ["--certs", f"certs/node-{node}", "--data", f"data/{node}.csv"]
-            command = [COMMAND, "peer", file, *flags, "--out", "peers"]
-            peers.append(stack.enter_context(subprocess.Popen(command)))
-            stack.callback(peers[-1].kill)
-        assert [peer.wait(120) for peer in peers] == [0] * 4
-    for node, folder in enumerate(folders):
-        assert_reaches(folder, EXPECTED / "peers" / str(node), marked=True)

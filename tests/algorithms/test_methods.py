@@ -1,18 +1,18 @@
 """What every method promises, whatever its arithmetic. One table drives it all."""
 
 import copy
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import networkx as nx
 import numpy as np
 import pytest
-import test_devices
-from hosts import Bowl, advance, final_accuracy, honest_models, make_host, method, models
+import real_nodes
+from hosts import Bowl, advance, final_accuracy, honest_models, make_host, models
+from method_cases import METHODS
+from placements import assert_same, run_on
+from resuming import assert_identical
 from safetensors.numpy import load_file
-from test_placement import assert_same, run_on
-from test_resume import assert_identical
 
 from bridge_flower import simulate
 from bridge_flower.algorithms.catalogue import ALGORITHMS
@@ -21,66 +21,6 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process
 
-
-@dataclass
-class Case:
-    name: str
-    robust: bool
-    options: dict = field(default_factory=dict)
-    tiny: bool = False
-    """It has an exchange for each coordinate, and so is run on a model of four."""
-
-    def __str__(self):
-        return " ".join([self.name, self.text]).strip()
-
-    @property
-    def text(self):
-        return ",".join(f"{key}={value}" for key, value in self.options.items())
-
-    def make(self, b=1):
-        return method(self.name, b, **self.options)
-
-
-METHODS = [
-    Case("bridge-t", robust=True),
-    Case("bridge-m", robust=True),
-    Case("bridge-k", robust=True),
-    Case("bridge-b", robust=True),
-    Case("robust", robust=True),
-    Case("dgd", robust=False),
-    Case("local", robust=False),
-    Case("centralized", robust=False),
-    Case("byrdie", robust=True),
-    Case("byrdie", robust=True, options={"inner-steps": 2}, tiny=True),
-    Case("kuwaranancharoen", robust=True),
-    Case("brdso", robust=True),
-    Case("mozi", robust=True),
-    Case("icwtm", robust=True),
-    Case("next", robust=False),
-    Case("d-get", robust=False),
-    Case("gt-sarah", robust=False),
-    Case("rd-svm", robust=True),
-    Case("clipped-gossip", robust=True),
-    Case("cs-plus", robust=True),
-    Case("nna", robust=True),
-    Case("ios", robust=True),
-    Case("balance", robust=True),
-    Case("resist", robust=True),
-    Case("geometric-median", robust=True),
-    Case("multi-krum", robust=True),
-    Case("centered-clipping", robust=True),
-    Case("nnm", robust=True),
-    Case("nnm+bridge-m", robust=True),
-    Case("bucketing", robust=True),
-    Case("bucketing+ios", robust=True, options={"size": 3}),
-    Case("arc", robust=True),
-    Case("arc+nnm+bridge-t", robust=True, options={"from-zero": True}),
-    Case("caf", robust=True),
-    Case("mean-around-median", robust=True),
-    Case("ios-original", robust=True),
-    Case("step-first", robust=True),
-    Case("step-first+clipped-gossip", robust=True),
-]
 ROBUST = [case for case in METHODS if case.robust]
 GULLIBLE = [case for case in METHODS if not case.robust and case.make().communicates]
 
@@ -123,12 +63,12 @@ def test_a_run_is_the_same_under_every_placement_and_overlay(keys):
 
 
 @pytest.mark.usefixtures("server")
-@pytest.mark.parametrize("overlay", [{}, test_devices.DIRECT], ids=["relay", "direct"])
+@pytest.mark.parametrize("overlay", [{}, real_nodes.DIRECT], ids=["relay", "direct"])
 @pytest.mark.parametrize("name", ["d-get", "icwtm", "resist"])
 def test_devices_that_send_or_keep_more_than_parameters_give_the_simulations_models(name, overlay):
     keys = {"algorithm": name, "rounds": 3}
-    assert test_devices.run(test_devices.devices(), **overlay, **keys)["status"] == "completed"
-    test_devices.assert_as_simulated(**keys)
+    assert real_nodes.run(real_nodes.devices(), **overlay, **keys)["status"] == "completed"
+    real_nodes.assert_as_simulated(**keys)
 
 
 @each(METHODS)

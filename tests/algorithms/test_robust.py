@@ -1,13 +1,13 @@
 """The recommended defence, against a plain definition, and what each of its parts is for."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import oracles
 import pytest
 from hosts import final_accuracy, trained
 from hosts import models as honest
+from repository import ROOT
 
 from bridge_flower.algorithms.base import StepContext
 from bridge_flower.algorithms.optimiser import Optimiser
@@ -171,7 +171,7 @@ def test_an_mlp_with_one_class_for_each_node_withstands_what_defeats_a_mean(topo
 
 @pytest.mark.parametrize("name", ["erase", "blend", "fill"])
 def test_the_held_out_attacks_run_and_move_the_result(name, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
+    monkeypatch.syspath_prepend(ROOT)
     keys = {"algorithm": "robust", "model": "mlp", "nodes": 12, "topology": "complete", "rounds": 3}
     clean, attacked = (
         honest(trained(keys | {"attack": attack, "byzantine": 2})[1])

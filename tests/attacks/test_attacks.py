@@ -1,12 +1,12 @@
 """What each attack sends, and that BRIDGE-T withstands it."""
 
 import sys
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
 import pytest
 from hosts import Bowl, advance, honest_models, make_host, method, packets
+from repository import ROOT
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.attacks import ATTACKS, find_attack
@@ -191,7 +191,7 @@ def test_ipm_step_reverses_the_honest_step_in_either_order_of_a_round(algorithm)
     ("attack", "topology"), [("ipm-step", "server"), ("adaptive+ipm-step", "complete")]
 )
 def test_ipm_step_stops_an_app_from_learning(attack, topology):
-    app = Path(__file__).parent.parent / "strategies/sklearn-app"
+    app = ROOT / "strategies/sklearn-app"
     keys = {"app": app, "app_config": "rounds=2", "topology": topology, "nodes": 4, "byzantine": 1}
     summary = simulate(**keys, algorithm="dgd", attack=attack, attack_scale=10).summary
     assert summary["accuracy"]["mean"] < 0.3

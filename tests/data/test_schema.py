@@ -7,13 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from guide import Guide
 from PIL import Image
-from safetensors.numpy import load_file
-from typer.testing import CliRunner
+from wards import schema
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.cli import app
 from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.flower.bundled.plan_cache import PlanCache, spec_of
@@ -23,11 +20,6 @@ ANN = "age,dose,ward,y\n10,1,east,home\n20,3,west,stay\n30,5,east,home\n"
 BOB = "Y;Ward;Dose;Age\nmoved;north;;50\nHome;East;;90\n"
 ADDRESSES = '[addresses]\nann = "127.0.0.1:1"\nbob = "127.0.0.1:2"\n'
 ALL = "test-share=0.001"
-
-
-def schema(*arguments, out="schema.json"):
-    """Run the command, and return what it printed."""
-    return CliRunner().invoke(app, ["schema", *arguments, "--out", out]).output
 
 
 def federation(keys='data-schema = "schema.json"', path="f.toml"):
@@ -232,37 +224,3 @@ def test_only_a_parquet_file_or_a_workbook_loads_its_library(wards):
         "assert not {'duckdb', 'openpyxl', 'pandas', 'pyarrow'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_peers_on_differing_files_learn_what_none_could_alone(tmp_path):
-    rng, classes = np.random.default_rng(0), ["low", "mid", "high"]
-    Path("sites").mkdir()
-    for site, order in enumerate([[0, 1, 2, 3], [3, 2, 1, 0], [1, 3, 0, 2]]):
-        lines = [["level", "noise", "ward", "y"]]
-        for y in rng.choice([site, (site + 1) % 3], 60):  # each lacks a class
-            noise = f"{rng.normal(site, 1 + site):.2f}" if site else ""
-            ward = rng.choice(["east", f"own{site}"])
-            lines.append([f"{rng.normal(1000 * y, 100):.1f}", noise, ward, classes[y]])
-        text = "\n".join(",;\t"[site].join(line[at] for at in order) for line in lines)
-        Path(f"sites/{site}.csv").write_text(text)
-        schema(f"sites/{site}.csv", out=f"{site}.json")
-    schema("0.json", "1.json", "2.json")
-    keys = {"algorithm": "dgd", "topology": "complete", "model": "softmax", "rounds": 150}
-    keys |= {"data-schema": "schema.json", "round-grace": 30, "byzantine": 0}
-
-    guide = Guide(tmp_path)
-    addresses = guide.step("federation").partition("[addresses]")[2].split("\n")[:4]
-    lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
-    Path("f.toml").write_text("\n".join([*lines, "[addresses]", *addresses]))
-    try:
-        peer = "bridge-flower peer f.toml --insecure --node $i --data sites/$i.csv"
-        guide.run(f"for i in 0 1 2; do {peer} & done; wait")
-    finally:
-        guide.close()
-
-    with pytest.warns(UserWarning, match="60 in 'noise'"):
-        here = simulate(**keys, dataset="sites", nodes=3, out="here")
-    assert here.summary["accuracy"]["min"] > 0.9  # on all three classes
-    for node, w in here.models.items():
-        [path] = Path("runs").glob(f"*-node-{node}/models.safetensors")
-        np.testing.assert_array_equal(load_file(path)[str(node)], w)

@@ -1,13 +1,9 @@
 """A device never loses its model: not to an edit, a way out, damage or a full disk."""
 
-import json
 import logging
-import os
 import re
 import resource
 import shutil
-import signal
-import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +14,7 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
-from processes import COMMAND, free_ports, wait_for
+from repository import TESTS
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, load_model
@@ -35,7 +31,7 @@ from bridge_flower.runtime.results.checkpoint import find_checkpoint
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.topology.graph import Topology
 
-RELEASED = Path(__file__).parent / "released" / "0cf33df"
+RELEASED = TESTS / "released" / "0cf33df"
 KEYS = {"run": "f", "topology": "complete", "b": 1, "classes": 3, "model": "softmax", "rounds": 20}
 KEYS |= {"momentum": 0.5, "eval-every": 2, "checkpoint-every": 5, "learning-rate": 0.05}
 KEYS |= {"algorithm": "bridge-t"}
@@ -462,36 +458,3 @@ def test_init_model_is_beside_the_federation_file_and_only_starts_a_run():
     np.testing.assert_array_equal(state(peer.first)["w"], stored_model(trained))
     write_federation(seed=1)
     assert run().first.clock == Clock(4)
-
-
-# The command
-
-
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs /dev/full")
-def test_peers_log_the_time_and_outlive_streams_that_cannot_be_written():
-    addresses = {name: f"127.0.0.1:{port}" for name, port in zip("ab", free_ports(2), strict=True)}
-    keys = KEYS | {"algorithm": "dgd", "rounds": "unlimited", "addresses": addresses}
-    Path("f.toml").write_text(tomli_w.dumps(keys))
-    command = [COMMAND, "peer", "f.toml", "--insecure", "--data", "data.npz", "--node"]
-    unread, pipe = os.pipe()
-    os.close(unread)
-    with Path("/dev/full").open("w") as full, Path("log").open("w") as log:
-        env = os.environ | {"FORCE_COLOR": "1"}
-        a = subprocess.Popen([*command, "a"], stdout=full, stderr=log, env=env)
-        b = subprocess.Popen([*command, "b"], stdout=full, stderr=pipe)
-    os.close(pipe)
-    try:
-        wait_for(lambda: "Round 64:" in Path("log").read_text() or a.poll() or b.poll(), 120)
-        for peer in (a, b):
-            peer.send_signal(signal.SIGTERM)
-        assert [a.wait(60), b.wait(60)] == [130, 130]
-    finally:
-        a.kill()
-        b.kill()
-
-    text = Path("log").read_text()
-    assert all(re.match(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\S+ \w", s) for s in text.splitlines())
-    assert (text.count("cannot write to stdout"), "\x1b" in text) == (1, False)
-    assert "Round 62:" not in text
-    for summary in Path("runs").glob("*/summary.json"):
-        assert json.loads(summary.read_text())["model_round"] >= 63

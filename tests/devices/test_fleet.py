@@ -3,15 +3,13 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import pytest
 from peers import federation_fixture, fleet, members  # noqa: F401
 from processes import wait_for
+from repository import ROOT
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError
@@ -29,7 +27,6 @@ from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import Credentials, tls_name
 from bridge_flower.devices.trust.roster import Roster
 
-ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/0cf33df"
 
 
@@ -328,22 +325,6 @@ def test_a_released_authority_signs_rosters_for_its_released_certificates():
         folder.roster.objection_to(Credentials.load(Path(f"certs/node-{n}")).names) for n in "0123"
     ]
     assert list(map(bool, revoked)) == [False, False, False, True]
-
-
-def can_make_namespaces():
-    with suppress(OSError):
-        return not subprocess.run(
-            ["unshare", "--map-root-user", "--net", "ip", "link"], capture_output=True
-        ).returncode
-    return False
-
-
-@pytest.mark.skipif(not can_make_namespaces(), reason="it needs ip, and network namespaces")
-def test_a_short_soak():
-    line = [sys.executable, ROOT / "scripts/soak", "--minutes", "0"]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(json.loads(Path("soak/figures.json").read_text())["events"].values()) == 7
 
 
 def test_status_reaches_a_fleet_that_keeps_the_defaults_that_it_began_with(federation):

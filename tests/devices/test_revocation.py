@@ -10,6 +10,7 @@ import grpc
 import pytest
 from peers import cli, federation_fixture, fleet  # noqa: F401
 from processes import wait_for
+from repository import TESTS
 
 from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.devices.trust.authority import load_authority
@@ -17,7 +18,7 @@ from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.devices.trust.roster import Roster
 
-RELEASED = Path(__file__).parent / "released/d60b4b4"
+RELEASED = TESTS / "released/d60b4b4"
 
 
 def change(*arguments):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from processes import command
+from repository import ROOT
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
@@ -63,7 +64,7 @@ def test_divergence_has_an_exit_code_and_names_the_learning_rate():
 
 def test_the_keys_and_the_version_can_be_asked_for():
     assert "edge-probability" in command("run", "--keys").stdout
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert command("--version").stdout.strip() == project["project"]["version"]
 
 

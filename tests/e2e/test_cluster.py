@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from placements import assert_same
 from processes import command
-from test_placement import assert_same
 
 from bridge_flower import simulate
 from bridge_flower.flower.bundled.state_store import LARGE

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from example_apps import ATTACK, DROP_SERVER, changed_app, printed_accuracy
 from guide import PAGE, Guide
 from processes import gone, wait_for
 from safetensors.numpy import load_file
-from test_example_apps import ATTACK, DROP_SERVER, changed_app, printed_accuracy
 
 from bridge_flower import simulate
 

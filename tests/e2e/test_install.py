@@ -17,6 +17,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from processes import COMMAND, free_ports
+from repository import ROOT
 
 from bridge_flower import ConfigError, cli, simulate
 from bridge_flower.cli import exits
@@ -26,7 +27,6 @@ from bridge_flower.devices.trust.authority import write_federation
 from bridge_flower.topology import placement
 from bridge_flower.topology.graph import Topology
 
-ROOT = Path(__file__).parent.parent
 UNIT = ROOT / "device/bridge-flower-peer.service"
 LACKING = [module for module in [*NOT_ON_DEVICES, "pymetis", "bs4", "joblib"] if "-" not in module]
 

@@ -1,22 +1,19 @@
 """The bundled Flower app gives the same run on any number of hosts."""
 
-import json
-import tomllib
 from pathlib import Path
 
 import networkx as nx
 import numpy as np
 import pytest
-from federation import LocalGrid, ThreadedGrid
+from federation import LocalGrid
 from flwr.app import Context, RecordDict
+from placements import SMALL, assert_same, run_on
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.flower.relay import Relay
-from bridge_flower.runtime.config.formats import DEMO
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
@@ -24,25 +21,7 @@ from bridge_flower.runtime.simulate import run_in_process
 from bridge_flower.topology.graph import Topology
 from bridge_flower.topology.placement import place
 
-ROOT = Path(__file__).parent.parent
-SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
 SMALL |= {"algorithm": "bridge-t"}
-
-
-def run_on(supernodes, **keys):
-    kind = ThreadedGrid if keys.get("overlay") == "direct" else LocalGrid
-    grid = kind([client_app.app] * supernodes)
-    server_app.app(grid, Context(1, 1, {}, RecordDict(), keys | {"out": f"on{supernodes}"}))
-    return RunFolder(Path(f"on{supernodes}")), grid
-
-
-def assert_same(folder, expected):
-    models = load_file(folder.path / "models.safetensors")
-    assert set(models) == set(map(str, expected.models))
-    for node, w in expected.models.items():
-        np.testing.assert_array_equal(models[str(node)], w)
-    for row, other in zip(folder.rows(), RunFolder(expected.out).rows(), strict=True):
-        assert vars(row) == pytest.approx(vars(other), rel=1e-5, abs=1e-9)
 
 
 @pytest.mark.usefixtures("server")
@@ -160,44 +139,3 @@ def test_the_relay_carries_each_needed_vector_once_and_only_from_its_host():
         relay.post(host, {node: f"{node} from {host}" for node in range(6)})
     assert relay.deliver() == [{2: "2 from 1"}, {1: "1 from 0", 4: "4 from 2"}, {3: "3 from 1"}]
     assert relay.deliver() == [{}, {}, {}]
-
-
-def flwr(*arguments):
-    with (
-        Path("log").open("wb") as log,
-        flwr_run([str(ROOT / "simulations"), *arguments], log) as flower,
-    ):
-        flower.wait(600)
-    assert "Results are in" in Path("log").read_text(), Path("log").read_text()
-    [out] = Path("runs").iterdir()
-    return RunFolder(out)
-
-
-@pytest.mark.flower
-def test_flwr_run_with_no_flag_learns_on_flowers_two_supernodes():
-    folder = flwr()
-    assert "SuperNodes: 2" in Path("log").read_text()
-    assert json.loads((folder.path / "summary.json").read_text())["accuracy"]["mean"] >= 0.9
-    assert_same(folder, simulate(algorithm="bridge-t", attack="gaussian", byzantine=2))
-
-
-@pytest.mark.flower
-def test_hosts_talk_directly_in_rays_simulation():
-    keys = "overlay='direct' rounds=20 eval-every=10"
-    assert_same(flwr("-c", keys, *federation(2)), simulate(**DEMO, rounds=20, eval_every=10))
-
-
-@pytest.mark.flower
-@pytest.mark.slow
-def test_direct_hosts_that_cannot_run_at_once_are_refused():
-    with pytest.raises(AssertionError, match="needs all 40 hosts to run at once"):
-        flwr("-c", "overlay='direct'", *federation(40))
-
-
-@pytest.mark.flower
-@pytest.mark.slow
-def test_flwr_run_takes_a_preset_on_one_supernode_for_each_node():
-    keys = (ROOT / "strategies/bridge-m.toml").read_text() + "rounds = 5\n"
-    Path("keys.toml").write_text(keys)
-    assert_same(flwr("-c", "keys.toml", *federation(50)), simulate(**tomllib.loads(keys)))
-    assert "SuperNodes: 50" in Path("log").read_text()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 from processes import wait_for
+from repository import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs/deployment.md").read_text()
 
 

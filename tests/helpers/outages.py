@@ -6,8 +6,14 @@ import shutil
 import threading
 from contextlib import contextmanager, suppress
 
-from guide import ROOT, Guide
+import numpy as np
+from guide import Guide
 from processes import free_ports, gone, wait_for
+from repository import ROOT
+from safetensors.numpy import load_file
+
+from bridge_flower import simulate
+from bridge_flower.runtime.results.folder import RunFolder
 
 
 class Proxy:
@@ -93,3 +99,17 @@ class Fleet(Guide):
         yield
         self.start(self._superlink)
         self.await_superlink()
+
+
+KEYS = {"nodes": 4, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 6}
+DIRECT = {"overlay": "direct", "insecure": True, "round-grace": 30}
+
+
+def statuses(folder):
+    return [RunFolder(path).summary().get("status") for path in folder.glob("runs/*-node-*")]
+
+
+def assert_as_simulated(folder, keys):
+    models = load_file(folder / "models.safetensors")
+    for node, w in simulate(**keys).models.items():
+        np.testing.assert_allclose(models[str(node)], w, rtol=0, atol=1e-5)

@@ -1,11 +1,16 @@
 """Ordinary Flower apps, and copies of them with a few lines changed."""
 
 import shutil
+import warnings
 from pathlib import Path
 
-APPS = Path(__file__).parent / "apps"
+from repository import ROOT, TESTS
+
+from bridge_flower import simulate
+
+APPS = TESTS / "apps"
 NUMPY, LEGACY, ADAM = (APPS / f"{name}-app" for name in ("numpy", "legacy", "adam"))
-PYTORCH, SKLEARN = (APPS.parent.parent / f"strategies/{n}-app" for n in ("pytorch", "sklearn"))
+PYTORCH, SKLEARN = (ROOT / f"strategies/{n}-app" for n in ("pytorch", "sklearn"))
 
 HOOK = {
     "from softmax.task": "from bridge_flower import poisoned\nfrom softmax.task",
@@ -24,3 +29,14 @@ def changed(app=NUMPY, *, client=None, server=None, name="changed"):
             text = text.replace(old, new)
         path.write_text(text)
     return copy
+
+
+CLEAN = {"byzantine": 0, "attack": "none"}
+FEDAVG = CLEAN | {"topology": "server", "algorithm": "dgd"}
+DEFENDED = {"nodes": 7, "algorithm": "bridge-t", "b": 1, "byzantine": 1, "attack": "gaussian"}
+
+
+def run(app=NUMPY, **keys):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return simulate(**{"app": app, "topology": "complete"} | DEFENDED | keys)

@@ -12,7 +12,6 @@ import pytest
 from bs4 import BeautifulSoup
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
-from processes import command
 from sweeping import without_ray
 from typer.testing import CliRunner
 from users_apps import ADAM, APPS, HOOK, LEGACY, NUMPY, changed
@@ -313,14 +312,3 @@ def test_a_strategy_without_a_name_is_wrapped_where_it_stands():
     paste(folder, asdict(edit_for(Project.read(folder, {}), RULE, False, False)))
     source = (folder / "mlp/server_app.py").read_text()
     assert f"    Screened(FedAvg(fraction_evaluate=0), {RULE}).start(grid, initial" in source
-
-
-@pytest.mark.flower
-@pytest.mark.slow
-def test_the_command_audits_on_ray_with_every_defence():
-    done = command("audit", NUMPY, "nodes=7", "rounds=2")
-    assert done.returncode == 0, done.stderr
-    assert "A round takes" in done.stdout
-    found = json.loads(Path("runs/audit-numpy-app/audit.json").read_text())
-    assert [defence["dropped"] for defence in found["defences"]] == [False] * 6
-    assert found["verdict"]["kind"] == "defend"

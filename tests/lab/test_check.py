@@ -1,12 +1,9 @@
 """The resilience check, against the definition of the condition."""
 
 import itertools
-import json
 import math
 import os
 import random
-import subprocess
-import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,6 +12,7 @@ from xml.etree import ElementTree
 import networkx as nx
 import pytest
 from matplotlib.collections import LineCollection
+from witnesses import AMPLE, assert_witness, clusters
 
 from bridge_flower import ConfigError, check
 from bridge_flower.lab.check.deadline import until
@@ -27,7 +25,6 @@ from bridge_flower.topology.condition.mend import edges_for_growth, mend
 from bridge_flower.topology.condition.search import search_split
 from bridge_flower.topology.graph import Topology
 
-AMPLE = 600
 """Seconds that no test comes near, so that no answer depends on the machine's speed."""
 BOUNDS = [bounds.holds_by_degree, bounds.holds_by_growth, bounds.holds_by_spectrum]
 
@@ -86,19 +83,6 @@ def holds_by_subsets(graph, b):
     return True
 
 
-def assert_witness(graph, b, faulty, left, right):
-    """Make the reduced graph that the witness stands for. No node of it may reach all others."""
-    assert len(faulty) <= b
-    reduced = nx.DiGraph(graph)
-    reduced.remove_nodes_from(faulty)
-    for side in map(set, (left, right)):
-        for node in side:
-            dropped = [(sender, node) for sender in reduced.pred[node] if sender not in side]
-            assert len(dropped) <= b
-            reduced.remove_edges_from(dropped)
-    assert sum(heard == 0 for _, heard in nx.condensation(reduced).in_degree) > 1
-
-
 def drawn(seed, sizes, b):
     """Draw two clusters, mostly with degrees that pass, which is where the question is hard."""
     rng, size = random.Random(seed), random.Random(-seed).choice(sizes)
@@ -121,12 +105,6 @@ def with_edges(graph, edges):
     assert more.number_of_edges() == graph.number_of_edges() + len(edges)
     assert not nx.number_of_selfloops(more)
     return more
-
-
-def clusters(bridges=3):
-    graph = nx.union(nx.complete_graph(10), nx.complete_graph(10), rename=("paris-", "tokyo-"))
-    graph.add_edges_from((f"paris-{n}", f"tokyo-{n}") for n in range(bridges))
-    return graph
 
 
 @pytest.mark.parametrize(
@@ -280,36 +258,3 @@ def test_bad_input_is_refused(keys, message):
     Path("taken.png").touch()
     with pytest.raises(ConfigError, match=message):
         check(**{"time_limit": AMPLE} | keys)
-
-
-def command(*arguments, **environment):
-    program = Path(sys.executable).with_name("bridge-flower")
-    return subprocess.run(
-        [program, "check", f"--time-limit={AMPLE}", *arguments],
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-    )
-
-
-def test_the_command_answers_in_json_and_by_its_exit_code():
-    nx.write_edgelist(clusters(), "g.txt")
-    Path("run.toml").write_text('topology = "g.txt"\nb = 0\n')
-    holds, fails = command("run.toml", "--json"), command("run.toml", "b=1", "--json")
-    assert (holds.returncode, fails.returncode) == (0, 1)
-    holds, fails = json.loads(holds.stdout), json.loads(fails.stdout)
-    assert (holds["format"], holds["verdict"], fails["verdict"]) == (1, "holds", "fails")
-    assert_witness(clusters(), 1, **fails["witness"])
-    assert (holds["picture"], fails["picture"]) == ("check.png", "check-2.png")
-    assert Path("check-2.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_command_prints_any_name_and_refuses_a_bad_line():
-    Path("g.csv").write_text("source,target\na,Zürich\n")
-    done = command("topology=g.csv", PYTHONIOENCODING="ascii")
-    assert (done.returncode, done.stderr) == (1, "")
-    assert r"node Z\xfcrich has 1" in done.stdout
-    Path("g.csv").write_text("source,target\na,\n")
-    done = command("topology=g.csv")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert "g.csv, line 2" in done.stderr

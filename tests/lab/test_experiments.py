@@ -4,14 +4,14 @@ import runpy
 from pathlib import Path
 
 import pytest
+from image_files import random_samples, write_cifar_images, write_idx
+from repository import ROOT
 from sweeping import swept
-from test_tasks import random_samples, write_cifar_images, write_idx
 
 from bridge_flower.data.datasets import load_dataset
 from bridge_flower.data.samples import Dataset
 from bridge_flower.lab.report.study import read_study
 
-ROOT = Path(__file__).parent.parent
 OTHERS = {ROOT / "simulations" / name for name in ("pyproject.toml", "standard.toml")}
 EXPERIMENTS = sorted(set(ROOT.glob("simulations/*.toml")) - OTHERS)
 

@@ -1,53 +1,30 @@
 """Reports: what they average, what they fit, and the page in a real browser."""
 
-import csv
 import itertools
 import json
 import shutil
-import signal
 from pathlib import Path
 
-import networkx as nx
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
+from reports import (
+    ATTACKED,
+    ending_at,
+    made_up,
+    report_fixture,  # noqa: F401
+)
 from sweeping import swept
-from typer.testing import CliRunner
 
 from bridge_flower import simulate
-from bridge_flower.cli import app
 from bridge_flower.lab.report import curves
 from bridge_flower.lab.report.matrix import Matrix, heat_map
 from bridge_flower.lab.report.panels import arrange
 from bridge_flower.lab.report.rates import scalings, slope_along, slope_by_round
 from bridge_flower.lab.report.sections import sections_of
-from bridge_flower.lab.report.study import Run, Study, read_study
+from bridge_flower.lab.report.study import Study, read_study
 from bridge_flower.lab.report.style import looks_of
-from bridge_flower.runtime.config.keys import DEFAULTS
-from bridge_flower.runtime.results.metrics import Row
 
-ATTACKED = {"algorithm": "bridge-t", "byzantine": 2, "attack": "gaussian"}
 SMALL = ATTACKED | {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
-SCRIPT = "<script>alert(1)</script>"
-
-
-@pytest.fixture
-def report(monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    return lambda *arguments: CliRunner().invoke(app, ["report", *map(str, arguments)])
-
-
-def made_up(status="completed", keys=None, **columns):
-    """A run with these figures, each a list over its rounds."""
-    count = len(next(iter(columns.values())))
-    columns = dict.fromkeys(Row.__annotations__, [1] * count) | {"round": range(count)} | columns
-    rows = [Row(**{name: values[at] for name, values in columns.items()}) for at in range(count)]
-    keys = DEFAULTS.keys() | ATTACKED | (keys or {})
-    return Run(keys, {"status": status}, rows, Path())
-
-
-def ending_at(accuracy, status="completed", **keys):
-    return made_up(status, keys, accuracy=[0.1, accuracy])
 
 
 def test_the_worst_case_is_over_attacks_of_the_mean_over_seeds():
@@ -202,37 +179,3 @@ def test_an_unfinished_sweep_says_so():
     shutil.rmtree(next((folder / "cells").iterdir()))
     [note] = read_study(folder).notes
     assert "1 of its 2" in note
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
-def test_the_page_opens_alone_in_a_browser_and_names_stay_text(report):
-    names = [SCRIPT, "=1+1", "$x^$", "d", "e", "f", "g"]
-    with Path("g.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("source", "target"), *nx.complete_graph(names).edges])
-    folder = swept(
-        f'title = "{SCRIPT}"\ntopology = "g.csv"\nbyzantine = "{SCRIPT},=1+1"\nrounds = 2\n'
-        'algorithm = "bridge-t"\ndetect = "rank"\n[grid]\nattack = ["gaussian", "uniform"]'
-    )
-    assert report(folder).exit_code == 0
-    alone = Path(shutil.copy(folder / "report/report.html", "alone.html")).resolve()
-
-    requests, complaints = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"),
-            args=["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"],
-        )
-        page = browser.new_page(offline=True)
-        page.on("request", lambda request: requests.append(request.url))
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda complaint: complaints.append(complaint))
-        page.goto(alone.as_uri())
-
-        assert (requests, complaints) == ([alone.as_uri()], [])
-        assert page.locator("script").count() == 0
-        assert page.title() == page.locator("h1").inner_text() == SCRIPT
-        cells = set(page.locator("td").all_inner_texts())
-        assert {SCRIPT, "=1+1", "learning alone", "fault-free DGD"} <= cells
-        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == len(list(folder.glob("report/figures/*.png"))) >= 5
-        assert min(widths) > 500

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from image_files import random_samples, write_idx
+from repository import ROOT
 from sweeping import swept
-from test_tasks import random_samples, write_idx
 
 from bridge_flower import simulate
 from bridge_flower.data.samples import Dataset
@@ -16,7 +17,7 @@ from bridge_flower.lab.report.study import read_study
 from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.runtime.config.keys import make_config
 
-SIMULATIONS = Path(__file__).parent.parent / "simulations"
+SIMULATIONS = ROOT / "simulations"
 STANDARD, APP = SIMULATIONS / "standard.toml", SIMULATIONS / "adam-app"
 
 

@@ -2,59 +2,36 @@
 
 import json
 import re
-import shutil
-import signal
 import socket
-import subprocess
 import time
 from contextlib import ExitStack
-from http.client import HTTPConnection
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import pytest
 import tomli_w
-from playwright.sync_api import expect, sync_playwright
-from processes import COMMAND, free_ports, wait_for
+from actors import (
+    ABSURD,
+    HOSTILE,
+    NAMES,
+    PAGE,
+    Actors,
+    actors_fixture,  # noqa: F401
+    cli,
+    get,
+    said,
+)
+from processes import free_ports
 from prometheus_client.parser import text_string_to_metric_families
-from typer.testing import CliRunner
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.cli import app
-from bridge_flower.devices.direct.overlay import DirectOverlay
-from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.devices.fleet.operator import Fleet
-from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.monitoring.prometheus import serving_metrics
-from bridge_flower.devices.monitoring.status import PeerStatus
-from bridge_flower.devices.trust.authority import folder_name, write_federation
 from bridge_flower.lab.watch.federation import FederationFollower
 from bridge_flower.lab.watch.history import MOST_POINTS, History
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
-
-PAGE = (Path(__file__).parent.parent / "docs/monitoring.md").read_text()
-HOSTILE = '<img src=x onerror="alert(1)">[/b]\\'
-NAMES = ["a", "b", "c", "d", HOSTILE]
-ABSURD = {"round": 2**63 - 1, "rounds": 2**63 - 1, "accuracy": -1e300, "loss": 1e300}
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on PATH")
-
-
-def said(**fields):
-    return PeerStatus(**{"state": "training", "round": 7, "time": time.time()} | fields)
-
-
-def get(port, path, method="GET", **headers):
-    connection = HTTPConnection("127.0.0.1", port, timeout=30)
-    connection.request(method, path, headers=headers)
-    reply = connection.getresponse()
-    reply.text = reply.read().decode()
-    connection.close()
-    return reply
 
 
 def listening(port):
@@ -108,52 +85,6 @@ def test_a_busy_port_for_metrics_is_named():
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         with pytest.raises(ConfigError, match="already in use"), serving_metrics(address, said):
             pass
-
-
-@needs("promtool")
-def test_the_metrics_follow_prometheus_conventions():
-    [port], link = free_ports(1), {"bytes_per_second": 1, "score": 1}
-    status = said(rounds=9, accuracy=1, loss=1, certificate_expiry=1, neighbours={HOSTILE: link})
-    with serving_metrics(str(port), lambda: status):
-        text = get(port, "/metrics").text
-    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
-
-
-class Actors:
-    """Real peers' ports, over mutual TLS, that say whatever a test puts in `claims`."""
-
-    def __init__(self, stack, days=825):
-        addresses = [f"127.0.0.1:{port}" for port in free_ports(len(NAMES))]
-        keys = {
-            "algorithm": "bridge-t",
-            "topology": "complete",
-            "b": 1,
-            "addresses": dict(zip(NAMES, addresses, strict=True)),
-        }
-        Path("f.toml").write_text(tomli_w.dumps(keys))
-        list(write_federation(Path("certs"), NAMES, [], days))
-        federation, self.claims, self.open = read_federation(Path("f.toml")), {}, {}
-        for name, address in keys["addresses"].items():
-            links = {other: {"heard": True, "bytes_per_second": 2e6, "score": 1} for other in NAMES}
-            self.claims[name] = {"accuracy": 0.9, "loss": 0.3, "rounds": 50, "neighbours": links}
-            status = lambda _, name=name: said(**self.claims[name])  # noqa: E731
-            endpoint = DeviceSettings(address, certs=f"certs/{folder_name(name)}").endpoint()
-            actor = type("Actor", (DirectOverlay,), {"status": status})
-            self.open[name] = stack.enter_context(ExitStack())
-            self.open[name].enter_context(actor(federation.wiring(name)[1], endpoint, 8, 50))
-
-    def link(self, sender, receiver):
-        return self.claims[receiver]["neighbours"][sender]
-
-
-@pytest.fixture
-def actors():
-    with ExitStack() as stack:
-        yield Actors(stack)
-
-
-def cli(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def problems():
@@ -347,128 +278,3 @@ def test_the_page_is_read_only_and_only_for_this_machine():
         assert {get(port, "/", method).status for method in ("POST", "PUT", "OPTIONS")} == {501}
         assert {get(port, path).status for path in ("/server.py", "/../watch/page.js")} == {404}
         assert "default-src 'none'" in get(port, "/").headers["Content-Security-Policy"]
-
-
-@needs("chromium")
-def test_the_page_is_live_in_a_browser_and_hostile_text_stays_text(actors):
-    markup = "</li></svg><script>alert(2)</script>"
-    actors.claims[HOSTILE] |= ABSURD | {"storage": markup}
-    actors.link("a", HOSTILE).update(heard=False, problem=markup)
-    requests, complaints = [], []
-    with ExitStack() as stack:
-        line = [COMMAND, "watch", "f.toml", "--port", "0", "--interval", "0.5"]
-        watch = stack.enter_context(subprocess.Popen(line, stdout=subprocess.PIPE, text=True))
-        stack.callback(watch.kill)
-        [address] = re.findall(r"http://\S+", watch.stdout.readline())
-        browser = stack.enter_context(sync_playwright()).chromium.launch(
-            executable_path=shutil.which("chromium"),
-            args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"],
-        )
-        page = browser.new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda complaint: complaints.append(str(complaint)))
-        page.goto(address)
-        expect.set_options(timeout=60_000)
-
-        expect(page.locator("td:first-child")).to_have_text(NAMES)
-        expect(page.locator("#notes li", has_text=markup)).to_have_count(2)
-        expect(page.locator(".node title").last).to_contain_text(HOSTILE)
-        assert page.locator("img, body script").count() == 0
-
-        actors.open["d"].close()
-        for judge in "abc":
-            actors.link(HOSTILE, judge)["suspect"] = True
-            actors.claims[judge]["accuracy"] = 0.95
-        expect(page.locator("#graph .node:has(.absent) text")).to_have_text(["d"])
-        expect(page.locator("#graph .node:has(.bad) title")).to_contain_text(HOSTILE)
-        expect(page.locator("td:last-child").last).to_have_text("suspect: 3 of 3")
-        rise = page.evaluate("document.querySelector('.curve[data-node]').getBBox().height")
-        assert rise > 50  # of 152, although one peer claims an accuracy of -1e300
-        assert (complaints, [url for url in requests if not url.startswith(address)]) == ([], [])
-        with pytest.raises(Exception, match="TrustedHTML"):
-            page.evaluate("document.body.innerHTML = '<b>'")
-
-        watch.send_signal(signal.SIGTERM)
-        assert watch.wait(60) == 130
-        expect(page.locator("#updated")).to_contain_text("does not answer")
-
-
-def save_examples():
-    for name in ("prometheus.yml", "alerts.yml"):
-        [text] = re.findall(f"<!-- {name} -->\n```yaml\n(.*?)```", PAGE, re.DOTALL)
-        Path(name).write_text(text)
-
-
-@needs("promtool")
-def test_the_guides_alerts_fire_when_they_should():
-    def series(name, values, **labels):
-        written = ",".join(f"{label}={text!r}" for label, text in labels.items())
-        return {"series": f"bridge_flower_{name}{{{written}}}", "values": values}
-
-    save_examples()
-    inputs = [
-        series("round", "5x60", instance="stuck"),
-        series("round", "5+1x60", instance="fine"),
-        series("round", "5x60", instance="done"),
-        *(
-            series("state", f"{int(i == 'done')}x60", instance=i, state="finished")
-            for i in ("stuck", "fine", "done")
-        ),
-        series("neighbour_suspect", "1x60", instance="liar", neighbour="framed"),
-        series("neighbour_suspect", "1x60", instance="stuck", neighbour="liar"),
-        series("neighbour_suspect", "1x60", instance="fine", neighbour="liar"),
-        series("certificate_expiry_timestamp_seconds", "86400x60", instance="stuck"),
-        series("certificate_expiry_timestamp_seconds", "8640000x60", instance="fine"),
-    ]
-    firing = {
-        "PeerStalled": {"instance": "stuck"},
-        "NodeSuspected": {"neighbour": "liar"},
-        "CertificateExpiring": {"instance": "stuck"},
-    }
-    alerts = [
-        {"eval_time": "50m", "alertname": name, "exp_alerts": [{"exp_labels": labels}]}
-        for name, labels in firing.items()
-    ]
-    tests = [{"interval": "1m", "input_series": inputs, "alert_rule_test": alerts}]
-    Path("test.yml").write_text(json.dumps({"rule_files": ["alerts.yml"], "tests": tests}))
-    subprocess.run(["promtool", "check", "config", "prometheus.yml"], check=True)
-    subprocess.run(["promtool", "test", "rules", "test.yml"], check=True)
-
-
-@needs("prometheus")
-def test_a_real_prometheus_scrapes_a_real_peer():
-    one, two, metrics, web = free_ports(4)
-    Path("f.toml").write_text(
-        'algorithm = "dgd"\nrounds = "unlimited"\nround-interval = 0.2\neval-every = 1\n'
-        f'edges = [["a", "b"]]\n[addresses]\na = "127.0.0.1:{one}"\nb = "127.0.0.1:{two}"\n'
-    )
-    save_examples()
-    config = Path("prometheus.yml").read_text().replace("15s", "1s")
-    Path("prometheus.yml").write_text(config.replace(":9464", f":{metrics}"))
-
-    def asked(query):
-        try:
-            reply = get(web, f"/api/v1/query?query=bridge_flower_{query}")
-        except OSError:
-            return []
-        return json.loads(reply.text)["data"]["result"] if reply.status == 200 else []
-
-    peer = [COMMAND, "peer", "f.toml", "--insecure", "--node"]
-    with ExitStack() as stack:
-        for line in (
-            [*peer, "a", "--metrics", str(metrics)],
-            [*peer, "b"],
-            [
-                "prometheus",
-                "--config.file=prometheus.yml",
-                "--storage.tsdb.path=data",
-                f"--web.listen-address=127.0.0.1:{web}",
-            ],
-        ):
-            stack.callback(stack.enter_context(subprocess.Popen(line)).kill)
-        wait_for(lambda: asked("round>5") and asked("accuracy>0.5"))
-        wait_for(lambda: asked("neighbour_heard==1"))
-        assert [each["metric"]["neighbour"] for each in asked("neighbour_heard")] == ["b"]
-        peers = json.loads(cli("status", "f.toml", "--insecure", "--json").stdout)["peers"]
-        assert [peer["round"] > 4 and peer["accuracy"] > 0.5 for peer in peers] == [True, True]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_gpu import (
+from gpu_cases import (
     EVERY_KIND,
     MODULE,
     ON_ARRAYS_ONLY,
@@ -15,10 +15,10 @@ from test_gpu import (
     assert_withstands,
     models_on,
 )
-from test_methods import METHODS
-from test_placement import assert_same, run_on
-from test_resume import KEYS, assert_identical, interrupted
-from test_rules import RULES, apply, both_dtypes, both_forms
+from method_cases import METHODS
+from placements import assert_same, run_on
+from resuming import KEYS, assert_identical, interrupted
+from rule_cases import RULES, apply, both_dtypes, both_forms
 
 from bridge_flower import simulate
 from bridge_flower.attacks import ATTACKS

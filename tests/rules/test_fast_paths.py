@@ -12,7 +12,7 @@ import numpy as np
 import oracles
 import pytest
 from hosts import advance, make_host, method
-from test_rules import apply, assert_agrees, both_dtypes, both_forms, every_rule, spread, tied
+from rule_cases import apply, assert_agrees, both_dtypes, both_forms, every_rule, spread, spy, tied
 
 from bridge_flower import simulate
 from bridge_flower.algorithms.bridge import Bridge
@@ -26,12 +26,6 @@ from bridge_flower.runtime import stepper
 from bridge_flower.tasks import task
 
 LONG = 3 * 8192 + 77  # three pieces, and a ragged end
-
-
-def spy(monkeypatch, module, name):
-    calls, real = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *given: calls.append(given) or real(*given))
-    return calls
 
 
 @every_rule

@@ -3,17 +3,25 @@
 from pathlib import Path
 
 import numpy as np
-import oracles
 import pytest
 import torch
+from gpu_cases import (
+    EVERY_KIND,
+    MODULE,
+    ON_ARRAYS_ONLY,
+    SMALL,
+    assert_agrees_everywhere,
+    assert_close,
+    assert_withstands,
+    models_on,
+)
+from method_cases import METHODS
+from placements import assert_same, run_on
 from pretend_gpu import DEVICE, PretendGpu
-from test_methods import METHODS
-from test_placement import assert_same, run_on
-from test_rival_rules import KINDS, cases
-from test_rules import RULES, apply, both_dtypes, both_forms, corrupt, near_consensus, spread, tied
+from rule_cases import RULES, apply, both_dtypes, both_forms
 
 from bridge_flower import ConfigError, simulate
-from bridge_flower.common.gpu import download, is_tensor
+from bridge_flower.common.gpu import is_tensor
 from bridge_flower.common.layout import Layout
 from bridge_flower.rules import CustomRule, Robust, TrimmedMean
 from bridge_flower.rules.robust import clipped_mean
@@ -22,10 +30,7 @@ from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 
-EVERY_KIND = {kind.__name__: kind for kind in RULES} | KINDS
-SMALL = {"nodes": 8, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2, "eval-every": 2}
 SMALL |= {"algorithm": "bridge-t"}
-ON_ARRAYS_ONLY = {"byrdie", "kuwaranancharoen"}
 D = 650  # the parameters of the linear model on digits
 
 
@@ -47,30 +52,6 @@ def gpu(monkeypatch):
     return PretendGpu()
 
 
-def assert_agrees(rule, form, rows, device="cpu"):
-    tensors = torch.tensor(rows).to(device)
-    result = apply(rule, form, tensors[0], tensors[1:])
-    assert (result.dtype, result.device) == (tensors.dtype, tensors.device)
-    own, rows = rows[0], rows[1:]
-    expected = oracles.screen(rule, own, rows) if form == "node" else oracles.aggregate(rule, rows)
-    tolerance = 32 * np.finfo(own.dtype).eps
-    np.testing.assert_allclose(download(result), expected, tolerance, tolerance, err_msg=repr(rule))
-
-
-def assert_agrees_everywhere(kind, form, dtype, device):
-    for rule, shape, rng in cases(kind, form, (0, 2)):
-        for draw in (spread, near_consensus):
-            assert_agrees(rule, form, draw(rng, shape).astype(dtype), device)
-        assert_agrees(rule, form, tied(rng, (shape[0], 1)).astype(dtype), device)
-
-
-def assert_withstands(kind, form, dtype, device):
-    for rule, shape, rng in cases(kind, form, (1, 2, 5), lambda b: 2 * b + 3):
-        rows = spread(rng, shape).astype(dtype)
-        corrupt(rows[1:], rule.b, rng)
-        assert_agrees(rule, form, rows, device)
-
-
 @pytest.mark.usefixtures("torch_path")
 @pytest.mark.parametrize("kind", EVERY_KIND.values(), ids=list(EVERY_KIND))
 @both_forms
@@ -85,15 +66,6 @@ def test_the_torch_path_agrees_with_the_definitions(kind, form, dtype):
 @both_dtypes
 def test_the_torch_path_withstands_rows_that_are_huge_or_not_finite(kind, form, dtype):
     assert_withstands(kind, form, dtype, "cpu")
-
-
-def models_on(device):
-    rng = np.random.default_rng(0)
-    for index in range(13):
-        weight = torch.tensor(spread(rng, (30, 20))).to(device, torch.bfloat16)
-        bias = torch.tensor(spread(rng, 300) + (np.nan if index == 4 else 0)).float().to(device)
-        steps = torch.full((200,), index).to(device)
-        yield {"weight": weight, "bias": bias, "steps": steps, "tied": weight}
 
 
 @pytest.mark.parametrize("kind", [*EVERY_KIND.values(), Robust], ids=[*EVERY_KIND, "robust"])
@@ -169,15 +141,6 @@ def test_a_rule_of_the_users_still_gets_arrays(gpu):
         assert Last(1)(own, others).held.tolist() == [3]
 
 
-def assert_close(result, expected):
-    assert result.summary["loss"] == pytest.approx(expected.summary["loss"], rel=1e-3)
-    for key in ("bytes_sent", "dropped", "missing"):
-        assert result.summary[key] == expected.summary[key]
-    assert result.models.keys() == expected.models.keys()
-    for node, w in expected.models.items():
-        np.testing.assert_allclose(result.models[node], w, atol=2e-4, strict=True)
-
-
 @pytest.mark.parametrize("case", [c for c in METHODS if c.name not in ON_ARRAYS_ONLY], ids=str)
 def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
     keys = SMALL | {"algorithm": case.name, "options": case.text, "byzantine": 0}
@@ -194,25 +157,6 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
         for name, expected in state.items():
             if name != "axes":  # those of robust stay in the host's memory, and have either sign
                 np.testing.assert_allclose(hosts[1].states[node][name].held, expected, atol=1e-4)
-
-
-MODULE = """
-import torch
-from torch import nn
-
-from bridge_flower import TorchTask
-
-WEIGHTS = torch.linspace(0.2, 2, 10)
-
-def model():
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 10))
-
-def by_class(scores, labels):
-    return nn.functional.cross_entropy(scores, labels, weight=WEIGHTS)
-
-weighted = TorchTask(model, by_class)
-weighted_by_module = TorchTask(model, nn.CrossEntropyLoss(WEIGHTS))
-"""
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
+from rule_cases import apply, both_dtypes, both_forms, spy
 from scipy.spatial.distance import cdist
-from test_fast_paths import spy
-from test_rules import apply, both_dtypes, both_forms
 
 from bridge_flower.common import threads
 from bridge_flower.rules import Krum

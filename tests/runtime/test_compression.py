@@ -12,8 +12,8 @@ import tomli_w
 from direct_network import RUN, Network
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from placements import SMALL, assert_same, run_on
 from processes import free_ports
-from test_placement import SMALL, assert_same, run_on
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
+from repository import ROOT
 from sklearn.datasets import load_digits
 from stored_files import read_json
 
@@ -18,7 +19,6 @@ from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 
-ROOT = Path(__file__).parent.parent
 SMALL = {"nodes": 8, "topology": "complete", "rounds": 2}
 ADDRESSES = "[addresses]\n" + "".join(f'{n} = "127.0.0.1:{7000 + n}"\n' for n in range(6))
 TASK = """

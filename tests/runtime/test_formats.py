@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
+from repository import ROOT
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.devices.fleet.federation_file import read_federation
@@ -17,7 +18,6 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.results.folder import RunFolder
 
-ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/released/0cf33df"
 OLD = {"format": 1, "algorithm": "robust"}
 SMALL = {"nodes": 4, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 2}

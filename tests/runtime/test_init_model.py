@@ -7,6 +7,7 @@ import pytest
 import torch
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
+from repository import TESTS
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import save_model
 
@@ -62,7 +63,7 @@ def test_a_run_starts_from_another_in_process_and_under_flower():
 @pytest.mark.parametrize("topology", ["complete", "server"])
 @pytest.mark.parametrize("app", ["numpy-app", "legacy-app"])
 def test_an_app_starts_from_a_trained_model(app, topology):
-    keys = {"app": Path(__file__).parent / "apps" / app, "topology": topology, "rounds": 2}
+    keys = {"app": TESTS / "apps" / app, "topology": topology, "rounds": 2}
     keys |= {"algorithm": "bridge-t", "nodes": 5, "b": 1, "byzantine": 0}
     trained = simulate(**keys).out
     first, second, last = RunFolder(trained).rows()

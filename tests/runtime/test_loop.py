@@ -1,8 +1,6 @@
 """Every way of running shares one round loop and one recorder, so all behave alike."""
 
-import json
 import signal
-import subprocess
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +8,10 @@ from types import SimpleNamespace
 import networkx as nx
 import numpy as np
 import pytest
-import tomli_w
 from federation import LocalGrid, ThreadedGrid, arrays, client_app, record
 from flwr.app import Context, RecordDict
-from processes import COMMAND, command, free_ports
 from safetensors.numpy import load_file
+from short_runs import KEYS, interrupted, real_grid
 
 from bridge_flower import DGD, Bridge, ConfigError, bridge_mod, simulate
 from bridge_flower.common import Clock
@@ -24,58 +21,11 @@ from bridge_flower.flower.app import client_app as bundled_client
 from bridge_flower.flower.app import server_app
 from bridge_flower.flower.relay import RelayOverlay
 from bridge_flower.rules import Bucketing, Median
-from bridge_flower.runtime.config.keys import DEFAULTS, make_config
+from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.runtime.loop import Overlay, run_rounds
-from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results import recorder as recorder_module
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
-from bridge_flower.runtime.simulate import run_in_process
-
-KEYS = {"nodes": 4, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "seed": 7}
-
-
-def real_grid(app, count):
-    grid = ThreadedGrid([app] * count, real=True)
-    for id, port in zip(grid.ids, free_ports(count), strict=True):
-        grid.contexts[id].node_config |= {"address": f"127.0.0.1:{port}", "insecure": True}
-    return grid
-
-
-def under_flower(grid, out, **keys):
-    server_app.app(grid, Context(1, 1, {}, RecordDict(), keys | {"out": out}))
-    return load_file(f"{out}/models.safetensors")
-
-
-def as_peers(**keys):
-    addresses = {str(node): f"127.0.0.1:{port}" for node, port in enumerate(free_ports(4))}
-    Path("f.toml").write_text(tomli_w.dumps(keys | {"addresses": addresses}))
-    start = [COMMAND, "peer", "f.toml", "--insecure", "--out", "peers", "--node"]
-    peers = [subprocess.Popen([*start, node]) for node in addresses]
-    assert [peer.wait(300) for peer in peers] == [0] * 4
-    files = Path("peers").glob("*/models.safetensors")
-    return {node: w for file in files for node, w in load_file(file).items()}
-
-
-@pytest.mark.usefixtures("server")
-@pytest.mark.parametrize("algorithm", ["robust", "gt-sarah"])
-def test_one_seed_gives_the_same_models_however_it_is_run(algorithm):
-    keys = KEYS | {"algorithm": algorithm, "attack": "sign-flip", "round-grace": 60}
-    app, direct = bundled_client.app, {"overlay": "direct"}
-    ways = {
-        "one host": under_flower(LocalGrid([app]), "a", **keys),
-        "relayed hosts": under_flower(LocalGrid([app] * 3), "b", **keys),
-        "direct hosts": under_flower(ThreadedGrid([app] * 3), "c", **keys, **direct),
-        "relayed devices": under_flower(real_grid(app, 4), "d", **keys),
-        "direct devices": under_flower(real_grid(app, 4), "e", **keys, **direct, insecure=True),
-        "peers": as_peers(**keys),
-    }
-    expected = simulate(**keys).models
-    assert len(expected) == 3
-    assert all(w.any() for w in expected.values())
-    for way, models in ways.items():
-        for node, w in expected.items():
-            assert models[str(node)].tobytes() == w.tobytes(), way
 
 
 class Counting:
@@ -141,29 +91,12 @@ def test_a_relayed_app_draws_anew_in_each_round_as_a_direct_one_does():
     assert models[0] == models[1]
 
 
-def interrupted(**keys):
-    def cut(row):
-        if row.round >= 3:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run_in_process(make_plan(make_config(KEYS, keys, {"out": "cut"})), cut)
-
-
 @pytest.mark.usefixtures("server")
 def test_a_resume_under_flower_takes_an_override_that_equals_the_default():
     interrupted(**{"eval-every": 3, "checkpoint-every": 2})
     grid, overrides = LocalGrid([bundled_client.app]), {"resume": "cut", "eval-every": 0}
     grid.run = SimpleNamespace(override_config=overrides)
     server_app.app(grid, Context(1, 1, {}, RecordDict(), DEFAULTS.keys() | overrides))
-    assert [row.round for row in RunFolder(Path("cut")).rows()] == [0, 2, 3, 4, 5, 6]
-
-
-@pytest.mark.flower
-def test_the_resume_flag_passes_such_an_override_to_flower():
-    interrupted(**{"eval-every": 3, "checkpoint-every": 2})
-    done = command("run", "--resume", "cut", "eval-every=0", "--flower")
-    assert done.returncode == 0, done.stderr
     assert [row.round for row in RunFolder(Path("cut")).rows()] == [0, 2, 3, 4, 5, 6]
 
 
@@ -195,23 +128,6 @@ def test_a_plot_that_cannot_be_drawn_is_only_a_warning(monkeypatch):
         result = simulate(**KEYS)
     assert result.summary["status"] == "completed"
     assert len(load_file(result.out / "models.safetensors")) == 3
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_that_arrives_in_a_finaliser_still_stops_the_run(number):
-    """Python drops an exception that is raised in `__del__`."""
-    Path("attack.py").write_text(
-        "import signal\n"
-        "class Garbage:\n"
-        f"    def __del__(self): signal.raise_signal({int(number)})\n"
-        "def attack(view):\n"
-        "    Garbage()\n"
-        "    return view.own\n"
-    )
-    done = command("run", "attack=attack:attack", "out=here", "--in-process")
-    assert "Exception ignored" in done.stderr
-    assert done.returncode == 130
-    assert json.loads(Path("here/summary.json").read_text())["status"] == "interrupted"
 
 
 @pytest.mark.usefixtures("server")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_placement import assert_same, run_on
+from placements import assert_same, run_on
 from typer.testing import CliRunner
 
 from bridge_flower import ConfigError, simulate

@@ -1,50 +1,26 @@
 """Checkpoints, and runs that go on from them."""
 
-import json
 import shutil
-import signal
-import subprocess
 from collections import Counter
 from pathlib import Path
 
 import networkx as nx
 import numpy as np
-import psutil
 import pytest
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
-from processes import COMMAND, command, gone, wait_for
+from resuming import CHECKPOINT, KEYS, assert_identical, interrupted
 from safetensors.numpy import load_file, save_file
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host
-from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.checkpoint import read_checkpoint, write_checkpoint
 from bridge_flower.runtime.results.folder import RunFolder
-from bridge_flower.runtime.simulate import run_in_process
 from bridge_flower.runtime.snapshot import Snapshot
 
-KEYS = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "batch-size": 8}
 KEYS |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}
-CHECKPOINT = Path("cut/checkpoint.safetensors")
-
-
-def interrupted(graph=None, at=12, **keys):
-    def cut(row):
-        if row.round == at:
-            raise KeyboardInterrupt
-
-    plan = make_plan(make_config(KEYS, keys, {"out": "cut"}), graph)
-    with pytest.raises(KeyboardInterrupt):
-        run_in_process(plan, cut)
-
-
-def assert_identical(folder, other):
-    for name in ("models.safetensors", "metrics.csv"):
-        assert Path(folder, name).read_bytes() == Path(other, name).read_bytes()
 
 
 def test_a_resumed_run_is_bit_identical(monkeypatch):
@@ -172,22 +148,3 @@ def test_what_cannot_be_resumed_is_refused():
         simulate(resume="elsewhere")
     with pytest.raises(ConfigError, match="has ended"):
         simulate(resume=simulate(**KEYS).out)
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [["--in-process"], pytest.param(["--flower"], marks=[pytest.mark.flower, pytest.mark.slow])],
-)
-def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
-    keys = {"rounds": 800, "checkpoint-every": 50}
-    arguments = [f"{key}={value}" for key, value in keys.items()]
-    with subprocess.Popen([COMMAND, "run", *arguments, "out=cut", *flags]) as process:
-        wait_for(CHECKPOINT.exists)
-        family = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(signal.SIGKILL)
-    wait_for(lambda: all(map(gone, family)), 60)
-    assert json.loads(Path("cut/summary.json").read_text())["status"] == "running"
-
-    done = command("run", "--resume", "cut", *flags)
-    assert done.returncode == 0, done.stderr
-    assert_identical("cut", simulate(**keys).out)

@@ -9,14 +9,13 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 import pytest
+from reports import ending_at
+from scale_searches import SMALL, WORST, invoke
 from sweeping import without_ray
-from test_report import ending_at
-from typer.testing import CliRunner
 from users_apps import NUMPY
 
 from bridge_flower import ConfigError, attack_mod, simulate
 from bridge_flower.attacks import ATTACKS
-from bridge_flower.cli import app
 from bridge_flower.lab.report.matrix import Matrix, heat_map
 from bridge_flower.lab.report.panels import arrange
 from bridge_flower.lab.report.sections import sections_of
@@ -29,9 +28,7 @@ from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.search.ladder import first_scales
 from bridge_flower.runtime.search.trials import ScaleSearch
 
-SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 4, "eval-every": 4}
 SMALL |= {"algorithm": "bridge-t"}
-WORST = SMALL | {"attack": "alie", "attack-scale": "worst"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did most harm|The loss rose)")
 
 
@@ -52,12 +49,6 @@ def searched(attack, accuracy, success=None, scale="worst"):
 
 def peak(at):
     return lambda scale: 0.9 - 0.5 / (1 + math.log(scale / at) ** 2)
-
-
-def invoke(*arguments, code=0):
-    done = CliRunner().invoke(app, list(map(str, arguments)))
-    assert done.exit_code == code, done.output
-    return done.output
 
 
 @pytest.mark.parametrize("name", [name for name, a in ATTACKS.items() if a and a.scale is not None])
@@ -176,19 +167,6 @@ def test_an_interrupted_search_goes_on_from_its_last_checkpoint(monkeypatch):
     assert len(steps) == 4 * len(search["trials"]) + 1
     assert output.count("mean, ") == len(search["trials"]) + 1
     assert "has ended" in invoke("run", "--resume", "cut", "--in-process", code=2)
-
-
-@pytest.mark.flower
-@pytest.mark.slow
-def test_a_search_under_flower_is_that_in_process():
-    keys = WORST | {"algorithm": "dgd", "attack": "gaussian"}  # it soon diverges, which ends it
-    arguments = [f"{key}={value}" for key, value in keys.items()]
-    with pytest.warns(UserWarning, match="diverged"):
-        here = simulate(**keys)
-    invoke("run", *arguments, "out=flower", "--flower", code=3)
-    summary = json.loads(Path("flower/summary.json").read_text())
-    assert summary["scale_search"] == here.summary["scale_search"]
-    assert Path("flower/flower.log").exists()
 
 
 def test_what_makes_one_run_refuses_to_search():

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from federation import LocalGrid
+from short_runs import real_grid, under_flower
 from sklearn import metrics
 from sweeping import swept
-from test_loop import real_grid, under_flower
 
 from bridge_flower import simulate
 from bridge_flower.cli.display import summarise

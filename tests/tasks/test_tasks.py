@@ -4,7 +4,6 @@ import gzip
 import os
 import pickle
 import shutil
-import struct
 import tarfile
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import torch
 import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from image_files import COLOUR, GREY, idx, random_samples, write_cifar_images, write_idx
 from sklearn.datasets import load_digits
 from threadpoolctl import threadpool_limits
 from torch import nn
@@ -22,18 +21,13 @@ from torch import nn
 from bridge_flower import ConfigError
 from bridge_flower.data.datasets import DATASETS, load_dataset
 from bridge_flower.data.partitions import PARTITIONS, partition
-from bridge_flower.data.samples import Dataset, Samples
+from bridge_flower.data.samples import Dataset
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.models.rates import LEARNING_RATES
 from bridge_flower.tasks.task import Task
 
 LABELS = np.random.default_rng(0).integers(10, size=1000)
 DECAY = 0.01
-
-
-def random_samples(count, shape):
-    images = np.random.default_rng(count).integers(256, size=(count, *shape), dtype=np.uint8)
-    return Samples(images, np.arange(count) % 10, 255)
 
 
 def make_task(name="linear", shape=(1, 8, 8), shards=None, batch_size=0, seed=0):
@@ -251,31 +245,6 @@ def test_digits_has_1400_to_train_and_397_others_to_test():
     assert not set(map(bytes, data.train.inputs)) & set(map(bytes, data.test.inputs))
     [(x, _)] = data.test.batches(np.arange(397))
     assert (x.min(), x.max(), x.dtype) == (0, 1, np.float32)
-
-
-GREY = Dataset(random_samples(30, (1, 28, 28)), random_samples(20, (1, 28, 28)))
-COLOUR = Dataset(random_samples(10, (3, 32, 32)), random_samples(10, (3, 32, 32)))
-
-
-def idx(array):
-    header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
-    return header + array.astype(np.uint8).tobytes()
-
-
-def write_idx(folder, data=GREY, suffix=".gz"):
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    for split, samples in [("train", data.train), ("t10k", data.test)]:
-        for kind, array in [("images-idx3", samples.inputs[:, 0]), ("labels-idx1", samples.labels)]:
-            content = gzip.compress(idx(array)) if suffix else idx(array)
-            Path(folder, f"{split}-{kind}-ubyte{suffix}").write_bytes(content)
-
-
-def write_cifar_images(root, data=COLOUR):
-    for split, samples in [("train", data.train), ("test", data.test)]:
-        for label in np.unique(samples.labels):
-            (folder := Path(root, split, str(label))).mkdir(parents=True)
-            for number, image in enumerate(samples.inputs[samples.labels == label]):
-                Image.fromarray(image.transpose(1, 2, 0)).save(folder / f"{number}.png")
 
 
 def write_cifar_batches(root):

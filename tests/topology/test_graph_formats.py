@@ -7,7 +7,7 @@ import networkx as nx
 import numpy as np
 import pytest
 import scipy.io
-from test_graph_files import NAMES, NUMBERS, assert_same, expected, read
+from graph_files import NAMES, NUMBERS, assert_same, expected, read
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.devices.fleet.federation_file import read_federation

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import networkx as nx
 import numpy as np
 import pytest
+from drifting_apps import drifting, firsts
 from federation import (
     BAD_REPLIES,
     UNUSABLE,
@@ -50,18 +51,9 @@ def no_consensus_steps(monkeypatch):
     monkeypatch.setattr(strategy_options, "APP_CONSENSUS_STEPS", 0)
 
 
-def drifting(own, node, round):
-    """Each node moves by its own number, so that its path tells which node it is."""
-    return {key: values + values.dtype.type(node) for key, values in own.items()}
-
-
 def start(strategy, apps, rounds=2, initial=None, **grid):
     initial = record(initial or {"w": np.zeros(2)})
     return strategy.start(LocalGrid(apps, **grid), initial, rounds, timeout=0.05)
-
-
-def firsts(result):
-    return {name: model["w"].numpy()[0] for name, model in result.models.items()}
 
 
 def test_a_round_computed_by_hand():

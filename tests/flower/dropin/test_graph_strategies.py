@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import networkx as nx
 import numpy as np
 import pytest
+from drifting_apps import drifting, firsts
 from federation import LocalGrid, ThreadedGrid, arrays, client_app, record
 from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping
-from test_decentralised import drifting, firsts
-from test_loop import real_grid
+from short_runs import real_grid
 
 from bridge_flower import DGD, Bridge, BridgeM, BridgeT, ConfigError, attack_mod, bridge_mod
 from bridge_flower.algorithms import Algorithm, Gossip

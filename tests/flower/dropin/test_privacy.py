@@ -5,7 +5,6 @@ import random
 import re
 import runpy
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from flwr.server.workflow import SecAggPlusWorkflow, SecAggWorkflow
 from flwr.serverapp import strategy as newer
 from opacus.accountants import RDPAccountant
 from opacus.validators import ModuleValidator
+from repository import ROOT
 
 from bridge_flower import ConfigError, Screened, ScreenedFedAvg, attack_mod, legacy
 from bridge_flower.rules import Median
@@ -90,7 +90,6 @@ def prepared(context):
     return context
 
 
-ROOT = Path(__file__).parent.parent
 ROUNDS = 20
 
 

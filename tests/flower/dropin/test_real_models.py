@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
 import pytest
 from federation import LocalGrid, arrays, client_app, record
 from flwr.clientapp.mod import message_size_mod
+from repository import HELPERS
 
 from bridge_flower import BridgeT, ConfigError, ScreenedFedAvg, attack_mod, bridge_mod
 from bridge_flower.rules import TrimmedMean
@@ -81,7 +81,7 @@ for strategy in ScreenedFedAvg(rule=Median()), BridgeM(networkx.complete_graph):
     assert arrays(strategy.start(LocalGrid([app] * 4), record(model()), 1).arrays)["bias"][0] == 2
 assert not {"torch", "ray"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parent)
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=HELPERS)
 
 
 def lies(mod, rounds=2):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from app_peers import alone, start, write
 from small_apps import GRAPH, STAR, run, small_app
-from test_peer_app import alone, start, write
 
 from bridge_flower import ConfigError
 from bridge_flower.runtime.results.folder import RunFolder

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import warnings
 from pathlib import Path
 
 import networkx as nx
@@ -13,15 +12,24 @@ from federation import LocalGrid, record
 from federation import client_app as plain_client
 from flwr.app import Context, RecordDict
 from flwr.serverapp.strategy import FedAvg
-from processes import command
-from safetensors.numpy import load_file
-from users_apps import ADAM, HOOK, LEGACY, NUMPY, PYTORCH, SKLEARN, changed
+from users_apps import (
+    ADAM,
+    CLEAN,
+    DEFENDED,
+    FEDAVG,
+    HOOK,
+    LEGACY,
+    NUMPY,
+    PYTORCH,
+    SKLEARN,
+    changed,
+    run,
+)
 
 from bridge_flower import ConfigError, attack_mod, load_model, poisoned, simulate
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.flower.app import client_app, server_app
-from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
@@ -30,16 +38,7 @@ from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.project import Project
 
 TASK = runpy.run_path(str(NUMPY / "softmax/task.py"))
-CLEAN = {"byzantine": 0, "attack": "none"}
-FEDAVG = CLEAN | {"topology": "server", "algorithm": "dgd"}
-DEFENDED = {"nodes": 7, "algorithm": "bridge-t", "b": 1, "byzantine": 1, "attack": "gaussian"}
 BOTH = pytest.mark.parametrize("topology", ["server", "complete"])
-
-
-def run(app=NUMPY, **keys):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return simulate(**{"app": app, "topology": "complete"} | DEFENDED | keys)
 
 
 def accuracy(app=NUMPY, **keys):
@@ -110,27 +109,6 @@ def test_a_star_without_a_rule_gives_the_model_of_the_apps_own_server(strategy):
     found = run(**FEDAVG, app_config={"strategy": strategy}).models["server"]
     np.testing.assert_allclose(found, np.load("own.npy"), atol=1e-5)
     assert np.abs(found).max() > 0.05
-
-
-@pytest.mark.flower
-def test_a_star_without_a_rule_gives_the_model_of_flwr_run():
-    keys = f"strategy='FedAdam' save-to='{Path('own.npy').absolute()}'"
-    arguments = [str(NUMPY), "-c", keys, *federation(4)]
-    with Path("log").open("wb") as log, flwr_run(arguments, log) as flower:
-        flower.wait(300)
-    found = run(**FEDAVG, nodes=4, app_config="strategy='FedAdam'").models["server"]
-    np.testing.assert_allclose(found, np.load("own.npy"), atol=1e-5)
-
-
-@pytest.mark.flower
-def test_the_command_runs_an_app_through_flower_as_in_process():
-    keys = DEFENDED | {"topology": "complete", "attack": "alie"}
-    arguments = [f"{key}={value}" for key, value in keys.items()]
-    done = command("run", str(NUMPY), *arguments, "hosts=2", "rounds=100", "out=there", "--flower")
-    assert done.returncode == 0, done.stderr
-    found = load_file("there/models.safetensors")
-    for node, w in run(attack="alie", rounds=100).models.items():
-        np.testing.assert_array_equal(found[str(node)], w)
 
 
 @pytest.mark.usefixtures("server")

@@ -11,10 +11,13 @@ import torch
 import unlike_modules
 from hosts import advance, trained
 from own_tasks import ALONE, SMALL, network, normal, normalised, points, rows_of, stop_at
+from placements import run_on
+from planned_tasks import (
+    named_fixture,  # noqa: F401
+    planned,
+)
 from safetensors.numpy import load_file
 from safetensors.torch import save_model
-from test_placement import run_on
-from test_task_training import named, planned  # noqa: F401
 from torch import nn
 from torch.nn import functional
 from unlike_modules import Centred, TwoHeads, around
@@ -28,7 +31,6 @@ from bridge_flower.runtime.results import run_recorder
 from bridge_flower.runtime.results.checkpoint import find_checkpoint, write_checkpoint
 from bridge_flower.runtime.results.folder import RunFolder
 
-# ruff: noqa: F811
 BUFFERS = SMALL | {"task": "unlike_modules:unsaved_buffers", "batch-size": 8, "rounds": 3}
 STOPPED = SMALL | {"rounds": 4, "eval-every": 1, "checkpoint-every": 2}
 

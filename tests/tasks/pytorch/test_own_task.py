@@ -1,6 +1,5 @@
 """The user's own module, loss and data, the app that `init` writes, and `load_model`."""
 
-import json
 import runpy
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 import torch
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
-from processes import command
 from safetensors.numpy import load_file
 from torch import nn
 
@@ -147,19 +145,6 @@ def test_a_built_in_model_loads_and_a_module_that_does_not_fit_is_refused():
         load_model(run.out, module, node=5)
     with pytest.raises(ConfigError, match="Give a finished run's folder"):
         load_model("nowhere", module)
-
-
-@pytest.mark.flower
-def test_the_starter_app_runs_through_flower_as_in_process():
-    assert command("init", "my app", "rounds=60", "learning-rate=0.5").returncode == 0
-    done = command("run", "my app", "out=flower", "--flower")
-    assert done.returncode == 0, done.stderr
-    assert json.loads(Path("flower/summary.json").read_text())["accuracy"]["mean"] > 0.7
-
-    keys = {"label": "ring", "nodes": 20, "rounds": 60, "learning_rate": 0.5}
-    here = simulate(task="my app/my_task.py:task", dataset="my app/rings.csv", **keys)
-    saved = load_file("flower/models.safetensors")
-    assert all((saved[str(node)] == w).all() for node, w in here.models.items())
 
 
 def test_init_writes_nothing_over_files_or_for_keys_that_cannot_run():

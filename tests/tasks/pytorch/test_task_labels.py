@@ -5,8 +5,11 @@ import own_tasks
 import pytest
 import torch
 from own_tasks import SMALL, VOCABULARY, network, points
+from planned_tasks import (
+    named_fixture,  # noqa: F401
+    planned,
+)
 from sklearn import metrics
-from test_task_training import named, planned  # noqa: F401
 from torch import nn
 from torch.nn import functional
 
@@ -64,7 +67,7 @@ def test_next_tokens_are_learnt_and_scored_without_the_padding(name, monkeypatch
     )
 
 
-def test_tokens_that_a_loss_holds_against_themselves_are_not_shifted(named):  # noqa: F811
+def test_tokens_that_a_loss_holds_against_themselves_are_not_shifted(named):
     def loss(logits, y):
         return functional.cross_entropy(logits.mT, y)
 
@@ -74,7 +77,7 @@ def test_tokens_that_a_loss_holds_against_themselves_are_not_shifted(named):  # 
     assert_scores(summary, functional.cross_entropy(module(y)["logits"], y), 1, 0)
 
 
-def test_a_first_batch_with_no_masked_token_is_not_taken_for_next_tokens(named):  # noqa: F811
+def test_a_first_batch_with_no_masked_token_is_not_taken_for_next_tokens(named):
     def rarely_masked(texts):
         ids = own_tasks.unshifted(texts)["input_ids"]
         return {"input_ids": ids, "labels": ids.where(torch.tensor(len(texts) > 2), -100)}
@@ -83,7 +86,7 @@ def test_a_first_batch_with_no_masked_token_is_not_taken_for_next_tokens(named):
     assert not planned(task).module.targets.shifted
 
 
-def test_one_next_token_is_numbered_as_the_vocabulary_is(named):  # noqa: F811
+def test_one_next_token_is_numbered_as_the_vocabulary_is(named):
     def model():
         return nn.Sequential(nn.Embedding(VOCABULARY, VOCABULARY), nn.Flatten())
 
@@ -146,7 +149,7 @@ def test_one_hot_rows_are_classes():
     assert_scores(summary, functional.cross_entropy(module(x), y), accuracy, 0.8)
 
 
-def test_one_probability_is_held_against_a_half(named):  # noqa: F811
+def test_one_probability_is_held_against_a_half(named):
     def model():
         return nn.Sequential(nn.Linear(4, 1), nn.Hardsigmoid())
 

@@ -11,33 +11,23 @@ import pytest
 import torch
 from hosts import advance, trained
 from own_tasks import ALONE, SMALL, Rows, network, normal, normalised, points, rows_of
+from placements import run_on
+from planned_tasks import (
+    named_fixture,  # noqa: F401
+    planned,
+)
+from repository import ROOT
+from resuming import interrupted
 from safetensors.numpy import load_file
-from test_placement import run_on
-from test_resume import interrupted
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from bridge_flower import ConfigError, TorchTask, load_model, simulate
+from bridge_flower import ConfigError, load_model, simulate
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
-
-
-@pytest.fixture
-def named(monkeypatch):
-    """Return a function that gives a task the name by which a run finds it."""
-
-    def name(*fields, **options):
-        monkeypatch.setattr(own_tasks, "made", TorchTask(*fields, **options), raising=False)
-        return {"task": "own_tasks:made"}
-
-    return name
-
-
-def planned(*keys):
-    return make_plan(make_config(SMALL, *keys))
 
 
 def from_start(plan, module):
@@ -191,7 +181,7 @@ def test_lora_withstands_an_attack_that_ruins_it_without_screening():
 
 
 def test_the_lora_example_has_valid_keys(monkeypatch):
-    monkeypatch.chdir(Path(__file__).parent.parent)
+    monkeypatch.chdir(ROOT)
     plan = plan_without_data(make_config(read_keys(Path("strategies/lora/lora.toml"))))
     assert plan.warnings == []
     assert Path(plan.config.task.removesuffix(":task")).exists()

@@ -1,0 +1,19 @@
+"""`bridge-flower audit`, with its workers."""
+
+import json
+from pathlib import Path
+
+import pytest
+from processes import command
+from users_apps import NUMPY
+
+
+@pytest.mark.flower
+@pytest.mark.slow
+def test_the_command_audits_on_ray_with_every_defence():
+    done = command("audit", NUMPY, "nodes=7", "rounds=2")
+    assert done.returncode == 0, done.stderr
+    assert "A round takes" in done.stdout
+    found = json.loads(Path("runs/audit-numpy-app/audit.json").read_text())
+    assert [defence["dropped"] for defence in found["defences"]] == [False] * 6
+    assert found["verdict"]["kind"] == "defend"
