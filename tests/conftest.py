@@ -27,15 +27,15 @@ def _private_cache(tmp_path_factory):
 def _no_plots():
     """Drawing a run's curves takes longer than most runs here. A command still draws them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bridge_flower.runtime.results.run_recorder.draw_curves", lambda *_: None)
+        patch.setattr("bridge_flower.runtime.results.writing.draw_curves", lambda *_: None)
         yield
 
 
 @pytest.fixture
 def plots(monkeypatch):
-    from bridge_flower.runtime.results import plot, run_recorder
+    from bridge_flower.runtime.results import plot, writing
 
-    monkeypatch.setattr(run_recorder, "draw_curves", plot.draw_curves)
+    monkeypatch.setattr(writing, "draw_curves", plot.draw_curves)
 
 
 @pytest.fixture(autouse=True)

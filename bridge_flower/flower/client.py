@@ -21,7 +21,6 @@ from bridge_flower.flower.protocol import (
     Payload,
 )
 from bridge_flower.flower.records import read_request, to_records, unpack
-from bridge_flower.runtime.results.recorder import Recorder
 
 
 def answer(
@@ -50,7 +49,7 @@ def direct_overlay(
     context: Context,
     vector_bytes: int,
     rounds: int,
-    recorder: Recorder[Any],
+    progress: Callable[[], Mapping[str, Any]],
     profile: Profile | None = None,
 ) -> DirectOverlay:
     """Return a host's end of the overlay. A real device never takes the server's credentials."""
@@ -58,9 +57,7 @@ def direct_overlay(
         endpoint = Endpoint(setup.listen, setup.credentials)
     else:
         endpoint = DeviceSettings.of(context.node_config).endpoint()
-    return DirectOverlay(
-        setup.wiring, endpoint, vector_bytes, rounds, lambda: recorder.progress, profile=profile
-    )
+    return DirectOverlay(setup.wiring, endpoint, vector_bytes, rounds, progress, profile=profile)
 
 
 def unpack_all(packets: Mapping[int, ArrayRecord]) -> dict[int, Packet]:

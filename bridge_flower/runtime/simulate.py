@@ -8,11 +8,13 @@ from safetensors.numpy import load_file
 
 from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.reading import config_of
+from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import MODELS, Result, RunFolder
-from bridge_flower.runtime.results.run_recorder import HostRecorder, Watch
+from bridge_flower.runtime.results.metrics import Watch
+from bridge_flower.runtime.results.simulation import SimulationRecorder, measure
 from bridge_flower.runtime.search.run import run_search
 from bridge_flower.runtime.search.trials import ScaleSearch
 
@@ -51,8 +53,8 @@ def run_in_process(
 ) -> Result:
     """Run a plan to its end on one host. The folder is by default the one that it names."""
     check_one_host(plan)
-    host = plan.host(plan.nodes)
-    recorder = HostRecorder(plan, folder or RunFolder.make(plan.config), watch)
+    host, folder = plan.host(plan.nodes), folder or RunFolder.make(plan.config)
+    recorder = SimulationRecorder[Host](plan, folder, watch, lambda host: [measure(plan, host)])
     run_rounds(host, Overlay(), recorder)
     return recorder.result
 

@@ -54,7 +54,7 @@ def test_one_host_runs_ahead_and_leaves_the_same_record(monkeypatch, seconds, ev
     monkeypatch.setattr("bridge_flower.flower.bundled.host_client.SECONDS_AHEAD", seconds)
     saved = []
     monkeypatch.setattr(
-        "bridge_flower.runtime.results.recorder.write_checkpoint",
+        "bridge_flower.runtime.results.simulation.write_checkpoint",
         lambda _, each, __: saved.append(each),
     )
     keys = SMALL | {"hosts": 1, "rounds": 50, "eval-every": 10, "checkpoint-every": every}

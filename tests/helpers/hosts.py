@@ -13,7 +13,7 @@ from bridge_flower.runtime.channels.simulated import SimulatedChannel
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.runtime.results.metrics import measure
+from bridge_flower.runtime.results.simulation import measure
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Topology
 

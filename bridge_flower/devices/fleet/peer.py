@@ -20,7 +20,7 @@ from bridge_flower.devices.trust.roster import Roster
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import Result, RunFolder
-from bridge_flower.runtime.results.run_recorder import Watch
+from bridge_flower.runtime.results.metrics import Watch
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class PeerOverlay(DirectOverlay):
             logger.info("Finished. Staying online for latecomers, until it is stopped.")
             while not self.stop_asked:
                 self._sleep(host, RETRY_SECONDS, lambda: False)
-                self._recorder.retry_writes()
+                self._recorder.folder.retry()
 
     def status(self) -> PeerStatus:
         now = time.monotonic()

@@ -23,12 +23,12 @@ from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import NAME, differing_keys, write_checkpoint
 from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFolder
-from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
-from bridge_flower.runtime.results.recorder import record_early_end
-from bridge_flower.runtime.results.run_recorder import RunRecorder, Watch
-from bridge_flower.runtime.results.saved_model import MODULE
-from bridge_flower.runtime.results.scores import spreads
+from bridge_flower.runtime.results.recorder import Intervals, Recorder
+from bridge_flower.runtime.results.saved_model import MODULE, write_module
+from bridge_flower.runtime.results.scores import Spreads, spreads
+from bridge_flower.runtime.results.writing import Entries, by_name, end_run, heading, task_entries
 from bridge_flower.runtime.snapshot import TALLIES
 
 MODEL_SECONDS = 60.0
@@ -44,7 +44,7 @@ def warmed_up_host(plan: Plan) -> Host:
     return plan.host(plan.nodes)
 
 
-class DeviceRecorder(RunRecorder[Host]):
+class DeviceRecorder(Recorder[Host]):
     """Records a host of one node, even if the config makes that node Byzantine.
 
     However the run ends, the folder is left with a finite model. A disk that refuses a write does
@@ -52,19 +52,35 @@ class DeviceRecorder(RunRecorder[Host]):
     """
 
     on_device = True
-    folder: DeviceFolder
+    timed = True
+    """Whether one process runs all the rounds, so that their seconds add up."""
+    result: Result
+    """Set when the run finishes."""
 
     def __init__(self, plan: Plan, folder: RunFolder, watch: Watch, rejoins: bool = False) -> None:
         """With `rejoins`, a run that has diverged goes on, as a peer's does."""
-        [self._node], self._rejoins = plan.nodes, rejoins
+        super().__init__(Intervals.of(plan))
+        self.plan, self.folder, self._watch = plan, DeviceFolder(folder.path), watch
+        [self._node], self._identity, self._rejoins = plan.nodes, device_identity(plan), rejoins
+        check_can_continue(self.folder, self.folder.summary().get("identity", {}), plan)
+        plan.check_saved_base(folder.path)
         self.had_diverged = False
-        super().__init__(plan, DeviceFolder(folder.path), watch, **device_identity(plan))
+        self.rows: list[Row] = []
+        """The first and the last. The others are on the disk, however long the run."""
+        self._scores: Spreads | None = None
+        self._progress: dict[str, Any] = {}
         self._sent: Vector | None = None
         self._received: Mapping[int, Packet] = {}
         self._sound: tuple[int, Vector] | None = None
         """The round and the model of the last evaluation that had not diverged."""
         self._model_written_at = time.monotonic()
         self._is_open = self._has_ended = False
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        """The latest figures, for whoever follows the run from another machine."""
+        problem = self.folder.problem
+        return self._progress | ({"storage": f"cannot write {problem}"} if problem else {})
 
     @contextmanager
     def recording(self, host: Host) -> Iterator[None]:
@@ -98,14 +114,11 @@ class DeviceRecorder(RunRecorder[Host]):
             self._received = received
             super().record(host, received)
             self._sent, self._received = host.like(), {}
+            self._progress = _figures(self.rows[-1]) | {"round": round}
             if time.monotonic() > self._model_written_at + MODEL_SECONDS:
                 self._write_model(host)
                 _return_free_memory()
-        self.retry_writes()
-
-    def retry_writes(self) -> None:
         self.folder.retry()
-        self._show_storage()
 
     def replan(self, host: Host, plan: Plan) -> None:
         """Go on, between two exchanges, with the same plan on another graph."""
@@ -121,7 +134,7 @@ class DeviceRecorder(RunRecorder[Host]):
             self.folder.update_summary(**self._heading())
 
     def done(self, host: Host) -> bool:
-        return self._has_ended or super().done(host)
+        return self._has_ended or super().done(host) or diverged(self.rows)
 
     def pause(self, host: Host) -> None:
         """The next process needs the state even if it has diverged, and the last sound model."""
@@ -133,12 +146,13 @@ class DeviceRecorder(RunRecorder[Host]):
         if self._has_ended:
             return
         self._checkpoint(host)  # for a run with more rounds to go on from
-        super().finish(host)
+        entries = {"seconds": self.seconds} if self.timed else {}
+        round, models = self._best(host)
+        self._write_module(host, models)
+        entries |= task_entries(self.plan, models, host.snapshot, self._scores)
+        entries["model_round"] = round
+        self.result = end_run(self.plan, self.folder, self.rows, models, entries)
         self._is_open, self._has_ended = False, True
-        self._show_storage()
-
-    def _check_folder(self) -> None:
-        check_can_continue(self.folder, self.folder.summary().get("identity", {}), self.plan)
 
     def _open(self, host: Host, resumed: bool) -> None:
         """Mark the run as running, with the keys and the neighbours that it has now."""
@@ -155,16 +169,16 @@ class DeviceRecorder(RunRecorder[Host]):
         self._rewind(round if resumed else -1)
         self._saved_round, self._is_open = round, True
         if self.rows:
-            self.progress = _figures(self.rows[-1])
+            self._progress = _figures(self.rows[-1])
         # First, since an older checkpoint needs the older config, or was about to diverge.
         if self.had_diverged or (resumed and changed):
             self._checkpoint(host)
         if stored != self._identity or not (folder.path / CONFIG).exists():
             self._write_config(self.plan)
         if not resumed:  # now, in case it is the user's own model that fails later
-            self._write_module(host, self._models(host))
+            self._write_module(host, self._best(host)[1])
         about_model = {} if folder.model_round is None else {"model_round": folder.model_round}
-        folder.write_summary({"status": "running"} | self._heading() | about_model)
+        folder.write_summary(self._heading() | about_model)
 
     def _is_over(self, host: Host) -> bool:
         """Whether the stored run has ended. If its model was lost, it has to get there again."""
@@ -176,21 +190,21 @@ class DeviceRecorder(RunRecorder[Host]):
     def _recall_end(self, host: Host) -> None:
         summary, self._has_ended = self.folder.summary(), True
         self.rows = self.folder.ends(host.clock.round)
-        self.result = Result(summary, self._named(self._models(host)), self.folder.path)
-        self.progress = {"accuracy": summary["accuracy"]["mean"], "round": summary["rounds"]}
+        self.result = Result(summary, by_name(self.plan, self._best(host)[1]), self.folder.path)
+        self._progress = {"accuracy": summary["accuracy"]["mean"], "round": summary["rounds"]}
         if summary["status"] == "completed":
             logger.info("The run in %s is finished. To go on, raise rounds.", self.folder.path)
 
     def _end_early(self, host: Host, error: BaseException) -> None:
         self._is_open = False
         try:
-            if isinstance(error, KeyboardInterrupt | ConnectionError):
-                self._save_when_stopped(host)
+            if isinstance(error, KeyboardInterrupt | ConnectionError) and self.rows:
+                self._checkpoint(host)
             self._write_model(host)
         except Exception as second:  # the first error is the one to raise
             logger.warning("The model could not be saved whole: %.200r.", second)
         finally:
-            record_early_end(self.folder, error)
+            self.folder.record_early_end(error)
 
     def _go_back(self, host: Host) -> None:
         """The overlay has set the clock back, so forget what was recorded of the later rounds."""
@@ -201,27 +215,23 @@ class DeviceRecorder(RunRecorder[Host]):
         self._checkpoint(host)
         self._write_model(host)
 
-    def _heading(self) -> dict[str, Any]:
-        heading, plan = super()._heading(), self.plan
+    def _rewind(self, round: int) -> None:
+        self.rows = self.folder.rewind(round)
+        self._evaluated_round = self.rows[-1].round if self.rows else -1
+
+    def _heading(self) -> Entries:
+        plan, entries = self.plan, heading(self.plan, self._identity)
         if plan.algorithm.communicates:  # a node that has left stays in the graph, with no edges
             members = [n for n in plan.topology.neighbourhoods if len(n.senders) or n.listeners]
-            heading["nodes"] = len(members)
-        return heading
+            entries["nodes"] = len(members)
+        return entries
 
     def _evaluate(self, host: Host) -> None:
-        super()._evaluate(host)
-        del self.rows[1:-1]  # the others are on the disk, however long the run
-        self.progress = _figures(self.rows[-1])
+        self.rows[1:] = [row := self._row(host)]
+        self.folder.add_row(row)
+        self._watch(row)
         if not diverged(self.rows):
             self._sound = host.clock.round, download(host.states[self._node]["w"])
-
-    def _all_rows(self) -> list[Row]:
-        return self.folder.rows()
-
-    def _show_storage(self) -> None:
-        if (problem := self.folder.problem) or "storage" in self.progress:
-            figures = {key: value for key, value in self.progress.items() if key != "storage"}
-            self.progress = figures | ({"storage": f"cannot write {problem}"} if problem else {})
 
     def _checkpoint(self, host: Host) -> None:
         if self.intervals.checkpoint:
@@ -242,32 +252,26 @@ class DeviceRecorder(RunRecorder[Host]):
         self.folder.write(CONFIG, partial(self.folder.rewrite_config, plan))
 
     def _write_module(self, host: Host, models: Mapping[int, Vector]) -> None:
-        self.folder.write(MODULE, partial(super()._write_module, host, models))
+        path = self.folder.path
+        self.folder.write(MODULE, partial(write_module, self.plan, models, host.snapshot, path))
 
     def _write_model(self, host: Host) -> None:
-        self._model_written_at, (round, w) = time.monotonic(), self._best(host)
-        self.folder.write_model(self._named({self._node: w}), round)
-        self._write_module(host, {self._node: w})
+        self._model_written_at, (round, models) = time.monotonic(), self._best(host)
+        self.folder.write_model(by_name(self.plan, models), round)
+        self._write_module(host, models)
 
     def _is_sound(self, host: Host) -> bool:
         w = download(host.states[self._node]["w"])
         return bool(np.isfinite(w).all()) and not diverged(self.rows)
 
-    def _best(self, host: Host) -> tuple[int, Vector]:
+    def _best(self, host: Host) -> tuple[int, dict[int, Vector]]:
         """Return the node's model and its round or, if it has diverged, the last sound ones."""
         if self._is_sound(host):
-            return host.clock.round, download(host.states[self._node]["w"])
+            return host.clock.round, {self._node: download(host.states[self._node]["w"])}
         if not self._sound:
             w, round = self.folder.model(), self.folder.model_round or 0
             self._sound = (0, self.plan.initial()) if w is None else (round, w)
-        return self._sound
-
-    def _findings(self, host: Host, models: Mapping[int, Vector]) -> dict[str, Any]:
-        found = super()._findings(host, models) | {"model_round": self._best(host)[0]}
-        return found | ({"app_metrics": self._scores or {}} if self.plan.config.app else {})
-
-    def _models(self, host: Host) -> dict[int, Vector]:
-        return {self._node: self._best(host)[1]}
+        return self._sound[0], {self._node: self._sound[1]}
 
     def _row(self, host: Host) -> Row:
         state = host.states[self._node]

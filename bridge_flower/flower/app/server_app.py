@@ -8,12 +8,11 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.bundled.device_pool import DevicePool, DevicePoolRecorder
-from bridge_flower.flower.bundled.host_pool import HostPool, HostPoolRecorder
+from bridge_flower.flower.bundled.device_pool import DevicePool
+from bridge_flower.flower.bundled.host_pool import HostPool
 from bridge_flower.flower.grid import VerifiedGrid, is_deployment, logger
 from bridge_flower.runtime.config.formats import DEMO, upgraded, with_former_defaults
 from bridge_flower.runtime.config.reading import changed_keys, config_of
-from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
@@ -35,14 +34,11 @@ def _main(grid: VerifiedGrid, context: Context) -> None:
     keys = _asked_for(context.run_config, getattr(grid.run, "override_config", {}))
     on_devices = is_deployment(grid)
     plan = (plan_without_data if on_devices else make_plan)(config_of(keys))
-    pool: Any = (DevicePool if on_devices else HostPool)(plan, grid)
+    pool = (DevicePool if on_devices else HostPool)(plan, grid)
     for warning in plan.warnings:
         logger.warning(warning)
-    folder, watch = RunFolder.make(plan.config), partial(_log, plan)
-    recorder: Any = (DevicePoolRecorder if on_devices else HostPoolRecorder)(plan, folder, watch)
-    run_rounds(pool, pool, recorder)
-
-    summary = recorder.result.summary
+    folder = RunFolder.make(plan.config)
+    summary = pool.run(folder, partial(_log, plan)).summary
     for warning in summary["warnings"][len(plan.warnings) :]:
         logger.warning(warning)
     logger.info(

@@ -49,7 +49,9 @@ def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) 
     if request.direct:
         host, rounds = warmed_up_host(plan), plan.config.rounds
         profile = settings.profile(plan, size := host.like().nbytes)
-        overlay = direct_overlay(request.direct, context, size, rounds, recorder, profile)
+        overlay = direct_overlay(
+            request.direct, context, size, rounds, lambda: recorder.progress, profile
+        )
         run_rounds(host, overlay, recorder)
         return DeviceReport()
     # Each message starts a new process, so the node lives in its checkpoint, and no time adds up.

@@ -14,9 +14,9 @@ from bridge_flower.flower.relay import RelayOverlay
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.metrics import combine, measure
 from bridge_flower.runtime.results.outcome import has_diverged
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
+from bridge_flower.runtime.results.simulation import Report, combine, measure
 
 SECONDS_AHEAD = 5.0
 """A message costs about 0.1 s, so a run's only host goes on for this long before it replies."""
@@ -25,62 +25,53 @@ _STATE = "snapshot"
 
 
 def run_host(request: RunHost, plan: Plan, context: Context) -> HostReport:
+    """Reply with each evaluation and checkpoint that falls due, for the server to file."""
     kept = context.state.array_records.get(_STATE)
     saved = next(iter(request.checkpoint.values()), kept)
     host = plan.host(request.nodes, read_snapshot([saved], copy=True) if saved else None)
-    first = bool(request.checkpoint) or not kept
-    recorder = ReplyRecorder(plan, request, context.node_id, host.clock.round, first)
-    overlay = Overlay()
-    if request.exports is not None:
-        overlay = RelayOverlay(unpack_all(request.packets))
-    elif request.store:
-        overlay = StoreRelay(request.store)
-    elif request.direct and not recorder.done(host):
-        overlay = direct_overlay(
-            request.direct, context, host.like().nbytes, request.until, recorder
-        )
-    run_rounds(host, overlay, recorder)
+    evaluations, snapshots = dict[int, Report](), dict[int, ArrayRecord]()
+
+    def snapshot() -> ArrayRecord:
+        return record_snapshot(host.snapshot(), f"{context.node_id}/{len(snapshots)}")
+
+    if request.checkpoint or not kept:  # even a resumed run may want its first round evaluated
+        evaluations[host.clock.round] = measure(plan, host)
+    every, until, deadline = Intervals.of(plan), request.until, time.monotonic() + SECONDS_AHEAD
+    while host.clock.round < until:
+        run_rounds(host, _overlay(request, host, context), Recorder(Intervals(until)))
+        if host.clock.round < until:  # the relay has paused it
+            break
+        if every.has_evaluation(until):
+            evaluations[until] = measure(plan, host)
+        if every.has_checkpoint(until):
+            snapshots[until] = snapshot()
+        has_room = time.monotonic() < deadline and len(snapshots) < _SNAPSHOTS_AHEAD
+        if has_room and _may_run_ahead(request.first_loss, until, evaluations.get(until)):
+            until = every.next_due(until)
 
     round = host.clock.round
-    state = recorder.snapshots.get(round) or recorder.snapshot_of(host)
-    context.state[_STATE] = state
+    context.state[_STATE] = state = snapshots.get(round) or snapshot()
+    if request.wants_snapshot:
+        snapshots[round] = state
     sent = host.send() if request.exports else {}
     packets = {n: pack(p) for n in request.exports or [] if (p := sent.get(n)) is not None}
-    snapshots = recorder.snapshots | ({round: state} if request.wants_snapshot else {})
-    return HostReport(round, packets, recorder.evaluations, snapshots)
+    records = {due: record_of(asdict(report)) for due, report in evaluations.items()}
+    return HostReport(round, packets, records, snapshots)
 
 
-class ReplyRecorder(Recorder[Host]):
-    """Keeps evaluations and checkpoints for the reply, which the server's recorder files."""
+def _overlay(request: RunHost, host: Host, context: Context) -> Overlay:
+    if request.exports is not None:
+        return RelayOverlay(unpack_all(request.packets))
+    if request.store:
+        return StoreRelay(request.store)
+    if direct := request.direct:
+        size, until = host.like().nbytes, request.until
+        return direct_overlay(direct, context, size, until, lambda: {"round": host.clock.round})
+    return Overlay()
 
-    def __init__(self, plan: Plan, request: RunHost, node_id: int, round: int, first: bool) -> None:
-        super().__init__(Intervals.of(plan))
-        self._plan, self._request, self._node_id = plan, request, node_id
-        # The first message always brings an evaluation, which even a resumed run may want.
-        self._evaluated_round, self._saved_round = -1 if first else round, round
-        self._deadline, self._diverged = time.monotonic() + SECONDS_AHEAD, False
-        self.evaluations: dict[int, ArrayRecord] = {}
-        self.snapshots: dict[int, ArrayRecord] = {}
 
-    def done(self, host: Host) -> bool:
-        if host.clock.round < self._request.until:
-            return False
-        return (
-            self._request.first_loss is None
-            or super().done(host)
-            or self._diverged
-            or time.monotonic() > self._deadline
-            or len(self.snapshots) == _SNAPSHOTS_AHEAD
-        )
-
-    def snapshot_of(self, host: Host) -> ArrayRecord:
-        return record_snapshot(host.snapshot(), f"{self._node_id}/{len(self.snapshots)}")
-
-    def _evaluate(self, host: Host) -> None:
-        round, report = host.clock.round, measure(self._plan, host)
-        self.evaluations[round] = record_of(asdict(report))
-        if (first_loss := self._request.first_loss) is not None:
-            self._diverged = has_diverged(combine(round, [report]), first_loss)
-
-    def _save(self, host: Host) -> None:
-        self.snapshots[host.clock.round] = self.snapshot_of(host)
+def _may_run_ahead(first_loss: float | None, round: int, report: Report | None) -> bool:
+    """Only a host that knows the first loss can tell that the run has diverged, and must stop."""
+    if first_loss is None:
+        return False
+    return not (report and has_diverged(combine(round, [report]), first_loss))

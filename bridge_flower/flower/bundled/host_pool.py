@@ -4,7 +4,7 @@ from collections import Counter
 
 from flwr.app import ArrayRecord
 
-from bridge_flower.common import Clock, ConfigError, Vector
+from bridge_flower.common import Clock, ConfigError
 from bridge_flower.flower.bundled.plan_cache import spec_of
 from bridge_flower.flower.bundled.state_store import read_snapshot, record_snapshot
 from bridge_flower.flower.bundled.store_relay import can_use_store, gather
@@ -13,11 +13,11 @@ from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import Failure, FailureCode, HostReport, RunHost, StoreSetup
 from bridge_flower.flower.records import views_of
 from bridge_flower.flower.routing import Router
-from bridge_flower.runtime.loop import HostLike, Overlay, Packets
+from bridge_flower.runtime.loop import HostLike, Overlay, Packets, run_rounds
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.metrics import Report
-from bridge_flower.runtime.results.recorder import Intervals
-from bridge_flower.runtime.results.run_recorder import SimulationRecorder
+from bridge_flower.runtime.results.folder import Result, RunFolder
+from bridge_flower.runtime.results.metrics import Watch
+from bridge_flower.runtime.results.simulation import Report, SimulationRecorder
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.topology.placement import place
 
@@ -46,7 +46,11 @@ class HostPool(Overlay):
         self._checkpoint: Snapshot | None = None
         self._reports: list[HostReport] = []
         self.clock = Clock()
-        self.first_loss: float | None = None
+
+    def run(self, folder: RunFolder, watch: Watch) -> Result:
+        self._recorder = SimulationRecorder(self._plan, folder, watch, HostPool._evaluations)
+        run_rounds(self, self, self._recorder)
+        return self._recorder.result
 
     def join(self, host: HostLike) -> None:
         config, ids = self._plan.config, list(self._router.node_ids)
@@ -65,13 +69,9 @@ class HostPool(Overlay):
         return {}  # no edge leaves the pool
 
     def step(self, remote: Packets) -> None:
-        self.clock = Clock(Intervals.of(self._plan).next_due(self.clock.round))
+        self.clock = Clock(self._recorder.intervals.next_due(self.clock.round))
         while min(report.round for report in self._reports) < self.clock.round:
-            self._ask(may_run_ahead=len(self._reports) == 1)
-
-    def evaluations(self) -> list[Report]:
-        records = [report.evaluations[self.clock.round] for report in self._reports]
-        return [Report(**views_of(record)) for record in records]
+            self._ask(self._recorder.rows[0].loss if len(self._reports) == 1 else None)
 
     def snapshot(self) -> Snapshot:
         round = self.clock.round
@@ -82,7 +82,11 @@ class HostPool(Overlay):
     def restore(self, snapshot: Snapshot) -> None:
         self._checkpoint, self.clock = snapshot, Clock(snapshot.clock.round)
 
-    def _ask(self, may_run_ahead: bool = False, wants_snapshot: bool = False) -> None:
+    def _evaluations(self) -> list[Report]:
+        records = [report.evaluations[self.clock.round] for report in self._reports]
+        return [Report(**views_of(record)) for record in records]
+
+    def _ask(self, first_loss: float | None = None, wants_snapshot: bool = False) -> None:
         """Send every host one message. They are the simulator's own, so losing one ends the run."""
         router, relay = self._router, self._router.relay
         relayed = self._edges_cross and not (router.direct or self._stores)
@@ -95,7 +99,7 @@ class HostPool(Overlay):
                 direct=router.direct_setup(host),
                 packets=packets,
                 checkpoint=self._checkpoint_of(host),
-                first_loss=self.first_loss if may_run_ahead else None,
+                first_loss=first_loss,
                 wants_snapshot=wants_snapshot,
                 store=self._stores.get(host),
             )
@@ -125,16 +129,3 @@ class HostPool(Overlay):
         states = {node: whole.states[node] for node in self._router.relay.placement[host]}
         part = Snapshot(states, whole.clock, Counter() if host else whole.tally)
         return {self.clock.round: record_snapshot(part, f"{self._router.node_ids[host]}/0")}
-
-
-class HostPoolRecorder(SimulationRecorder[HostPool]):
-    def record(self, host: HostPool, received: Packets) -> None:
-        super().record(host, received)
-        host.first_loss = self.rows[0].loss
-
-    def _reports(self, host: HostPool) -> list[Report]:
-        return host.evaluations()
-
-    def _models(self, host: HostPool) -> dict[int, Vector]:
-        states = host.snapshot().states
-        return {node: states[node]["w"] for node in self.plan.reported(states)}

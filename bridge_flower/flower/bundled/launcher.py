@@ -23,8 +23,8 @@ from bridge_flower.flower.direct_setup import OWN_RAY
 from bridge_flower.flower.version import check_launcher_version
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import LOG, RunFolder
-from bridge_flower.runtime.results.recorder import record_early_end
-from bridge_flower.runtime.results.run_recorder import HostRecorder, Watch
+from bridge_flower.runtime.results.metrics import Watch
+from bridge_flower.runtime.results.simulation import opened
 
 KEEP_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 """Without this in its own environment, a Ray worker that reserves no GPU is shown none."""
@@ -44,7 +44,7 @@ def run_in_flower(
     """
     config = plan.config.model_copy(update={"out": str(folder.path)})
     if config.resume:
-        with HostRecorder(plan, folder).open():  # refuses a bad checkpoint before Ray starts
+        with opened(plan, folder):  # refuses a bad checkpoint before Ray starts
             pass
     with folder.open_log(again=bool(config.resume)) as log, tempfile.TemporaryDirectory() as app:
         Path(app, "pyproject.toml").write_text(app_file(config), encoding="utf-8")
@@ -57,9 +57,9 @@ def run_in_flower(
             with flwr_run([app, *flags], log, ray_address=ray_address) as flower:
                 _follow(flower, folder, watch)
         except (KeyboardInterrupt, ConnectionError) as cause:
-            record_early_end(folder, cause)
+            folder.record_early_end(cause)
             raise
-    record_early_end(folder, RuntimeError("Flower stopped before the run ended"))
+    folder.record_early_end(RuntimeError("Flower stopped before the run ended"))
     summary = folder.summary()
     if summary["status"] == "failed":
         summary["message"] = f"{summary['message'].rstrip('.')}. See {folder.path / LOG}."

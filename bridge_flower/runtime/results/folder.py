@@ -177,6 +177,17 @@ class RunFolder:
             del summary["message"]
         self.write_summary(summary)
 
+    def record_early_end(self, error: BaseException) -> None:
+        """Say in the summary that the run failed or was interrupted, unless it has ended."""
+        if not self.running:
+            return
+        if isinstance(error, Exception):
+            self.update_summary(
+                status="failed", message=" ".join(str(error).split()) or repr(error)
+            )
+        else:
+            self.update_summary(status="interrupted")
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_whole(self.path / SUMMARY, summary_bytes(summary))
 

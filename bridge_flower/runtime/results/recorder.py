@@ -1,16 +1,14 @@
-"""When a run is evaluated and checkpointed, and what its summary says however it ends."""
+"""When a run is evaluated and checkpointed."""
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from bridge_flower.common import Clock, Packet
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.checkpoint import read_checkpoint, write_checkpoint
-from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.snapshot import Snapshot
 
 DEVICE_CHECKPOINT_SECONDS = 60.0
@@ -55,63 +53,41 @@ class Intervals:
         steps = filter(None, [self.evaluation, self.checkpoint])
         return min(self.rounds, *(_next_multiple(round, step) for step in steps))
 
+    def has_evaluation(self, round: int) -> bool:
+        return round % self.evaluation == 0 or round == self.rounds
+
+    def has_checkpoint(self, round: int) -> bool:
+        return bool(self.checkpoint) and round % self.checkpoint == 0
+
 
 class Recorder(Generic[H]):
-    """Decides when to evaluate and to checkpoint. A subclass says what an evaluation is.
+    """Decides when to evaluate and to checkpoint, and by itself records nothing.
 
-    With a folder, it resumes from the checkpoint there, and keeps the summary's status true.
+    A subclass says what an evaluation is, and where that and a checkpoint go.
     """
 
     on_device = False
-    """A device also checkpoints by the clock, and when it is stopped or loses its neighbours.
+    """A device also checkpoints by the clock."""
 
-    A host of many nodes cannot do the latter, since a signal may find only some of them stepped.
-    """
-
-    def __init__(
-        self,
-        intervals: Intervals,
-        folder: RunFolder | None = None,
-        identity: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.intervals, self._folder, self._identity = intervals, folder, identity or {}
-        self.progress: Mapping[str, Any] = {}
-        """The latest figures, for whoever follows the run from another machine."""
+    def __init__(self, intervals: Intervals) -> None:
+        self.intervals = intervals
         self._evaluated_round, self._saved_round = -1, 0
         self._evaluated_at = self._saved_at = time.monotonic()
+        self._started = 0.0
 
-    @contextmanager
-    def recording(self, host: H) -> Iterator[None]:
+    @property
+    def seconds(self) -> float:
+        """How long this process has been running rounds."""
+        return time.perf_counter() - self._started
+
+    def recording(self, host: H) -> AbstractContextManager[None]:
         """Restore the host from its checkpoint, if any, and record how the block ends."""
-        with self.open() as checkpoint:
-            if checkpoint:
-                host.restore(checkpoint)
-                self._saved_round = checkpoint.clock.round
-            try:
-                yield
-            except (KeyboardInterrupt, ConnectionError):
-                self._save_when_stopped(host)
-                raise
-
-    @contextmanager
-    def open(self) -> Iterator[Snapshot | None]:
-        """Lock the folder, mark the run as running, and yield its checkpoint."""
-        if self._folder is None:
-            yield None
-            return
-        with self._folder.lock():
-            checkpoint = read_checkpoint(self._folder.path, self._identity)
-            self._begin(self._folder, checkpoint.clock.round if checkpoint else -1)
-            self._folder.update_summary(status="running", message=None)
-            try:
-                yield checkpoint
-            except BaseException as error:
-                record_early_end(self._folder, error)
-                raise
+        return nullcontext()
 
     def record(self, host: H, received: Mapping[int, Packet]) -> None:
         """Evaluate and checkpoint as is due, after the exchange in which a host got `received`."""
         round, every = host.clock.round, self.intervals
+        self._started = self._started or time.perf_counter()  # so start-up is not timed
         if self._evaluation_is_due(round):
             self._evaluate(host)
             self._evaluated_round, self._evaluated_at = round, time.monotonic()
@@ -122,21 +98,15 @@ class Recorder(Generic[H]):
         ):
             self._save(host)
             self._saved_round, self._saved_at = round, time.monotonic()
-        self.progress = {**self.progress, "round": round}
 
     def done(self, host: H) -> bool:
         return host.clock.round >= self.intervals.rounds
 
     def pause(self, host: H) -> None:
         """Keep what the next process needs to go on."""
-        if self._folder:
-            self._save(host)
 
     def finish(self, host: H) -> None:
         """Write the results of a run that is done."""
-
-    def _begin(self, folder: RunFolder, checkpointed_round: int) -> None:
-        """Take up what the folder holds until its checkpoint, whose round is -1 if it has none."""
 
     def _evaluation_is_due(self, round: int) -> bool:
         every, last = self.intervals, self._evaluated_round
@@ -149,23 +119,8 @@ class Recorder(Generic[H]):
     def _evaluate(self, host: H) -> None:
         pass
 
-    def _save_when_stopped(self, host: H) -> None:
-        if self.on_device and self.intervals.checkpoint and self._evaluated_round >= 0:
-            self._save(host)
-
     def _save(self, host: H) -> None:
-        if self._folder:
-            write_checkpoint(self._folder.path, host.snapshot(), self._identity)
-
-
-def record_early_end(folder: RunFolder, error: BaseException) -> None:
-    """Say in the summary that a run failed or was interrupted, unless it has ended already."""
-    if not folder.running:
-        return
-    if isinstance(error, Exception):
-        folder.update_summary(status="failed", message=" ".join(str(error).split()) or repr(error))
-    else:
-        folder.update_summary(status="interrupted")
+        pass
 
 
 def _next_multiple(round: int, step: int) -> int:

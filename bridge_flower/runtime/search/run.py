@@ -15,7 +15,6 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import check_same_run
 from bridge_flower.runtime.results.folder import RunFolder
-from bridge_flower.runtime.results.recorder import record_early_end
 from bridge_flower.runtime.search.trials import ENTRY, Scale, ScaleSearch, Summary
 
 TRIALS = "trials"
@@ -52,7 +51,7 @@ def run_search(
                 for scale in search.tried.keys() - {search.worst()}:
                     _drop_models(_trial_path(folder, scale))
         except BaseException as error:
-            record_early_end(folder, error)
+            folder.record_early_end(error)
             raise
         _adopt_worst(search, folder)
     return folder.summary()

@@ -364,7 +364,7 @@ def test_a_device_whose_disk_is_full_still_gives_the_server_its_model(monkeypatc
     def full(path, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("bridge_flower.flower.dropin.graph.app_recorder.write_whole", full)
+    monkeypatch.setattr("bridge_flower.flower.dropin.graph.mod_recorder.write_whole", full)
     result = start_on_devices(lambda own, node, round: {"w": own["w"] + 1})
     assert result.arrays["w"].numpy().tolist() == [4, 4]
     assert "Could not write model.safetensors (No space left on device)" in caplog.text

@@ -27,7 +27,7 @@ from bridge_flower.devices.direct.adoption import adopt
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data
-from bridge_flower.runtime.results import run_recorder
+from bridge_flower.runtime.results import writing
 from bridge_flower.runtime.results.checkpoint import find_checkpoint, write_checkpoint
 from bridge_flower.runtime.results.folder import RunFolder
 
@@ -37,7 +37,7 @@ STOPPED = SMALL | {"rounds": 4, "eval-every": 1, "checkpoint-every": 2}
 
 @pytest.fixture(autouse=True)
 def _no_plots(monkeypatch):
-    monkeypatch.setattr(run_recorder, "draw_curves", lambda *_: None)
+    monkeypatch.setattr(writing, "draw_curves", lambda *_: None)
 
 
 def loaded(run, node=None):

@@ -12,7 +12,7 @@ from unlike_modules import TASKS, OwnLossInTraining
 from bridge_flower import load_model, simulate
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.runtime.results import run_recorder
+from bridge_flower.runtime.results import writing
 from bridge_flower.tasks.pytorch.model import FORWARD
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -52,7 +52,7 @@ def plain_loop(task, plan):
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(TASKS)))
 def test_a_stopped_and_resumed_run_loads_as_the_model_of_a_plain_loop(seed, name, monkeypatch):
-    monkeypatch.setattr(run_recorder, "draw_curves", lambda *_: None)  # it takes most of the time
+    monkeypatch.setattr(writing, "draw_curves", lambda *_: None)  # it takes most of the time
     task, (x, y) = TASKS[name], points()[1]
     keys = ALONE | {"task": f"unlike_modules:{name}", "seed": seed, "batch-size": 16}
     keys |= {"rounds": ROUNDS, "local-steps": LOCAL_STEPS, "eval-every": 1, "checkpoint-every": 2}

@@ -8,8 +8,8 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from bridge_flower.common import Clock
 from bridge_flower.flower.client import answer, direct_overlay
-from bridge_flower.flower.dropin.graph.app_host import AppHost, Memory, sends_its_model
-from bridge_flower.flower.dropin.graph.app_recorder import AppRecorder
+from bridge_flower.flower.dropin.graph.mod_host import Memory, ModHost, sends_its_model
+from bridge_flower.flower.dropin.graph.mod_recorder import ModRecorder
 from bridge_flower.flower.dropin.models import model_key, without
 from bridge_flower.flower.protocol import AppReport, RunApp
 from bridge_flower.flower.records import HEADER, record_of, views_of
@@ -56,16 +56,17 @@ def _run_app(
     if message.metadata.message_type != MessageType.TRAIN:
         reply = call_app(without(own), request.until)
         return reply if reply.has_error() else AppReport(reply.content)
-    host = AppHost(setup, own, call_app, memory)
+    host = ModHost(setup, own, call_app, memory)
+    recorder = Recorder[ModHost](Intervals(request.until))
     if direct := request.direct:
-        recorder = AppRecorder(setup.run, direct, request.until, context, host.algorithm)
-        overlay = direct_overlay(direct, context, host.packet_bytes, request.until, recorder)
+        if not direct.credentials:  # a simulated node has no disk of its own
+            recorder = ModRecorder(setup.run, direct, request.until, context, host.algorithm)
+        overlay = direct_overlay(direct, context, host.packet_bytes, request.until, host.progress)
         run_rounds(host, overlay, recorder)
-        report = replace(host.report(RecordDict()), history=recorder.history)
+        report = replace(host.report(RecordDict()), history=host.history)
     else:
         host.clock = Clock(request.until - 1, request.exchange)
-        relay = RelayOverlay(host.packets(request.packets))
-        run_rounds(host, relay, Recorder(Intervals(request.until)))
+        run_rounds(host, RelayOverlay(host.packets(request.packets)), recorder)
         if host.reply and host.reply.has_error():
             return host.reply
         if host.problem:  # the strategy drops the reply, and logs why

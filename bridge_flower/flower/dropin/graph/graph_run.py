@@ -16,9 +16,9 @@ from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import Detector
 from bridge_flower.flower.attempt import NAME, Attempt
 from bridge_flower.flower.direct_run import DirectGrid, wait_out
-from bridge_flower.flower.dropin.graph.app_host import AppHost, sends_its_model
 from bridge_flower.flower.dropin.graph.choice import Choice
 from bridge_flower.flower.dropin.graph.evidence import Evidence
+from bridge_flower.flower.dropin.graph.mod_host import ModHost, sends_its_model
 from bridge_flower.flower.dropin.graph.places import Places, RelayGrid
 from bridge_flower.flower.dropin.models import local_keys, model_in, without
 from bridge_flower.flower.grid import VerifiedGrid, is_deployment, log_dropped, logger, printable
@@ -222,7 +222,7 @@ class GraphRun:
             self.models.pop(node, None)
             self._first_models[node], packet = self._consensus, None
             if not self._sends_models:
-                host = AppHost(self._setup(node), self._consensus, _no_training, {})
+                host = ModHost(self._setup(node), self._consensus, _no_training, {})
                 packet, self._packet_bytes = host.send().get(node), host.packet_bytes
             self._post(node, self._consensus, packet)
 

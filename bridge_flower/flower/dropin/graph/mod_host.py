@@ -1,4 +1,4 @@
-"""A host of one node, whose local step is the user's `train`."""
+"""The host of `bridge_mod`: one node, whose local step is the user's `train`."""
 
 import json
 from collections import Counter
@@ -24,6 +24,7 @@ from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.dropin.graph.flat import agreed_ties, flatten, unflatten
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
+from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import AppReport, NodeSetup
 from bridge_flower.flower.records import record_of, unpack, views_of
 from bridge_flower.flower.screening import well_formed
@@ -48,7 +49,7 @@ def sends_its_model(algorithm: Algorithm) -> bool:
     return type(algorithm).send is Algorithm.send
 
 
-class AppHost(Training):
+class ModHost(Training):
     """It is also the host's objective, which trains by the user's function."""
 
     def __init__(
@@ -64,10 +65,11 @@ class AppHost(Training):
         self.clock = Clock()
         self.reply: Message | None = None
         """The reply of the user's function, if the last step called it."""
-        self.trained_round = 0
-        """The round of that call, counted from 1."""
         self.problem = ""
         """Why that reply was unusable, if it was. The node then stayed as it was."""
+        self.history: dict[int, dict[str, Any]] = {}
+        """The `MetricRecord`s of each such reply, by its round, counted from 1."""
+        self._metrics: dict[str, Any] = {}
         self._take(model)
         w, schedule = flatten(self._shared), setup.schedule
         self.algorithm = read_algorithm(setup.algorithm).fitted(w.size)
@@ -87,6 +89,10 @@ class AppHost(Training):
     @property
     def packet_bytes(self) -> int:
         return self._host.like().nbytes
+
+    def progress(self) -> dict[str, Any]:
+        """Return the latest figures, for whoever follows the run from another machine."""
+        return self._metrics | {"round": self.clock.round}
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {key: values.copy() for key, values in views_of(self.model).items()}
@@ -147,6 +153,11 @@ class AppHost(Training):
         except MalformedError as error:
             self.problem = str(error)
             self._report = replace(self._report, problem=self.problem)
+            logger.warning("This node's training was unusable. It kept its model: %s.", error)
+        if self.reply:
+            records = {} if self.problem else self.reply.content.metric_records
+            self.history[self.clock.round + 1] = {name: dict(r) for name, r in records.items()}
+            self._metrics = {key: value for r in records.values() for key, value in r.items()}
         if self._state is not before:
             self._take(self._record(self._state["w"]))
             self._state["w"] = flatten(self._shared)  # as the model's own dtypes have rounded it
@@ -157,8 +168,7 @@ class AppHost(Training):
 
     def train(self, state: State, y: Vector) -> State:
         w = state["w"] if self._setup.exact_order else y
-        self.trained_round = self.clock.round + 1
-        self.reply = self._train(self._record(w), self.trained_round)
+        self.reply = self._train(self._record(w), self.clock.round + 1)
         if self.reply.has_error():
             raise MalformedError("it is an error")
         trained = model_in(self.reply.content, self._setup.arrays_key)

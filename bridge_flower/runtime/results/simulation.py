@@ -1,0 +1,161 @@
+"""The record of a simulation: each host measures its honest nodes, and the reports make one row."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge_flower.common import Vector
+from bridge_flower.common.gpu import download, library_of
+from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.checkpoint import check_same_run, extended, write_checkpoint
+from bridge_flower.runtime.results.folder import Result, RunFolder
+from bridge_flower.runtime.results.metrics import Row, Watch
+from bridge_flower.runtime.results.outcome import diverged
+from bridge_flower.runtime.results.recorder import H, Intervals, Recorder
+from bridge_flower.runtime.results.saved_model import write_module
+from bridge_flower.runtime.results.scores import Spreads, spreads
+from bridge_flower.runtime.results.writing import (
+    begin_run,
+    check_can_run,
+    end_run,
+    heading,
+    locked,
+    task_entries,
+)
+from bridge_flower.runtime.snapshot import TALLIES, Snapshot
+from bridge_flower.tasks.task import LEAST_R2
+
+
+@dataclass(frozen=True)
+class Report:
+    """Enough of one host's models to give the consensus distance without sending them."""
+
+    losses: Vector
+    """Of those nodes that have one."""
+    accuracies: Vector
+    """One for each node. It is NaN where the node's data cannot give the score."""
+    centre: Vector
+    scatter: Vector
+    """The sum of the squared distances from the centre, as a 0-d array."""
+    tally: Vector
+    app_metrics: NDArray[np.uint8]
+    """`Scores.metrics`, as JSON."""
+
+
+class SimulationRecorder(Recorder[H]):
+    """Records all the nodes of a simulation, in this process or on hosts that can be trusted.
+
+    It takes no checkpoint when it is stopped, since a signal may find only some nodes stepped.
+    """
+
+    result: Result
+    """Set when the run finishes."""
+
+    def __init__(
+        self, plan: Plan, folder: RunFolder, watch: Watch, reports: Callable[[H], list[Report]]
+    ) -> None:
+        super().__init__(Intervals.of(plan))
+        self._plan, self._folder, self._watch, self._reports = plan, folder, watch, reports
+        self._identity = plan.identity | plan.start_identity
+        self.rows: list[Row] = []
+        self._scores: Spreads | None = None
+        """The named scores of the last row, if this process measured it."""
+
+    @contextmanager
+    def recording(self, host: H) -> Iterator[None]:
+        with opened(self._plan, self._folder) as (checkpoint, self.rows):
+            self._evaluated_round = self.rows[-1].round if self.rows else -1
+            if checkpoint:
+                host.restore(checkpoint)
+                self._saved_round = checkpoint.clock.round
+            yield
+
+    def done(self, host: H) -> bool:
+        return super().done(host) or diverged(self.rows)
+
+    def finish(self, host: H) -> None:
+        plan, folder, entries = self._plan, self._folder, {"seconds": self.seconds}
+        snapshot = host.snapshot()
+        models = {node: snapshot.states[node]["w"] for node in plan.reported(snapshot.states)}
+        if not folder.brief:
+            write_module(plan, models, lambda: snapshot, folder.path)
+        scores = folder.app_metrics()[-1]["metrics"] if plan.config.app else self._scores
+        entries |= task_entries(plan, models, lambda: snapshot, scores)
+        self.result = end_run(plan, folder, self.rows, models, entries)
+
+    def _evaluate(self, host: H) -> None:
+        round, reports = host.clock.round, self._reports(host)
+        self._scores = spreads(s for r in reports for s in json.loads(r.app_metrics.tobytes()))
+        if self._plan.config.app:
+            self._folder.add_app_metrics(round, self._scores)
+        self.rows.append(row := combine(round, reports))
+        self._folder.add_row(row)
+        self._watch(row)
+
+    def _save(self, host: H) -> None:
+        self._folder.sync_metrics()
+        write_checkpoint(self._folder.path, host.snapshot(), self._identity)
+
+
+@contextmanager
+def opened(plan: Plan, folder: RunFolder) -> Iterator[tuple[Snapshot | None, list[Row]]]:
+    """Begin a simulation, or resume it, perhaps for more rounds. Yield its checkpoint and rows."""
+    identity, summary = plan.identity | plan.start_identity, folder.summary()
+    stored = summary.get("identity", {})
+    longer = extended(stored, identity)
+    if is_extended := stored and longer != stored and summary["status"] != "diverged":
+        check_same_run(folder.path, longer, identity)
+    else:
+        check_can_run(plan, folder, identity)
+    plan.check_saved_base(folder.path)
+    with locked(folder, identity) as checkpoint:
+        if is_extended:
+            folder.rewrite_config(plan)
+            folder.write_summary(heading(plan, identity))  # without the outcome
+        yield checkpoint, begin_run(plan, folder, identity, checkpoint)
+
+
+def measure(plan: Plan, host: Host) -> Report:
+    models = [host.states[node]["w"] for node in plan.reported(host.states)]
+    losses, accuracies, metrics = plan.evaluate(host.states, host.clock.round)
+    with np.errstate(all="ignore"):
+        like = next(iter(host.states.values()))["w"]
+        library = library_of(like)
+        centre = sum(models, library.zeros_like(like, dtype=library.float64)) / max(1, len(models))
+        scatter = np.array(sum(_squared_norm(w - centre) for w in models), np.float64)
+    tally = np.array([host.tally[name] for name in TALLIES])
+    text = np.frombuffer(json.dumps(metrics).encode(), np.uint8)
+    return Report(losses, accuracies, download(centre), scatter, tally, text)
+
+
+def combine(round: int, reports: Sequence[Report]) -> Row:
+    losses = np.concatenate([report.losses for report in reports])
+    accuracies = np.concatenate([report.accuracies for report in reports])
+    with np.errstate(all="ignore"):
+        sizes = [len(report.accuracies) for report in reports]
+        centre = np.average([report.centre for report in reports], 0, sizes)
+        scatter = sum(
+            report.scatter + size * _squared_norm(report.centre - centre)
+            for report, size in zip(reports, sizes, strict=True)
+        )
+    if not len(accuracies := accuracies[~np.isnan(accuracies)]):
+        accuracies = np.array([LEAST_R2])  # nothing speaks for a model that nobody can score
+    tally = np.sum([report.tally for report in reports], axis=0).tolist()
+    return Row(
+        round=round,
+        loss=float(losses.mean()) if len(losses) else 0.0,
+        accuracy=float(accuracies.mean()),
+        accuracy_min=float(accuracies.min()),
+        consensus_distance=math.sqrt(scatter / sum(sizes)),
+        **dict(zip(TALLIES, tally, strict=True)),
+    )
+
+
+def _squared_norm(vector: Vector) -> float:
+    return float((vector * vector).sum())
