@@ -68,12 +68,11 @@ def _print(survey: "Survey", problems: list["Problem"]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from bridge_flower.lab.watch.table import peers_table
-    from bridge_flower.lab.watch.text import shown
+    from bridge_flower.lab.text import shown
 
     answering = f"{len(survey.answering)} of {len(survey.peers)} peers answer"
     print(f"Run {shown(survey.run, 60)}, roster {survey.roster}: {answering}.\n")
-    peers, table = peers_table(survey), Table(box=None, pad_edge=False)
+    peers, table = survey.table(), Table(box=None, pad_edge=False)
     # A `Text` is never read as markup.
     for place, label in enumerate(peers.header):
         table.add_column(Text(label), justify="left" if place < peers.words else "right")

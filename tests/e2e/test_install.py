@@ -102,6 +102,16 @@ def on_a_device(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(map(Lacking, sys.meta_path)))
 
 
+def test_a_device_can_watch_a_run_whose_graph_has_a_shape():
+    simulate(algorithm="dgd", topology="ring-lattice", degree=2, nodes=12, rounds=1, out="run")
+    code = (
+        f"import pathlib, sys; sys.modules.update(dict.fromkeys({LACKING}))\n"
+        "from bridge_flower.lab.watch import federation, run, server\n"
+        "assert len(run.RunFollower(pathlib.Path('run')).view().graph.edges) == 12"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.usefixtures("on_a_device")
 @pytest.mark.parametrize(
     ("arguments", "advice"),

@@ -13,10 +13,13 @@ from live_pages import SMALL, facts
 from playwright.sync_api import expect, sync_playwright
 
 from bridge_flower import simulate
+from bridge_flower.lab.drawing.graph import Drawing, Edge, Node
+from bridge_flower.lab.drawing.places import places
 from bridge_flower.lab.report.study import read_study
+from bridge_flower.lab.table import Table
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.lab.watch.server import serving_page
-from bridge_flower.lab.watch.view import Edge, Fact, Node, Note, Table, View, places
+from bridge_flower.lab.watch.view import Fact, Note, View
 
 HOLDS_THE_LOCK = (
     "import fcntl; fcntl.flock(file := open('run/metrics.csv'), fcntl.LOCK_EX); print(); input()"
@@ -59,7 +62,7 @@ def live():
 
 def test_the_page_goes_on_while_text_is_selected_and_keeps_the_selection(live):
     def view(round, *notes):
-        table = Table(["Node", "Round"], [["ann", round]])
+        table = Table("Peers", ["Node", "Round"], [["ann", round]])
         return View(round, [Fact("Round", round)], [Note(n, "bad") for n in notes], table=table)
 
     page = live(view("1", "first", "copy me"))
@@ -78,9 +81,10 @@ def test_long_names_neither_overlap_nor_look_alike(live, graph):
     graph = nx.convert_node_labels_to_integers(graph)
     nodes = [
         Node(f"MEMORIAL-HOSPITAL-{node:02}-WEST-WING", "good", "", *place)
-        for node, place in enumerate(places(len(graph), graph.edges))
+        for node, place in enumerate(places(len(graph), list(graph.edges)))
     ]
-    page = live(View(str(len(graph)), nodes=nodes, edges=[Edge(*e, "good") for e in graph.edges]))
+    drawing = Drawing(nodes, [Edge(*edge, "good") for edge in graph.edges])
+    page = live(View(str(len(graph)), graph=drawing))
     names = page.locator("#graph text").all_text_contents()
     assert len(set(names)) == len(graph)
     frame, *boxes = page.locator("#graph, #graph text").evaluate_all(

@@ -38,7 +38,7 @@ def test_a_search_shows_the_scale_under_way_and_those_before_it(monkeypatch):
     for done, view in enumerate(views):
         assert (facts(view)["State"], facts(view)["Round"]) == ("running", "1/2")
         assert facts(view)["Scales tried"].startswith(f"{done} of")
-        assert (view.charts[0].x, len(view.nodes)) == ([0, 1], 6)
+        assert (view.charts[0].x, len(view.graph.nodes)) == ([0, 1], 6)
     view = follower.view()
     assert float(facts(view)["Worst scale"]) == search["scale"]
     assert [float(row[0]) for row in view.table.rows] == scales
@@ -56,7 +56,7 @@ def test_a_fleet_that_has_finished_is_no_outage(federation, monkeypatch):
     for view in (seen, late.view()):
         assert (facts(view)["Peers finished"], view.notes) == ("4 of 4", [])
         assert {tuple(row[1:3]) for row in view.table.rows} == {("finished", "30/30")}
-        assert {node.tone for node in view.nodes} == {"good"}
+        assert {node.tone for node in view.graph.nodes} == {"good"}
 
 
 def test_what_was_wrong_with_a_finished_peer_stays_on_the_page(monkeypatch):
@@ -68,7 +68,12 @@ def test_what_was_wrong_with_a_finished_peer_stays_on_the_page(monkeypatch):
     )
     for said in (ended, "it is not reachable"):
         monkeypatch.setattr(Fleet, "status", lambda _, said=said: dict.fromkeys("abcd", said))
-        assert [node.tone for node in follower.view().nodes] == ["bad", "good", "good", "good"]
+        assert [node.tone for node in follower.view().graph.nodes] == [
+            "bad",
+            "good",
+            "good",
+            "good",
+        ]
 
 
 def test_a_peers_graph_outlives_a_removal_and_a_stopped_fleet_is_an_outage(federation):
@@ -78,10 +83,13 @@ def test_a_peers_graph_outlives_a_removal_and_a_stopped_fleet_is_an_outage(feder
     whole = FederationFollower(Path("f.toml"), "certs", insecure=False)
     [folder] = Path("runs").glob("*-node-a")
     followers = [whole, RunFollower(folder)]
-    assert [len(follower.view().nodes) for follower in followers] == [5, 5]
+    assert [len(follower.view().graph.nodes) for follower in followers] == [5, 5]
     fleet("remove", "e")
     wait_for(lambda: json.loads((folder / "summary.json").read_text())["nodes"] == 4)
     for view in (follower.view() for follower in followers):
-        assert ([node.label for node in view.nodes], len(view.edges)) == (list("abcd"), 6)
+        assert ([node.label for node in view.graph.nodes], len(view.graph.edges)) == (
+            list("abcd"),
+            6,
+        )
     peers.stop()
-    assert {node.tone for node in whole.view().nodes} == {"absent"}
+    assert {node.tone for node in whole.view().graph.nodes} == {"absent"}

@@ -214,7 +214,7 @@ def test_200_members_come_and_go_and_a_liar_does_not_flatten_their_curves(monkey
     write(range(1, 201))
     view = follower.view()
 
-    assert (len(view.nodes), len(view.edges), view.notes) == (200, 200 * 199 / 2, [])
+    assert (len(view.graph.nodes), len(view.graph.edges), view.notes) == (200, 200 * 199 / 2, [])
     accuracy, loss = view.charts
     curves = {curve.label: curve.values for curve in accuracy.curves}
     assert (curves["n1"], curves["n200"], "n0" in curves) == ([0.8] * 3, [None, None, 0.8], False)
@@ -231,7 +231,7 @@ def test_a_folder_is_followed_while_it_is_written_and_when_a_resumed_run_cuts_it
     ).summary
     view = follower.view()
     assert view.charts[0].curves[-1].values[-1] == pytest.approx(summary["accuracy"]["mean"], 1e-3)
-    flagged = [node.label for node in view.nodes if node.tone == "bad"]
+    flagged = [node.label for node in view.graph.nodes if node.ringed]
     assert flagged == list(map(str, summary["byzantine"])) != []
 
     def rounds_after_writing(text):

@@ -23,7 +23,7 @@ def add_baselines(study: Study, cache: Path, announce: Callable[[str], None]) ->
     (run,), folder = study.runs, SweepFolder(cache)
     if not run.rows:
         return
-    if "node" in run.summary.get("identity", {}) or "run" in run.summary:
+    if run.device is not None or "run" in run.summary:
         study.notes.append("There are no baselines: real devices keep their data to themselves.")
         return
     stored = read_keys(run.path / "config.toml")
@@ -60,7 +60,7 @@ def _fault(baseline: Run, run: Run) -> str:
         return str(baseline.summary.get("message", baseline.status))
     if run.keys["app"]:  # each node has a test set of its own, and a baseline has more honest nodes
         return ""
-    ours, theirs = (each.summary.get("identity", {}).get("data") for each in (run, baseline))
+    ours, theirs = run.identity.get("data"), baseline.identity.get("data")
     # Both start from one model, so their first losses differ only if it or the test set does.
     if ours != theirs or not math.isclose(run.rows[0].loss, baseline.rows[0].loss, rel_tol=1e-4):
         return "The data or the model has changed since the run."

@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from bridge_flower.lab.report.measures import NOTHING, Metric, floor_of, mean, metric_of
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
 from bridge_flower.lab.report.study import Run
-from bridge_flower.lab.report.style import shortened, wrapped
+from bridge_flower.lab.report.style import wrapped
+from bridge_flower.lab.table import BACKDOOR, WORST_NODE
+from bridge_flower.lab.text import shortened
 from bridge_flower.runtime.results.scores import means_in
 
-WORST, WORST_NODE, BACKDOOR = "Worst case", "Worst node", "Backdoor success"
-WORST_FIXED = "Worst at fixed scales"
+WORST, WORST_FIXED = "Worst case", "Worst at fixed scales"
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,22 @@
 import base64
 import io
 import json
+import re
 import warnings
 from collections import Counter
 from pathlib import Path
 
+import matplotlib.style
 import numpy as np
 
 from bridge_flower.common import ConfigError
 from bridge_flower.common.durable import write_whole
 from bridge_flower.common.text import read_json
-from bridge_flower.lab.report import tables
 from bridge_flower.lab.report.sections import Picture, Section, sections_of
 from bridge_flower.lab.report.study import Study
-from bridge_flower.lab.report.style import paper_style
+from bridge_flower.lab.report.style import PAPER
 from bridge_flower.lab.report.templates import write_page
+from bridge_flower.lab.table import Table
 
 FORMAT = 1
 PAGE, MARKDOWN, FIGURES, CONTENTS = "report.html", "results.md", "figures", "report.json"
@@ -36,7 +38,7 @@ def write_report(study: Study, out: Path) -> None:
     earlier = _listed_figures(out)
     (out / FIGURES).mkdir(exist_ok=True)
     # Diverged runs hold infinities, and names may hold letters that the font lacks.
-    with paper_style(), np.errstate(all="ignore"), warnings.catch_warnings():
+    with matplotlib.style.context(PAPER), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         sections = sections_of(study)
         images = {p.name: _save(p, out / FIGURES) for s in sections for p in s.pictures}
@@ -45,7 +47,7 @@ def write_report(study: Study, out: Path) -> None:
         __package__,
         study=study,
         statuses=Counter(run.status for run in study.runs),
-        warnings=tables.warnings(study),
+        warnings=dict.fromkeys(w for run in study.runs for w in run.summary.get("warnings", [])),
         sections=sections,
         images=images,
         format=FORMAT,
@@ -68,13 +70,25 @@ def _save(picture: Picture, folder: Path) -> tuple[str, int]:
 
 
 def _markdown(study: Study, sections: list[Section]) -> str:
-    blocks = [f"<!-- format {FORMAT} -->", f"# {tables.escaped(study.title)}"]
-    blocks += map(tables.escaped, [*study.findings, *study.notes])
+    blocks = [f"<!-- format {FORMAT} -->", f"# {_escaped(study.title)}"]
+    blocks += map(_escaped, [*study.findings, *study.notes])
     for section in sections:
         if section.tables:
-            blocks += [f"## {section.title}", *(table.markdown() for table in section.tables)]
-            blocks.append(tables.escaped(section.text))
+            blocks += [f"## {section.title}", *map(_markdown_table, section.tables)]
+            blocks.append(_escaped(section.text))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    rule = ["---" if place < table.words else "--:" for place in range(len(table.header))]
+    header, *rows = ([*map(_escaped, row)] for row in [table.header, *table.rows])
+    lines = [f"| {' | '.join(row)} |" for row in [header, rule, *rows]]
+    return "\n".join([_escaped(table.caption), "", *lines])
+
+
+def _escaped(text: str) -> str:
+    """Return text that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
 
 
 def _list_figures(out: Path, names: list[str]) -> None:

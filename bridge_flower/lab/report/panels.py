@@ -90,6 +90,10 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return dict(groups)
 
 
+def by_setting(panels: Iterable[Panel]) -> dict[str, list[Panel]]:
+    return grouped(panels, lambda panel: panel.setting)
+
+
 def follows(runs: Iterable[Run], key: str, others: Collection[str]) -> bool:
     """Say whether some keys decide another."""
     groups = grouped(runs, lambda run: tuple(map(run.keys.get, others))).values()

@@ -7,17 +7,18 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from bridge_flower.common import ConfigError
+from bridge_flower.lab.drawing.figure import draw_graph
 from bridge_flower.lab.report import curves, tables
 from bridge_flower.lab.report.best import findings
-from bridge_flower.lab.report.graph import draw_graph, topology_of
+from bridge_flower.lab.report.graph import drawing_of
 from bridge_flower.lab.report.matrix import Matrix, heat_map, unsearched
 from bridge_flower.lab.report.measures import R2
-from bridge_flower.lab.report.panels import Panel, arrange, grouped
+from bridge_flower.lab.report.panels import Item, Panel, arrange, by_setting
 from bridge_flower.lab.report.rates import scalings
-from bridge_flower.lab.report.study import Run, Study
+from bridge_flower.lab.report.study import Study
 from bridge_flower.lab.report.style import Looks, looks_of
-from bridge_flower.lab.report.tables import Table
 from bridge_flower.lab.sweep.cells import varying_keys, written
+from bridge_flower.lab.table import Table, scales_tried
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.search.trials import ENTRY
 
@@ -100,24 +101,24 @@ def sections_of(study: Study) -> list[Section]:
 
 
 def _results(study: Study, panels: Sequence[Panel]) -> Section:
-    settings = list(grouped(panels, lambda panel: panel.setting).values())
-    crossed = [alike for alike in settings if len(alike) > 1]
-    mapped = settings if study.is_sweep and len(settings) == 1 else crossed
+    matrices = list(map(Matrix.of, by_setting(panels).values()))
+    crossed = [matrix for matrix in matrices if len(matrix.attacks) > 1]
+    mapped = matrices if study.is_sweep and len(matrices) == 1 else crossed
     if len(mapped) > MOST_HEAT_MAPS:
         study.notes.append(
             f"Only the first {MOST_HEAT_MAPS} of {len(mapped):,} heat maps are drawn."
         )
     pictures = [
-        Picture(name, alike[0].setting, partial(heat_map, Matrix.of(alike)))
-        for name, alike in zip(_names("heat-map", len(mapped)), mapped, strict=True)
+        Picture(name, matrix.setting, partial(heat_map, matrix))
+        for name, matrix in _numbered("heat-map", mapped)
     ]
-    study.findings = findings(list(map(Matrix.of, settings)))
-    matrices = [Matrix.of(alike) for alike in crossed]
-    listed = [*tables.worst_cases(matrices), *map(tables.by_attack, matrices)]
+    study.findings = findings(matrices)
+    listed = [*tables.worst_cases(crossed), *map(tables.by_attack, crossed)]
     listed += tables.last_round(panels) + tables.named_scores(panels)
     searched = [run for run in study.runs if ENTRY in run.summary]
     if searched and not study.is_sweep:
-        listed.append(tables.scales_tried(searched[0], panels[0].metric))
+        metric = panels[0].metric
+        listed.append(scales_tried(searched[0].summary[ENTRY], metric.label, metric.text))
     if fixed := unsearched(panels):
         study.notes.append(
             f"These figures are not worst cases: {'; '.join(fixed)} ran only at default or fixed "
@@ -135,26 +136,23 @@ def _results(study: Study, panels: Sequence[Panel]) -> Section:
 def _graphs(study: Study, panels: Sequence[Panel]) -> Section:
     runs = [series.measured[0] for panel in panels for series in panel.methods if series.measured]
     # Where no detector ran, one graph stands for all: best, one with faulty nodes.
-    runs.sort(key=lambda run: not run.summary.get("byzantine"))
+    runs.sort(key=lambda run: not run.faulty)
     chosen = [run for run in runs if "suspects" in run.summary] or runs[:1]
     text = "Edges are drawn without their direction."
     if len(chosen) > MOST_GRAPHS:
         text += f" These are the first {MOST_GRAPHS} of the {len(chosen):,} with a detector."
     section, chosen = Section("Graph", text), chosen[:MOST_GRAPHS]
     varying = varying_keys(run.keys for run in study.runs)
-    for name, run in zip(_names("graph", len(chosen)), chosen, strict=True):
+    for name, run in _numbered("graph", chosen):
         caption = written({key: run.keys.get(key) for key in varying})
         try:
-            section.pictures.append(Picture(name, caption, _graph(run)))
+            draw = partial(draw_graph, drawing_of(run), inches=4.8)
+            section.pictures.append(Picture(name, caption, draw))
         except ConfigError as error:
             study.notes.append(f"The graph is not drawn. {error}")
         if "suspects" in run.summary:
             section.tables.append(tables.suspects(run, caption))
     return section
-
-
-def _graph(run: Run) -> Callable[[], Figure]:
-    return partial(draw_graph, run, topology_of(run))
 
 
 def _rates(study: Study, panels: Sequence[Panel], drawn: Sequence[Panel], looks: Looks) -> Section:
@@ -196,7 +194,7 @@ def _lacks(panel: Panel, column: str) -> bool:
 
 def _sheets(name: str, panels: Sequence[Panel], looks: Looks, draw: Draw) -> list[Picture]:
     """Spread panels over figures. A setting with many attacks has figures of its own."""
-    settings = list(grouped(panels, lambda panel: panel.setting).values())
+    settings = list(by_setting(panels).values())
     apart = len(panels) > _PANELS_IN_A_FIGURE and max(map(len, settings)) > 3
     sheets = [
         group[start : start + _PANELS_IN_A_FIGURE]
@@ -205,9 +203,9 @@ def _sheets(name: str, panels: Sequence[Panel], looks: Looks, draw: Draw) -> lis
     ]
     return [
         Picture(numbered, sheet[0].setting * apart, partial(draw, sheet, looks))
-        for numbered, sheet in zip(_names(name, len(sheets)), sheets, strict=True)
+        for numbered, sheet in _numbered(name, sheets)
     ]
 
 
-def _names(name: str, count: int) -> list[str]:
-    return [name] if count == 1 else [f"{name}-{number + 1}" for number in range(count)]
+def _numbered(name: str, items: Sequence[Item]) -> list[tuple[str, Item]]:
+    return [(f"{name}-{n}" if len(items) > 1 else name, item) for n, item in enumerate(items, 1)]

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from bridge_flower.lab.sweep.cells import with_defaults
 from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import WORST
-from bridge_flower.runtime.results.folder import FORMAT, METRICS, RunFolder
+from bridge_flower.runtime.results.folder import CONFIG, FORMAT, METRICS, SUMMARY, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.search.trials import ENTRY
 
@@ -39,6 +40,28 @@ class Run:
         return self.status in FINISHED
 
     @property
+    def identity(self) -> dict[str, Any]:
+        return dict(self.summary.get("identity", {}))
+
+    @property
+    def device(self) -> str | None:
+        """The node's name, if this is the folder of one real device."""
+        return self.identity.get("node")
+
+    @cached_property
+    def faulty(self) -> set[str]:
+        return set(map(str, self.summary.get("byzantine", [])))
+
+    @property
+    def flagged(self) -> dict[str, str]:
+        """By each node that a detector flags, its votes in words."""
+        return {
+            str(entry["node"]): f"flagged by {entry['flagged_by']:d} of {entry['judges']:d} judges"
+            for entry in self.summary.get("suspects", [])
+            if entry["flagged_by"]
+        }
+
+    @property
     def regression(self) -> bool:
         # A run that was cut off has not yet named its metric.
         return self.summary.get("metric") == "r2" or self.keys["problem"] == REGRESSION
@@ -46,8 +69,7 @@ class Run:
     @property
     def app_metric(self) -> str:
         """The metric of a user's app or task that stands for its accuracy, if that is known yet."""
-        identity = self.summary.get("identity", {})
-        return str(identity.get("metric", self.keys["metric"]))
+        return str(self.identity.get("metric", self.keys["metric"]))
 
     @property
     def faultless(self) -> bool:
@@ -71,7 +93,7 @@ class Run:
     def scale(self) -> object:
         """The scale at which the attack ran, or None if it has none."""
         attacked = not self.faultless and self.keys["attack"] != "none"
-        return self.summary.get("identity", {}).get("attack-scale") if attacked else None
+        return self.identity.get("attack-scale") if attacked else None
 
     @property
     def scale_of_lowest(self) -> object:
@@ -109,8 +131,8 @@ class Study:
 def read_study(path: Path) -> Study:
     if (path / LISTING).is_file():
         return _read_sweep(SweepFolder(path))
-    if (path / "summary.json").is_file() and (path / "config.toml").is_file():
-        run = read_run(RunFolder(path), read_keys(path / "config.toml"))
+    if (path / SUMMARY).is_file() and (path / CONFIG).is_file():
+        run = read_run(RunFolder(path), read_keys(path / CONFIG))
         _shorten_paths([run])
         return Study(path.resolve().name, [run], is_sweep=False)
     raise ConfigError(

@@ -3,11 +3,9 @@
 import math
 import textwrap
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -16,6 +14,7 @@ from matplotlib.ticker import Formatter, LogLocator, MaxNLocator, NullLocator
 
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.lab.report.panels import Panel, Series
+from bridge_flower.lab.text import shortened
 
 WIDTH = 7.0
 """Inches: the text of a two-column paper."""
@@ -49,14 +48,10 @@ _SETTINGS: dict[str, Any] = {
     "lines.linewidth": 1.3,
     "lines.markersize": 3.5,
 }
+PAPER: list[Any] = ["default", _SETTINGS]
+"""Matplotlib's style for every figure of a report, whatever the user's own settings are."""
 
 Looks = dict[str, dict[str, Any]]
-
-
-@contextmanager
-def paper_style() -> Iterator[None]:
-    with matplotlib.style.context(["default", _SETTINGS]):
-        yield
 
 
 def looks_of(panels: Iterable[Panel]) -> Looks:
@@ -121,10 +116,6 @@ def log_ticks(axis: Axis, formatter: Formatter | str = "{x:g}") -> None:
         axis.set_major_locator(LogLocator(subs=(1, 3) if decades < 2.2 else (1,), numticks=6))
     axis.set_major_formatter(formatter)
     axis.set_minor_locator(NullLocator())
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def wrapped(text: str, width: int) -> str:

@@ -1,50 +1,28 @@
 """The report's tables, as plain text that the page and the Markdown file each escape."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
 
 from rich.filesize import decimal
 
 from bridge_flower.lab.report.best import leaders
-from bridge_flower.lab.report.matrix import BACKDOOR, WORST_NODE, Entry, Matrix
+from bridge_flower.lab.report.matrix import Entry, Matrix
 from bridge_flower.lab.report.measures import NOTHING, Metric, mean, number
-from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
+from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, by_setting, grouped
 from bridge_flower.lab.report.rates import losses_along, slope_along, slope_by_round, slope_text
 from bridge_flower.lab.report.study import Run, Study
 from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
+from bridge_flower.lab.table import BACKDOOR, WORST_NODE, Table
+from bridge_flower.lab.text import scale
 from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS
 from bridge_flower.runtime.results.scores import means_in
-from bridge_flower.runtime.search.trials import ENTRY
 from bridge_flower.tasks.meters import LABELS
 
 _MAIN_KEYS = {"algorithm", "dataset", "model", "partition", "nodes", "topology", "rounds", "seed"}
 _MAIN_KEYS |= {"b", "byzantine", "attack"}
 _MOST_SUSPECTS = 10
-
-
-@dataclass(frozen=True)
-class Table:
-    caption: str
-    header: list[str]
-    rows: list[list[str]]
-    words: int
-    """How many of the first columns hold words. The others hold numbers."""
-
-    def markdown(self) -> str:
-        rule = ["---" if place < self.words else "--:" for place in range(len(self.header))]
-        header, *rows = ([*map(escaped, row)] for row in [self.header, *self.rows])
-        lines = [f"| {' | '.join(row)} |" for row in [header, rule, *rows]]
-        return "\n".join([escaped(self.caption), "", *lines])
-
-
-def escaped(text: str) -> str:
-    """Return text that Markdown shows as it is."""
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
 
 
 def worst_cases(matrices: Sequence[Matrix]) -> list[Table]:
@@ -57,11 +35,10 @@ def worst_cases(matrices: Sequence[Matrix]) -> list[Table]:
             for matrix in alike
             for row in _worst_case_rows(matrix)
         ]
-        header = ["Setting", "Method", "Worst attack", "Its scale", "No attack", worst, WORST_NODE]
+        header = ["Method", "Worst attack", "Its scale", "No attack", worst, WORST_NODE]
         header += [BACKDOOR] * has_backdoor
-        skip = 0 if any(row[0] for row in rows) else 1
         caption = f"{metric.label} under the worst attack"
-        found.append(Table(caption, header[skip:], [row[skip:] for row in rows], words=4 - skip))
+        found.append(_with_settings(caption, header, rows, words=4))
     return found
 
 
@@ -79,7 +56,7 @@ def _worst_case_rows(matrix: Matrix) -> Iterator[list[str]]:
 def _scales(series: Series | None, scale_of: Callable[[Run], object]) -> str:
     """Return the scale of each seed, or the one that they share."""
     runs = [run for run in series.measured if run.scale is not None] if series else []
-    texts = [str(scale_of(run)).removesuffix(".0") for run in runs]
+    texts = [scale(scale_of(run)) for run in runs]
     text = " / ".join(texts if len(set(texts)) > 1 else texts[:1]) or NOTHING
     return text + " (fixed)" * any(run.fixed_scale for run in runs)
 
@@ -134,21 +111,6 @@ def named_scores(panels: Sequence[Panel]) -> list[Table]:
     return [_listing(caption, panels, header, figures)] if names else []
 
 
-def scales_tried(run: Run, metric: Metric) -> Table:
-    search = run.summary[ENTRY]
-    has_backdoor = "backdoor_success" in run.summary
-
-    def row(trial: dict[str, Any]) -> list[str]:
-        chosen = ", and the worst" * (trial["scale"] == search["scale"])
-        success = trial.get("backdoor_success")
-        figures = [metric.text(trial["accuracy"][which]) for which in ("mean", "min")]
-        figures += [NOTHING if success is None else metric.text(success)] * has_backdoor
-        return [str(trial["scale"]), trial["status"] + chosen, *figures]
-
-    header = ["Scale", "Status", metric.label, WORST_NODE, *[BACKDOOR] * has_backdoor]
-    return Table("The scales that were tried", header, list(map(row, search["trials"])), words=2)
-
-
 def slopes(panels: Sequence[Panel]) -> Table:
     def figures(series: Series, panel: Panel) -> list[str]:
         return [slope_text(slope_by_round(series, c)) for c in ("consensus_distance", "loss")]
@@ -186,22 +148,16 @@ def troubles(study: Study) -> Table:
     return Table("Runs that did not complete", ["Run", "Status", "Message"], rows, words=3)
 
 
-def warnings(study: Study) -> list[str]:
-    found = (str(text) for run in study.runs for text in run.summary.get("warnings", []))
-    return list(dict.fromkeys(found))
-
-
 def suspects(run: Run, which: str) -> Table:
-    faulty = {str(name) for name in run.summary.get("byzantine", [])}
     rows = [
         [
             str(entry["node"]),
-            "faulty" if str(entry["node"]) in faulty else "honest",
+            "faulty" if str(entry["node"]) in run.faulty else "honest",
             number(entry["score"]),
             f"{entry['flagged_by']} of {entry['judges']}",
         ]
         for place, entry in enumerate(run.summary["suspects"])
-        if place < _MOST_SUSPECTS or entry["flagged_by"] or str(entry["node"]) in faulty
+        if place < _MOST_SUSPECTS or entry["flagged_by"] or str(entry["node"]) in run.faulty
     ]
     caption = ": ".join(filter(None, ["The most suspect", which]))
     return Table(caption, ["Node", "In truth", "Score", "Flagged by"], rows, words=2)
@@ -230,10 +186,14 @@ def _listing(
 ) -> Table:
     """Make a row for each series, with each setting's baselines once, after its methods."""
     rows = []
-    for setting, alike in grouped(panels, lambda panel: panel.setting).items():
+    for setting, alike in by_setting(panels).items():
         listed = [(panel, panel.attack, series) for panel in alike for series in panel.methods]
         listed += [(alike[0], NO_FAULTS, series) for series in alike[0].baselines]
         rows += [[setting, attack, s.label, *figures(s, panel)] for panel, attack, s in listed]
+    return _with_settings(caption, ["Attack", "Method", *header], rows, words=3)
+
+
+def _with_settings(caption: str, header: list[str], rows: list[list[str]], words: int) -> Table:
+    """Each row starts with its setting. That column is left out if it is empty."""
     skip = 0 if any(row[0] for row in rows) else 1
-    header = ["Setting", "Attack", "Method", *header]
-    return Table(caption, header[skip:], [row[skip:] for row in rows], words=3 - skip)
+    return Table(caption, ["Setting", *header][skip:], [row[skip:] for row in rows], words - skip)

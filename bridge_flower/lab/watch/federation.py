@@ -9,31 +9,32 @@ from typing import NamedTuple
 
 from bridge_flower.common import ConfigError
 from bridge_flower.devices.fleet.operator import Fleet
-from bridge_flower.lab.watch import text
+from bridge_flower.lab import text
+from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone
+from bridge_flower.lab.drawing.places import places
 from bridge_flower.lab.watch.finished import FINISHED, FinishedPeers
 from bridge_flower.lab.watch.history import History, chart, point
 from bridge_flower.lab.watch.problems import problems_in
 from bridge_flower.lab.watch.survey import UNREACHABLE, Link, Peer, Survey
-from bridge_flower.lab.watch.table import peers_table
-from bridge_flower.lab.watch.view import Chart, Curve, Edge, Fact, Node, Note, Tone, View, places
+from bridge_flower.lab.watch.view import Chart, Curve, Fact, Note, View
 
 _MOST_NOTES, _MOST_TIPS = 100, 1000
 _MAY_HAVE_ENDED = (
     "No peer has answered since this page started. The run has a fixed number of rounds, so its "
     "peers may have finished and exited. Each one's summary.json says so."
 )
-_NODE_LEGEND = [
-    Note("well", "good"),
-    Note("has a problem", "warning"),
-    Note("suspect", "bad"),
-    Note("unreachable", "absent"),
-]
-_EDGE_LEGEND = [
-    Note("heard", "good"),
-    Note("not heard", "warning"),
-    Note("flagged", "bad"),
-    Note("unknown", "absent"),
-]
+_NODE_LEGEND: dict[Tone, str] = {
+    "good": "well",
+    "warning": "has a problem",
+    "bad": "suspect",
+    "absent": "unreachable",
+}
+_EDGE_LEGEND: dict[Tone, str] = {
+    "good": "heard",
+    "warning": "not heard",
+    "bad": "flagged",
+    "absent": "unknown",
+}
 
 _places = lru_cache(maxsize=1)(places)
 
@@ -58,10 +59,9 @@ class FederationFollower:
         survey = self._finished.fill_in(answers)
         if answers.answering or not _all_finished(survey):  # the curves end with the run
             self._remember(survey)
-        if not (survey.answering or self._history.items):
-            notes += [Note(_MAY_HAVE_ENDED, "plain")] * (
-                not self._fleet.federation.plan.config.unlimited
-            )
+        unlimited = self._fleet.federation.plan.config.unlimited
+        if not (unlimited or survey.answering or self._history.items):
+            notes.append(Note(_MAY_HAVE_ENDED, "plain"))
         problems = problems_in(survey)
         notes += [Note(p.text, _PROBLEM_TONES.get(p.kind, "warning")) for p in problems]
         if len(notes) > _MOST_NOTES:
@@ -69,25 +69,16 @@ class FederationFollower:
         # An unheard link may be the fault of either end, and has a colour of its own.
         troubled = {p.node for p in problems if p.serious and p.kind != "link"}
         tones = [_tone(peer, peer.name in troubled) for peer in survey.peers]
-        edges = _edges(survey)
-        placed = _places(len(tones), tuple((edge.one, edge.other) for edge in edges))
         return View(
             title=text.shown(survey.run, 60),
             facts=_facts(survey),
             notes=notes,
-            nodes=[
-                Node(text.shown(peer.name), tone, f"{peer.state}, at {peer.address}", *place)
-                for peer, tone, place in zip(survey.peers, tones, placed, strict=True)
-            ],
-            edges=edges,
-            node_legend=_NODE_LEGEND,
-            edge_legend=_EDGE_LEGEND,
+            graph=_drawing(survey, tones),
             charts=[
                 self._chart(text.heading(survey.metric), "accuracy", survey, tones),
                 self._chart("Loss", "loss", survey, tones),
             ],
-            table_title="Peers",
-            table=peers_table(survey),
+            table=survey.table(),
             row_per_node=True,
         )
 
@@ -166,6 +157,16 @@ def _facts(survey: Survey) -> list[Fact]:
         Fact("Suspects", str(suspects) if judged else text.NOTHING, "bad" if suspects else "plain"),
         Fact("Roster", str(survey.roster)),
     ]
+
+
+def _drawing(survey: Survey, tones: list[Tone]) -> Drawing:
+    edges = _edges(survey)
+    placed = _places(len(tones), tuple((edge.one, edge.other) for edge in edges))
+    nodes = [
+        Node(text.shown(peer.name), tone, f"{peer.state}, at {peer.address}", x, y)
+        for peer, tone, (x, y) in zip(survey.peers, tones, placed, strict=True)
+    ]
+    return Drawing(nodes, edges, _NODE_LEGEND, _EDGE_LEGEND)
 
 
 def _edges(survey: Survey) -> list[Edge]:

@@ -1,6 +1,6 @@
 // Places the nodes' names in the graph, so that none covers another or a node, or leaves the picture.
 
-const MOST_LABELLED = 40, LENGTHS = [24, 20, 16, 13, 10, 8, 6, 4], HEIGHT = 16, GAP = 3;
+const LENGTHS = [24, 20, 16, 13, 10, 8, 6, 4], HEIGHT = 16, GAP = 3;
 // From other nodes, so that a name is not taken for theirs. In a crowd there may be none to spare.
 const CLEARANCES = [9, 0];
 const TURNS = [0, 1, -1, 2, -2, 3, -3, 4].map((eighths) => (eighths * Math.PI) / 4);
@@ -51,10 +51,8 @@ function placed(texts, at, radius, clearance) {
 }
 
 // Cuts all the names to the greatest length at which most have room. The tooltips hold them whole.
-export function placeLabels(nodes, at, radius) {
-  const isBad = (node) => nodes[node][1] === "bad", names = nodes.map(([label]) => [...label]);
-  const named = [...nodes.keys()].filter((node) => nodes.length <= MOST_LABELLED || isBad(node));
-  named.sort((a, b) => isBad(b) - isBad(a));
+export function placeLabels(nodes, named, at, radius) {
+  const names = nodes.map(([label]) => [...label]);
   const text = (node, most) => shortened(names[node], names.filter((_, other) => other !== node), most);
   const texts = LENGTHS.map((most) => named.map((node) => [node, text(node, most)]));
   return CLEARANCES.flatMap((clearance) => texts.map((each) => placed(each, at, radius, clearance)))

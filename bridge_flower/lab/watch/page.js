@@ -59,30 +59,33 @@ function mark(tone, r) {
   }[tone];
   return d ? svg("path", { class: `mark ${tone}`, d }) : svg("circle", { class: `mark ${tone}`, r });
 }
+const ring = (r) => svg("circle", { class: "ring", r });
 const icon = (shape) => svg("svg", { viewBox: "-11 -7 22 14" }, shape);
 const stroke = (kind) => (tone) => svg("path", { class: `${kind} ${tone}`, d: "M-10 0H10" });
 const legend = (entries, shape) =>
-  html("span", { class: "legend" }, entries.map(([text, tone]) => html("span", {}, icon(shape(tone)), text)));
+  html("span", { class: "legend" }, entries.map(([tone, text]) => html("span", {}, icon(shape(tone)), text)));
 
-function drawGraph({ nodes, edges, node_legend, edge_legend }) {
+function drawGraph({ nodes, edges, named, node_legend, edge_legend, ring_legend }) {
   byId("graph-card").hidden = !nodes.length;
   const radius = Math.max(3.5, Math.min(11, 55 / Math.sqrt(nodes.length)));
-  const at = nodes.map(([, , , x, y]) => [Math.round(175 * x), Math.round(175 * y)]);
+  const at = nodes.map(([, , , x, y]) => [Math.round(175 * x), Math.round(-175 * y)]);
   const line = ([one, other]) => `M${at[one]}L${at[other]}`;
   const lines = ["absent", "plain", "good", "warning", "bad"].map((tone) =>
     svg("path", { class: `edge ${tone}`, d: edges.filter((edge) => edge[2] === tone).map(line).join("") }));
   const tips = edges.filter((edge) => edge[3]).map((edge) =>
     svg("path", { class: "reach", d: line(edge) }, svg("title", {}, edge[3])));
-  const labels = placeLabels(nodes, at, radius), nameOf = ({ x, y, text }) => svg("text", { x, y }, text);
-  const marks = nodes.map(([label, tone, tip], node) =>
+  const labels = placeLabels(nodes, named, at, radius), nameOf = ({ x, y, text }) => svg("text", { x, y }, text);
+  const marks = nodes.map(([label, tone, tip, , , ringed], node) =>
     svg("g", { class: "node", transform: `translate(${at[node]})`, "data-node": node },
       svg("title", {}, tip ? `${label}: ${tip}` : label), mark(tone, radius),
-      labels.has(node) ? nameOf(labels.get(node)) : []));
+      ringed ? ring(1.7 * radius) : [], labels.has(node) ? nameOf(labels.get(node)) : []));
   const crowd = Math.sqrt(edges.length);
   byId("graph").style.setProperty("--width", Math.max(0.3, Math.min(1.5, 20 / crowd)));
   byId("graph").style.setProperty("--opacity", Math.max(0.08, Math.min(0.5, 12 / crowd)));
   replace("graph", lines, tips, marks);
-  replace("legend", legend(node_legend, (tone) => mark(tone, 5)), legend(edge_legend, stroke("edge")));
+  const kinds = Object.entries(ring_legend ? { ...node_legend, ring: ring_legend } : node_legend);
+  replace("legend", legend(kinds, (kind) => (kind === "ring" ? ring(6) : mark(kind, 5))),
+    legend(Object.entries(edge_legend), stroke("edge")));
 }
 
 // Returns about `count` round numbers, from one at or below `low` to one at or above `high`.
@@ -119,8 +122,9 @@ function chartOf({ title, axis, x, curves, low, high, percent }) {
     const place = `${across(x[i]).toFixed(1)} ${up(value).toFixed(1)}`;
     return (values[i - 1] ?? null) === null ? `M${place}h0` : `L${place}`;
   }).join("");
+  const summaries = curves.filter((curve) => curve[3] === null).map(([label, tone]) => [tone, label]);
   return html("section", {},
-    html("h2", {}, title, legend(curves.filter((curve) => curve[3] === null), stroke("curve"))),
+    html("h2", {}, title, legend(summaries, stroke("curve"))),
     svg("svg", { viewBox: "0 0 520 182", role: "img", "aria-label": `${title} by ${axis}` },
       levels.flatMap((level) => [
         svg("path", { class: "grid", d: `M${left} ${up(level)}H${right}` }),
@@ -134,11 +138,11 @@ function chartOf({ title, axis, x, curves, low, high, percent }) {
         svg("path", { class: `curve ${tone}`, d: path(values), "data-node": node }, svg("title", {}, label)))));
 }
 
-function drawTable({ table: { header, rows, words }, table_title, row_per_node, nodes }) {
+function drawTable({ table: { caption, header, rows, words }, row_per_node, graph: { nodes } }) {
   byId("table-card").hidden = !rows.length;
   const cells = (tag, texts, tone) => texts.map((text, column) =>
     html(tag, { class: column < words ? null : "number" }, tone && !column ? icon(mark(tone, 5)) : [], text));
-  replace("table-title", table_title);
+  replace("table-title", caption);
   replace("table",
     html("thead", {}, html("tr", {}, cells("th", header))),
     html("tbody", {}, rows.map((row, node) => row_per_node
@@ -163,7 +167,7 @@ function draw(view) {
   replace("facts", view.facts.map(([label, value, tone]) =>
     html("div", {}, html("dt", {}, label), html("dd", { class: tone }, value))));
   drawNotes(view.notes);
-  drawGraph(view);
+  drawGraph(view.graph);
   replace("charts", view.charts.map(chartOf));
   drawTable(view);
   highlight();

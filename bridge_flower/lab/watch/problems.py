@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bridge_flower.devices.trust.certs_folder import expiry_warning
+from bridge_flower.lab.text import duration, listed, shown
 from bridge_flower.lab.watch.survey import UNREACHABLE, Peer, Survey
-from bridge_flower.lab.watch.text import duration, listed, shown
 
 MOST_SKEW = 30.0
 """Seconds."""

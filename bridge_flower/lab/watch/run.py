@@ -2,33 +2,35 @@
 
 import time
 from collections import deque
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.devices.notices import printable
-from bridge_flower.lab.report.graph import topology_of
+from bridge_flower.lab import text
+from bridge_flower.lab.drawing.graph import Drawing, Tone
+from bridge_flower.lab.report.graph import drawing_of
 from bridge_flower.lab.report.study import WAITING, Run, read_run
-from bridge_flower.lab.watch import text
+from bridge_flower.lab.table import Table, scales_tried
 from bridge_flower.lab.watch.history import History, chart, point
-from bridge_flower.lab.watch.scales import latest_trial, scales_table, search_facts
-from bridge_flower.lab.watch.view import Curve, Edge, Fact, Node, Note, Table, Tone, View, places
+from bridge_flower.lab.watch.view import Curve, Fact, Note, View
 from bridge_flower.runtime.config.reading import GRAPH, read_keys
 from bridge_flower.runtime.results.folder import CONFIG, LOG, METRICS, SUMMARY, RunFolder, row_in
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.search.ladder import MOST_RUNS
+from bridge_flower.runtime.search.run import TRIALS
 from bridge_flower.runtime.search.trials import ENTRY
-from bridge_flower.topology.graph import Topology
 
 _LATEST_ROWS, _LONGEST_LINE = 10, 4096
+_OTHER_COLUMNS = ["Loss", "Consensus distance", "Dropped", "Missing", "Unscreened"]
 _TONES: dict[str, Tone] = {
     "running": "plain",
     WAITING: "plain",
     "completed": "good",
     "interrupted": "warning",
 }
-_LEGEND = [Note("honest", "good"), Note("set to be Byzantine", "warning"), Note("flagged", "bad")]
-_DEVICES_LEGEND = [Note("this device", "good"), Note("another", "plain"), Note("flagged", "bad")]
 
 
 class _Tail:
@@ -60,7 +62,7 @@ class _Tail:
 class RunFollower:
     def __init__(self, path: Path) -> None:
         self._path, self._tail = path, _Tail(path / METRICS)
-        self._graph: tuple[Any, View] | None = None
+        self._graph: tuple[Any, Drawing] = None, Drawing()
         try:
             names = {file.name for file in path.iterdir()}
         except OSError as error:
@@ -77,8 +79,8 @@ class RunFollower:
             if not (self._path / SUMMARY).exists():
                 return View(title, notes=[Note("The run has not begun yet.", "plain")])
             run = shown = _read(self._path)
-            if trial := latest_trial(run):
-                shown = _read(trial)
+            if not run.finished and (trials := list(run.path.glob(f"{TRIALS}/*/{SUMMARY}"))):
+                shown = _read(max(trials, key=lambda file: file.stat().st_mtime_ns).parent)
             if self._tail.path != shown.path / METRICS:
                 self._tail = _Tail(shown.path / METRICS)
             self._tail.read()
@@ -93,18 +95,14 @@ class RunFollower:
 
     def _view(self, title: str, run: Run, shown: Run) -> View:
         """`shown` has the curves. It is the run itself or, in a search, its latest trial."""
-        summary, rows, graph = (
-            shown.summary | run.summary,
-            self._tail.history.items,
-            self._graph_of(shown),
-        )
+        summary, rows = shown.summary | run.summary, self._tail.history.items
         metric = shown.app_metric or ("r2" if shown.regression else "accuracy")
-        name, device = text.heading(metric), summary.get("identity", {}).get("node")
+        name, device = text.heading(metric), run.device
         rounds = shown.keys["rounds"] if isinstance(shown.keys["rounds"], int) else None
         idle = max(0, time.time() - self._tail.path.stat().st_mtime)
         facts = [
             Fact("State", text.shown(run.status), _TONES.get(run.status, "bad")),
-            *search_facts(run, shown),
+            *_search_facts(run, shown),
             Fact("Round", text.progress(rows[-1].round, rounds) if rows else text.NOTHING),
             Fact(name, text.score(metric, rows[-1].accuracy if rows else None)),
             Fact("Algorithm", text.shown(run.keys["algorithm"])),
@@ -112,48 +110,34 @@ class RunFollower:
         ]
         notes = [Note(printable(summary["message"], 600), "bad")] if "message" in summary else []
         notes += [Note(printable(each, 600), "warning") for each in summary.get("warnings", [])]
-        notes += [
-            Note(f"Node {text.shown(entry['node'])} is flagged by {_votes(entry)}.", "bad")
-            for entry in summary.get("suspects", [])
-            if entry["flagged_by"]
-        ]
+        for node, votes in shown.flagged.items():
+            notes.append(Note(f"Node {text.shown(node)} is {votes}.", "bad"))
+        try:
+            graph = self._graph_of(shown)
+        except ConfigError as error:
+            graph = Drawing()
+            notes.append(Note(f"The graph is not shown. {printable(error, 600)}", "plain"))
 
         def curve(label: str, tone: Tone, column: str) -> Curve:
             return Curve(label, tone, [point(getattr(row, column)) for row in rows])
 
         x, whose = [row.round for row in rows], "honest mean" if device is None else "this device"
         worst = [curve("worst honest node", "warning", "accuracy_min")] * (device is None)
-        table_title, table = (
-            "Latest evaluations",
-            Table(
-                ["Round", name, "Loss", "Consensus distance", "Dropped", "Missing", "Unscreened"],
-                [_cells(row, metric) for row in reversed(self._tail.latest)],
-            ),
-        )
+        charts = [
+            chart(name, "round", x, [*worst, curve(whose, "plain", "accuracy")]),
+            chart("Loss", "round", x, [curve(whose, "plain", "loss")]),
+        ]
         if ENTRY in summary:
-            table_title, table = "The scales that were tried", scales_table(run, metric)
-        return replace(
-            graph,
-            title=title,
-            facts=facts,
-            notes=notes + graph.notes,
-            charts=[
-                chart(name, "round", x, [*worst, curve(whose, "plain", "accuracy")]),
-                chart("Loss", "round", x, [curve(whose, "plain", "loss")]),
-            ],
-            table_title=table_title,
-            table=table,
-        )
+            table = scales_tried(summary[ENTRY], name, partial(text.score, metric))
+        else:
+            latest = [_cells(row, metric) for row in reversed(self._tail.latest)]
+            table = Table("Latest evaluations", ["Round", name, *_OTHER_COLUMNS], latest)
+        return View(title, facts, notes, graph, charts, table)
 
-    def _graph_of(self, run: Run) -> View:
-        """Return a view with only the graph, which is made again only if the run has changed."""
-        key = run.keys, [run.summary.get(each) for each in ("identity", "byzantine", "suspects")]
-        if not self._graph or self._graph[0] != key:
-            try:
-                self._graph = key, _graph_view(run, topology_of(run))
-            except ConfigError as error:
-                note = Note(f"The graph is not shown. {printable(error, 600)}", "plain")
-                self._graph = key, View("", notes=[note])
+    def _graph_of(self, run: Run) -> Drawing:
+        """It is made again only if the run has changed."""
+        if (key := (run.keys, run.identity, run.faulty, run.flagged)) != self._graph[0]:
+            self._graph = key, drawing_of(run)
         return self._graph[1]
 
 
@@ -161,32 +145,15 @@ def _read(path: Path) -> Run:
     return read_run(RunFolder(path), read_keys(path / CONFIG), rows=False)
 
 
-def _graph_view(run: Run, topology: Topology) -> View:
-    names, device = list(map(str, topology.names)), run.summary.get("identity", {}).get("node")
-    if device is not None and device not in names:
-        raise ConfigError("The folder does not hold the nodes' names.")
-    byzantine = set(map(str, run.summary.get("byzantine", [])))
-    judged = {str(entry["node"]): entry for entry in run.summary.get("suspects", [])}
-    pairs = sorted(
-        {(int(min(pair)), int(max(pair))) for pair in zip(*topology.edges(), strict=True)}
-    )
-    nodes = []
-    for name, place in zip(names, places(len(names), pairs), strict=True):
-        tone: Tone = "warning" if name in byzantine else "good"
-        tips = ["set to be Byzantine"] * (name in byzantine)
-        if device is not None:
-            tone = "good" if name == device else "plain"
-        if (entry := judged.get(name)) and entry["flagged_by"]:
-            tips.append(f"flagged by {_votes(entry)}")
-            tone = "bad"
-        nodes.append(Node(text.shown(name), tone, ", ".join(tips), *place))
-    edges = [Edge(*pair, "plain") for pair in pairs]
-    legend = _LEGEND if device is None else _DEVICES_LEGEND
-    return View("", nodes=nodes, edges=edges, node_legend=legend)
-
-
-def _votes(entry: dict[str, Any]) -> str:
-    return f"{entry['flagged_by']:d} of {entry['judges']:d} judges"
+def _search_facts(search: Run, shown: Run) -> Iterator[Fact]:
+    entry = search.summary.get(ENTRY)
+    if shown is not search:
+        attacks = len(str(search.keys["attack"]).split(","))
+        tried = len(entry["trials"]) if entry else 0
+        yield Fact("Scales tried", f"{tried} of ≤ {MOST_RUNS * attacks}")
+        yield Fact("Scale now", text.scale(shown.keys["attack-scale"]))
+    if entry:
+        yield Fact("Worst scale" if search.finished else "Worst so far", text.scale(entry["scale"]))
 
 
 def _cells(row: Row, metric: str) -> list[str]:

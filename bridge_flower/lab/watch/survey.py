@@ -9,6 +9,8 @@ from typing import Self
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.monitoring.status import LinkStatus, PeerStatus
 from bridge_flower.devices.notices import printable
+from bridge_flower.lab import text
+from bridge_flower.lab.table import Table
 
 UNREACHABLE = "unreachable"
 
@@ -100,6 +102,25 @@ class Survey:
     @property
     def answering(self) -> list[Peer]:
         return [peer for peer in self.peers if peer.state != UNREACHABLE]
+
+    def table(self) -> Table:
+        """Return the table of peers, which the terminal and the page share."""
+        metric = text.heading(self.metric)
+        header = ["Node", "State", "Round", metric, "Heard", "Slowest link", "Flagged by"]
+        return Table("Peers", header, [_row(peer, self.metric) for peer in self.peers], words=2)
+
+
+def _row(peer: Peer, metric: str) -> list[str]:
+    votes = f"{len(peer.flagged_by)} of {peer.judges}" if peer.judges else text.NOTHING
+    return [
+        text.shown(peer.name),
+        peer.state,
+        text.progress(peer.round, peer.rounds),
+        text.score(metric, peer.accuracy),
+        text.NOTHING if peer.heard is None else f"{peer.heard} of {peer.neighbours}",
+        text.speed(peer.slowest_bytes_per_second),
+        f"suspect: {votes}" if peer.suspect else votes,
+    ]
 
 
 def _link(sender: str, receiver: str, statuses: Mapping[str, PeerStatus]) -> Link:

@@ -1,13 +1,12 @@
 """All that the live page shows. Its script draws this, and decides nothing."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import networkx as nx
+from bridge_flower.lab.drawing.graph import Drawing, Tone
+from bridge_flower.lab.table import Table
 
-Tone = Literal["good", "warning", "bad", "absent", "plain"]
-_MOST_SPRUNG = 400
+_NO_TABLE = Table("", [], [])
 
 
 class Fact(NamedTuple):
@@ -19,23 +18,6 @@ class Fact(NamedTuple):
 class Note(NamedTuple):
     text: str
     tone: Tone
-
-
-class Node(NamedTuple):
-    label: str
-    tone: Tone
-    tip: str
-    x: float
-    y: float
-
-
-class Edge(NamedTuple):
-    """`one` and `other` are places in the list of nodes."""
-
-    one: int
-    other: int
-    tone: Tone
-    tip: str = ""
 
 
 class Curve(NamedTuple):
@@ -58,32 +40,11 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Table:
-    header: list[str]
-    rows: list[list[str]]
-    words: int = 0
-    """How many of the first columns hold words, and not numbers."""
-
-
-@dataclass(frozen=True)
 class View:
     title: str
     facts: list[Fact] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-    edges: list[Edge] = field(default_factory=list)
-    node_legend: list[Note] = field(default_factory=list)
-    edge_legend: list[Note] = field(default_factory=list)
+    graph: Drawing = field(default_factory=Drawing)
     charts: list[Chart] = field(default_factory=list)
-    table_title: str = ""
-    table: Table = Table([], [])
+    table: Table = _NO_TABLE
     row_per_node: bool = False
-
-
-def places(nodes: int, edges: Iterable[tuple[int, int]]) -> list[tuple[float, float]]:
-    """Place the nodes in the square from -1 to 1: by springs, if the graph has a shape to show."""
-    graph = nx.empty_graph(nodes)
-    graph.add_edges_from(edges)
-    sprung = 1 < nodes <= _MOST_SPRUNG and nx.density(graph) <= 0.3 and nx.is_connected(graph)
-    layout = nx.kamada_kawai_layout(graph) if sprung else nx.circular_layout(graph)
-    return [(round(float(y), 3), round(-float(x), 3)) for x, y in map(layout.__getitem__, graph)]

@@ -13,7 +13,10 @@ _MOST_LISTED = 6
 
 
 def shown(name: object, most: int = 40) -> str:
-    text = printable(name, 1000) or "?"
+    return shortened(printable(name, 1000) or "?", most)
+
+
+def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
@@ -32,6 +35,10 @@ def score(metric: str, value: float | None) -> str:
 
 def number(value: float | None) -> str:
     return NOTHING if value is None or math.isnan(value) else f"{value:.3g}"
+
+
+def scale(value: object) -> str:
+    return shown(value).removesuffix(".0")
 
 
 def count(value: int | None) -> str:

@@ -1,0 +1,52 @@
+"""Where the nodes of a graph lie in its picture. It needs no SciPy, which a device lacks."""
+
+import networkx as nx
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bridge_flower.common import Indices, Vector
+
+_MOST_SPRUNG, _DENSE = 400, 0.3
+
+
+def places(nodes: int, edges: ArrayLike) -> list[list[float]]:
+    """Return each node's x and y, from -1 to 1. `edges` are pairs of the nodes' numbers."""
+    points: list[list[float]] = _points(nodes, np.reshape(edges, (-1, 2))).round(3).tolist()
+    return points
+
+
+def circle(count: int) -> Vector:
+    """Return points that go clockwise from the top."""
+    angles = np.linspace(0, 2 * np.pi, count, endpoint=False)
+    return np.column_stack([np.sin(angles), np.cos(angles)])
+
+
+def _points(nodes: int, edges: Indices) -> Vector:
+    if not len(edges):
+        return circle(nodes)
+    degrees = np.bincount(edges.ravel(), minlength=nodes)
+    if 2 < len(edges) == degrees.max() == nodes - 1:  # a star
+        return np.insert(circle(nodes - 1), degrees.argmax(), 0, axis=0)
+    # A dense graph has no shape to show, and springs would only pile its nodes up.
+    if degrees.mean() > _DENSE * (nodes - 1):
+        return circle(nodes)
+    if nodes > _MOST_SPRUNG:  # springs would take too long
+        return _averaged(edges, degrees)
+    graph = nx.empty_graph(nodes)
+    graph.add_edges_from(edges.tolist())
+    if not nx.is_connected(graph):
+        return circle(nodes)
+    # Springs would tangle from a random start, and cannot part nodes that start at one point.
+    start = _averaged(edges, degrees) + np.random.default_rng(0).normal(0, 0.01, (nodes, 2))
+    return np.array([*nx.spring_layout(graph, pos=dict(enumerate(start / 2))).values()])
+
+
+def _averaged(edges: Indices, degrees: Indices) -> Vector:
+    """Draw neighbours together, by moving each node towards their mean again and again."""
+    senders, receivers = np.concatenate([edges, edges[:, ::-1]]).T.copy()
+    points = np.random.default_rng(0).standard_normal((len(degrees), 2))
+    for _ in range(min(500, 3 * 10**7 // (len(senders) + len(degrees)))):
+        sums = [np.bincount(receivers, axis.take(senders), len(degrees)) for axis in points.T]
+        points += (sums / np.maximum(degrees, 1)).T
+        points = np.linalg.qr(points - points.mean(axis=0))[0]
+    return np.asarray(points / abs(points).max())
