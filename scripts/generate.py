@@ -6,8 +6,7 @@ from pathlib import Path
 import tomli_w
 
 from bridge_flower.flower.bundled.app_file import app_file
-from bridge_flower.runtime.config.formats import DEMO
-from bridge_flower.runtime.config.keys import FIELDS, make_config
+from bridge_flower.runtime.config.keys import DEMO, FIELDS, make_config
 
 ROOT = Path(__file__).parent.parent
 

@@ -43,6 +43,7 @@ from safetensors.numpy import load_file
 from stored_files import (
     assert_holds,
     assert_same_arrays,
+    assert_went_on,
     figures,
     mark,
     read_csv,
@@ -58,12 +59,16 @@ def read_app(folder):
     return tomllib.loads(Path(folder, "pyproject.toml").read_text())["tool"]["flwr"]["app"]
 
 
-SURFACE = read_json(STORED / "surface.json")
+# The changelog has a step for each of these names. `Objective.ahead` was never documented.
+RENAMED = {"Turn": "StepContext", "seats": "positions", "starved": "unscreened"}
+SURFACE = json.loads(
+    re.sub(r"\w+", lambda m: RENAMED.get(m[0], m[0]), (STORED / "surface.json").read_text())
+)
+del SURFACE["reached"]["bridge_flower.algorithms.StepContext:objective"]["methods"]["ahead"]
 COMPONENTS = read_app(STORED / "app")["components"]
 
 
-def in_todays_names(entries):
-    return entries | ({"algorithm": "robust-v1"} if entries["algorithm"] == "robust" else {})
+REMOVED = "robust-v1 and exclude-v1"
 
 
 def run_server_app(grid, keys):
@@ -88,45 +93,48 @@ def test_a_run_stored_in_a_released_format_resumes():
 
 
 @pytest.mark.usefixtures("stored")
-@pytest.mark.parametrize("name", ["bridge-t", "robust", "gt-sarah"])
+@pytest.mark.parametrize("name", ["bridge-t", "gt-sarah"])
 def test_an_interrupted_run_goes_on_from_its_checkpoint(name):
     mark(name)
     result = simulate(resume=name)
     assert_ends_as(name, name, marked=True)
-    assert_holds(result.summary, in_todays_names(read_json(EXPECTED / name / "summary.json")))
+    assert_holds(result.summary, read_json(EXPECTED / name / "summary.json"))
 
 
 @pytest.mark.usefixtures("stored", "server")
 def test_an_interrupted_run_goes_on_under_flower():
-    mark("robust")
+    mark("bridge-t")
+    run_server_app(bundled_grid(2), {"resume": "bridge-t"})
+    assert_ends_as("bridge-t", "bridge-t", marked=True)
+
+
+@pytest.mark.usefixtures("stored", "server")
+def test_a_run_of_a_removed_method_goes_on_alike_in_process_and_under_flower(caplog):
+    here = simulate(resume=shutil.copytree("robust", "here"), algorithm="robust")
+    assert caplog.text.count(f"began under {REMOVED}") == 1
     run_server_app(bundled_grid(2), {"resume": "robust"})
-    assert_ends_as("robust", "robust", marked=True)
+    for folder in ("here", "robust"):
+        assert_went_on(folder, STORED / "robust", REMOVED, 10)
+    assert_same_arrays(load_file("robust/models.safetensors"), here.models, tolerance=0)
 
 
 @pytest.mark.usefixtures("stored")
-def test_a_stored_config_repeats_its_run(cli):
-    cli("run", "robust/config.toml", "out=again", "--in-process")
-    assert_ends_as("again", "robust")
-    assert read_json("again/summary.json")["algorithm"] == "robust-v1"
+def test_a_stored_config_repeats_its_run_unless_its_method_was_removed(cli):
+    cli("run", "bridge-t/config.toml", "out=again", "--in-process")
+    assert_ends_as("again", "bridge-t")
 
-    cli("run", "robust/config.toml", "algorithm=robust", "out=today", "--in-process")
+    with pytest.raises(ConfigError, match=r"Write algorithm=robust\. .* set format = 2"):
+        simulate(**tomllib.loads(Path("robust/config.toml").read_text()))
+    cli("run", "robust/config.toml", "algorithm=robust", "detect=exclude", "out=today")
     assert read_json("today/summary.json")["algorithm"] == "robust"
-
-
-@pytest.mark.usefixtures("stored")
-def test_todays_robust_refuses_a_stored_run_and_says_what_to_write():
-    stored = {path: path.read_bytes() for path in Path("robust").iterdir()}
-    with pytest.raises(ConfigError, match="write algorithm=robust-v1"):
-        simulate(resume="robust", algorithm="robust")
-    assert stored == {path: path.read_bytes() for path in stored}
-    simulate(resume="robust", algorithm="robust-v1")
-    assert_ends_as("robust", "robust")
 
 
 @pytest.mark.usefixtures("stored")
 def test_a_stored_run_of_robust_is_reported_as_the_first_form(cli):
     cli("report", "robust", "--no-baselines")
-    assert "robust-v1" in Path("robust/report/results.md").read_text()
+    text = Path("robust/report/results.md").read_text()
+    assert "robust-v1" in text
+    assert "not drawn" not in text
 
 
 @pytest.mark.parametrize("node", [None, *NODES])
@@ -159,15 +167,21 @@ def test_a_sweep_runs_only_its_missing_cells_and_is_reported_on(cli, monkeypatch
 
     monkeypatch.setattr(cluster, "connected", lambda *_: nullcontext())
     monkeypatch.setattr(cluster, "results", results)
-    missing = [row["run"] for row in read_csv("sweep/results.csv") if row["status"] == "pending"]
+    before = figures("sweep/results.csv")
+    stored = [row | {"algorithm": "robust-v1"} for row in before[2:3]]
+    assert [(row["algorithm"], row["status"]) for row in before[2:3]] == [("robust", "completed")]
     finished = {path: path.read_bytes() for path in Path("sweep/cells").glob("*/*")}
 
     for _ in range(2):  # the second time, the list of cells is in today's format
         cli("sweep", "sweep.toml", "--out", "sweep")
-    assert sorted(started) == sorted(missing)
     assert finished == {path: path.read_bytes() for path in finished}
-    expected = list(map(in_todays_names, figures(EXPECTED / "sweep" / "results.csv")))
-    assert_holds(figures("sweep/results.csv"), expected)
+    found = figures("sweep/results.csv")
+    today = [row["run"] for row in found if row["algorithm"] == "robust"]
+    missing = [r["run"] for r in before if r["status"] == "pending" and r["algorithm"] != "robust"]
+    assert sorted(started) == sorted(missing + today)
+    assert len(today) == 2
+    expected = [r for r in figures(EXPECTED / "sweep/results.csv") if r["algorithm"] != "robust"]
+    assert_holds([row for row in found if row["algorithm"] != "robust"], expected + stored)
 
     cli("report", "sweep")
     tables = Path("sweep/report/results.md").read_text()
@@ -186,20 +200,14 @@ def test_a_half_finished_sweep_is_reported_on(cli):
 
 @pytest.mark.usefixtures("stored")
 @pytest.mark.parametrize(
-    ("head", "out", "algorithm", "finished"),
-    [
-        ("", "sweep", "robust-v1", 1),
-        ("format = 1", "sweep", "robust-v1", 1),
-        ("format = 2", "sweep", "robust", 0),
-        ("", "new", "robust", 0),
-        ("format = 1", "new", "robust-v1", 0),
-    ],
+    ("head", "named"), [("", "robust"), ("format = 1", "robust"), ("format = 2", "robust-v1")]
 )
-def test_a_stored_cell_never_counts_for_todays_robust(cli, head, out, algorithm, finished):
-    Path("sweep.toml").write_text(f"{head}\n{Path('sweep.toml').read_text()}")
-    listed = cli("sweep", "sweep.toml", "--out", out, "--dry-run")
-    assert set(re.findall(r"robust[-\w]*", listed)) == {algorithm}
-    assert len(re.findall("completed.*robust|robust.*completed", listed)) == finished
+def test_a_stored_cell_never_counts_for_todays_robust(cli, head, named):
+    text = Path("sweep.toml").read_text().replace("robust", named)
+    Path("sweep.toml").write_text(f"{head}\n{text}")
+    listed = cli("sweep", "sweep.toml", "--out", "sweep", "--dry-run").splitlines()
+    cells = [(name, "completed" in s) for s in listed for name in re.findall(r"robust[-\w]*", s)]
+    assert cells == [("robust", False), ("robust", False), ("robust-v1", True)]
 
 
 @pytest.mark.usefixtures("stored")
@@ -275,21 +283,16 @@ def continue_drop_in(addresses, monkeypatch, out, kind, argument):
     return strategy.start(grid, record(model()), num_rounds=6), trained
 
 
-def test_todays_rule_refuses_a_drop_in_checkpoint_and_says_what_to_write(drop_in, caplog):
-    stored = {path: path.read_bytes() for path in Path("robust-drop-in").glob("*/*")}
-    with pytest.raises(ConfigError):
-        drop_in("robust-drop-in", Bridge, rules.Robust(1))
-    assert "RobustV1(b)" in caplog.text
-    assert stored == {path: path.read_bytes() for path in stored}
+def test_a_drop_in_device_of_a_removed_rule_goes_on_under_todays(drop_in, caplog):
+    result, trained = drop_in("robust-drop-in", Bridge, rules.Robust(1))
+    assert trained == {(node, round) for node in range(4) for round in range(3, 7)}
+    assert list(result.train_metrics_clientapp) == [1, 2, 3, 4, 5, 6]
+    assert caplog.text.count("began under robust-v1") == 4
 
 
-@pytest.mark.parametrize(
-    ("out", "kind", "argument", "first"),
-    [("drop-in", BridgeT, 1, 4), ("robust-drop-in", Bridge, rules.RobustV1(1), 3)],
-)
-def test_a_drop_in_device_goes_on_from_its_checkpoint(drop_in, out, kind, argument, first):
-    result, trained = drop_in(out, kind, argument)
-    assert trained == {(node, round) for node in range(4) for round in range(first, 7)}
+def test_a_drop_in_device_goes_on_from_its_checkpoint(drop_in):
+    result, trained = drop_in(out := "drop-in", BridgeT, 1)
+    assert trained == {(node, round) for node in range(4) for round in range(4, 7)}
     assert list(result.train_metrics_clientapp) == [1, 2, 3, 4, 5, 6]
     for node in range(4):
         expected = load_file(EXPECTED / out / f"{node}.safetensors")

@@ -4,13 +4,25 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from repository import TESTS
-from stored_files import MODEL_TOLERANCE, assert_holds, assert_reaches, figures, mark, read_json
+from safetensors.numpy import load_file
+from stored_files import (
+    MODEL_TOLERANCE,
+    assert_holds,
+    assert_reaches,
+    assert_went_on,
+    figures,
+    mark,
+    read_json,
+)
 
-from bridge_flower import load_model, simulate
-from bridge_flower.common import load_users
+from bridge_flower import ConfigError, load_model, simulate
+from bridge_flower.common import Clock, load_users
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.make import make_plan
 
 STORED = TESTS / "released" / "d60b4b4"
 EXPECTED = STORED / "expected"
@@ -39,6 +51,38 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(name, moved):
     # Under `robust`, the release's own models differ by 1.1e-5 between a Xeon and an EPYC.
     tolerance = 5 * MODEL_TOLERANCE if name == "robust" else MODEL_TOLERANCE
     assert_reaches(name, EXPECTED / name, marked=True, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("name", ["robust-v1", "robust-v1-star"])
+def test_a_run_of_removed_methods_is_reported_and_goes_on_under_their_successors(cli, caplog, name):
+    removed, report = "robust-v1 and exclude-v1", Path(name, "report/results.md")
+    cli("report", name, "--no-baselines")
+    assert "robust-v1" in report.read_text()
+    with pytest.raises(ConfigError, match="Write algorithm=robust\\."):
+        simulate(resume=name, algorithm="robust-v1")
+
+    simulate(resume=name)
+    assert_went_on(name, STORED / name, removed, 10)
+    simulate(resume=name, rounds=22)
+    assert_went_on(name, STORED / name, removed, 10)
+    assert caplog.text.count(removed) == 1
+    cli("report", name, "--no-baselines")
+    assert "first rounds were under robust-v1" in report.read_text()
+
+
+def test_a_run_of_a_removed_method_goes_on_from_its_very_models():
+    keys = {"nodes": 4, "topology": "complete", "b": 1, "byzantine": 1, "batch-size": 8}
+    plan = make_plan(make_config(keys | {"detect": "exclude", "rounds": 20}))
+    host, stored = plan.host(plan.nodes), load_file("robust-v1/checkpoint.safetensors")
+    for node, state in host.states.items():
+        state |= {name: stored[f"state.{name}"][node] for name in state.keys() - {"axes"}}
+    host.clock = Clock(10)
+    for _ in range(10):
+        host.step({})
+
+    for node, w in simulate(resume="robust-v1").models.items():
+        np.testing.assert_array_equal(w, host.states[node]["w"])
+    assert "state.trail" not in load_file("robust-v1/checkpoint.safetensors")
 
 
 def test_a_stored_config_repeats_its_run(cli):

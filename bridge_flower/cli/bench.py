@@ -74,7 +74,7 @@ def bench(
     """
     from bridge_flower.lab.bench import gpu, gradients, host, overlays, replies, rules, runs, timing
     from bridge_flower.lab.bench.app import NODES, bench_app
-    from bridge_flower.runtime.config.formats import DEMO
+    from bridge_flower.runtime.config.keys import DEMO
 
     size = f"{neighbours} neighbours of {parameters:,} float32 parameters, b={b}"
     mnist = DEMO | {"dataset": "mnist", "data-dir": str(data_dir or "")}

@@ -41,7 +41,8 @@ def sweep(
         grid = read_grid(file, assignments or [], quick)
         folder = SweepFolder(out or Path("runs", stem_of(file) + ".quick" * quick))
         grid = grid.continuing(folder.runs())
-        work = Sweep(grid.title, make_cells(grid, grid.baselines), folder)
+        cells = folder.with_removed_methods(make_cells(grid, grid.baselines))
+        work = Sweep(grid.title, cells, folder)
         if dry_run:
             sweep_display.list_cells(work)
             return

@@ -10,7 +10,7 @@ from federation import ThreadedGrid
 from flwr.app import Array, Context, RecordDict
 from hosts import advance, honest_models, make_host, method, packets
 
-from bridge_flower import ConfigError, simulate
+from bridge_flower import simulate
 from bridge_flower.common import Clock
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Setting
@@ -18,11 +18,9 @@ from bridge_flower.defences.detector import MOST, Detector, LabelDetector, opini
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.runtime.config.formats import DEMO
-from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.keys import DEMO, make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.results.findings import findings, suspects
-from bridge_flower.runtime.results.folder import RunFolder
 
 SMALL = {"nodes": 12, "edge_probability": 0.8, "byzantine": "3,7", "detect": "rank"}
 CALM, ATTACKED = [1, -1, 2, -2], [1, -1, 2, 100]
@@ -193,21 +191,6 @@ def test_label_flippers_are_found_on_non_iid_digits(keys):
     keys = {"nodes": 12, "byzantine": "3,7", "attack": "label-flip", "detect": "exclude"} | keys
     plan, _, ranking = watched(41, **keys, partition="dirichlet", dirichlet_alpha=0.5)
     assert_found(plan, ranking)
-
-
-@pytest.mark.parametrize(("was", "now"), [("exclude", "exclude-v1"), ("exclude-v1", "exclude")])
-def test_one_form_of_the_detector_never_continues_the_other(was, now):
-    out = simulate(**SMALL | {"detect": was}, rounds=2).out
-    RunFolder(out).update_summary(status="interrupted")
-    with pytest.raises(ConfigError, match=rf"write detect={was}\."):
-        simulate(resume=out, detect=now)
-
-
-@pytest.mark.parametrize(("stored", "mode"), [("exclude", "exclude"), (True, "rank")])
-def test_format_1_means_the_first_detector_and_keeps_its_identity(stored, mode):
-    plan = plan_without_data(make_config(SMALL | {"format": 1, "detect": stored}))
-    assert plan.detector == Detector(5, 3, mode == "exclude")
-    assert {k: v for k, v in plan.identity.items() if "detect" in k} == {"detect": mode}
 
 
 def test_with_no_attack_nobody_is_flagged_or_shut_out():

@@ -22,7 +22,7 @@ from bridge_flower.algorithms import Algorithm
 from bridge_flower.common import Clock, StorageError
 from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.devices.local import folder as device_folder
-from bridge_flower.devices.local.continuation import first_form_folder, peer_folder
+from bridge_flower.devices.local.continuation import latest_folder, peer_folder
 from bridge_flower.devices.local.recorder import DeviceRecorder
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.loop import Overlay, run_rounds
@@ -84,7 +84,7 @@ class Echo(Overlay):
 def start(node="c", file="f.toml", data="data.npz", out="runs"):
     """Set a peer up as the command does."""
     settings = DeviceSettings(data=data, out=out)
-    shared = read_federation(Path(file), lambda run: first_form_folder(settings, run, node))
+    shared = read_federation(Path(file), lambda run: latest_folder(settings, run, node))
     plan = settings.own_plan(shared.plan, list(map(str, shared.plan.topology.names)).index(node))
     folder = RunFolder(peer_folder(settings, shared.run, node, plan).path)
     recorder = DeviceRecorder(plan, folder, lambda row: None)

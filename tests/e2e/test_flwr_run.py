@@ -10,7 +10,7 @@ from repository import ROOT
 
 from bridge_flower import simulate
 from bridge_flower.flower.bundled.launcher import federation, flwr_run
-from bridge_flower.runtime.config.formats import DEMO
+from bridge_flower.runtime.config.keys import DEMO
 from bridge_flower.runtime.results.folder import RunFolder
 
 

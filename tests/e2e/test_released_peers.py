@@ -12,12 +12,14 @@ import pytest
 from processes import COMMAND
 from release_0cf33df import (
     NODES,
+    STORED,
     WIRE,
     addresses_fixture,  # noqa: F401
     assert_ends_as,
     stored_fixture,  # noqa: F401
 )
 from stored_files import (
+    assert_went_on,
     mark,
 )
 
@@ -26,7 +28,8 @@ from stored_files import (
 def peer(node, prefix=""):
     """Run a peer during the block, and then check that it finishes its stored run."""
     [folder] = Path(out := f"{prefix}peers").glob(f"*-node-{node}")
-    mark(folder)
+    if not prefix:
+        mark(folder)
     flags = ["--certs", f"certs/node-{node}", "--data", f"data/{node}.npz", "--out", out]
     with subprocess.Popen([COMMAND, "peer", f"{prefix}federation.toml", *flags]) as process:
         try:
@@ -34,7 +37,10 @@ def peer(node, prefix=""):
             assert process.wait(120) == 0
         finally:
             process.kill()
-    assert_ends_as(folder, f"{out}/{node}", marked=True)
+    if prefix:
+        assert_went_on(folder, STORED / folder, "robust-v1", 4)
+    else:
+        assert_ends_as(folder, f"{out}/{node}", marked=True)
 
 
 @pytest.mark.usefixtures("addresses")
@@ -47,7 +53,7 @@ def test_interrupted_peers_finish_with_stored_and_renewed_certificates(cli):
 
 
 @pytest.mark.usefixtures("addresses")
-def test_peers_of_robust_finish_as_the_first_form_with_their_unchanged_file():
+def test_peers_of_a_removed_method_finish_under_its_successor_with_their_unchanged_file():
     with ExitStack() as stack:
         for node in NODES:
             stack.enter_context(peer(node, "robust-"))

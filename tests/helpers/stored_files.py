@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,18 @@ def assert_same_arrays(found, expected, tolerance=MODEL_TOLERANCE):
     assert found.keys() == expected.keys()
     for key, values in expected.items():
         np.testing.assert_allclose(found[key], values, rtol=0, atol=tolerance, strict=True)
+
+
+def assert_went_on(folder, stored, removed, round):
+    """Check that a run has finished under today's `robust`, with its stored rows up to a round."""
+    summary = read_json(Path(folder, "summary.json"))
+    found = summary["status"], summary["algorithm"], summary["begun_under"]
+    assert found == ("completed", "robust", removed)
+    keys = tomllib.loads(Path(folder, "config.toml").read_text())
+    assert (keys["format"], keys["algorithm"]) == (3, "robust")
+    kept = [row for row in read_csv(Path(stored, "metrics.csv")) if int(row["round"]) <= round]
+    assert read_csv(Path(folder, "metrics.csv"))[: len(kept)] == kept
+    assert len(kept) > 1
 
 
 def assert_reaches(folder, expected, marked=False, tolerance=MODEL_TOLERANCE):

@@ -11,8 +11,7 @@ from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.data.datasets import load_dataset
-from bridge_flower.runtime.config.formats import DEMO
-from bridge_flower.runtime.config.keys import FIELDS, make_config
+from bridge_flower.runtime.config.keys import DEMO, FIELDS, make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process

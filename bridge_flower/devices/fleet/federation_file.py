@@ -15,18 +15,15 @@ from bridge_flower.data.schema import is_inline
 from bridge_flower.devices.addresses import checked_address
 from bridge_flower.devices.direct.wiring import WaitPolicy, Wiring, wire_up
 from bridge_flower.devices.trust.roster import Members, Roster
-from bridge_flower.runtime.config.formats import (
-    FORMER_DEFAULTS,
-    all_renamed,
-    announce,
-    announce_defaults,
-    begun_in_first_form,
-    left_to_defaults,
-    stored_keys,
-)
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import names_a_file
+from bridge_flower.runtime.migrations.keys import (
+    Keys,
+    defaults_kept_in,
+    peers_former_defaults,
+    with_successors,
+)
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.topology.families import FAMILIES
@@ -103,38 +100,26 @@ class Federation:
 
 def read_federation(path: Path, folder_of: Callable[[str], Path] | None = None) -> Federation:
     """`folder_of` says where this peer keeps a run. One begun there keeps its meaning."""
-    keys = {spelled(key): value for key, value in read_keys(path).items()}
-    if folder_of and "format" not in keys:
+    keys = _keys_in(path)
+    if folder_of:
         # A peer's folders are found by the run's name, whatever its digest.
-        keys = _as_begun(path, keys, folder_of(f"{keys.get('run') or 'run'!s:.60}-"))
+        folder = folder_of(f"{keys.get('run') or 'run'!s:.60}-")
+        keys |= defaults_kept_in(folder, keys, lambda meant: _federation(path, meant).run)
     return _federation(path, keys)
 
 
 def former_federation(path: Path) -> Federation | None:
     """Return what the file means to peers that began under the former defaults, if that differs."""
-    keys = {spelled(key): value for key, value in read_keys(path).items()}
-    former = {} if "format" in keys else _former_defaults(keys)
+    former = peers_former_defaults(keys := _keys_in(path))
     return _federation(path, keys | former) if former else None
 
 
-def _former_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    return {key: FORMER_DEFAULTS[key] for key in left_to_defaults(keys | {"byzantine": 0})}
+def _keys_in(path: Path) -> dict[str, Any]:
+    return with_successors({spelled(key): value for key, value in read_keys(path).items()}, path)
 
 
-def _as_begun(path: Path, keys: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if (meant := all_renamed(keys)) != keys and begun_in_first_form(folder):
-        announce(f"An earlier release began the run in {folder}")
-        keys = meant
-    kept = _former_defaults(keys)
-    if "algorithm" in (stored := stored_keys(folder)):
-        kept = {key: value for key, value in kept.items() if stored.get(key, value) == value}
-    elif kept and not (folder.exists() and _federation(path, keys | kept).run in folder.name):
-        kept = {}  # where its config is lost, a folder's name still has the digest
-    announce_defaults(f"The run in {folder} has begun", tuple(kept))
-    return keys | kept
-
-
-def _federation(path: Path, keys: dict[str, Any]) -> Federation:
+def _federation(path: Path, given: Keys) -> Federation:
+    keys = dict(given)
     addresses = _addresses(path, keys.pop("addresses", None))
     name, edges = keys.pop("run", "") or "run", keys.pop("edges", None)
     for key in keys.keys() & _DEVICES_OWN:

@@ -10,7 +10,7 @@ from bridge_flower.devices.direct.connections import Endpoint
 from bridge_flower.devices.direct.overlay import RemovedError
 from bridge_flower.devices.fleet.federation_file import Federation, read_federation
 from bridge_flower.devices.fleet.peer_overlay import EDITED, PeerOverlay
-from bridge_flower.devices.local.continuation import first_form_folder, peer_folder
+from bridge_flower.devices.local.continuation import latest_folder, peer_folder
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
 from bridge_flower.devices.local.settings import DeviceSettings
@@ -42,7 +42,7 @@ class Peer:
         credentials, roster = (certs.credentials, certs.roster) if certs else (None, Roster())
         if not (name := node or (credentials and credentials.node)):
             raise ConfigError("With --insecure, say which node this is: --node NAME.")
-        federation = read_federation(file, lambda run: first_form_folder(settings, run, name))
+        federation = read_federation(file, lambda run: latest_folder(settings, run, name))
         plan = _member_plan(federation, roster, settings, name, node_config)
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)

@@ -8,7 +8,6 @@ from typing import Any
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.notices import logger
-from bridge_flower.runtime.config.formats import begun_in_first_form
 from bridge_flower.runtime.planning.identity import LEFT_OUT
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import DamagedError, differing_keys, find_checkpoint
@@ -82,17 +81,16 @@ def peer_folder(settings: DeviceSettings, run: str, node: str, plan: Plan) -> Ru
     return settings.folder(f"{run}-{folders[0][0] + 1}" if folders else run, node)
 
 
-def first_form_folder(settings: DeviceSettings, run: str, node: str) -> Path:
-    """Return a folder by which `read_federation` can tell what the run's file meant so far."""
-    paths = [path for _, path in _folders(settings, run, node)]
-    return next(filter(begun_in_first_form, paths), (paths or [settings.path_of(run, node)])[0])
+def latest_folder(settings: DeviceSettings, run: str, node: str) -> Path:
+    """Return the node's latest folder of this run's name, which need not exist yet."""
+    return next((path for _, path in _folders(settings, run, node)), settings.path_of(run, node))
 
 
 def _folders(settings: DeviceSettings, run: str, node: str) -> list[tuple[int, Path]]:
     """Return the node's folders of this run's name, under any digest, with the latest first.
 
-    Each new one has a higher number, since a device's clock may be wrong. Earlier releases gave no
-    numbers, so among their folders the time decides.
+    Each new one has a higher number, since a device's clock may be wrong. Among folders with the
+    same number, the time decides.
     """
     any_digest = settings.path_of(f"{run.rpartition('-')[0]}-DIGEST", node)
     before, _, after = map(re.escape, any_digest.name.partition("-DIGEST-node-"))

@@ -220,7 +220,7 @@ class DeviceRecorder(Recorder[Host]):
         self._evaluated_round = self.rows[-1].round if self.rows else -1
 
     def _heading(self) -> Entries:
-        plan, entries = self.plan, heading(self.plan, self._identity)
+        plan, entries = self.plan, heading(self.plan, self.folder, self._identity)
         if plan.algorithm.communicates:  # a node that has left stays in the graph, with no edges
             members = [n for n in plan.topology.neighbourhoods if len(n.senders) or n.listeners]
             entries["nodes"] = len(members)

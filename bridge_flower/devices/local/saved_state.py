@@ -13,7 +13,7 @@ from bridge_flower.devices.local.continuation import device_identity, obstacles
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.notices import logger
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.config.reading import read_keys
+from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
@@ -25,7 +25,7 @@ from bridge_flower.runtime.results.checkpoint import (
     check_same_run,
     find_checkpoint,
 )
-from bridge_flower.runtime.results.folder import CONFIG, MODELS, RunFolder
+from bridge_flower.runtime.results.folder import MODELS, RunFolder
 from bridge_flower.runtime.snapshot import TALLIES, Snapshot
 
 
@@ -110,9 +110,9 @@ def _check_size(folder: RunFolder, w: Vector, host: Host) -> None:
 
 
 def _stored_neighbours(folder: RunFolder, node: int) -> list[str]:
-    """An earlier release's checkpoint does not name them, but its config gives the graph."""
+    """Where a checkpoint does not name them, the run's config gives the graph."""
     try:
-        plan = plan_without_data(make_config(read_keys(folder.path / CONFIG)))
+        plan = plan_without_data(make_config(stored_keys(folder.path)))
         return neighbours_in(plan.topology, node)
     except (ConfigError, IndexError):
         return []

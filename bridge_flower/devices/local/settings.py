@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from bridge_flower.common import ConfigError, read_toml, spelled
+from bridge_flower.common import ConfigError, spelled
 from bridge_flower.common.durable import make_folder
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.devices.addresses import checked_address, where_to_listen
@@ -19,9 +19,10 @@ from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.folder import CONFIG, RunFolder
+from bridge_flower.runtime.results.folder import RunFolder
 
 DATA_MEND = (
     "Give it its own data (a peer's --data). If it is meant to take a share of the run's dataset, "
@@ -158,9 +159,9 @@ def _warnings_for(plan: Plan, node: int) -> list[str]:
 
 
 def _at_stored_rate(plan: Plan, folder: Path) -> Plan:
-    """A run keeps the rate that `auto` stood for when it began, whichever release began it."""
+    """A run keeps the rate that `auto` stood for when it began."""
     try:
-        rate = make_config(read_toml(folder / CONFIG)).learning_rate
+        rate = make_config(stored_keys(folder)).learning_rate
     except ConfigError:  # it has not begun
         return plan
     if rate != (now := plan.config.learning_rate):

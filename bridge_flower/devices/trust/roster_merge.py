@@ -7,6 +7,7 @@ So a version number cannot say which one holds: each holder's latest decision do
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge_flower.devices.trust.roster import Members, Roster
+from bridge_flower.runtime.migrations.rosters import with_times
 
 NOBODY = "nobody.bridge-flower.invalid"
 """The name of no key. It stands where two keys were named and neither is known to be the later."""
@@ -14,7 +15,8 @@ NOBODY = "nobody.bridge-flower.invalid"
 
 def merged(rosters: Iterable[Roster]) -> Roster:
     """The order of the rosters does not matter, and an earlier one adds nothing to a later one."""
-    dated = sorted(map(_dated, rosters), key=rank, reverse=True) or [Roster()]
+    complete = (Roster.model_validate(with_times(dict(roster))) for roster in rosters)
+    dated = sorted(complete, key=rank, reverse=True) or [Roster()]
     issued = _latest(roster.issued for roster in dated)
     admitted = _latest(roster.admitted for roster in dated)
     removed = _latest(roster.removed for roster in dated)
@@ -42,20 +44,6 @@ def merged(rosters: Iterable[Roster]) -> Roster:
 def rank(roster: Roster) -> tuple[int, int, str]:
     """The highest gives the graph. Of two with one number, the peers already follow the earlier."""
     return roster.version, -roster.signed_at, roster.digest
-
-
-def _dated(roster: Roster) -> Roster:
-    """An earlier release's roster has no times. Its version stands in, before any real time."""
-    undated = {node: roster.version for node in roster.certificates if node not in roster.issued}
-    issued = {node: (roster.issued | undated)[node] for node in roster.certificates}
-    gone = set(filter(roster.has_removed, issued))
-    times = {
-        "issued": issued,
-        "admitted": roster.admitted | {n: at for n, at in undated.items() if n not in gone},
-        "removed": {node: issued[node] for node in gone} | roster.removed,
-        "watcher_issued": roster.watcher_issued or roster.version * bool(roster.watcher),
-    }
-    return Roster.model_validate(dict(roster) | times)
 
 
 def _latest(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:

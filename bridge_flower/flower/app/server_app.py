@@ -11,8 +11,9 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.bundled.device_pool import DevicePool
 from bridge_flower.flower.bundled.host_pool import HostPool
 from bridge_flower.flower.grid import VerifiedGrid, is_deployment, logger
-from bridge_flower.runtime.config.formats import DEMO, upgraded, with_former_defaults
+from bridge_flower.runtime.config.keys import DEMO
 from bridge_flower.runtime.config.reading import changed_keys, config_of
+from bridge_flower.runtime.migrations.keys import upgraded, with_former_defaults
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder

@@ -12,8 +12,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.lab.bench.runs import COMMAND, by_turns
 from bridge_flower.lab.bench.timing import Contests, Cost, timed
-from bridge_flower.runtime.config.formats import DEMO
-from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.keys import DEMO, make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.simulate import run_in_process

@@ -10,8 +10,7 @@ from bridge_flower.flower.bundled.app_file import app_file
 from bridge_flower.flower.bundled.launcher import flwr_run
 from bridge_flower.flower.direct_setup import free_addresses
 from bridge_flower.lab.bench.timing import Contests, Cost
-from bridge_flower.runtime.config.formats import DEMO
-from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.keys import DEMO, make_config
 from bridge_flower.runtime.results.folder import RunFolder
 
 NODES = 7

@@ -14,8 +14,7 @@ import psutil
 import tomli_w
 
 from bridge_flower.lab.bench.timing import Contests, Cost, timed
-from bridge_flower.runtime.config.formats import DEMO
-from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.keys import DEMO, make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.results.folder import RunFolder
 

@@ -13,7 +13,7 @@ from bridge_flower.lab.sweep.folder import SweepFolder
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.lab.sweep.worker import run_cell
 from bridge_flower.runtime.config.keys import OPERATIONAL_KEYS, make_config
-from bridge_flower.runtime.config.reading import read_keys
+from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.planning.make import plan_without_data
 
 _LEFT_OUT = OPERATIONAL_KEYS - {"data-dir", "eval-every", "eval-samples"}
@@ -26,7 +26,7 @@ def add_baselines(study: Study, cache: Path, announce: Callable[[str], None]) ->
     if run.device is not None or "run" in run.summary:
         study.notes.append("There are no baselines: real devices keep their data to themselves.")
         return
-    stored = read_keys(run.path / "config.toml")
+    stored = stored_keys(run.path)
     keys = {key: value for key, value in stored.items() if key not in _LEFT_OUT}
     code = {}
     if keys.get("app"):

@@ -10,7 +10,7 @@ from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS
 from bridge_flower.lab.text import shown
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.config.reading import GRAPH, read_keys
+from bridge_flower.runtime.config.reading import GRAPH, stored_keys
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology
@@ -44,7 +44,7 @@ def _topology_of(run: Run) -> Topology:
     """Make a run's graph again from its config, and check that it is the same."""
     if run.keys["nodes"] > MOST_NODES or run.summary.get("nodes", 0) > MOST_NODES:
         raise ConfigError(f"It has over {MOST_NODES} nodes.")
-    keys = read_keys(run.path / "config.toml")
+    keys = stored_keys(run.path)
     if keys.get("topology") == str(run.path / GRAPH):  # it need not be fit for a new run
         topology = Topology.of(read_graph(run.path / GRAPH))
     else:

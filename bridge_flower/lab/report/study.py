@@ -15,6 +15,7 @@ from bridge_flower.lab.sweep.cells import with_defaults
 from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import WORST
+from bridge_flower.runtime.migrations.runs import origin_notes
 from bridge_flower.runtime.results.folder import CONFIG, FORMAT, METRICS, SUMMARY, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.search.trials import ENTRY
@@ -134,7 +135,7 @@ def read_study(path: Path) -> Study:
     if (path / SUMMARY).is_file() and (path / CONFIG).is_file():
         run = read_run(RunFolder(path), read_keys(path / CONFIG))
         _shorten_paths([run])
-        return Study(path.resolve().name, [run], is_sweep=False)
+        return Study(path.resolve().name, [run], is_sweep=False, notes=origin_notes(run.summary))
     raise ConfigError(
         f"{path} holds no run and no sweep. Give a folder with summary.json and config.toml, "
         f"or one with {LISTING}."

@@ -2,12 +2,10 @@
 
 import fcntl
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,8 @@ from bridge_flower.common.durable import write_whole
 from bridge_flower.common.text import read_json
 from bridge_flower.lab.sweep.cells import Cell, name_of
 from bridge_flower.lab.sweep.worker import SUMMARY, TRACEBACK, Files
-from bridge_flower.runtime.config import formats
-from bridge_flower.runtime.planning.identity import PATH_KEYS, without_folders
+from bridge_flower.runtime.migrations import keys as formats
+from bridge_flower.runtime.migrations.runs import PathForms, path_forms, with_whole_paths
 from bridge_flower.runtime.results.folder import RunFolder
 
 FORMAT = 1
@@ -68,7 +66,7 @@ class SweepFolder:
             if (version := listing["format"]) <= FORMAT:
                 cells = [Cell(**cell) for cell in listing["cells"]]
                 for cell in cells:
-                    cell.keys = _in_todays_format(cell.keys, listing.get(_KEYS_FORMAT, 1))
+                    cell.keys = formats.listed_keys(cell.keys, listing.get(_KEYS_FORMAT, 1))
                 return str(listing["title"]), cells
         except (OSError, KeyError, TypeError, ValueError):
             raise ConfigError(
@@ -79,6 +77,17 @@ class SweepFolder:
             f"{path} has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade bridge-flower."
         )
+
+    def with_removed_methods(self, cells: list[Cell]) -> list[Cell]:
+        """Add the listed results of methods that have been removed, which no grid can name."""
+        _, listed = self.listing() if (self.path / LISTING).exists() else ("", [])
+        removed = [cell for cell in listed if formats.with_successors(cell.keys) != cell.keys]
+        kept = [cell for cell in removed if self.summary(cell)["status"] in FINISHED]
+        for cell in kept:
+            runs = [listed[place].run for place in cell.baselines]
+            baselines = ((place, each) for place, each in enumerate(cells) if each.baseline)
+            cell.baselines = [place for place, each in baselines if self.of(each).path.name in runs]
+        return cells + kept
 
     def runs(self) -> Iterator[Path]:
         """Yield the folder of each stored result, also of those that are no longer listed."""
@@ -104,24 +113,14 @@ class SweepFolder:
         return listed | {"run": self.of(cell).path.name}
 
     def _names_of(self, cell: Cell) -> Iterator[str]:
-        """Yield its name, and then those that it had when whole paths went into a name."""
         yield cell.run
-        if named := [(key, cell.identity[key]) for key in PATH_KEYS if key in cell.identity]:
-            choices = ([(k, v) for v in self._paths.get((k, name), [name])] for k, name in named)
-            yield from (name_of(cell.identity | dict(paths)) for paths in product(*choices))
+        if cell.identity:
+            yield from map(name_of, with_whole_paths(cell.identity, self._path_forms))
 
     @cached_property
-    def _paths(self) -> dict[tuple[str, str], set[str]]:
-        """By a key and its value in today's form, each form that a stored result has."""
-        paths = defaultdict(set)
+    def _path_forms(self) -> PathForms:
+        identities = []
         for run in self.runs():
             with suppress(ConfigError):  # whoever needs that result will say why
-                stored = RunFolder(run).summary().get("identity", {})
-                for key in stored.keys() & PATH_KEYS:
-                    paths[key, without_folders(stored)[key]].add(stored[key])
-        return paths
-
-
-def _in_todays_format(keys: dict[str, Any], version: int) -> dict[str, Any]:
-    keys = formats.all_renamed(keys) if version == 1 else keys
-    return formats.FORMER_DEFAULTS | keys if version < formats.FORMAT else keys
+                identities.append(RunFolder(run).summary().get("identity", {}))
+        return path_forms(identities)

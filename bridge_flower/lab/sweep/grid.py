@@ -9,19 +9,18 @@ from typing import Any, Self
 
 from bridge_flower.common import ConfigError, read_toml, spelled, suggest
 from bridge_flower.runtime.config.conflicts import THE_APPS_OWN
-from bridge_flower.runtime.config.formats import (
-    FORMAT,
-    FORMER_DEFAULTS,
-    announce,
-    announce_defaults,
-    begun_in_first_form,
-    left_to_defaults,
-    renamed,
-    stored_keys,
-)
 from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.config.reading import changed_keys, declared_keys, parse_assignments
 from bridge_flower.runtime.config.values import absolute
+from bridge_flower.runtime.migrations.keys import (
+    FORMAT,
+    FORMER_DEFAULTS,
+    former_defaults,
+    has_former_defaults,
+    refuse_later,
+    true_names,
+    with_successors,
+)
 from bridge_flower.tasks.app.project import APP_FILE
 
 MAX_CELLS = 10_000
@@ -53,16 +52,13 @@ class Grid:
 
     def continuing(self, runs: Iterable[Path]) -> Self:
         """Return the grid for a folder with these runs: its keys mean what they did in them."""
-        earlier = [] if self.format else [run for run in runs if _is_earlier(run)]
-        if not earlier:
+        if not (runs := list(runs)):
             return self
-        reason, cases = f"An earlier release began the sweep in {earlier[0].parents[1]}", self.cases
-        if (meant := list(map(_renamed, cases))) != cases and any(
-            map(begun_in_first_form, earlier)
-        ):
-            announce(reason)
-            cases = meant
-        return replace(self, cases=_with_former_defaults(cases, reason))
+        sweep = f"The sweep in {runs[0].parents[1]}"
+        cases = [with_successors(case, sweep) for case in self.cases]
+        if not self.format and any(map(has_former_defaults, runs)):
+            cases = _with_former_defaults(cases, f"{sweep} was begun by an earlier release")
+        return replace(self, cases=cases)
 
 
 def read_grid(path: Path, assignments: Sequence[str] = (), quick: bool = False) -> Grid:
@@ -90,10 +86,7 @@ def read_grid(path: Path, assignments: Sequence[str] = (), quick: bool = False) 
         raise ConfigError(f"{min(twice)} is given at the top and under [grid]. Remove one of them.")
     first, last = _base(settings.get("base")), _axes(typed)
     own = [_merged([*under, _table(case, "[[cases]]"), *over]) for case in cases]
-    whole = [first | axes | last for axes in own]
-    if version == 1 and (meant := [first | _renamed(axes) | last for axes in own]) != whole:
-        announce(f"{path} has format 1")
-        whole = meant
+    whole = [first | (true_names(axes) if version == 1 else axes) | last for axes in own]
     if version and version < FORMAT:
         whole = _with_former_defaults(whole, f"{path} has format {version}")
     _check_size(sum(math.prod(map(len, case.values())) for case in whole))
@@ -140,19 +133,8 @@ def _handed_to_the_app(keys: dict[str, Any]) -> dict[str, Any]:
     return rest | {"app-config": config}
 
 
-def _renamed(axes: Axes) -> Axes:
-    """Read the values as format 1 names them."""
-    return {key: [renamed(key, value) for value in axis] for key, axis in axes.items()}
-
-
-def _is_earlier(run: Path) -> bool:
-    return stored_keys(run).get("format") in range(1, FORMAT)
-
-
 def _with_former_defaults(cases: list[Axes], reason: str) -> list[Axes]:
-    for case in cases:
-        announce_defaults(reason, left_to_defaults(case))
-    return [case | {k: [v] for k, v in FORMER_DEFAULTS.items() if k not in case} for case in cases]
+    return [case | _axes(former_defaults(case, reason)) for case in cases]
 
 
 def _checked_format(version: object, path: Path) -> int:
@@ -160,11 +142,7 @@ def _checked_format(version: object, path: Path) -> int:
         version = int(version)
     if type(version) is not int or version < 1:
         raise ConfigError(f"format={version!r:.40} is not valid. Write format = {FORMAT}.")
-    if version > FORMAT:
-        raise ConfigError(
-            f"{path} has format {version}, and this release reads up to {FORMAT}. "
-            "Upgrade bridge-flower."
-        )
+    refuse_later(path, version)
     return version
 
 

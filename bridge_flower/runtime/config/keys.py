@@ -27,13 +27,19 @@ from bridge_flower.data.reading import DATA_FORMAT, IMPUTE, REFUSE
 from bridge_flower.runtime.channels.compression import CODECS, NONE
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.attackers import check_attack_is_named, settled_attackers
-from bridge_flower.runtime.config.formats import FORMAT, upgraded, with_former_defaults
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import AUTO
+from bridge_flower.runtime.migrations.keys import (
+    FORMAT,
+    refuse_later,
+    refuse_removed,
+    upgraded,
+    with_former_defaults,
+)
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.topology.families import FAMILIES
 
-_DETECT = ["off", "rank", "exclude", "rank-v1", "exclude-v1"]
+_DETECT = ["off", "rank", "exclude"]
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -136,8 +142,7 @@ class Config(BaseModel):
     detect: Annotated[str, BeforeValidator(values.detect), _choice(_DETECT)] = Field(
         "off",
         description="Whether to detect attackers. `rank` ranks the suspects, and `exclude` "
-        "also makes each node ignore the neighbours that it has flagged. `rank-v1` and "
-        "`exclude-v1` score by distance alone, and so miss flipped labels.",
+        "also makes each node ignore the neighbours that it has flagged.",
     )
     detect_window: int = Field(
         5,
@@ -446,9 +451,9 @@ class Config(BaseModel):
     format: int = Field(
         FORMAT,
         ge=1,
-        description="The version of the config format. In format 1, `robust` stands for "
-        "`robust-v1`, and `detect` scores by distance alone. In formats 1 and 2, the defaults are "
-        "`bridge-t`, two Byzantine nodes and `data-format` 1.",
+        description="The version of the config format. In formats 1 and 2, the defaults are "
+        "`bridge-t`, two Byzantine nodes and `data-format` 1. In format 1, `robust` and `detect` "
+        "name methods that have been removed.",
     )
 
     def keys(self) -> dict[str, Any]:
@@ -467,7 +472,7 @@ class Config(BaseModel):
 
     @property
     def excludes(self) -> bool:
-        return self.detect.startswith("exclude")
+        return self.detect == "exclude"
 
     def schedule_for(self, algorithm: Algorithm) -> str:
         if self.schedule != AUTO:
@@ -477,6 +482,8 @@ class Config(BaseModel):
 
 
 DEFAULTS = Config.model_validate({})
+DEMO = {"algorithm": "bridge-t", "byzantine": 2, "attack": "gaussian"}
+"""What the bundled app and the benchmarks run: BRIDGE under attack."""
 OPERATIONAL_KEYS = frozenset(
     [
         "data-dir",
@@ -506,11 +513,9 @@ FIELDS = {spelled(name): field for name, field in Config.model_fields.items()}
 def make_config(*sources: Mapping[str, Any]) -> Config:
     """Validate keys from several sources, of which later ones win. Each has its own format."""
     keys = {k: v for source in sources for k, v in upgraded(_normalised(source)).items()}
-    if isinstance(version := keys.get("format"), int) and version > FORMAT:
-        raise ConfigError(
-            f"This config has format {version}, and this release reads up to {FORMAT}. "
-            "Upgrade bridge-flower."
-        )
+    if isinstance(version := keys.get("format"), int):
+        refuse_later("This config", version)
+    refuse_removed(keys)
     try:
         config = Config.model_validate(with_former_defaults(keys))
     except ValidationError as error:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError, read_toml, spelled
-from bridge_flower.runtime.config.formats import upgraded, with_former_defaults
 from bridge_flower.runtime.config.keys import DEFAULTS, FIELDS, Config, make_config
+from bridge_flower.runtime.migrations.keys import upgraded, with_former_defaults, with_successors
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.topology.files import SUFFIX
 
@@ -20,11 +20,16 @@ def read_keys(path: Path) -> dict[str, Any]:
     """Read a config, or the keys of a Flower app: from its folder, or its `pyproject.toml`."""
     if app := _app_file(path):
         return changed_keys(_app_keys(app))
-    keys = upgraded(read_toml(path), path)
+    keys = upgraded(read_toml(path))
     # A run's folder holds its own graph, and may have been moved since.
     if Path(str(keys.get("topology"))).name == GRAPH and path.with_name("summary.json").exists():
         keys["topology"] = str(path.with_name(GRAPH))
     return keys
+
+
+def stored_keys(run: Path) -> dict[str, Any]:
+    """Return the keys with which the run in a folder can go on. `read_keys` gives what it ran."""
+    return with_successors(read_keys(run / "config.toml"))
 
 
 def declared_keys(path: Path) -> dict[str, Any]:
@@ -53,7 +58,7 @@ def _app_keys(path: Path) -> dict[str, Any]:
         components = document["tool"]["flwr"]["app"].get("components", {})
         if components.get("serverapp", BUNDLED_SERVER_APP) != BUNDLED_SERVER_APP:
             return {"app": str(path.parent)}
-        keys = with_former_defaults(upgraded(document["tool"]["flwr"]["app"]["config"], path))
+        keys = with_former_defaults(upgraded(document["tool"]["flwr"]["app"]["config"]))
     except (KeyError, TypeError, AttributeError):
         raise ConfigError(f"{path} has no [tool.flwr.app.config], so it is no app.") from None
     module, _, name = str(keys.get("task", "")).partition(":")
@@ -67,11 +72,11 @@ def config_of(*sources: Mapping[str, Any]) -> Config:
     config = make_config(*sources)
     if not config.resume:
         return config
-    if not (stored := Path(config.resume, "config.toml")).is_file():
+    if not Path(config.resume, "config.toml").is_file():
         raise ConfigError(f"{config.resume} holds no run to resume: it has no config.toml.")
     if config.out not in ("", config.resume):
         raise ConfigError("A resumed run goes on in its own folder. Leave out `out`.")
-    return make_config(read_keys(stored), *sources, {"out": config.resume})
+    return make_config(stored_keys(Path(config.resume)), *sources, {"out": config.resume})
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -226,7 +226,7 @@ class Plan:
         config = self.config
         if config.detect == "off":
             return None
-        kind = Detector if config.app or config.detect.endswith("-v1") else LabelDetector
+        kind = Detector if config.app else LabelDetector
         return kind(config.detect_window, config.detect_threshold, config.excludes)
 
     @cached_property

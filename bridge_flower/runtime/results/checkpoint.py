@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, parse_json
 from bridge_flower.common.durable import rename
-from bridge_flower.runtime.config.formats import DETECTOR_KEY, FORMER_DEFAULTS, VERSION_KEY
-from bridge_flower.runtime.planning.identity import LEFT_OUT, without_folders
+from bridge_flower.runtime.migrations.keys import FORMER_DEFAULTS, refuse_later
+from bridge_flower.runtime.migrations.runs import comparable, continued, current_state
+from bridge_flower.runtime.planning.identity import LEFT_OUT
 from bridge_flower.runtime.results.folder import write_tensors
 from bridge_flower.runtime.snapshot import Snapshot
 
@@ -35,7 +36,7 @@ class Checkpoint:
     snapshot: Snapshot
     identity: dict[str, Any]
     neighbours: list[str] | None
-    """The names of those that a device heard. Earlier releases did not store them."""
+    """The names of those that a device heard, if they are stored."""
 
     def adopt(self, log: logging.Logger = logger) -> None:
         """Go on from here. If this is the previous checkpoint, it becomes the latest again."""
@@ -65,6 +66,7 @@ def read_checkpoint(folder: Path, identity: Mapping[str, Any]) -> Snapshot | Non
     if (checkpoint := find_checkpoint(folder)) is None:
         return None
     check_same_run(checkpoint.path, extended(checkpoint.identity, identity), identity)
+    continued(folder, checkpoint.identity, identity)
     checkpoint.adopt()
     return checkpoint.snapshot
 
@@ -90,8 +92,7 @@ def _read(path: Path) -> Checkpoint | None:
         version, run, checksum = int(metadata["format"]), metadata["identity"], metadata["sha256"]
     except (SafetensorError, OSError, KeyError, TypeError, ValueError):
         return None
-    if version > FORMAT:
-        raise ConfigError(f"{path} has format {version}, which is newer. Upgrade bridge-flower.")
+    refuse_later(path, version, FORMAT)
     if checksum != _checksum(arrays, run):
         return None
     try:
@@ -99,7 +100,9 @@ def _read(path: Path) -> Checkpoint | None:
         identity = parse_json(run)
     except ValueError:
         return None
-    return Checkpoint(path, Snapshot.of(arrays), identity, neighbours)
+    snapshot = Snapshot.of(arrays)
+    states = {node: current_state(state, identity) for node, state in snapshot.states.items()}
+    return Checkpoint(path, replace(snapshot, states=states), identity, neighbours)
 
 
 def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,27 +115,12 @@ def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, 
 
 
 def differing_keys(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    stored, wanted = without_folders(stored), without_folders(wanted)
+    stored, wanted = comparable(stored), comparable(wanted)
     return [key for key in {**wanted, **stored} if stored.get(key) != wanted.get(key)]
 
 
 def check_same_run(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    differing = differing_keys(stored, wanted)
-    if VERSION_KEY in differing and "algorithm" not in differing:
-        was, now = ("robust", "robust-v1") if VERSION_KEY in stored else ("robust-v1", "robust")
-        rule = "Robust" if VERSION_KEY in stored else "RobustV1"
-        raise ConfigError(
-            f"{path} is from a run of {was}, not of {now}. To continue it, write algorithm={was}, "
-            f"or {rule}(b) where you give a rule. What earlier releases called robust is robust-v1."
-        )
-    if differing[:1] == [DETECTOR_KEY] and "detect" in stored:
-        mode = stored["detect"] + ("" if DETECTOR_KEY in stored else "-v1")
-        raise ConfigError(
-            f"{path} is from a run with the other form of the detector. To continue it, write "
-            f"detect={mode}. What earlier releases called rank or exclude now ends in -v1."
-        )
-    if differing:
-        key = differing[0]
+    for key in differing_keys(stored, wanted):
         both = FORMER_DEFAULTS | dict(stored), FORMER_DEFAULTS | dict(wanted)
         was, now = (repr(keys[key]) if key in keys else "the default" for keys in both)
         raise ConfigError(

@@ -15,7 +15,7 @@ import tomli_w
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from bridge_flower.common import ConfigError, Vector, parse_json, read_toml
+from bridge_flower.common import ConfigError, Vector, parse_json
 from bridge_flower.common.durable import make_folder, replacing, sync, write_whole
 from bridge_flower.common.text import read_json
 from bridge_flower.runtime.config.keys import Config
@@ -80,12 +80,7 @@ class RunFolder:
 
     def rewrite_config(self, plan: Plan) -> None:
         """Write the keys and the graph with which a run goes on."""
-        keys = self._keys_with_graph(plan)
-        with suppress(ConfigError, KeyError):
-            # A peer tells by this file that its run began before some names changed their meaning.
-            if (stored := read_toml(self.path / CONFIG))["format"] == 1:
-                keys |= {key: stored[key] for key in ("format", "algorithm", "detect")}
-        write_whole(self.path / CONFIG, tomli_w.dumps(keys).encode())
+        write_whole(self.path / CONFIG, tomli_w.dumps(self._keys_with_graph(plan)).encode())
 
     def _keys_with_graph(self, plan: Plan) -> dict[str, Any]:
         """Write the user's own graph, if any, and return the keys that go with it."""

@@ -117,7 +117,7 @@ def opened(plan: Plan, folder: RunFolder) -> Iterator[tuple[Snapshot | None, lis
     with locked(folder, identity) as checkpoint:
         if is_extended:
             folder.rewrite_config(plan)
-            folder.write_summary(heading(plan, identity))  # without the outcome
+            folder.write_summary(heading(plan, folder, identity))  # without the outcome
         yield checkpoint, begin_run(plan, folder, identity, checkpoint)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED
+from bridge_flower.runtime.migrations.runs import origin, replaced
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import PREVIOUS, check_same_run, read_checkpoint
 from bridge_flower.runtime.results.findings import findings
@@ -49,12 +50,14 @@ def begin_run(
     """Mark the run as running, and return the rows that it has up to its checkpoint."""
     if not (folder.path / CONFIG).exists():
         folder.begin(plan)
+    elif replaced(folder.summary().get("identity", {}), identity):
+        folder.rewrite_config(plan)
     rows = folder.rewind(checkpoint.clock.round if checkpoint else -1)
-    folder.update_summary(**heading(plan, identity), message=None)
+    folder.update_summary(**heading(plan, folder, identity), message=None)
     return rows
 
 
-def heading(plan: Plan, identity: Entries) -> Entries:
+def heading(plan: Plan, folder: RunFolder, identity: Entries) -> Entries:
     """Return the entries that a summary has from the start."""
     return {
         "status": "running",
@@ -64,6 +67,7 @@ def heading(plan: Plan, identity: Entries) -> Entries:
         "byzantine": [plan.topology.names[node] for node in sorted(plan.adversary.faulty)],
         "warnings": plan.warnings,
         "identity": identity,
+        **origin(folder.path, folder.summary(), identity),
     }
 
 

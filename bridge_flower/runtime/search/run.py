@@ -11,6 +11,7 @@ import tomli_w
 
 from bridge_flower.common import ConfigError, read_toml
 from bridge_flower.common.durable import write_whole
+from bridge_flower.runtime.migrations.runs import refuse_mixed_search
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import check_same_run
@@ -38,6 +39,7 @@ def run_search(
     with folder.lock():
         if stored := folder.summary().get("identity"):
             check_same_run(folder.path, stored, asked.identity)
+            refuse_mixed_search(folder.path, stored, asked.identity)
         folder.update_summary(status="running", message=None, identity=asked.identity)
         try:
             while wanted := search.wanted():

@@ -29,6 +29,7 @@ from bridge_flower.flower.routing import Router
 from bridge_flower.flower.screening import form_of, screen_models
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.runtime.config.keys import Config
+from bridge_flower.runtime.migrations.runs import current_attempt
 from bridge_flower.runtime.planning.graph import cautions, check_degrees
 from bridge_flower.runtime.results.checkpoint import check_same_run
 from bridge_flower.topology.graph import Topology
@@ -173,8 +174,7 @@ class GraphRun:
         identity = asdict(self.schedule) | {
             "graph": self.topology.digest(),
             "algorithm": self._choice.text,
-            # Devices' folders are named by a digest of this, so the text must not change.
-            "detector": repr(settings.detector).replace(")", ", exchange=0)"),
+            "detector": repr(settings.detector),
             "exact_order": settings.exact_order,
             "keep_local": self._local_keys,
             "model": {key: [a.dtype, *a.shape] for key, a in self._consensus.items()},
@@ -182,7 +182,7 @@ class GraphRun:
         if earlier := self.earlier:
             if not real:
                 raise ConfigError("resume is for real devices: a simulated node keeps no files.")
-            check_same_run(self._folder, earlier.identity, identity)
+            check_same_run(self._folder, current_attempt(earlier.identity), identity)
             wait_out(handshake.grid, earlier, settings.config, handshake.faults, settings.rounds)
         needed = self._choice.algorithm.min_neighbours
         self.router.connect(handshake, settings.config, needed, settings.config.compression)

@@ -9,7 +9,6 @@ from flwr.app import Context
 from safetensors.numpy import save
 
 from bridge_flower.algorithms.base import Algorithm
-from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.common import Packet
 from bridge_flower.common.durable import write_whole
 from bridge_flower.devices.local.folder import DeviceFolder
@@ -17,8 +16,7 @@ from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.flower.dropin.graph.mod_host import ModHost
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DirectSetup
-from bridge_flower.rules import Robust
-from bridge_flower.runtime.config.formats import NEW_ROBUST
+from bridge_flower.runtime.migrations.runs import drop_in_version
 from bridge_flower.runtime.results.checkpoint import NAME, write_checkpoint
 from bridge_flower.runtime.results.folder import FORMAT
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
@@ -39,8 +37,7 @@ class ModRecorder(Recorder[ModHost]):
         super().__init__(Intervals(rounds, checkpoint=setup.checkpoint_every))
         name = setup.wiring.name
         self._folder = DeviceFolder(DeviceSettings.of(context.node_config).folder(run, name).path)
-        form = NEW_ROBUST if _uses_robust(algorithm) else {}
-        self._identity = {"run": run, "node": name} | form
+        self._identity = {"run": run, "node": name} | drop_in_version(algorithm)
 
     @contextmanager
     def recording(self, host: ModHost) -> Iterator[None]:
@@ -81,10 +78,3 @@ class ModRecorder(Recorder[ModHost]):
         metrics = json.loads(json.dumps(host.history), parse_constant=lambda _: None)
         folder.update_summary(rounds=host.clock.round, train_metrics=metrics)
         folder.write(NAME, partial(write_checkpoint, folder.path, host.snapshot(), self._identity))
-
-
-def _uses_robust(method: object) -> bool:
-    """Look through BRIDGE and any pre-aggregators, each of which holds the next as `rule`."""
-    if isinstance(method, Robust | RobustGossip):
-        return True
-    return hasattr(method, "rule") and _uses_robust(method.rule)
