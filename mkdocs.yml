@@ -7,39 +7,23 @@ use_directory_urls: false
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Guides:
-      - Installing: install.md
+  - Your own work:
       - Audit your Flower app: audit.md
-      - Your own model and data: own-task.md
-      - Fine-tuning: fine-tuning.md
-      - Your own data files: own-data.md
-      - Your own graph: graphs.md
-      - Simulate your Flower app: own-app.md
       - Add screening to your app: drop-in.md
-      - Sweeps and reports: sweeps.md
-      - An attack's worst scale: worst-scale.md
-      - Real devices: deployment.md
-      - Running a fleet: fleet.md
-      - Compression: compression.md
-      - Monitoring: monitoring.md
-      - Restarts and recovery: recovery.md
-      - SuperLink outages: outages.md
-      - Cores, clusters and GPUs: clusters.md
+      - Your own model: own-model.md
+      - Data and graphs: data.md
   - Defences and attacks:
       - Methods: methods.md
-      - Aggregation rules: rules.md
       - The robust algorithm: robust.md
       - Attacks: attacks.md
-      - Guarantees: guarantees.md
-      - Security: security.md
-  - Results:
-      - Accuracy: accuracy.md
-      - Experiments: experiments.md
-      - Performance: performance.md
-  - Reference:
-      - Configuration: configuration.md
-      - API reference: reference.md
-      - Glossary: glossary.md
+      - Sweeps, clusters and GPUs: sweeps.md
+  - Deployment:
+      - Real devices: devices.md
+      - Operations: operations.md
+      - Security and privacy: security.md
+  - Look-up:
+      - Results: results.md
+      - Reference: reference.md
       - Architecture: architecture.md
 
 theme:
