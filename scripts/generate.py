@@ -20,7 +20,7 @@ def key_table() -> str:
 
 
 def generated() -> dict[Path, str]:
-    page = ROOT / "docs/configuration.md"
+    page = ROOT / "docs/reference.md"
     text = re.sub(r"\| Key \| Default .*\n(\|.*\n)*", lambda _: key_table(), page.read_text())
     return {ROOT / "simulations/pyproject.toml": app_file(make_config(DEMO)), page: text}
 

@@ -1,4 +1,4 @@
-"""Repeat cells of Wu, Chen and Ling's table on MNIST, as docs/experiments.md describes.
+"""Repeat cells of Wu, Chen and Ling's table on MNIST, as docs/results.md describes.
 
     python scripts/ios_table.py DATA_DIR [--steps 50000] [--start 6] [--only TEXT]
 

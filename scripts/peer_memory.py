@@ -1,4 +1,4 @@
-"""Measure the peak memory of real peers, on Linux, for the table in docs/install.md.
+"""Measure the peak memory of real peers, on Linux, for the table in docs/results.md.
 
     python scripts/peer_memory.py LIBRARY MEGABYTES NEIGHBOURS ALGORITHM
 

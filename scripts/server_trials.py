@@ -1,4 +1,4 @@
-"""The tables of docs/drop-in.md on weights and on detection. It takes about two minutes.
+"""The tables of docs/results.md on weights and on detection. It takes about two minutes.
 
 Ten nodes train softmax regression on scikit-learn's digits, and a `Screened(FedAvg())` aggregates.
 Usage: server_trials.py [weights] [detection]

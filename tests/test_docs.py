@@ -56,5 +56,5 @@ def test_each_attack_is_described():
 
 
 def test_each_method_is_described():
-    pages = (ROOT / "docs/methods.md").read_text() + (ROOT / "docs/rules.md").read_text()
-    assert [name for name in ALGORITHMS if f"`{name}`" not in pages] == []
+    page = (ROOT / "docs/methods.md").read_text()
+    assert [name for name in ALGORITHMS if f"`{name}`" not in page] == []

@@ -117,7 +117,7 @@ def refuse_if_not_installed(error: Exception, what: str) -> None:
 
 
 def _not_installed(module: str, what: str) -> ConfigError:
-    smaller = " (docs/install.md says how to do without CUDA)" * module.startswith("torch")
+    smaller = " (docs/devices.md says how to do without CUDA)" * module.startswith("torch")
     return ConfigError(
         f"{what} needs {module}, which is not installed. "
         f"Run: pip install {NOT_ON_DEVICES[module]}{smaller}"

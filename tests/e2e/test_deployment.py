@@ -1,4 +1,4 @@
-"""Real SuperLinks and SuperNodes, started by the commands of docs/deployment.md."""
+"""Real SuperLinks and SuperNodes, started by the commands of docs/devices.md."""
 
 import json
 import re

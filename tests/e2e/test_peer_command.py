@@ -1,4 +1,4 @@
-"""`bridge-flower peer` and `bridge-flower certs`, as docs/deployment.md runs them."""
+"""`bridge-flower peer` and `bridge-flower certs`, as docs/devices.md runs them."""
 
 import json
 import re

@@ -18,7 +18,7 @@ from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.monitoring.status import PeerStatus
 from bridge_flower.devices.trust.authority import folder_name, write_federation
 
-PAGE = (ROOT / "docs/monitoring.md").read_text()
+PAGE = (ROOT / "docs/operations.md").read_text()
 HOSTILE = '<img src=x onerror="alert(1)">[/b]\\'
 NAMES = ["a", "b", "c", "d", HOSTILE]
 ABSURD = {"round": 2**63 - 1, "rounds": 2**63 - 1, "accuracy": -1e300, "loss": 1e300}

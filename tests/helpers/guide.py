@@ -1,4 +1,4 @@
-"""Following docs/deployment.md, with only its ports and paths changed."""
+"""Following docs/devices.md, with only its ports and paths changed."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import psutil
 from processes import wait_for
 from repository import ROOT
 
-PAGE = (ROOT / "docs/deployment.md").read_text()
+PAGE = (ROOT / "docs/devices.md").read_text()
 
 
 def _free_decades(count):

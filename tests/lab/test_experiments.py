@@ -31,7 +31,7 @@ def test_an_experiment_runs_on_the_papers_network_and_is_described(file):
         (50, 0.5, 2),
         (50, 0.5, 4),
     }
-    assert f"simulations/{file.name}" in (ROOT / "docs/experiments.md").read_text()
+    assert f"simulations/{file.name}" in (ROOT / "docs/results.md").read_text()
 
 
 def test_the_ios_table_shows_a_defence_holding_where_the_mean_falls():

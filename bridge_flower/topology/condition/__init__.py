@@ -1,1 +1,1 @@
-"""BRIDGE's connectivity condition. docs/graphs.md states it and the bounds used here."""
+"""BRIDGE's connectivity condition. docs/data.md states it and the bounds used here."""

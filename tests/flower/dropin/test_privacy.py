@@ -97,7 +97,7 @@ def private_run(monkeypatch, attackers, screened=True, seed=0, rounds=ROUNDS):
     """Run the documented example on the example app's network and data, with repeatable noise."""
     monkeypatch.setattr("secrets.randbits", random.Random(seed).getrandbits)
     task = runpy.run_path(ROOT / "strategies/pytorch-app/digits_pytorch/task.py")
-    page = (ROOT / "docs/drop-in.md").read_text()
+    page = (ROOT / "docs/security.md").read_text()
     [source] = re.findall(r"<!-- dp-sgd -->\n```python\n(.*?)```", page, re.DOTALL)
 
     def dataset(context):

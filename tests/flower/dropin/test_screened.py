@@ -228,7 +228,7 @@ def test_what_cannot_be_wrapped_is_named():
 
 
 def test_rarely_touched_rows_learn_under_the_documented_examples():
-    page = (ROOT / "docs/drop-in.md").read_text()
+    page = (ROOT / "docs/drop-in.md").read_text() + (ROOT / "docs/security.md").read_text()
     examples = re.findall(r"^(?:\+    )?strategy = ((?:Screened|Bridge).*)", page, re.MULTILINE)
     names = {name: getattr(bridge_flower, name) for name in bridge_flower.__all__}
     names |= {"networkx": nx, "FedAvg": FedAvg, "budget": None, "rules": bridge_flower.rules}
