@@ -103,29 +103,19 @@ class DirectGrid(VerifiedGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        """Log the hosts' progress, and return the replies of those that end."""
         messages = list(messages)
-        if any(message.metadata.message_type == MessageType.TRAIN for message in messages):
-            return wait_for_replies(self, self._hosts, messages, self._expected, self._rounds)
-        return super().send_and_receive(messages, timeout=timeout)
-
-
-def wait_for_replies(
-    grid: VerifiedGrid,
-    hosts: DirectHosts,
-    messages: list[Message],
-    expected: type[Payload],
-    rounds: int,
-) -> list[Message]:
-    """Send each host its message, log their progress, and return the replies of those that end."""
-    wiring = hosts.setups[0].wiring
-    calls = [
-        _Call(setup.wiring.name, message, expected, wiring.policy.lockstep)
-        for setup, address, message in zip(hosts.setups, hosts.addresses, messages, strict=True)
-        if address
-    ]
-    with Follower(grid, wiring.run, hosts.by_name, hosts.watcher, wiring.policy) as follower:
-        _follow(grid, calls, follower, wiring.policy, len(messages), rounds)
-    return [call.reply for call in calls if call.reply]
+        if not any(message.metadata.message_type == MessageType.TRAIN for message in messages):
+            return super().send_and_receive(messages, timeout=timeout)
+        hosts, wiring = self._hosts, self._hosts.setups[0].wiring
+        calls = [
+            _Call(setup.wiring.name, message, self._expected, wiring.policy.lockstep)
+            for setup, address, message in zip(hosts.setups, hosts.addresses, messages, strict=True)
+            if address
+        ]
+        with Follower(self, wiring.run, hosts.by_name, hosts.watcher, wiring.policy) as follower:
+            _follow(self, calls, follower, wiring.policy, len(messages), self._rounds)
+        return [call.reply for call in calls if call.reply]
 
 
 def wait_out(

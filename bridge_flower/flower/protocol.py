@@ -90,8 +90,16 @@ class Introduction(Payload):
     signature: bytes = b""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Routed(Payload):
+    """A request to a host of the run. The `Router` adds how it hears its neighbours."""
+
+    direct: DirectSetup | None = None
+    packets: Records = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
-class RunHost(Payload):
+class RunHost(Routed):
     """Asks a simulated host to step towards the round `until`. It is answered by `HostReport`."""
 
     plan: PlanSpec
@@ -99,8 +107,6 @@ class RunHost(Payload):
     until: int
     exports: list[int] | None
     """On the relay, the nodes whose packets other hosts need. It then does one exchange only."""
-    direct: DirectSetup | None
-    packets: Records
     checkpoint: Records
     """The state to go on from, under its round, if the run is resumed."""
     first_loss: float | None = None
@@ -118,16 +124,14 @@ class HostReport(Payload):
 
 
 @dataclass(frozen=True)
-class RunDevice(Payload):
+class RunDevice(Routed):
     """Asks a device for a whole direct run or one exchange. It is answered by `DeviceReport`."""
 
     plan: PlanSpec
     run: str
     node: int
-    direct: DirectSetup | None
     clock: Clock | None
     """On the relay, the exchange that the packets are for. None asks for the first packet."""
-    packets: Records
 
 
 @dataclass(frozen=True)
@@ -187,15 +191,13 @@ class NodeSetup:
 
 
 @dataclass(frozen=True)
-class RunApp(Payload):
+class RunApp(Routed):
     """Asks `bridge_mod` to train up to a round, or to evaluate. It is answered by `AppReport`."""
 
     setup: NodeSetup
     until: int
     exchange: int
     """On the relay, the exchange of that round that the packets are for."""
-    direct: DirectSetup | None
-    packets: Records
     app: AppRecords
 
 

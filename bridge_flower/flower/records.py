@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any, TypeVar, get_args
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
@@ -82,6 +83,11 @@ def read_reply(reply: Message, kind: type[P]) -> P | Failure:
 def pack(packet: NDArray[Any] | bytes) -> ArrayRecord:
     array = Array("", (), "", packet) if isinstance(packet, bytes) else Array(download(packet))
     return ArrayRecord({_VECTOR: array})
+
+
+def repacked(packet: Any, most_bytes: float) -> ArrayRecord:
+    """Encode a node's packet anew, so that a Byzantine node's padding is not passed on."""
+    return pack(packet if isinstance(packet, np.ndarray) and packet.nbytes <= most_bytes else b"")
 
 
 def unpack(record: Any) -> Packet:

@@ -1,13 +1,14 @@
 """Which SuperNode is which host of a run, and the messages that go to each."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from flwr.app import ArrayRecord, Message, MessageType
 
 from bridge_flower.flower.direct_setup import DirectHosts, set_up_direct
 from bridge_flower.flower.grid import PendingMessages, log_dropped
 from bridge_flower.flower.handshake import Handshake
-from bridge_flower.flower.protocol import DirectSetup, Failure, Request
+from bridge_flower.flower.protocol import Failure, Routed
 from bridge_flower.flower.records import P, read_reply, to_records
 from bridge_flower.flower.relay import Relay
 from bridge_flower.runtime.channels.compression import NONE
@@ -28,36 +29,36 @@ class Router:
         self.relay = Relay[ArrayRecord](topology, placement)
         self.pending = PendingMessages()
         self.direct: DirectHosts | None = None
+        self.failures: list[str] = []
+        """Why the last `good_replies` left some out."""
 
-    def connect(
+    def connect_directly(
         self, handshake: Handshake, config: Config, needed: int = 0, compression: str = NONE
-    ) -> None:
-        """Give each SuperNode the place that it claims, and set up the config's overlay.
+    ) -> DirectHosts:
+        """Give each SuperNode its place, and tell it where its neighbours listen.
 
         A device goes on without some neighbours for as long as it hears `needed` of them.
         `compression` is that of the links. The bundled app's simulated hosts do their own.
         """
-        if config.overlay == "direct":
-            placement = self.relay.placement
-            self.direct = set_up_direct(
-                handshake, self._topology, placement, config, needed, compression
-            )
-        self.node_ids = self.direct.node_ids if self.direct else handshake.node_assignment()
-
-    def direct_setup(self, host: int) -> DirectSetup | None:
-        return self.direct.setups[host] if self.direct else None
+        placement = self.relay.placement
+        hosts = set_up_direct(handshake, self._topology, placement, config, needed, compression)
+        self.direct, self.node_ids = hosts, hosts.node_ids
+        return hosts
 
     def messages(
         self,
-        requests: Mapping[int, Request],
+        requests: Mapping[int, Routed],
         message_type: str = MessageType.TRAIN,
         long: bool = False,
     ) -> list[Message]:
-        ttl = WHOLE_RUN if self.direct or long else None
-        return self.pending.track(
-            Message(to_records(request), self.node_ids[host], message_type, ttl=ttl)
-            for host, request in requests.items()
-        )
+        """Return each host's request, with its direct setup or the packets that wait for it."""
+        ttl, messages = WHOLE_RUN if self.direct or long else None, []
+        packets = self.relay.deliver()
+        for host, request in requests.items():
+            setup = self.direct.setups[host] if self.direct else None
+            content = to_records(replace(request, direct=setup, packets=packets[host]))
+            messages.append(Message(content, self.node_ids[host], message_type, ttl=ttl))
+        return self.pending.track(messages)
 
     def replies(self, messages: Iterable[Message], kind: type[P]) -> dict[int, P | Failure]:
         """Return each host's reply to the last messages."""
@@ -67,10 +68,11 @@ class Router:
 
     def good_replies(self, messages: Iterable[Message], kind: type[P]) -> dict[int, P]:
         """As `replies`, but a failure is logged and left out."""
-        good = {}
+        good, self.failures = {}, []
         for host, reply in self.replies(messages, kind).items():
             if isinstance(reply, Failure):
                 log_dropped(self.node_ids[host], reply.message)
+                self.failures.append(reply.message)
             else:
                 good[host] = reply
         return good

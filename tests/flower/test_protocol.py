@@ -44,7 +44,8 @@ def test_a_request_arrives_as_it_was_sent():
     )
     direct = DirectSetup(wiring, 5, "h:2", Authority.new().node("Zoë"))
     packets = {3: pack(np.arange(2.0)), 12: pack(b"junk")}
-    request = RunDevice(PlanSpec(DEFAULTS.keys(), None), "run", 0, direct, Clock(4, 1), packets)
+    plan = PlanSpec(DEFAULTS.keys(), None)
+    request = RunDevice(plan, "run", 0, Clock(4, 1), direct=direct, packets=packets)
     assert read_request(sent(to_records(request))) == request
 
 

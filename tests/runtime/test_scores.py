@@ -22,7 +22,8 @@ from bridge_flower.lab.sweep.table import write_table
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
-from bridge_flower.runtime.results.scores import clipped_spreads, means_in
+from bridge_flower.runtime.results.reported_metrics import clipped_spreads
+from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.tasks.models.linear import Linear
 from bridge_flower.tasks.task import Task
 

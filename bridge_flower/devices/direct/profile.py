@@ -27,43 +27,31 @@ class Profile:
     encoding: str = ""
     """A digest of the columns, classes and scaling that it has read from its copy of `dataset`."""
 
-    def check_fits(self, others: Sequence[Claims], among: int, b: int) -> None:
+    def check_fits(self, others: Sequence["Claims | Profile"], among: int, b: int) -> None:
         """Refuse to start if most of `among` neighbours learn something else."""
-        if self.data_mend and outvote(votes := [bool(o.own_data) for o in others], among, b):
-            raise ConfigError(lacks_data(sum(votes), self.data_mend))
+        if self.data_mend and _outvote(votes := [bool(o.own_data) for o in others], among, b):
+            raise ConfigError(
+                f"{sum(votes)} of the other nodes have their own data, and this one was given "
+                f"none, so it would train on other samples than they do. {self.data_mend}"
+            )
         votes = [other.packet_bytes not in (0, self.packet_bytes) for other in others]
-        if self.packet_bytes and outvote(votes, among, b):
-            raise ConfigError(other_size(sum(votes)))
+        if self.packet_bytes and _outvote(votes, among, b):
+            raise ConfigError(
+                f"The models of {sum(votes)} of the other nodes have another size than this one's, "
+                "so it would learn alone. All devices need samples of the same shape."
+            )
         votes = [other.encoding not in ("", self.encoding) for other in others]
-        if self.encoding and outvote(votes, among, b):
-            raise ConfigError(other_encoding(sum(votes)))
+        if self.encoding and _outvote(votes, among, b):
+            raise ConfigError(
+                f"{sum(votes)} of the other nodes read other columns, classes or means from their "
+                "dataset, so their models mean something else. Give all the same file or, if each "
+                "has its own rows, give those as its data, and give the run a data-schema."
+            )
 
 
-def outvote(votes: Sequence[bool], among: int, b: int) -> bool:
+def _outvote(votes: Sequence[bool], among: int, b: int) -> bool:
     """Say whether the true votes are most of `among`, and more than b nodes could fake."""
     return sum(votes) > max(b, among / 2)
-
-
-def lacks_data(others: int, mend: str) -> str:
-    return (
-        f"{others} of the other nodes have their own data, and this one was given none, so it "
-        f"would train on other samples than they do. {mend}"
-    )
-
-
-def other_size(others: int) -> str:
-    return (
-        f"The models of {others} of the other nodes have another size than this one's, so it "
-        "would learn alone. All devices need samples of the same shape."
-    )
-
-
-def other_encoding(others: int) -> str:
-    return (
-        f"{others} of the other nodes read other columns, classes or means from their dataset, so "
-        "their models mean something else. Give all the same file or, if each has its own rows, "
-        "give those as its data, and give the run a data-schema."
-    )
 
 
 def other_base(theirs: str, ours: str) -> str:

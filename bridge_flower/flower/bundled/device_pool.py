@@ -14,11 +14,11 @@ from bridge_flower.devices.local.settings import check_fit_for_devices
 from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.bundled.misfits import Misfits
 from bridge_flower.flower.bundled.plan_cache import spec_of
-from bridge_flower.flower.direct_run import wait_for_replies, wait_out
+from bridge_flower.flower.direct_run import DirectGrid, wait_out
 from bridge_flower.flower.grid import VerifiedGrid, logger, wait_for_nodes
 from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import DeviceReport, RunDevice
-from bridge_flower.flower.records import pack
+from bridge_flower.flower.records import repacked
 from bridge_flower.flower.routing import Router
 from bridge_flower.flower.screening import well_formed
 from bridge_flower.runtime.loop import Packets
@@ -27,8 +27,13 @@ from bridge_flower.runtime.results.findings import suspects
 from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
-from bridge_flower.runtime.results.reported_metrics import checked_table, last_claim, merged_row
-from bridge_flower.runtime.results.scores import SCORES, clipped_spreads
+from bridge_flower.runtime.results.reported_metrics import (
+    checked_table,
+    clipped_spreads,
+    last_claim,
+    merged_row,
+)
+from bridge_flower.runtime.results.scores import SCORES
 from bridge_flower.runtime.results.writing import Entries, begin_run, check_can_run, end_run, locked
 
 
@@ -84,14 +89,15 @@ class DevicePool:
     def _train(self, folder: Path) -> float:
         """Conduct the run, and return its seconds."""
         config, ids = self._plan.config, list(self._router.node_ids)
-        if config.overlay == "direct" and (earlier := Attempt.read(folder)):
-            wait_out(self._grid, earlier, config, self._faults, config.rounds)
         handshake = Handshake(self._grid, ids, self._faults, config.join_timeout)
-        self._router.connect(
-            handshake, config, self._plan.algorithm.min_neighbours, config.compression
-        )
-        if direct := self._router.direct:
-            direct.attempt(self._run).save(folder)
+        if config.overlay == "direct":
+            if earlier := Attempt.read(folder):
+                wait_out(self._grid, earlier, config, self._faults, config.rounds)
+            needed = self._algorithm.min_neighbours
+            hosts = self._router.connect_directly(handshake, config, needed, config.compression)
+            hosts.attempt(self._run).save(folder)
+        else:
+            self._router.node_ids = handshake.node_assignment()
         started, clock = time.perf_counter(), self._ask(None)
         while not (self._router.direct or self._relay_is_done(clock)):
             if (clock := self._ask(clock)).exchange == 0:
@@ -132,11 +138,8 @@ class DevicePool:
     def _ask(self, clock: Clock | None) -> Clock:
         """Ask for a whole direct run or for one relayed exchange, and return the next exchange."""
         config, router = self._plan.config, self._router
-        requests = {
-            node: RunDevice(self._spec, self._run, node, router.direct_setup(node), clock, packets)
-            for node, packets in enumerate(router.relay.deliver())
-            if node not in self._misfits
-        }
+        nodes = [node for node in self._plan.nodes if node not in self._misfits]
+        requests = {node: RunDevice(self._spec, self._run, node, clock) for node in nodes}
         reports = router.good_replies(self._deliver(router.messages(requests)), DeviceReport)
         reports = self._misfits.without(reports)
         if len(reports) <= self._faults:
@@ -153,19 +156,17 @@ class DevicePool:
     def _deliver(self, messages: list[Message]) -> list[Message]:
         config, grid = self._plan.config, self._grid
         if direct := self._router.direct:
-            return wait_for_replies(grid, direct, messages, DeviceReport, config.rounds)
+            return DirectGrid(grid, direct, DeviceReport, config.rounds).send_and_receive(messages)
         online = set(grid.get_node_ids())
         messages = [message for message in messages if message.metadata.dst_node_id in online]
         spare = max(0, self._faults - (config.nodes - len(messages)))
         return grid.gather(messages, config.round_timeout, spare, config.round_grace)
 
     def _forward(self, packets: Packets) -> None:
-        """Each packet is encoded anew, so that a Byzantine node's padding is not passed on."""
-        arrays = {node: w for node, w in packets.items() if isinstance(w, np.ndarray)}
-        usual = statistics.median(w.nbytes for w in arrays.values()) if arrays else 0
-        for node in packets:
-            fits = node in arrays and arrays[node].nbytes <= 2 * usual
-            self._router.relay.post(node, {node: pack(arrays[node] if fits else b"")})
+        sizes = [w.nbytes for w in packets.values() if isinstance(w, np.ndarray)]
+        most = 2 * statistics.median(sizes or [0])
+        for node, packet in packets.items():
+            self._router.relay.post(node, {node: repacked(packet, most)})
 
     def _exchange_after(self, clock: Clock | None, reports: Iterable[DeviceReport]) -> Clock:
         # The server has no data, so only the devices know the size of the model.

@@ -56,7 +56,7 @@ class HostPool(Overlay):
         config, ids = self._plan.config, list(self._router.node_ids)
         handshake, relay = Handshake(self._grid, ids, 0, config.join_timeout), self._router.relay
         if config.overlay == "direct" and self._edges_cross:
-            self._router.connect(handshake, config)
+            self._router.connect_directly(handshake, config)
         elif self._edges_cross and can_use_store(handshake):
             logger.info("The hosts exchange their vectors through Ray's object store.")
             self._stores = {
@@ -93,17 +93,15 @@ class HostPool(Overlay):
         requests = {
             host: RunHost(
                 plan=self._spec,
-                nodes=list(relay.placement[host]),
+                nodes=list(nodes),
                 until=self.clock.round,
                 exports=relay.exports(host) if relayed else None,
-                direct=router.direct_setup(host),
-                packets=packets,
                 checkpoint=self._checkpoint_of(host),
                 first_loss=first_loss,
                 wants_snapshot=wants_snapshot,
                 store=self._stores.get(host),
             )
-            for host, packets in enumerate(relay.deliver())
+            for host, nodes in enumerate(relay.placement)
         }
         self._checkpoint = None
         messages = router.messages(requests, long=bool(self._stores))

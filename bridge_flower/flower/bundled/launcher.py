@@ -13,14 +13,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import flwr
 import tomli_w
 
+from bridge_flower.common import ConfigError
 from bridge_flower.common.stopping import raise_if_stopped
 from bridge_flower.common.threads import cores
 from bridge_flower.flower.bundled.app_file import app_file
 from bridge_flower.flower.bundled.supervised import private_folder, supervised
 from bridge_flower.flower.direct_setup import OWN_RAY
-from bridge_flower.flower.version import check_launcher_version
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 from bridge_flower.runtime.results.metrics import Watch
@@ -29,6 +30,8 @@ from bridge_flower.runtime.results.simulation import opened
 KEEP_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 """Without this in its own environment, a Ray worker that reserves no GPU is shown none."""
 
+_NEEDS_FLOWER = (1, 42)
+"""Its programs' flags and ports change between versions. The drop-ins run on older ones."""
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "no_grpc_proxy": "127.0.0.1"}
 _POLL = 0.1
 _TRACEBACK_SECONDS = 10.0
@@ -93,7 +96,7 @@ def flwr_run(
     With `node_configs` it runs on real SuperNodes, one for each, and not in a simulation. With
     `ray_address` the simulation runs on that cluster, and not on a Ray of its own.
     """
-    check_launcher_version()
+    _check_version()
     with ExitStack() as stack:
         variables, for_workers = {"RAY_ADDRESS": ray_address}, KEEP_GPUS
         if not (ray_address or node_configs):
@@ -128,6 +131,14 @@ def private_ray(cpus: int, log: IO[bytes], variables: Mapping[str, str]) -> Iter
                 raise ConnectionError(f"Ray did not start. See {log.name}.")
             time.sleep(_POLL)
         yield (home / "address").read_text()
+
+
+def _check_version() -> None:
+    if tuple(map(int, flwr.__version__.split(".")[:2])) < _NEEDS_FLOWER:
+        raise ConfigError(
+            f"Starting Flower from bridge-flower needs flwr {'.'.join(map(str, _NEEDS_FLOWER))}, "
+            f"and this is {flwr.__version__}. Upgrade flwr, or run in process, on one host."
+        )
 
 
 def _follow(flower: "subprocess.Popen[bytes]", folder: RunFolder, watch: Watch) -> None:

@@ -2,16 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from bridge_flower.common import ConfigError
-from bridge_flower.devices.direct.profile import (
-    lacks_data,
-    other_base,
-    other_encoding,
-    other_size,
-    outvote,
-)
+from bridge_flower.devices.direct.profile import Profile, other_base
 from bridge_flower.devices.local.settings import DATA_MEND
 from bridge_flower.flower.grid import logger, printable
 from bridge_flower.flower.protocol import DeviceReport
@@ -22,18 +15,19 @@ class Misfits:
 
     def __init__(self, names: Sequence[Hashable], faults: int) -> None:
         self._names, self._faults = names, faults
-        self._claims: dict[int, DeviceReport] = {}
+        self._profiles: dict[int, Profile] = {}
         self._left_out: set[int] = set()
 
     def __contains__(self, node: int) -> bool:
         return node in self._left_out
 
     def without(self, reports: Mapping[int, DeviceReport]) -> dict[int, DeviceReport]:
-        for node, report in reports.items():
-            if report.parameters is not None:
-                self._claims[node] = replace(report, packet=None, rows=None, model=None)
+        claims = {node: _profile(report) for node, report in reports.items() if report.parameters}
+        is_news = not claims.items() <= self._profiles.items()
+        self._profiles |= claims
         # Of fewer than 2b + 1 answers, most may be Byzantine.
-        for node, cause in self._causes() if len(self._claims) > 2 * self._faults else ():
+        can_judge = is_news and len(self._profiles) > 2 * self._faults
+        for node, cause in self._causes() if can_judge else ():
             if node not in self._left_out:
                 self._left_out.add(node)
                 logger.error("Node %s is left out. %s", self._names[node], cause)
@@ -45,19 +39,20 @@ class Misfits:
         return {node: report for node, report in reports.items() if node not in self}
 
     def _causes(self) -> Iterator[tuple[int, str]]:
-        claims = self._claims
-        [(size, alike)] = Counter(claim.parameters for claim in claims.values()).most_common(1)
-        bases = Counter(claim.base for claim in claims.values() if claim.base is not None)
-        encodings = Counter(claim.encoding for claim in claims.values())
-        [(encoding, same)] = encodings.most_common(1)
-        have = [bool(claim.own_data) for claim in claims.values()]
-        for node, claim in claims.items():
-            if claim.own_data is False and outvote(have, len(claims), self._faults):
-                yield node, lacks_data(sum(have), DATA_MEND)
-            elif claim.parameters != size:
-                yield node, other_size(alike)
-            elif encoding and claim.encoding not in ("", encoding):
-                yield node, other_encoding(same)
-            elif claim.base is not None and claim.base != (base := bases.most_common(1)[0][0]):
-                theirs, usual = (printable(digest)[:16] for digest in (claim.base, base))
+        """Hold each against the others, as a device of the direct overlay holds itself."""
+        [(base, _)] = Counter(profile.base for profile in self._profiles.values()).most_common(1)
+        for node, profile in self._profiles.items():
+            others = [each for other, each in self._profiles.items() if other != node]
+            try:
+                profile.check_fits(others, len(others), self._faults)
+            except ConfigError as error:
+                yield node, str(error)
+            if profile.base != base:
+                theirs, usual = (printable(digest)[:16] for digest in (profile.base, base))
                 yield node, f"It has {other_base(theirs, usual)}."
+
+
+def _profile(report: DeviceReport) -> Profile:
+    mend = DATA_MEND * (report.own_data is False)
+    size = report.parameters or 0
+    return Profile(report.base or "", bool(report.own_data), mend, size, report.encoding)

@@ -6,7 +6,7 @@ from functools import partial
 
 import networkx as nx
 
-from bridge_flower.flower.bundled.state_store import STORE
+from bridge_flower.flower.bundled.state_store import running_ray, stored
 from bridge_flower.flower.protocol import PlanSpec
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data
@@ -40,6 +40,6 @@ def _plan_of(spec: PlanSpec) -> Plan:
         graph.add_edges_from(edges)
     plan = plan_without_data(config, graph)
     # A named data set is mapped from the cache on disk, which a machine's hosts share as it is.
-    if spec.shares_data and not (config.builtin_task or config.app) and STORE.available:
-        return replace(plan, loaded=STORE.get("data", partial(load_data, config)))
+    if spec.shares_data and not (config.builtin_task or config.app) and running_ray():
+        return replace(plan, loaded=stored("data", partial(load_data, config)))
     return plan

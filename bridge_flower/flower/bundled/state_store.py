@@ -43,43 +43,31 @@ class _Index:
         return self._references[name]
 
 
-class StateStore:
-    """Values under names that all the processes of one run know."""
-
-    @property
-    def available(self) -> bool:
-        return bool(self._ray and self._ray.is_initialized())
-
-    def put(self, name: str, value: object) -> None:
-        """Store a value, in the place of any that had the name."""
-        self._ray.get(shared_actor(_Index).put.remote(name, [self._ray.put(value)]))
-
-    def get(self, name: str, make: Callable[[], object] | None = None) -> Any:
-        """Return a value, whose arrays are read-only. Of many that ask, one has it made."""
-        [reference] = self._ray.get(shared_actor(_Index).get.remote(name, make))
-        return self._ray.get(reference)
-
-    @property
-    def _ray(self) -> Any:
-        return sys.modules.get("ray")
+def running_ray() -> Any:
+    """Return Ray, if this process is part of one. Nothing else need load it."""
+    ray = sys.modules.get("ray")
+    return ray if ray and ray.is_initialized() else None
 
 
-STORE = StateStore()
+def stored(name: str, make: Callable[[], object] | None = None) -> Any:
+    """Return a value of the run, whose arrays are read-only. Of many that ask, one has it made."""
+    [reference] = running_ray().get(shared_actor(_Index).get.remote(name, make))
+    return running_ray().get(reference)
 
 
 def record_snapshot(snapshot: Snapshot, name: str) -> ArrayRecord:
     """A later snapshot of the same name may take this one's place."""
     size = sum(each.nbytes for state in snapshot.states.values() for each in state.values())
-    if size < LARGE or not STORE.available:
+    if size < LARGE or not (ray := running_ray()):
         return record_of(snapshot.arrays())
-    STORE.put(name, snapshot)
+    ray.get(shared_actor(_Index).put.remote(name, [ray.put(snapshot)]))
     return record_of({_NAME: np.frombuffer(name.encode(), np.uint8)})
 
 
 def read_snapshot(records: Iterable[ArrayRecord], *, copy: bool) -> Snapshot:
     """Join the snapshots of some hosts. Unless they are copied, the arrays are read-only."""
     parts: list[Snapshot] = [
-        STORE.get(arrays[_NAME].tobytes().decode()) if _NAME in arrays else Snapshot.of(arrays)
+        stored(arrays[_NAME].tobytes().decode()) if _NAME in arrays else Snapshot.of(arrays)
         for arrays in map(views_of, records)
     ]
     states = {

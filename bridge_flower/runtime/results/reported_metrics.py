@@ -1,7 +1,8 @@
 """One account of a run, from what each device says of itself. Any b of them may be Byzantine."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from bridge_flower.common import Vector
 from bridge_flower.runtime.results.folder import COLUMNS
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.scores import Spreads, spread
 from bridge_flower.runtime.snapshot import TALLIES
 
 _LARGEST_COUNT = 2.0**62
@@ -69,6 +71,22 @@ def merged_row(round: int, tables: Sequence[Vector], b: int) -> Row:
             consensus_distance=float(column["consensus_distance"].mean()),
             **{name: int(column[name].sum()) for name in TALLIES},
         )
+
+
+def clipped_spreads(devices: Sequence[Mapping[str, float | None]], b: int) -> Spreads:
+    """Combine the devices' named scores, which are clipped as a row's figures are.
+
+    A device may lack a score, as it has no AUC with one class in its test set. A score that too
+    few devices name is left out, so that each figure is within the range of the honest ones.
+    """
+    found: Spreads = {}
+    named = Counter(name for scores in devices for name in scores)
+    for name in sorted(name for name, count in named.items() if count > b):
+        values = np.array([scores.get(name) for scores in devices], float)
+        clipped = _clipped(np.where(np.isfinite(values), values, np.nan), b)
+        if len(clipped) > b and np.isfinite(clipped).all():
+            found[name] = spread(clipped.tolist())
+    return found
 
 
 def _clipped(values: Vector, b: int) -> Vector:

@@ -17,21 +17,17 @@ _LEAST_RECALL = 0.1
 
 
 def spreads(nodes: Iterable[Mapping[str, float]]) -> Spreads:
-    return {name: _spread(values) for name, values in _columns(nodes).items()}
+    columns: dict[str, list[float]] = {}
+    for scores in nodes:
+        for name, value in scores.items():
+            columns.setdefault(name, []).append(value)
+    return {name: spread(values) for name, values in sorted(columns.items())}
 
 
-def clipped_spreads(devices: Sequence[Mapping[str, float | None]], b: int) -> Spreads:
-    """As `spreads`, where b devices may be Byzantine: the b extremes at each end are clipped.
-
-    A device may lack a score, as it has no AUC with one class in its test set. A score that too
-    few devices name is left out, so that each figure is within the range of the honest ones.
-    """
-    finite = ({k: v for k, v in d.items() if v is not None and math.isfinite(v)} for d in devices)
-    clip, found = min(b, (len(devices) - 1) // 2), {}
-    for name, values in _columns(finite).items():
-        if len(ranked := sorted(values)) > max(b, 2 * clip):
-            found[name] = _spread([min(max(v, ranked[clip]), ranked[-1 - clip]) for v in ranked])
-    return found
+def spread(values: Sequence[float]) -> dict[str, float | None]:
+    if not all(map(math.isfinite, values)):
+        return dict.fromkeys(["mean", "min", "max"])  # JSON has no NaN
+    return {"mean": statistics.mean(values), "min": min(values), "max": max(values)}
 
 
 def means_in(summary: Mapping[str, Any]) -> dict[str, float | None]:
@@ -50,17 +46,3 @@ def majority_warnings(accuracy: float, scores: Spreads) -> list[str]:
         f"class: only {recall:.1%} of the other test samples are classified correctly. Judge the "
         "run by its balanced accuracy."
     ]
-
-
-def _columns(nodes: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
-    columns: dict[str, list[float]] = {}
-    for scores in nodes:
-        for name, value in scores.items():
-            columns.setdefault(name, []).append(value)
-    return dict(sorted(columns.items()))
-
-
-def _spread(values: Sequence[float]) -> dict[str, float | None]:
-    if not all(map(math.isfinite, values)):
-        return dict.fromkeys(["mean", "min", "max"])  # JSON has no NaN
-    return {"mean": statistics.mean(values), "min": min(values), "max": max(values)}

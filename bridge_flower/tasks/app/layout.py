@@ -69,6 +69,9 @@ class RecordLayout:
     def shapes(self) -> dict[str, list[int]]:
         return {key: [*slot.shape, *[2] * slot.is_complex] for key, slot in self._slots.items()}
 
+    def place(self, key: str) -> slice:
+        return self._slots[key].place
+
     def names_in(self, content: RecordDict) -> list[str]:
         """Return the names of the records that have the model's keys, as a control variate does."""
         records = content.array_records.items()

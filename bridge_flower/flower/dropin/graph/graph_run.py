@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
@@ -21,10 +20,10 @@ from bridge_flower.flower.dropin.graph.evidence import Evidence
 from bridge_flower.flower.dropin.graph.mod_host import ModHost, sends_its_model
 from bridge_flower.flower.dropin.graph.places import Places, RelayGrid
 from bridge_flower.flower.dropin.models import local_keys, model_in, without
-from bridge_flower.flower.grid import VerifiedGrid, is_deployment, log_dropped, logger, printable
+from bridge_flower.flower.grid import VerifiedGrid, is_deployment, logger, printable
 from bridge_flower.flower.handshake import Handshake, assign_nodes
-from bridge_flower.flower.protocol import AppReport, Failure, NodeSetup, RunApp, Schedule
-from bridge_flower.flower.records import pack
+from bridge_flower.flower.protocol import AppReport, NodeSetup, RunApp, Schedule
+from bridge_flower.flower.records import repacked
 from bridge_flower.flower.routing import Router
 from bridge_flower.flower.screening import form_of, screen_models
 from bridge_flower.rules.models.parts import Parts
@@ -130,16 +129,13 @@ class GraphRun:
         handshake = Handshake(verified, ids, faults - absent, settings.timeout, app)
         self._draw(topology, ids)
         if direct:
-            self._connect_directly(handshake)
+            self.grid = self._connect_directly(handshake)
             self.places = Places(verified, list(self.router.node_ids), {}, app)
         else:
             claims = handshake.ask(lambda id, reply: reply.partition_id)
             holders = assign_nodes([*ids, *range(-absent, 0)], claims)
             self.places = Places(verified, holders, claims, app)
             self.router.node_ids = holders  # the one list, which `places` keeps up to date
-        if hosts := self.router.direct:
-            self.grid = DirectGrid(grid, hosts, AppReport, settings.rounds)
-        else:
             self.grid = RelayGrid(grid, settings.config.round_grace)
         if absent:
             logger.warning("The run starts without %d of its %d SuperNodes.", absent, len(topology))
@@ -166,10 +162,10 @@ class GraphRun:
         self, nodes: Iterable[int], round: int, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
         self._consensus = arrays
-        requests = {node: self._request(node, Clock(round - 1), config, {}) for node in nodes}
+        requests = {node: self._request(node, Clock(round - 1), config) for node in nodes}
         return self.router.messages(requests, MessageType.EVALUATE)
 
-    def _connect_directly(self, handshake: Handshake) -> None:
+    def _connect_directly(self, handshake: Handshake) -> DirectGrid:
         settings, real = self._settings, is_deployment(handshake.grid)
         identity = asdict(self.schedule) | {
             "graph": self.topology.digest(),
@@ -184,10 +180,11 @@ class GraphRun:
                 raise ConfigError("resume is for real devices: a simulated node keeps no files.")
             check_same_run(self._folder, current_attempt(earlier.identity), identity)
             wait_out(handshake.grid, earlier, settings.config, handshake.faults, settings.rounds)
-        needed = self._choice.algorithm.min_neighbours
-        self.router.connect(handshake, settings.config, needed, settings.config.compression)
-        if real and (hosts := self.router.direct):
+        config, needed = settings.config, self._choice.algorithm.min_neighbours
+        hosts = self.router.connect_directly(handshake, config, needed, config.compression)
+        if real:
             hosts.attempt(self._id, **identity).save(self._folder)
+        return DirectGrid(handshake.grid, hosts, AppReport, settings.rounds)
 
     def _draw(self, topology: Topology, holders: list[int]) -> None:
         choice, settings, size = self._choice, self._settings, len(topology)
@@ -227,12 +224,10 @@ class GraphRun:
             self._post(node, self._consensus, packet)
 
     def _post(self, node: int, model: ArrayRecord, packet: Any) -> None:
-        """A packet is encoded anew, so that a Byzantine node's padding is not passed on."""
         if self._sends_models:
             record = without(model, self._local_keys)
         else:
-            fits = isinstance(packet, np.ndarray) and packet.nbytes <= self._packet_bytes
-            record = pack(packet if fits else b"")
+            record = repacked(packet, self._packet_bytes)
         self._outgoing[node] = self._last_packets[node] = record
 
     def _messages(self) -> list[Message]:
@@ -244,13 +239,13 @@ class GraphRun:
             self._sitting_out = [node for node in connected if node not in sample]
             for node, packet in self._outgoing.items():
                 relay.post(node, {node: packet})
-        packets = relay.deliver()
-        requests = {n: self._request(n, self._clock, self._config, packets[n]) for n in nodes}
+        requests = {node: self._request(node, self._clock, self._config) for node in nodes}
         self._asked.update(nodes)
         return self.router.messages(requests)
 
     def _receive(self, replies: Iterable[Message], outcome: Outcome) -> None:
-        ids, reports = self.router.node_ids, self._reports(replies)
+        ids, reports = self.router.node_ids, self.router.good_replies(replies, AppReport)
+        self.evidence.add(self.topology, reports, self.router.failures)
         models = {ids[node]: self._model_in(report) for node, report in reports.items()}
         for node in self._sitting_out:
             if model := self.models.get(node, self._first_models.get(node)):
@@ -278,17 +273,6 @@ class GraphRun:
             apps = {node: reports[node].app for node in usable}
             outcome.contents |= {node: app for node, app in apps.items() if app.metric_records}
 
-    def _reports(self, messages: Iterable[Message]) -> dict[int, AppReport]:
-        reports, failures = {}, []
-        for node, reply in self.router.replies(messages, AppReport).items():
-            if isinstance(reply, Failure):
-                log_dropped(self.router.node_ids[node], reply.message)
-                failures.append(reply.message)
-            else:
-                reports[node] = reply
-        self.evidence.add(self.topology, reports, failures)
-        return reports
-
     def _model_in(self, report: AppReport) -> ArrayRecord | MalformedError:
         if report.problem and not report.app.array_records:
             return MalformedError(printable(report.problem))
@@ -310,12 +294,9 @@ class GraphRun:
             config_key=settings.config_key,
         )
 
-    def _request(
-        self, node: int, clock: Clock, config: ConfigRecord, packets: dict[int, ArrayRecord]
-    ) -> RunApp:
-        until, direct = clock.round + 1, self.router.direct_setup(node)
-        app = self._app_records(until, config, self._spare_model(node, clock))
-        return RunApp(self._setup(node), until, clock.exchange, direct, packets, app)
+    def _request(self, node: int, clock: Clock, config: ConfigRecord) -> RunApp:
+        app = self._app_records(clock.round + 1, config, self._spare_model(node, clock))
+        return RunApp(self._setup(node), clock.round + 1, clock.exchange, app)
 
     def _spare_model(self, node: int, clock: Clock) -> ArrayRecord | None:
         """Return a model to go on from, for a node that is new or that may have restarted."""

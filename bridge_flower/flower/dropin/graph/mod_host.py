@@ -21,7 +21,6 @@ from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memory import following
 from bridge_flower.flower.casting import cast_to
-from bridge_flower.flower.dropin.graph.flat import agreed_ties, flatten, unflatten
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
 from bridge_flower.flower.grid import logger
@@ -29,11 +28,12 @@ from bridge_flower.flower.protocol import AppReport, NodeSetup
 from bridge_flower.flower.records import record_of, unpack, views_of
 from bridge_flower.flower.screening import well_formed
 from bridge_flower.rules.models.parts import Parts
-from bridge_flower.rules.models.ties import Ties, common_ties
+from bridge_flower.rules.models.ties import common_ties
 from bridge_flower.runtime.channels.base import Channel, Participants
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
+from bridge_flower.tasks.app.layout import RecordLayout
 from bridge_flower.topology.graph import Neighbourhood
 
 Memory = Mapping[str, NDArray[Any]]
@@ -60,7 +60,8 @@ class ModHost(Training):
         memory: Memory,
     ) -> None:
         self._setup, self._train = setup, train
-        self._ties: Ties = {}
+        self._ties: dict[Any, Any] = {}
+        """From each tied key to the first key of its array."""
         self._report = AppReport(RecordDict())
         self.clock = Clock()
         self.reply: Message | None = None
@@ -71,7 +72,8 @@ class ModHost(Training):
         """The `MetricRecord`s of each such reply, by its round, counted from 1."""
         self._metrics: dict[str, Any] = {}
         self._take(model)
-        w, schedule = flatten(self._shared), setup.schedule
+        self._flat = RecordLayout(self._shared.source)
+        w, schedule = self._flat.vector(self.model), setup.schedule
         self.algorithm = read_algorithm(setup.algorithm).fitted(w.size)
         judged = Judged(self.algorithm, setup.detector) if setup.detector else self.algorithm
         self._ending = EndingInConsensus(judged, schedule.rounds, schedule.consensus_steps)
@@ -120,7 +122,7 @@ class ModHost(Training):
             self._ending, steps=int(saved.get(_STEPS, 0))
         )
         self._take(record_of({key: saved[key] for key in self.model}))
-        self._start(flatten(self._shared), saved)
+        self._start(self._flat.vector(self.model), saved)
         self.clock = snapshot.clock
         if _REPORT in saved:
             self._report = replace(self._report, **json.loads(saved[_REPORT].tobytes()))
@@ -132,7 +134,10 @@ class ModHost(Training):
         good = well_formed(
             self._shared, {sender: model for sender, model in relayed.items() if model}
         )
-        return {sender: flatten(good[sender]) if sender in good else b"" for sender in relayed}
+        return {
+            sender: self._flat.vector(good[sender].source) if sender in good else b""
+            for sender in relayed
+        }
 
     def send(self) -> dict[int, Packet]:
         if self.problem:
@@ -146,7 +151,7 @@ class ModHost(Training):
         before, dropped = self._state, self._host.tally["dropped"]
         shape = before["w"].shape
         alike = [p for p in remote.values() if isinstance(p, np.ndarray) and p.shape == shape]
-        self._ties = agreed_ties(self._shared, alike)
+        self._ties = self._agreed_ties(alike)
         self._host.clock, self.reply, self.problem = self.clock, None, ""
         try:
             self._host.step(remote)
@@ -160,7 +165,7 @@ class ModHost(Training):
             self._metrics = {key: value for r in records.values() for key, value in r.items()}
         if self._state is not before:
             self._take(self._record(self._state["w"]))
-            self._state["w"] = flatten(self._shared)  # as the model's own dtypes have rounded it
+            self._state["w"] = self._flat.vector(self.model)  # as its own dtypes have rounded it
         flagged = int(opinions(self._state)[:, 1].sum()) if self._setup.detector else 0
         faulty = max(self._report.faulty, flagged, self._host.tally["dropped"] - dropped)
         self._report = replace(self._report, faulty=faulty)
@@ -186,18 +191,25 @@ class ModHost(Training):
         self._report = replace(self._report, trained=True)
         # Layers that only began equal, as zero biases do, have now parted.
         self._ties = dict(self._ties.items() & common_ties([self._shared]).items())
-        result = flatten(self._shared)
+        result = self._flat.vector(self.model)
         return {"w": y - (w - result) if self._setup.exact_order else result}
 
     @property
     def layout(self) -> Layout:
-        arrays, buffers = self._shared.arrays, self._shared.buffers
-        named = Layout.named({str(k): v.shape for k, v in arrays.items() if k not in buffers})
-        return replace(Layout.of(self._shared.shapes), statistics=named.statistics)
+        return self._flat.parts
 
     @property
     def _state(self) -> State:
         return self._host.states[self._setup.node]
+
+    def _agreed_ties(self, neighbours: list[Vector]) -> dict[Any, Any]:
+        """Return the arrays that are equal in the node's model, and in most of its neighbours'."""
+        agreed = {}
+        for key, first in common_ties([self._shared]).items():
+            here, there = self._flat.place(str(key)), self._flat.place(str(first))
+            if 2 * sum(np.array_equal(w[here], w[there]) for w in neighbours) >= len(neighbours):
+                agreed[key] = first
+        return agreed
 
     def _participants(self, states: Mapping[int, State], clock: Clock) -> Participants:
         trains = self._ending.trains(clock)
@@ -218,4 +230,6 @@ class ModHost(Training):
         self._shared = Parts.of(without(model, self._setup.local_keys))
 
     def _record(self, w: Vector) -> ArrayRecord:
-        return ArrayRecord({**self.model, **unflatten(w, self._shared, self._ties)})
+        arrays = self._flat.arrays(w, self.model)
+        tied = {key: arrays[first] for key, first in self._ties.items()}
+        return ArrayRecord({**self.model, **arrays, **tied})

@@ -1,9 +1,8 @@
 """Flower strategies with no global model. Each needs `bridge_mod` on the ClientApp."""
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.flower.dropin.graph.choice import Choice, choose, of_rule
@@ -41,16 +40,14 @@ class Bridge(Decentralised):
 class _OneRule(Bridge):
     """A `Bridge` that makes its own rule from `b`."""
 
+    _kind: ClassVar[Any]
     rule: Rule = field(init=False)
     algorithm: None = field(default=None, init=False)
     options: None = field(default=None, init=False)
 
     def _choose(self) -> Choice:
-        self.rule = self._make_rule()
+        self.rule = self._kind(self.b)
         return of_rule(self.rule)
-
-    @abstractmethod
-    def _make_rule(self) -> Rule: ...
 
 
 @accepts_config_spelling
@@ -65,10 +62,8 @@ class BridgeT(_OneRule):
         b: How many Byzantine neighbours each node screens for.
     """
 
+    _kind = TrimmedMean
     b: int = field()
-
-    def _make_rule(self) -> Rule:
-        return TrimmedMean(self.b)
 
 
 @accepts_config_spelling
@@ -80,10 +75,8 @@ class BridgeM(_OneRule):
         b: How many Byzantine neighbours to allow for. With 0, it is any minority of them.
     """
 
+    _kind = Median
     b: int = 0
-
-    def _make_rule(self) -> Rule:
-        return Median(self.b)
 
 
 @accepts_config_spelling
@@ -95,10 +88,8 @@ class BridgeK(_OneRule):
         b: How many Byzantine neighbours each node screens for.
     """
 
+    _kind = Krum
     b: int = field()
-
-    def _make_rule(self) -> Rule:
-        return Krum(self.b)
 
 
 @accepts_config_spelling
@@ -110,10 +101,8 @@ class BridgeB(_OneRule):
         b: How many Byzantine neighbours each node screens for.
     """
 
+    _kind = Bulyan
     b: int = field()
-
-    def _make_rule(self) -> Rule:
-        return Bulyan(self.b)
 
 
 @accepts_config_spelling

@@ -1,6 +1,7 @@
 """The options of a decentralised strategy that are also keys of the config."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import wraps
 from numbers import Integral
 from typing import Any, TypeVar
@@ -55,7 +56,7 @@ def consensus_steps_of(given: object, config: Config) -> int:
 
 def accepts_config_spelling(kind: Kind) -> Kind:
     """Let a dataclass take an option as a run config spells it, and name any that it lacks."""
-    init, known = kind.__init__, list(kind.__dataclass_fields__)
+    init, known = kind.__init__, [field.name for field in fields(kind)]
 
     @wraps(init)
     def respelled_init(self: Any, *args: Any, **given: Any) -> None:
