@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tomli_w
 
-from bridge_flower.flower.bundled.app_file import app_file
+from bridge_flower.flower.bundled.pyproject import pyproject_text
 from bridge_flower.runtime.config.keys import DEMO, FIELDS, make_config
 
 ROOT = Path(__file__).parent.parent
@@ -22,7 +22,7 @@ def key_table() -> str:
 def generated() -> dict[Path, str]:
     page = ROOT / "docs/reference.md"
     text = re.sub(r"\| Key \| Default .*\n(\|.*\n)*", lambda _: key_table(), page.read_text())
-    return {ROOT / "simulations/pyproject.toml": app_file(make_config(DEMO)), page: text}
+    return {ROOT / "simulations/pyproject.toml": pyproject_text(make_config(DEMO)), page: text}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.bundled.app_file import app_file
+from bridge_flower.flower.bundled.pyproject import pyproject_text
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.make import make_plan
@@ -45,7 +45,7 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
                 update=dict.fromkeys({"byzantine", "attack"} - {*keys}, AUTO)
             )
             name = re.sub("[^a-z0-9]+", "-", folder.absolute().name.lower()).strip("-")[:24]
-            text = app_file(config, name if name[:1].isalpha() else f"app{name}")
+            text = pyproject_text(config, name if name[:1].isalpha() else f"app{name}")
             Path(draft, "pyproject.toml").write_text(text, encoding="utf-8")
             folder.mkdir(parents=True, exist_ok=True)
             for file in filter(Path.is_file, Path(draft).iterdir()):

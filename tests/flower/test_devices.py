@@ -15,7 +15,8 @@ from bridge_flower.devices.local.recorder import DeviceRecorder
 from bridge_flower.devices.trust.authority import load_authority
 from bridge_flower.devices.trust.roster import Roster
 from bridge_flower.flower import direct_run
-from bridge_flower.flower.protocol import Introduction
+from bridge_flower.flower.bundled.misfits import Misfits
+from bridge_flower.flower.protocol import DeviceReport, Introduction
 from bridge_flower.flower.records import read_reply, to_records
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
@@ -143,6 +144,13 @@ def test_relayed_devices_that_all_have_another_base_do_not_train(monkeypatch):
     monkeypatch.setattr(Plan, "base_digest", property(lambda plan: str(plan.nodes)))
     with pytest.raises(ConfigError, match=r"cannot take part.* another frozen base"):
         run(devices())
+
+
+def test_relayed_devices_of_which_half_have_no_data_do_not_train():
+    misfits = Misfits("abcd", faults=1)
+    reports = {node: DeviceReport(0, 9, own_data=node < 2) for node in range(4)}
+    with pytest.raises(ConfigError, match=r"Node d: 2 of the other nodes have their own data"):
+        misfits.without(reports)
 
 
 def test_a_device_goes_on_with_other_data(caplog):

@@ -25,10 +25,17 @@ from bridge_flower.runtime.results.checkpoint import NAME, differing_keys, write
 from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
-from bridge_flower.runtime.results.recorder import Intervals, Recorder
+from bridge_flower.runtime.results.recorder import Recorder
 from bridge_flower.runtime.results.saved_model import MODULE, write_module
 from bridge_flower.runtime.results.scores import Spreads, spreads
-from bridge_flower.runtime.results.writing import Entries, by_name, end_run, heading, task_entries
+from bridge_flower.runtime.results.writing import (
+    Entries,
+    by_name,
+    end_run,
+    heading,
+    intervals_of,
+    task_entries,
+)
 from bridge_flower.runtime.snapshot import TALLIES
 
 MODEL_SECONDS = 60.0
@@ -59,7 +66,7 @@ class DeviceRecorder(Recorder[Host]):
 
     def __init__(self, plan: Plan, folder: RunFolder, watch: Watch, rejoins: bool = False) -> None:
         """With `rejoins`, a run that has diverged goes on, as a peer's does."""
-        super().__init__(Intervals.of(plan))
+        super().__init__(intervals_of(plan))
         self.plan, self.folder, self._watch = plan, DeviceFolder(folder.path), watch
         [self._node], self._identity, self._rejoins = plan.nodes, device_identity(plan), rejoins
         check_can_continue(self.folder, self.folder.summary().get("identity", {}), plan)

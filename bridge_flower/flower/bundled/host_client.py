@@ -17,6 +17,7 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.outcome import has_diverged
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.runtime.results.simulation import Report, combine, measure
+from bridge_flower.runtime.results.writing import intervals_of
 
 SECONDS_AHEAD = 5.0
 """A message costs about 0.1 s, so a run's only host goes on for this long before it replies."""
@@ -36,7 +37,7 @@ def run_host(request: RunHost, plan: Plan, context: Context) -> HostReport:
 
     if request.checkpoint or not kept:  # even a resumed run may want its first round evaluated
         evaluations[host.clock.round] = measure(plan, host)
-    every, until, deadline = Intervals.of(plan), request.until, time.monotonic() + SECONDS_AHEAD
+    every, until, deadline = intervals_of(plan), request.until, time.monotonic() + SECONDS_AHEAD
     while host.clock.round < until:
         run_rounds(host, _overlay(request, host, context), Recorder(Intervals(until)))
         if host.clock.round < until:  # the relay has paused it

@@ -19,7 +19,7 @@ import tomli_w
 from bridge_flower.common import ConfigError
 from bridge_flower.common.stopping import raise_if_stopped
 from bridge_flower.common.threads import cores
-from bridge_flower.flower.bundled.app_file import app_file
+from bridge_flower.flower.bundled.pyproject import pyproject_text
 from bridge_flower.flower.bundled.supervised import private_folder, supervised
 from bridge_flower.flower.direct_setup import OWN_RAY
 from bridge_flower.runtime.planning.plan import Plan
@@ -50,7 +50,7 @@ def run_in_flower(
         with opened(plan, folder):  # refuses a bad checkpoint before Ray starts
             pass
     with folder.open_log(again=bool(config.resume)) as log, tempfile.TemporaryDirectory() as app:
-        Path(app, "pyproject.toml").write_text(app_file(config), encoding="utf-8")
+        Path(app, "pyproject.toml").write_text(pyproject_text(config), encoding="utf-8")
         # Ray shows a host only the GPU that it reserves, so `cuda:N` reserves none.
         flags = federation(max(1, config.hosts), config.device == "cuda", bool(ray_address))
         if config.resume or config.app:  # only an override counts when it equals the default

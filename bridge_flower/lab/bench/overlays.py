@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.devices.trust.authority import write_federation
-from bridge_flower.flower.bundled.app_file import app_file
 from bridge_flower.flower.bundled.launcher import flwr_run
+from bridge_flower.flower.bundled.pyproject import pyproject_text
 from bridge_flower.flower.direct_setup import free_addresses
 from bridge_flower.lab.bench.timing import Contests, Cost
 from bridge_flower.runtime.config.keys import DEMO, make_config
@@ -39,7 +39,7 @@ def _run(home: Path, overlay: str, **keys: Any) -> dict[str, Any]:
     shared = {"nodes": NODES, "topology": "complete", "b": 1, "byzantine": 1, "overlay": overlay}
     config = make_config(DEMO, shared, keys, {"out": home / overlay})
     (home / "app").mkdir(exist_ok=True)
-    (home / "app/pyproject.toml").write_text(app_file(config), encoding="utf-8")
+    (home / "app/pyproject.toml").write_text(pyproject_text(config), encoding="utf-8")
     node_configs = [
         f"partition-id={n} address='{at}' certs='{home}/certs/node-{n}' out='{home}/devices'"
         for n, at in enumerate(free_addresses(NODES))

@@ -5,10 +5,9 @@ import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from bridge_flower.common import Clock, Packet
-from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.snapshot import Snapshot
 
 DEVICE_CHECKPOINT_SECONDS = 60.0
@@ -36,17 +35,6 @@ class Intervals:
     """0 evaluates whenever the round has doubled, and otherwise by the clock."""
     checkpoint: int = 0
     """0 writes no checkpoint."""
-
-    @classmethod
-    def of(cls, plan: Plan) -> Self:
-        config = plan.config
-        if not config.unlimited:
-            return cls(config.rounds, plan.eval_every, config.checkpoint_every)
-        # Fast rounds would wear a disk out over months, so the default is by the clock alone.
-        asked = "checkpoint_every" in config.model_fields_set
-        return cls(
-            config.rounds, config.eval_every, config.checkpoint_every if asked else config.rounds
-        )
 
     def next_due(self, round: int) -> int:
         """Return the first round after this one that has an evaluation or a checkpoint."""

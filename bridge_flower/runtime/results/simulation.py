@@ -17,7 +17,7 @@ from bridge_flower.runtime.results.checkpoint import check_same_run, extended, w
 from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
-from bridge_flower.runtime.results.recorder import H, Intervals, Recorder
+from bridge_flower.runtime.results.recorder import H, Recorder
 from bridge_flower.runtime.results.saved_model import write_module
 from bridge_flower.runtime.results.scores import Spreads, spreads
 from bridge_flower.runtime.results.writing import (
@@ -25,6 +25,7 @@ from bridge_flower.runtime.results.writing import (
     check_can_run,
     end_run,
     heading,
+    intervals_of,
     locked,
     task_entries,
 )
@@ -60,7 +61,7 @@ class SimulationRecorder(Recorder[H]):
     def __init__(
         self, plan: Plan, folder: RunFolder, watch: Watch, reports: Callable[[H], list[Report]]
     ) -> None:
-        super().__init__(Intervals.of(plan))
+        super().__init__(intervals_of(plan))
         self._plan, self._folder, self._watch, self._reports = plan, folder, watch, reports
         self._identity = plan.identity | plan.start_identity
         self.rows: list[Row] = []

@@ -15,11 +15,22 @@ from bridge_flower.runtime.results.folder import CONFIG, Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.outcome import outcome_of
 from bridge_flower.runtime.results.plot import draw_curves
+from bridge_flower.runtime.results.recorder import Intervals
 from bridge_flower.runtime.results.scores import SCORES, Spreads, majority_warnings, spreads
 from bridge_flower.runtime.snapshot import Snapshot
 
 Entries = dict[str, Any]
 """Some entries of a summary."""
+
+
+def intervals_of(plan: Plan) -> Intervals:
+    config = plan.config
+    if not config.unlimited:
+        return Intervals(config.rounds, plan.eval_every, config.checkpoint_every)
+    # Fast rounds would wear a disk out over months, so the default is by the clock alone.
+    asked = "checkpoint_every" in config.model_fields_set
+    checkpoint = config.checkpoint_every if asked else config.rounds
+    return Intervals(config.rounds, config.eval_every, checkpoint)
 
 
 def check_can_run(plan: Plan, folder: RunFolder, identity: Entries) -> None:

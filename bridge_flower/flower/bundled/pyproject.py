@@ -36,7 +36,7 @@ clientapp = "bridge_flower.flower.app.client_app:app"
 """
 
 
-def app_file(config: Config, name: str = "") -> str:
+def pyproject_text(config: Config, name: str = "") -> str:
     """Return the text of an app that declares every key, with these values as its defaults.
 
     With a name it is a user's own, which has code to bundle, and its changed keys first.
