@@ -21,12 +21,12 @@ def rotate(view: View) -> Any:
 
 
 def sidestep(view: View) -> Any:
-    """As rotate, but at right angles to the receiver's model and to its drift."""
+    """As rotate, but at right angles to the receiver's model."""
     return _at_the_edge(view, _sideways(view, _rotation(view)))
 
 
 def graft(view: View) -> Any:
-    """μ plus one fixed random pattern, at right angles to the receiver's model and its drift."""
+    """μ plus one fixed random pattern, at right angles to the receiver's model."""
     return _at_the_edge(view, _sideways(view, _pattern(size_of(layers_of(view)))))
 
 
@@ -54,12 +54,9 @@ def _pattern(size: int) -> Vector:
 
 
 def _sideways(view: View, direction: Vector) -> Vector:
-    """Leave out the two axes along which a defence can check most strictly."""
-    own = view.own[: len(direction)]
-    outward, drift = unit(own), own - view.memory().get("trail", own)
-    for axis in (outward, unit(drift - dot(drift, outward) * outward)):
-        direction = direction - dot(direction, axis) * axis
-    return direction
+    """Leave out the axis of the receiver's model, along which a defence can check most strictly."""
+    outward = unit(view.own[: len(direction)])
+    return direction - dot(direction, outward) * outward
 
 
 def _at_the_edge(view: View, direction: Vector) -> Vector:

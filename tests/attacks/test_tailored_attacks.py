@@ -25,7 +25,7 @@ RNG = np.random.default_rng(0)
 # The arrays' spreads differ, and the honest nodes agree on the first layer's last three inputs.
 WIDTHS = np.concatenate([np.tile([1, 1, 1, 0, 0, 0], 4), [0.1] * 4, [0.5] * 12, [0.02] * 3])
 HONEST = RNG.normal(size=43) + WIDTHS * RNG.normal(size=(5, 43))
-OWN, TRAIL, GRADIENT = RNG.normal(size=(3, 43))
+OWN, _, GRADIENT = RNG.normal(size=(3, 43))
 MEAN = HONEST.mean(axis=0)
 SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "model": "mlp"}
 WHITE_BOX = ["ascent", "ascent-first", "ascent-last", "relabel", "backdoor-projected"]
@@ -46,7 +46,7 @@ def offset_of(name, scale=None, *, accepts=lambda offset: True, shapes=SHAPES, a
     adversary = Adversary([9], [find_attack(name, scale)])
     victim = Victim(
         0,
-        {"w": OWN, "trail": TRAIL},
+        {"w": OWN},
         own,
         [1, 2, 3, 4, 5, 9],
         lambda: dict(enumerate(honest, start=1)),
@@ -109,21 +109,13 @@ def test_rotate_negates_a_single_output():
 
 
 @pytest.mark.parametrize("name", ["sidestep", "graft"])
-def test_sidestep_and_graft_avoid_the_receivers_model_and_its_drift(name):
-    np.testing.assert_allclose(np.array([OWN, OWN - TRAIL]) @ offset_of(name), 0, atol=1e-9)
+def test_sidestep_and_graft_avoid_the_receivers_model(name):
+    np.testing.assert_allclose(OWN @ offset_of(name), 0, atol=1e-9)
 
 
 def test_starve_cancels_the_farthest_honest_vector():
     farthest = max(HONEST - MEAN, key=np.linalg.norm)
     np.testing.assert_allclose(offset_of("starve"), -farthest, atol=1e-9)
-
-
-@pytest.mark.parametrize("name", ["rotate", "sidestep", "graft", "starve"])
-def test_on_a_linear_model_they_are_the_attacks_that_stored_runs_name(name, request):
-    keys = {"algorithm": "bridge-t", "nodes": 9, "topology": "complete", "b": 1, "byzantine": 1}
-    stored = f"{request.config.rootpath}/simulations/tailored.py:{name}"
-    ours, theirs = (trained(keys | {"attack": each}, 4)[1].states[0] for each in (name, stored))
-    np.testing.assert_allclose(ours["w"], theirs["w"], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["rotate", "sidestep", "graft", *WHITE_BOX])

@@ -1,8 +1,10 @@
 """Peers that release 0cf33df began finish under today's command, which speaks as it did."""
 
+import json
 import shutil
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -73,7 +75,13 @@ def replaying(node, address, start):
         for request in requests:
             yield bytes.fromhex(answers[request.hex()])
 
-    methods = {"Fetch": grpc.stream_stream_rpc_method_handler(fetch)}
+    def greet(requests, context):
+        """With only the fields that d60b4b4 has. Its packets have the recorded bytes."""
+        fields = {"run": WIRE["requests"][0][2:34], "round": 10, "roster": 0, "time": time.time()}
+        yield json.dumps(fields | {"settings": {}, "waits": []}).encode()
+
+    served = {"Fetch": fetch, "Greet": greet}
+    methods = {name: grpc.stream_stream_rpc_method_handler(each) for name, each in served.items()}
     handler = grpc.method_handlers_generic_handler("bridge.Peer", methods)
     server = grpc.server(ThreadPoolExecutor(2), [handler])
     pairs = [(pem(node, "key"), pem(node, "cert"))]

@@ -71,9 +71,8 @@ class Network:
     def impersonate(self, node, fetch, credentials=None):
         """Answer at a node's address with a hostile `fetch`."""
         credentials = credentials or self.authority.node(str(node))
-        self.stack.callback(
-            serve(self.addresses[node], credentials, {"Fetch": fetch}, 9).stop, None
-        )
+        methods = {"Fetch": fetch, "Greet": greeting_of(self.rounds)}
+        self.stack.callback(serve(self.addresses[node], credentials, methods, 9).stop, None)
 
     def ask(self, node, credentials, request, claim="1", method="Fetch"):
         with dial(self.addresses[node], tls_name(str(node)), credentials) as channel:

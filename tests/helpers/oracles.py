@@ -127,12 +127,6 @@ def geometric_median(own, neighbours, b, **options):
     return server_geometric_median(np.array([own, *neighbours]), b, **options)
 
 
-def _direction(vector, across=None):
-    """Return a unit vector, at right angles to `across`, or zeros if there is next to none."""
-    rest = vector if across is None else vector - (vector @ across) * across
-    return rest / np.linalg.norm(rest) if rest @ rest > 1e-3 * (vector @ vector) else 0 * vector
-
-
 def _capped(limit, sizes):
     """Return the factors that bring each size down to a limit."""
     return np.array([limit / size if size > limit else 1 for size in sizes])

@@ -20,7 +20,6 @@ from bridge_flower.common import threads
 from bridge_flower.rules import Bulyan, Krum, Median, TrimmedMean
 from bridge_flower.rules.kernels import pairs, sums
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.rules.stacks.stack import Stack
 from bridge_flower.runtime import host as host_module
 from bridge_flower.runtime import stepper
 from bridge_flower.tasks import task
@@ -73,7 +72,7 @@ def test_a_subclass_with_a_formula_of_its_own_is_given_only_finite_vectors():
 def test_a_host_uses_a_subclass_formula_that_makes_stacks_of_its_own():
     class Halfway(TrimmedMean):
         def _screen(self, own, neighbours, b):
-            return Stack.of([own[0], neighbours.trimmed_mean(b)]).mean()
+            return stack_of([own[0], neighbours.trimmed_mean(b)]).mean()
 
     host = make_host(Bridge(Halfway(1)), nx.complete_graph(4), [0, 2, 4, 100], rate=0.0)
     assert advance(host, 1).ravel().tolist() == [2, 3, 3, 51]

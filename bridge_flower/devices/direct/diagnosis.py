@@ -23,6 +23,8 @@ def reason_for(error: grpc.RpcError | OSError, route: Route) -> str:
         return f"its host name {split(route.address)[0]} does not resolve"
     if error.code() == grpc.StatusCode.PERMISSION_DENIED:
         return printable(error.details())
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return "it lacks a part of the protocol. Upgrade it"
     return SILENT if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else UNREACHABLE
 
 

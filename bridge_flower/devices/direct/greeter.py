@@ -62,8 +62,6 @@ class Greeter:
         self._refused_under = b""  # the last roster that did not get us admitted
         self.problem = ""
         """Why the last greeting failed."""
-        self.is_mute = False
-        """Whether the neighbour runs a release from before greetings."""
         self.offered = b""
         """The last roster that the neighbour has been given, or that could not be given to it."""
 
@@ -100,7 +98,7 @@ class Greeter:
         except (grpc.RpcError, OSError) as error:
             self._note(error)
             return None
-        self.problem, self._last_failure, self.is_mute = "", "", False
+        self.problem = self._last_failure = ""
         return greeting
 
     def _introduce(self, channel: grpc.Channel, signed: SignedRoster) -> Greeting | None:
@@ -119,9 +117,7 @@ class Greeter:
         return greet(channel, self._own, _TIMEOUT)
 
     def _note(self, error: grpc.RpcError | OSError) -> None:
-        if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            self.problem, self.is_mute = "", True
-        elif not self._closed:
+        if not self._closed:
             self._route.in_doubt = True
             failure = diagnose(error, self._route, self._name)
             # A peer that has only just started looks the same, for as long as gRPC backs off.

@@ -134,13 +134,13 @@ class Link:
     def _owes_news(self) -> bool:
         """Whether its packet is far ahead, and its last greeting is from before it got there."""
         said, near = self.greeting, self._now.round + self._reach
-        greets = not (self.greeter.is_mute or self._own.policy.lockstep)
+        greets = not self._own.policy.lockstep
         return greets and self._last.round > near and not (said and said.round > near)
 
     def may_be_led_to(self, round: int) -> bool:
         """Say whether it may have our packet of a round that it has not asked for."""
         own, said = self._own, self.greeting
-        if own.standing == Standing.SCREENING or own.policy.lockstep or self.greeter.is_mute:
+        if own.standing == Standing.SCREENING or own.policy.lockstep:
             return True
         return said is not None and (
             said.standing is None
@@ -151,7 +151,7 @@ class Link:
     @property
     def owes_greeting(self) -> bool:
         """Whether it has sent a packet, but not yet said anything of itself."""
-        return bool(self.held and not (self.greeting or self.greeter.is_mute or self.problem))
+        return bool(self.held and not (self.greeting or self.problem))
 
     @property
     def packets(self) -> dict[int, Packet]:

@@ -78,7 +78,7 @@ class Authority:
         days: int,
         named_key: bool = False,
     ) -> Credentials:
-        """A peer from before rosters refuses a second host name, so only a roster asks for one."""
+        """With `named_key` it has a second host name, by which a roster can name it."""
         key = ec.generate_private_key(ec.SECP256R1())
         hosts = [*hosts, key_name(key.public_key())] if named_key else hosts
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())

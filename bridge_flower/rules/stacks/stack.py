@@ -6,12 +6,11 @@ chooses between them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.common.gpu import is_tensor
 from bridge_flower.rules.axes import Axes
 
 Layers = list[Vector]
@@ -58,7 +57,6 @@ class Stack(ABC):
 
     __slots__ = ("_vectors",)
     _vectors: Sequence[Layers]
-    _holds_tensors: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -68,13 +66,6 @@ class Stack(ABC):
         They must be finite, unless they are `unchecked`. Then a trimmed mean or the squared
         distances, which read every value anyway, raise `NotFiniteError` if they are not.
         """
-        # The package calls `stack_of`. This serves `Stack.of` in a user's `Rule._screen`, by when
-        # the subclass for its vectors has been loaded.
-        vectors = list(vectors)
-        for kind in cls.__subclasses__():
-            if kind._holds_tensors == is_tensor(vectors[0][0]):
-                return kind.of(vectors, unchecked=unchecked)
-        raise TypeError("no stack for these vectors is loaded; use rules.backends.stack_of")
 
     @staticmethod
     @abstractmethod
@@ -134,6 +125,10 @@ class Stack(ABC):
         """Return the root mean square difference from a vector, in each coordinate."""
         raise NotImplementedError("only attacks ask for this, and they see arrays")
 
+    def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
+        """Return z·z, z·u and z·v for each z = vector − centre, and a last row u·u, u·v, v·v."""
+        raise NotImplementedError("only attacks ask for this, and they see arrays")
+
     @abstractmethod
     def squared_distances(self) -> Vector:
         """Return the symmetric matrix of squared Euclidean distances, over all layers."""
@@ -141,14 +136,6 @@ class Stack(ABC):
     @abstractmethod
     def distances_to(self, point: Layers) -> Vector:
         """Return each vector's Euclidean distance from a point, or infinity if it overflows."""
-
-    @abstractmethod
-    def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
-        """Return z·z, z·u and z·v for each z = vector − centre, and a last row u·u, u·v, v·v."""
-
-    def bearings(self, centre: Layers, u: Layers, v: Layers) -> Vector:
-        """Another name for `inner_products`, which a user's `Rule._screen` may call."""
-        return self.inner_products(centre, u, v)
 
     @abstractmethod
     def moments(self, centre: Vector, scale: float, axes: Axes) -> Moments:

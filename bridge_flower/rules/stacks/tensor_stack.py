@@ -33,7 +33,6 @@ class TensorStack(Stack):
     _gathered: dict[int, Tensor]
     """A small stack's layers, each as one tensor, once `part` has needed them. Slicing that costs
     one call of torch, where slicing the vectors costs one for each."""
-    _holds_tensors = True
 
     def __init__(self, vectors: list[list[Tensor]], unchecked: bool) -> None:
         self._vectors, self._unchecked, self._gathered = vectors, unchecked, {}
@@ -117,14 +116,6 @@ class TensorStack(Stack):
 
     def distances_to(self, point: Layers) -> Vector:
         return np.sqrt(self._over_coordinates(lambda x, p: (x - p).square().sum(dim=1), point))
-
-    def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
-        def of(block: Tensor, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
-            z = block - c
-            rows = torch.stack([z.square().sum(dim=1), z @ p, z @ q], dim=1)
-            return torch.vstack([rows, torch.stack([p @ p, p @ q, q @ q])])
-
-        return self._over_coordinates(of, centre, u, v)
 
     def moments(self, centre: Any, scale: float, axes: Axes) -> Moments:
         return self.all_moments([(self, centre, axes)], scale)[0]
