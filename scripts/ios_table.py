@@ -29,7 +29,7 @@ from bridge_flower.runtime.channels.simulated import SimulatedChannel
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.tasks.models.linear import Linear
-from bridge_flower.tasks.task import Task
+from bridge_flower.tasks.trainer import Trainer
 from bridge_flower.topology.graph import Topology
 
 PUBLISHED = {
@@ -112,7 +112,7 @@ def accuracy(
     owners = np.arange(len(data.train)) * 10 // len(data.train) if iid else data.train.labels
     shards = {node: np.flatnonzero(owners == rank) for rank, node in enumerate(honest)}
     model = Linear(math.prod(data.shape), data.classes, hinge=False)
-    task = Task(data, model, shards, batch_size=32, weight_decay=0.01, seed=0)
+    task = Trainer(data, model, shards, batch_size=32, weight_decay=0.01, seed=0)
     adversary = Adversary(faulty, [Omniscient(ATTACKS[attack])]) if faulty else Adversary()
 
     neighbourhoods, groups = Topology.of(graph).neighbourhoods, defaultdict(dict)

@@ -55,7 +55,7 @@ def audit(
     with plain_errors():
         _check_options(budget, fail_under)
         subject = Subject.load(path, assignments or [])
-        folder = SweepFolder(out or Path("runs", f"audit-{subject.plan.project.folder.name}"))
+        folder = SweepFolder(out or Path("runs", f"audit-{subject.task.project.folder.name}"))
         audit_display.introduce(subject)
         with folder.claimed():
             work = Audit(subject, folder)

@@ -23,7 +23,7 @@ _START_UP_SECONDS = 20
 
 def introduce(subject: Subject) -> None:
     keys = {key: value for key, value in subject.keys.items() if key in KEYS}
-    print(f"Auditing {subject.plan.project.name} with {written(keys)}", flush=True)
+    print(f"Auditing {subject.task.project.name} with {written(keys)}", flush=True)
 
 
 @contextmanager

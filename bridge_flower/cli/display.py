@@ -65,7 +65,7 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
         accuracy = summary["accuracy"]
         metric = "Accuracy" if plan.metric == "accuracy" else metric_label(plan.metric)
         mean, worst = (format_score(plan.metric, accuracy[which]) for which in ("mean", "min"))
-        one_score = len(plan.nodes) == 1 or (plan.server is not None and not plan.config.app)
+        one_score = len(plan.nodes) == 1 or (plan.server is not None and not plan.task.own_metrics)
         lines = {
             "Completed": f"{summary['rounds']:,} rounds in {summary['seconds']:.1f} s",
             metric: mean if one_score else f"{mean} mean, {worst} worst honest node",

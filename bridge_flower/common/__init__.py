@@ -7,7 +7,7 @@ import re
 import sys
 import tomllib
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -26,6 +26,7 @@ Packet = NDArray[Any] | bytes | None
 State = dict[str, Vector]
 """A node's memory. `state["w"]` is its parameters. Its arrays are replaced, never written to."""
 
+AUTO = "auto"
 MAX_TOML_BYTES = 1_000_000
 MAX_DEPTH = 32
 """How deep the tables and lists of a TOML or JSON document may be nested."""
@@ -57,6 +58,16 @@ class Clock:
 
     round: int = 0
     exchange: int = 0
+
+
+@dataclass(frozen=True)
+class Participants:
+    """Who takes part in one exchange. None stands for everyone."""
+
+    steppers: Collection[int] | None = None
+    """The nodes that receive and step. The others stay as they are."""
+    senders: Collection[int] | None = None
+    """The nodes that are listened to."""
 
 
 class ConfigError(ValueError):

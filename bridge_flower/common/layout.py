@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from bridge_flower.common import Vector
 
@@ -41,6 +42,8 @@ class Layout:
     """Those of the arrays that lie end to end in the vector. Empty if they are unknown."""
     statistics: Sequence[slice] = field(default=(), compare=False)
     """The places that are measured and not learnt, such as a running variance."""
+    names: Sequence[str] = field(default=(), compare=False)
+    """Those of the arrays. A built-in model has none."""
 
     @staticmethod
     def of(shapes: Iterable[Sequence[int]]) -> "Layout":
@@ -53,7 +56,19 @@ class Layout:
         names = (name for name, shape in shapes.items() if math.prod(shape))
         measured = "running_mean", "running_var"
         pairs = zip(names, plain.parts, strict=True)
-        return Layout(plain.shapes, [part.place for name, part in pairs if name.endswith(measured)])
+        statistics = [part.place for name, part in pairs if name.endswith(measured)]
+        return Layout(plain.shapes, statistics, list(shapes))
+
+    @cached_property
+    def places(self) -> list[slice]:
+        """Where each array lies, the empty ones too."""
+        ends = list(accumulate(map(math.prod, self.shapes)))
+        return list(map(slice, [0, *ends], ends))
+
+    def split(self, vectors: Any) -> list[Any]:
+        """Return the arrays in a vector, or in each of some, in NumPy or torch. None is a copy."""
+        pairs, rows = zip(self.places, self.shapes, strict=True), vectors.shape[:-1]
+        return [vectors[..., place].reshape((*rows, *shape)) for place, shape in pairs]
 
     @cached_property
     def parts(self) -> list[Part]:
@@ -69,11 +84,11 @@ class Layout:
             for axis in (0, -1)
         )
         final = max((k for k, shape in enumerate(self.shapes) if len(shape) > 1), default=0)
-        most, parts, end = sum(last) > sum(first), [], 0
+        most, parts = sum(last) > sum(first), []
         for k, shape in enumerate(self.shapes):
             outputs_last = last[k] and (most or (k == final and not first[k]))
-            if size := math.prod(shape):
-                parts.append(Part(slice(end, end := end + size), shape, outputs_last))
+            if math.prod(shape):
+                parts.append(Part(self.places[k], shape, outputs_last))
         return parts
 
     @cached_property

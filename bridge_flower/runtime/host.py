@@ -82,11 +82,14 @@ class Host:
 
     def restore(self, snapshot: Snapshot) -> None:
         self.states, self.notes, noted = {}, {}, self.channel.noted
+        self.clock, self.tally = snapshot.clock, snapshot.tally.copy()
         for node in self.neighbourhoods:
             stored = dict(snapshot.states[node])
             self.notes[node] = {k: stored.pop(k) for k in list(stored) if k.startswith(noted)}
-            self.states[node] = self.stepper.resumed(stored)
-        self.clock, self.tally = snapshot.clock, snapshot.tally.copy()
+            self.states[node] = state = self.stepper.resumed(stored)
+            if len(state["w"]) != len(stored["w"]):  # the algorithm's memory no longer fits
+                self.start(node, state.pop("w"))
+                self.states[node] |= state
 
     @property
     def _inboxes_at_once(self) -> int:

@@ -121,7 +121,7 @@ def test_the_options_learn_together_under_attack(algorithm):
     keys = {"momentum": 0.5, "nesterov": True, "local_steps": 2, "l1": 0.005}
     plan = planned(algorithm=algorithm, learning_rate=0.02, **keys)
     models = advance(plan.host(plan.nodes), 30)
-    assert plan.task.evaluate(list(models))[1].min() > 0.85
+    assert plan.task.trainer.evaluate(list(models))[1].min() > 0.85
 
 
 @pytest.mark.parametrize("algorithm", [*RULES, "mozi", "balance", "clipped-gossip"])

@@ -61,7 +61,7 @@ def plan_of(**keys):
 def train(rounds=ROUNDS, **keys):
     plan = plan_of(**keys)
     host = plan.host(plan.nodes)
-    _, accuracies = plan.task.evaluate(list(advance(host, rounds)))
+    _, accuracies = plan.task.trainer.evaluate(list(advance(host, rounds)))
     return host, accuracies
 
 
@@ -253,7 +253,7 @@ def test_label_flip_trains_on_the_mirrored_labels_of_its_own_samples():
     )
     np.testing.assert_allclose(flipped[640:], true[640:][::-1], atol=1e-6)
     np.testing.assert_array_equal(
-        plan.objective(4, 0).gradient(w), sound.objective(4, 0).gradient(w)
+        plan.task.objective(4, 0).gradient(w), sound.objective(4, 0).gradient(w)
     )
 
 
@@ -264,7 +264,7 @@ def test_a_poisoned_node_leaves_the_data_set_alone_and_sends_a_scaled_step(attac
     before, host = (samples.inputs.copy(), samples.labels.copy()), plan.host(plan.nodes)
     host.step({})
     w = host.states[3]["w"]
-    step = -plan.rate(1) * plan.objective(3, 1).gradient(w)
+    step = -plan.rate(1) * plan.task.objective(3, 1).gradient(w)
     np.testing.assert_allclose(host.send()[3], w + (scale - 1) * step, atol=1e-6)
     np.testing.assert_equal((samples.inputs, samples.labels), before)
 

@@ -68,7 +68,7 @@ def run_app(app=NUMPY, **keys):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_shapes_of_a_model_fill_its_vector(name):
     plan = make_plan(make_config({"model": name}))
-    shapes = plan.objective(0, 0).layout.shapes
+    shapes = plan.task.objective(0, 0).layout.shapes
     assert sum(map(np.prod, shapes)) == plan.initial().size
     assert (shapes[-2][0], shapes[-1]) == (10, (10,))
 
@@ -182,7 +182,7 @@ def test_the_attackers_gradient_is_that_of_the_honest_samples_alone():
 
     def class_shares(attack):
         query = Query(w, find_attack(attack).poison, faulty, 0, np.random.default_rng(0), {})
-        return 0.1 - plan.attackers_gradient(query)[-10:]  # at w = 0, each class has 0.1
+        return 0.1 - plan.task.attackers_gradient(query)[-10:]  # at w = 0, each class has 0.1
 
     assert np.flatnonzero(class_shares("ascent") < 1e-5).tolist() == [label]
     np.testing.assert_allclose(class_shares("relabel"), class_shares("ascent")[::-1], atol=1e-5)

@@ -93,7 +93,7 @@ def test_a_device_does_not_diverge_on_spikes_that_its_schema_never_saw():
     plan = DeviceSettings(data="later.csv").own_plan(shared, 0)
     w = plan.initial()
     for round in range(100):
-        w = w - plan.config.learning_rate * plan.objective(0, round).gradient(w)
+        w = w - plan.config.learning_rate * plan.task.objective(0, round).gradient(w)
     assert w[:3] * y.std() == pytest.approx([1, -2, 0.5], abs=0.25)
 
 

@@ -113,7 +113,11 @@ def test_a_schema_leaves_out_the_site_and_the_id():
     pooled = save({"id": range(COUNT), "site": SITES} | CLEAN)
     schema(pooled, "partition=column:site")
     plan = make_plan(make_config(BY_SITE, {"dataset": pooled, "data-schema": "schema.json"}))
-    assert (plan.config.nodes, plan.legend["features"], plan.warnings) == (4, ["level", "heat"], [])
+    assert (plan.config.nodes, plan.task.legend["features"], plan.warnings) == (
+        4,
+        ["level", "heat"],
+        [],
+    )
     schema(pooled, out="with-site.json")
     with pytest.raises(ConfigError, match="has 'Site' as a feature"):
         load(pooled, data_schema="with-site.json", **BY_SITE)

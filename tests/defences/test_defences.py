@@ -74,7 +74,7 @@ def test_an_attackers_trials_leave_the_memory_as_it_was():
     """Each exchange adds a sender's one score, however often the attacker has tried its update."""
     keys = KEYS | {"topology": "complete", "attack": "adaptive", "detect": "rank"}
     plan, host = trained(keys, rounds=3)
-    counts = [host.states[node]["detector.run"][:, 1] for node in plan.reported(plan.nodes)]
+    counts = [host.states[node]["detector.run"][:, 1] for node in plan.task.reported(plan.nodes)]
     assert np.unique(counts).tolist() == [3]
 
 

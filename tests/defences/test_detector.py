@@ -209,7 +209,7 @@ def test_exclusion_rescues_dgd():
     def accuracy(detect):
         keys = {"algorithm": "dgd", "attack": "sign-flip", "attack_scale": 4, "detect": detect}
         plan, host, _ = watched(60, **SMALL | keys)
-        return plan.task.evaluate(list(honest_models(host).values()))[1].mean()
+        return plan.task.trainer.evaluate(list(honest_models(host).values()))[1].mean()
 
     assert accuracy("rank") < 0.6
     assert accuracy("exclude") > 0.88

@@ -19,8 +19,8 @@ from bridge_flower.flower.bundled.misfits import Misfits
 from bridge_flower.flower.protocol import DeviceReport, Introduction
 from bridge_flower.flower.records import read_reply, to_records
 from bridge_flower.runtime.host import Host
-from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.tasks.base import Task
 
 pytestmark = pytest.mark.usefixtures("server")
 KEYS |= {"algorithm": "bridge-t"}
@@ -134,14 +134,14 @@ def test_a_device_that_would_learn_something_else_is_left_out(
         if (node, odd) != (2, "data"):
             grid.contexts[id].node_config["data"] = f"{node}.npz"
     if odd == "base":
-        monkeypatch.setattr(Plan, "base_digest", property(lambda plan: str(plan.nodes == [2])))
+        monkeypatch.setattr(Task, "base_digest", property(lambda task: str(task.device_node == 2)))
     run(grid, **overlay, **{"rounds": 2, "join-timeout": 5})
     assert set(load_file("server/models.safetensors")) == set("0134")
     assert words in caplog.text
 
 
 def test_relayed_devices_that_all_have_another_base_do_not_train(monkeypatch):
-    monkeypatch.setattr(Plan, "base_digest", property(lambda plan: str(plan.nodes)))
+    monkeypatch.setattr(Task, "base_digest", property(lambda task: str(task.device_node)))
     with pytest.raises(ConfigError, match=r"cannot take part.* another frozen base"):
         run(devices())
 

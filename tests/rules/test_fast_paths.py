@@ -22,7 +22,7 @@ from bridge_flower.rules.kernels import pairs, sums
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime import host as host_module
 from bridge_flower.runtime import stepper
-from bridge_flower.tasks import task
+from bridge_flower.tasks import trainer as task
 
 LONG = 3 * 8192 + 77  # three pieces, and a ragged end
 

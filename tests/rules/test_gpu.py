@@ -198,7 +198,7 @@ def test_hosts_with_gpus_exchange_and_keep_their_state_there(gpu):
         assert all(map(is_tensor, restored.states[0].values()))
         restored.step({})
     # The detector's few scores then stay with NumPy.
-    stepped = restored.states[plan.reported(plan.nodes)[0]]
+    stepped = restored.states[plan.task.reported(plan.nodes)[0]]
     assert {name for name, v in stepped.items() if is_tensor(v)} == {"w", "velocity"}
 
 

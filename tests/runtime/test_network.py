@@ -177,7 +177,7 @@ def test_bridge_t_learns_under_attack_on_a_bad_network():
     keys |= {"algorithm": "bridge-t", "byzantine": 2}
     plan = make_plan(make_config(keys, {"max_delay": 2, "learning_rate": 0.025}))
     host = plan.host(plan.nodes)
-    assert plan.task.evaluate(list(advance(host, 60)))[1].mean() > 0.85
+    assert plan.task.trainer.evaluate(list(advance(host, 60)))[1].mean() > 0.85
     assert host.tally["missing"] == pytest.approx(0.1 * 0.8 * 60 * 12 * 13, rel=0.15)
 
 

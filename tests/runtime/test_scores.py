@@ -25,7 +25,7 @@ from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.results.reported_metrics import clipped_spreads
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.tasks.models.linear import Linear
-from bridge_flower.tasks.task import Task
+from bridge_flower.tasks.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -66,7 +66,7 @@ def assert_as_sklearn(summary, models, x, y):
 
 def task_of(x, y, classes):
     samples = Samples(x.astype(np.float32), y, 1)
-    return Task(Dataset(samples, samples, classes), Linear(3, classes, True), [], 0, 0, 0)
+    return Trainer(Dataset(samples, samples, classes), Linear(3, classes, True), [], 0, 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from bridge_flower.data.partitions import PARTITIONS, partition
 from bridge_flower.data.samples import Dataset
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.models.rates import LEARNING_RATES
-from bridge_flower.tasks.task import Task
+from bridge_flower.tasks.trainer import Trainer
 
 LABELS = np.random.default_rng(0).integers(10, size=1000)
 DECAY = 0.01
@@ -34,7 +34,7 @@ def make_task(name="linear", shape=(1, 8, 8), shards=None, batch_size=0, seed=0)
     # More samples than are taken at once, so that the pieces have to add up.
     data = Dataset(random_samples(700, shape), random_samples(600, shape))
     shards = shards or [np.arange(100, 700)]
-    return Task(data, MODELS[name](shape, 10), shards, batch_size, DECAY, seed)
+    return Trainer(data, MODELS[name](shape, 10), shards, batch_size, DECAY, seed)
 
 
 def in_torch(name, w, samples, rows):

@@ -73,7 +73,7 @@ def _member_plan(
     if roster.has_removed(name):
         raise RemovedError(name)
     number, _ = federation.wiring(name, roster)
-    if has_app := bool(federation.plan.config.app):
+    if has_app := federation.plan.task.finds_own_data:
         plan = settings.app_plan(federation.plan, number, node_config)
     elif node_config:
         raise ConfigError("--node-config is for an app. Name one in the file, or leave it out.")

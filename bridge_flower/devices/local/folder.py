@@ -29,7 +29,7 @@ from bridge_flower.runtime.results.folder import (
     summary_bytes,
 )
 from bridge_flower.runtime.results.metrics import Row
-from bridge_flower.runtime.results.saved_model import MODULE
+from bridge_flower.tasks.saved.module_file import MODULE
 
 RETRY_SECONDS = 10.0
 MOST_WAITING_ROWS = 10_000

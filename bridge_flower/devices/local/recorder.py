@@ -26,7 +26,6 @@ from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFol
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
 from bridge_flower.runtime.results.recorder import Recorder
-from bridge_flower.runtime.results.saved_model import MODULE, write_module
 from bridge_flower.runtime.results.scores import Spreads, spreads
 from bridge_flower.runtime.results.writing import (
     Entries,
@@ -37,6 +36,7 @@ from bridge_flower.runtime.results.writing import (
     task_entries,
 )
 from bridge_flower.runtime.snapshot import TALLIES
+from bridge_flower.tasks.saved.module_file import MODULE
 
 MODEL_SECONDS = 60.0
 """While a device runs, it writes its model at most so often."""
@@ -260,7 +260,9 @@ class DeviceRecorder(Recorder[Host]):
 
     def _write_module(self, host: Host, models: Mapping[int, Vector]) -> None:
         path = self.folder.path
-        self.folder.write(MODULE, partial(write_module, self.plan, models, host.snapshot, path))
+        self.folder.write(
+            MODULE, partial(self.plan.task.save, path, models, host.snapshot().states)
+        )
 
     def _write_model(self, host: Host) -> None:
         self._model_written_at, (round, models) = time.monotonic(), self._best(host)

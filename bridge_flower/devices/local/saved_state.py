@@ -90,7 +90,7 @@ def _from_model(folder: DeviceFolder, round: int, host: Host, plan: Plan) -> Sna
     _check_size(folder, w, host)
     tally = Counter({name: folder.summary().get(name, 0) for name in TALLIES})
     [(node, unused)] = host.snapshot().states.items()  # it has what the task itself keeps
-    state = unused | started_from(host, w) | plan.task_state_in(folder.path)
+    state = unused | started_from(host, w) | plan.task.state_in(folder.path)
     return Snapshot({node: state}, Clock(round), tally)
 
 

@@ -84,9 +84,9 @@ class DeviceSettings:
         ).with_data()
         if own.regression != plan.regression:  # the server has no data to tell by
             raise ConfigError("On real devices, a regression needs problem=regression.")
-        if plan.config.task and own.metric != plan.metric:
+        if own.metric != plan.metric:
             raise ConfigError(f"On real devices, this task needs metric={own.metric}.")
-        if own.task.data.test is own.task.data.train:
+        if (data := own.task.data) and data.test is data.train:
             lacks = "is too small to split" if plan.config.data_schema else "has no x_test"
             own.warnings.append(f"{self.data} {lacks}, so accuracy is on the training samples.")
         is_founder = node < len(plan.topology)
@@ -96,10 +96,6 @@ class DeviceSettings:
 
     def app_plan(self, plan: Plan, node: int, node_config: str) -> Plan:
         """As `own_plan`, for a peer that runs the user's Flower app."""
-        from bridge_flower.runtime.planning.app_plan import AppPlan  # these load Flower
-        from bridge_flower.tasks.app.flower_internals import read_node_config
-
-        assert isinstance(plan, AppPlan)
         check_fit_for_devices(plan, holds_app=True)
         if self.data or self.data_dir:
             raise ConfigError(
@@ -107,16 +103,17 @@ class DeviceSettings:
                 "that it reads from context.node_config, with --node-config."
             )
         own = replace(plan, nodes=[node], on_device=True, warnings=_warnings_for(plan, node))
-        given = read_node_config(node_config) if node_config else {}
-        return own.with_node_config(given).with_data()
+        return replace(own, node_config=node_config).with_data()
 
     def profile(self, plan: Plan, packet_bytes: int, node_config: str = "") -> Profile:
         """`node_config` is what a peer was given for its app, which finds its data by that."""
-        if plan.config.app:
+        if plan.task.finds_own_data:
             mend = "Give it --node-config too: partition-id=N will do, if it needs nothing else."
             return Profile("", bool(node_config), mend * (not node_config), packet_bytes)
         mend = DATA_MEND * (not (self.data or self.data_dir))
-        return Profile(plan.base_digest, bool(self.data), mend, packet_bytes, encoding_of(plan))
+        return Profile(
+            plan.task.base_digest, bool(self.data), mend, packet_bytes, encoding_of(plan)
+        )
 
     def check_has_its_data(self, plan: Plan, folder: DeviceFolder) -> None:
         """Refuse to go on with the built-in samples from a model that has learnt from its own."""
@@ -148,6 +145,7 @@ def encoding_of(plan: Plan) -> str:
     if plan.own_data or plan.config.data_schema or plan.config.dataset in DATASETS:
         return ""
     data = plan.task.data
+    assert data
     # Another processor may round the last digits in another way.
     scaling = {name: [f"{x:.3g}" for x in values.flat] for name, values in data.scaling.items()}
     return hashlib.sha256(repr((data.legend, scaling)).encode()).hexdigest()[:16]
@@ -181,7 +179,7 @@ def check_fit_for_devices(plan: Plan, holds_app: bool = False) -> None:
         )
     if plan.config.compression != NONE and plan.config.overlay != "direct":
         raise ConfigError("On real devices, compression needs overlay=direct. Set that, or none.")
-    if (plan.config.app and not holds_app) or plan.server is not None:
+    if (plan.task.finds_own_data and not holds_app) or plan.server is not None:
         raise ConfigError(
             "topology=server is for simulations, and app is for simulations and peers. On real "
             "SuperNodes, run the app itself, with Screened or BridgeT as its strategy."

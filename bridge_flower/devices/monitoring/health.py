@@ -36,7 +36,7 @@ class Health:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._counts = plan, _class_counts(plan)
-        app = bool(plan.config.app)
+        app = not plan.task.takes_gradients
         self._settling = _APP_SETTLING if app else _SETTLING
         self._slow_start = _APP_SLOW_START if app else _SLOW_START
         self._best: _Score | None = None
@@ -158,7 +158,7 @@ class Health:
 
 def _class_counts(plan: Plan) -> np.ndarray | None:
     """Return how many test samples each class has, if the run's score is their accuracy."""
-    if plan.config.app or plan.metric != "accuracy" or (data := plan.task.data).classes < 2:
+    if plan.metric != "accuracy" or not (data := plan.task.data) or data.classes < 2:
         return None
     labels = data.test.labels
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or not len(labels) or labels.min() < 0:

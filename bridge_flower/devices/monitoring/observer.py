@@ -25,8 +25,8 @@ class Observer(Defence):
 
     def __init__(self, plan: Plan, host: Host) -> None:
         config, [(node, own)] = plan.config, host.neighbourhoods.items()
-        kind = Detector if config.app else LabelDetector
-        window = APP_WINDOW if config.app else config.detect_window
+        kind = LabelDetector if plan.task.takes_gradients else Detector
+        window = config.detect_window if plan.task.takes_gradients else APP_WINDOW
         self._detector = kind(window, config.detect_threshold, exclude=False)
         self._host, self._layout = host, host.context(node).objective.layout
         self._start = partial(self._detector.start, self._layout)

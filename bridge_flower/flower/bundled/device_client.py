@@ -63,7 +63,7 @@ def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) 
         host.clock.round,
         parameters,
         host.send().get(request.node),
-        base=plan.base_digest,
+        base=plan.task.base_digest,
         own_data=None if settings.data_dir else bool(settings.data),
         encoding=encoding_of(plan),
     )

@@ -144,7 +144,7 @@ class DevicePool:
         reports = self._misfits.without(reports)
         if len(reports) <= self._faults:
             raise ConfigError(f"Only {len(reports)} of the nodes could go on. The log says why.")
-        allowed = self._plan.regression or bool(config.task), bool(config.metric)
+        allowed = not self._plan.task.scores_a_share, bool(config.metric)
         for node, report in reports.items():
             if (table := checked_table(report.rows, config.rounds, *allowed)) is not None:
                 self._tables[node] = table

@@ -30,7 +30,7 @@ class HostPool(Overlay):
 
     def __init__(self, plan: Plan, grid: VerifiedGrid) -> None:
         node_ids = wait_for_nodes(grid, expected=plan.config.hosts)
-        most = 1 if plan.needs_one_host else len(plan.nodes)
+        most = 1 if plan.task.needs_one_host else len(plan.nodes)
         hosts = plan.config.hosts or min(len(node_ids), most)
         if hosts > len(node_ids):
             raise ConfigError(

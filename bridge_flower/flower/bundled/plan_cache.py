@@ -40,6 +40,6 @@ def _plan_of(spec: PlanSpec) -> Plan:
         graph.add_edges_from(edges)
     plan = plan_without_data(config, graph)
     # A named data set is mapped from the cache on disk, which a machine's hosts share as it is.
-    if spec.shares_data and not (config.builtin_task or config.app) and running_ray():
+    if spec.shares_data and plan.task.reads_users_data and running_ray():
         return replace(plan, loaded=stored("data", partial(load_data, config)))
     return plan

@@ -25,7 +25,7 @@ def document_of(audit: Audit) -> Document:
     return {
         "format": FORMAT,
         "version": version("bridge-flower"),
-        "app": plan.project.name,
+        "app": subject.task.project.name,
         "app_digest": audit.cell(CLEAN).app_digest,
         "strategy": " around ".join(type(strategy).__name__ for strategy in subject.strategies),
         "keys": subject.keys,
@@ -47,7 +47,7 @@ def document_of(audit: Audit) -> Document:
 def _recommendation(subject: Subject, row: Row) -> Document:
     rule = row.defence.code
     assert rule
-    edit = edit_for(subject.plan.project, rule, subject.is_legacy, subject.screens)
+    edit = edit_for(subject.task.project, rule, subject.is_legacy, subject.screens)
     return {"defence": row.defence.name, "rule": rule, "b": row.defence.b, "edit": asdict(edit)}
 
 

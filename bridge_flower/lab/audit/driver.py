@@ -30,7 +30,7 @@ class Audit:
 
     def __init__(self, subject: Subject, folder: SweepFolder) -> None:
         self.subject, self.folder = subject, folder
-        self._sweep = Sweep(f"Audit of {subject.plan.project.name}", [], folder)
+        self._sweep = Sweep(f"Audit of {subject.task.project.name}", [], folder)
         self._digest_of = cache(app_digest)
         self._cells: dict[Trial, Cell] = {}
         self._outcomes: dict[Trial, Outcome] = {}

@@ -1,7 +1,6 @@
 """The app under audit, and the keys that all its runs share."""
 
 import io
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -21,10 +20,11 @@ from bridge_flower.rules import Rule
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
 from bridge_flower.runtime.config.values import SERVER
-from bridge_flower.runtime.planning.app_plan import AppPlan
 from bridge_flower.runtime.planning.make import make_plan
+from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.tasks.app.legacy import LegacyStrategy
 from bridge_flower.tasks.app.project import APP_FILE
+from bridge_flower.tasks.kinds.app import AppTask
 
 KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "rounds", "seed")
 NODES, NODES_FOR_AN_ATTACKER = 10, 5
@@ -34,7 +34,7 @@ _FIRST_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Subject:
-    plan: AppPlan
+    plan: Plan
     """Of the app as it is, with attackers that behave."""
     keys: dict[str, Any]
     defences: list[Defence]
@@ -51,8 +51,8 @@ class Subject:
         keys.setdefault("byzantine", max(1, make_config(keys).nodes // NODES_FOR_AN_ATTACKER))
         with _silenced():
             plan = make_plan(make_config(keys, {"algorithm": "dgd", "attack": "none"}))
-            assert isinstance(plan, AppPlan)
-            sampled = len(plan.app.sample(0, plan.app.start(is_server=True)))
+            task: Any = plan.task
+            sampled = len(task.app.sample(0, task.app.start(is_server=True)))
         attackers, settled = len(plan.adversary.faulty), plan.config.keys()
         if not 0 < 2 * attackers < plan.config.nodes:
             raise ConfigError(
@@ -65,13 +65,18 @@ class Subject:
         return cls(plan, keys | {"eval-every": plan.config.rounds}, defences, sampled)
 
     @property
+    def task(self) -> AppTask:
+        assert isinstance(self.plan.task, AppTask)
+        return self.plan.task
+
+    @property
     def is_legacy(self) -> bool:
-        return isinstance(self.plan.app.server.strategy, LegacyStrategy)
+        return isinstance(self.task.app.server.strategy, LegacyStrategy)
 
     @property
     def strategies(self) -> list[Any]:
         """The app's strategy, and then any that it wraps."""
-        return self.plan.app.server.strategies[self.is_legacy :]
+        return self.task.app.server.strategies[self.is_legacy :]
 
     @property
     def screens(self) -> bool:
@@ -93,7 +98,7 @@ class Subject:
     @property
     def mentions_hook(self) -> bool:
         """This is a guess, for the estimate of the time. Only a run can tell."""
-        return any(b"poisoned" in file.read_bytes() for file in self.plan.project.sources())
+        return any(b"poisoned" in file.read_bytes() for file in self.task.project.sources())
 
     def time_round(self) -> tuple[float, float]:
         """Return the seconds of a round and of a whole run, on one thread as in a worker."""
@@ -113,7 +118,8 @@ class Subject:
         with _silenced(), threadpool_limits(1):
             host = plan.host(plan.nodes)
             for round in range(min(_FIRST_ROUNDS, plan.config.rounds)):
-                started, sampled = time.perf_counter(), plan.app.sample(round, host.states[server])
+                started = time.perf_counter()
+                sampled = self.task.app.sample(round, host.states[server])
                 while host.clock.round == round:
                     host.step({})
                 seconds = time.perf_counter() - started
@@ -121,13 +127,12 @@ class Subject:
                     own, *models = (self._arrays(host.states[n]["w"]) for n in [server, *sampled])
                     rows.add(models, {UNCHANGED: own} | self._screened(models))
             started = time.perf_counter()
-            plan.evaluate(host.states, host.clock.round)
+            plan.task.evaluate(host.states, host.clock.round)
         return seconds, time.perf_counter() - started, rows
 
     def _arrays(self, w: Vector) -> Model:
-        shapes = self.plan.app.layout.shapes
-        parts = np.split(w, np.cumsum([math.prod(shape) for shape in shapes.values()]))
-        return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
+        layout = self.task.app.layout.parts
+        return dict(zip(layout.names, layout.split(w), strict=True))
 
     def _screened(self, models: Sequence[Model]) -> dict[Defence, Model]:
         return {

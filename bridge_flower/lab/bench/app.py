@@ -50,7 +50,7 @@ def _split(keys: dict[str, Any]) -> tuple[float, float]:
 
         return call
 
-    server = plan.app.server
+    server = plan.task.app.server
     server.clients.call = clocked(server.clients.call)
     for name in ("train_messages", "aggregate", "evaluate_messages", "evaluate"):
         setattr(server, name, clocked(getattr(server, name)))

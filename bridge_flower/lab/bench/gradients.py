@@ -1,7 +1,7 @@
 """A host's gradients for torch models, beside the other way to take them."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.tasks.kinds.builtin import BuiltinTask
 from bridge_flower.tasks.models.cnn import CHANNELS, HIDDEN
 from bridge_flower.tasks.torch_task import TorchTask
 
@@ -31,8 +32,9 @@ def bench_gradients(data: dict[str, Any], repeats: int) -> Contests:
         rivals = {label: partial(host.step, {}) for label, host in hosts.items()}
         yield f"A round of a module, {title}", race(rivals, 10 * repeats)
     plan = make_plan(make_config(data, {"model": "cnn"}))
-    rows = np.concatenate([plan.task.rows(node, 0) for node in plan.nodes])
-    x, y = map(torch.from_numpy, plan.task.data.train.take(rows))
+    trainer = cast(BuiltinTask, plan.task).trainer
+    rows = np.concatenate([trainer.rows(node, 0) for node in plan.nodes])
+    x, y = map(torch.from_numpy, trainer.data.train.take(rows))
     rivals = {
         OURS: partial(_gradients, plan),
         "torch, one pass": partial(_one_pass, _cnn(), x, y),
@@ -46,14 +48,14 @@ def bench_gradients(data: dict[str, Any], repeats: int) -> Contests:
 def _host(keys: dict[str, Any], batched: bool) -> Host:
     plan = make_plan(make_config(keys))
     task: Any = plan.task
-    task.batcher.applies = batched
+    task.trainer.batcher.applies = batched
     return plan.host(plan.nodes)
 
 
 def _gradients(plan: Plan) -> None:
     w = plan.initial()
     for node in plan.nodes:
-        plan.objective(node, 0).gradient(w)
+        plan.task.objective(node, 0).gradient(w)
 
 
 def _cnn() -> nn.Module:

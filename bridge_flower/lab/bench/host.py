@@ -17,6 +17,7 @@ from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.tasks.kinds.builtin import BuiltinTask
 
 _ROUNDS = 300
 
@@ -74,7 +75,7 @@ def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:
 
 def _loop(plan: Plan, models: list[Vector]) -> None:
     """Step each node in turn. Flower's rule has no own vector, so it ranks that too."""
-    task, config, later = plan.task, plan.config, []
+    task, config, later = cast(BuiltinTask, plan.task).trainer, plan.config, []
     for node, neighbourhood in enumerate(plan.topology.neighbourhoods):
         heard = [([models[sender]], 1) for sender in [*neighbourhood.senders, node]]
         [y] = aggregate_trimmed_avg(heard, (config.b + 0.5) / len(heard))

@@ -15,7 +15,7 @@ from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
 from bridge_flower.runtime.config.conflicts import THE_APPS_OWN
 from bridge_flower.runtime.config.keys import DEFAULTS
-from bridge_flower.runtime.config.values import app_config_in
+from bridge_flower.tasks.app.project import app_config_in
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

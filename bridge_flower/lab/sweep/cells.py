@@ -13,8 +13,7 @@ from bridge_flower.lab.sweep.users_files import app_digest, fingerprints, users_
 from bridge_flower.runtime.config.attackers import settled_attackers
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.values import AUTO
-from bridge_flower.runtime.planning.make import plan_without_data
-from bridge_flower.runtime.planning.module import with_tasks_optimiser
+from bridge_flower.runtime.planning.make import plan_without_data, with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.search.trials import ScaleSearch
 

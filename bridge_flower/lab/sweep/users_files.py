@@ -13,8 +13,7 @@ from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.data.reading import BY_COLUMN
-from bridge_flower.runtime.config.values import app_config_in
-from bridge_flower.tasks.app.project import Project
+from bridge_flower.tasks.app.project import Project, app_config_in
 
 _OURS = Path(__file__).parents[2]
 

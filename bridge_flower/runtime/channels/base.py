@@ -2,27 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from bridge_flower.algorithms.base import StepArguments, StepContext
-from bridge_flower.common import Clock, Packet, State, Vector
+from bridge_flower.common import Clock, Packet, Participants, State, Vector
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.runtime.channels.compression import Codec
 from bridge_flower.runtime.channels.mail import Links, Mail
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Neighbourhood
-
-
-@dataclass(frozen=True)
-class Participants:
-    """Who takes part in one exchange. None stands for everyone."""
-
-    steppers: Collection[int] | None = None
-    """The nodes that receive and step. The others stay as they are."""
-    senders: Collection[int] | None = None
-    """The nodes that are listened to."""
 
 
 class Nodes(Protocol):

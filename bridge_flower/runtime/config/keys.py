@@ -467,10 +467,6 @@ class Config(BaseModel):
         return self.rounds == values.MAX_ROUNDS
 
     @property
-    def builtin_task(self) -> bool:
-        return not (self.task or self.app or self.data_schema) and self.dataset in DATASETS
-
-    @property
     def excludes(self) -> bool:
         return self.detect == "exclude"
 

@@ -13,16 +13,16 @@ import numpy as np
 
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ASCENT_IN_LAYER, ATTACKS
+from bridge_flower.common import AUTO as AUTO
 from bridge_flower.common import spelled, suggest
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import BY_COLUMN
 from bridge_flower.data.schema import is_inline
 from bridge_flower.runtime.config.schedules import SCHEDULES
-from bridge_flower.tasks.app.project import APP_FILE
+from bridge_flower.tasks.app.project import APP_FILE, app_config_in
 from bridge_flower.topology.families import FAMILIES
 
-AUTO = "auto"
 WORST = "worst"
 """The `attack-scale` that asks for a search."""
 SERVER = "server"
@@ -201,22 +201,6 @@ def app_config(value: object) -> object:
     else:
         return value
     return ",".join(f"{shlex.quote(key)}={shlex.quote(pairs[key])}" for key in sorted(pairs))
-
-
-def app_config_in(text: str) -> dict[str, str]:
-    """The pairs are parted by commas or, as in `flwr run`, by spaces. Quotes protect either."""
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = f"{lexer.whitespace},;", True, ""
-    found = {}
-    for item in lexer:
-        key, equals, value = item.partition("=")
-        if not (key and equals) or key in found:
-            raise ValueError(
-                "Write each key once, as NAME=VALUE with no space around =. Put quotes around a "
-                "value that has a comma or a space."
-            )
-        found[key] = value
-    return found
 
 
 def _items(text: str) -> list[str]:

@@ -13,6 +13,7 @@ from bridge_flower.attacks.base import Attack, Poison
 from bridge_flower.common import ConfigError, Purpose, spelled, stream
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import AUTO, SERVER, WORST
+from bridge_flower.tasks.kinds import kind_of
 
 STEPS_BETWEEN_SEARCHES = 10
 """On a graph, a white-box attack searches against every node, which costs far more than a step."""
@@ -64,7 +65,7 @@ def make_adversary(
         raise ConfigError(
             f"attack names {len(attacks)} attacks, for {attackers} to run. Raise byzantine."
         )
-    cheap = config.app or config.topology == SERVER  # beside the round's training
+    cheap = config.topology == SERVER or not kind_of(config).takes_gradients  # beside training
     every = 1 if cheap else math.ceil(STEPS_BETWEEN_SEARCHES / config.local_steps)
     return Adversary(order, attacks, config.seed, config.faulty_links, every)
 

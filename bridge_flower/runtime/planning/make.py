@@ -7,8 +7,6 @@ import networkx as nx
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.catalogue import Method, find_method
-from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
-from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.runtime.config.conflicts import idle_keys, refuse_conflicts
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
@@ -36,11 +34,9 @@ from bridge_flower.runtime.planning.graph import (
     star,
 )
 from bridge_flower.runtime.planning.models_only import check_needs_only_models
-from bridge_flower.runtime.planning.module import with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.planning.settling import auto_rate, settled_by_schema
-from bridge_flower.runtime.planning.task import with_nodes_of_data
-from bridge_flower.tasks.models.rates import NETWORK_RATE, tuned_rate
+from bridge_flower.runtime.planning.task import settled_by_schema, with_nodes_of_data
+from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.graph import Topology
 from bridge_flower.topology.reading import remarks_on
@@ -101,20 +97,8 @@ def plan_without_data(
         )
 
     settled: dict[str, object] = {"nodes": learners}
-    if config.learning_rate == AUTO and config.optimizer in (ADAM, ADAMW):
-        settled["learning_rate"] = ADAM_RATE
-    elif (
-        config.learning_rate == AUTO
-        and config.optimizer == SGD
-        and (config.task or config.builtin_task)
-    ):
-        learners = 1 if algorithm.pools_data else learners
-        rate = NETWORK_RATE if config.task else tuned_rate(config.dataset, config.model, learners)
-        settled["learning_rate"] = auto_rate(rate, algorithm)
     if config.data_schema:
-        settled |= settled_by_schema(config, algorithm)
-    if config.app and config.consensus_steps == AUTO:
-        settled["consensus_steps"] = APP_CONSENSUS_STEPS * (algorithm.communicates and not on_star)
+        settled |= settled_by_schema(config)
     if scales is not None:
         settled["attack_scale"] = scales
     config = config.model_copy(update=settled)
@@ -128,16 +112,17 @@ def plan_without_data(
             f"nodes for. Use hosts={len(nodes)} or fewer."
         )
     own = graph is not None or bool(names)
-    parts = config, method, algorithm, topology, own, adversary, nodes, warnings
-    if not config.app:
-        return Plan(*parts)
-    from bridge_flower.runtime.planning.app_plan import AppPlan  # only now, since it loads Flower
+    plan = Plan(config, method, algorithm, topology, own, adversary, nodes, warnings)
+    return replace(plan, config=config.model_copy(update=plan.task.usual_keys()))
 
-    return AppPlan(*parts)
+
+def with_tasks_optimiser(config: Config) -> Config:
+    """Return a simulation's config with the keys that the user's code implies."""
+    return config.model_copy(update=kind_of(config).implied_keys(config))
 
 
 def _check_models_suffice(config: Config, algorithm: Algorithm) -> None:
-    if config.app:
+    if not kind_of(config).takes_gradients:
         check_needs_only_models(config.algorithm, algorithm, "and an app gives only trained models")
     elif config.topology == SERVER:
         check_needs_only_models(config.algorithm, algorithm, "and a server has no data")

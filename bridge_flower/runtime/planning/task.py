@@ -1,4 +1,4 @@
-"""From a config to what its nodes learn: the data, each node's share of it, and the model."""
+"""From a config to its samples, and each node's share of them."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import fields, replace
@@ -25,9 +25,7 @@ from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import Schema, load_schema
 from bridge_flower.data.tables.header import folded
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
-from bridge_flower.tasks.models.base import Model
-from bridge_flower.tasks.models.catalogue import MODELS
-from bridge_flower.tasks.torch_task import find_task
+from bridge_flower.tasks.kinds import kind_of
 
 _STRATA = 10
 _FEW_SITES = 12
@@ -50,12 +48,10 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
         return read_unaligned(Path(own_data), 0 if config.problem == REGRESSION else config.classes)
     if config.classes != DEFAULTS.classes:
         raise ConfigError("classes is for the devices' own data files. Leave it out.")
-    if config.task and find_task(config.task).data:
-        from bridge_flower.tasks.pytorch.data import load_tasks_data
-
+    if read := kind_of(config).own_reader(config):
         if config.dataset != DEFAULTS.dataset:
             raise ConfigError(f"Task {config.task} has data of its own. Leave dataset out.")
-        return load_tasks_data(config.task, config.problem, config.test_share)
+        return read()
     if config.dataset not in DATASETS:
         from bridge_flower.data.own_files import read_dataset
 
@@ -106,6 +102,12 @@ def reading_of(config: Config) -> Reading:
     return Reading(**keys)
 
 
+def settled_by_schema(config: Config) -> dict[str, object]:
+    """The schema's content takes the place of its path, and so travels with the config."""
+    check_agrees(config, schema := load_schema(config.data_schema))
+    return {"data_schema": schema.text(), "problem": schema.problem}
+
+
 def check_agrees(config: Config, schema: Schema) -> None:
     """Refuse a key for reading data that says something else than the schema does."""
     fixed: dict[str, Any] = {
@@ -146,8 +148,12 @@ def partition_rows(config: Config, data: Dataset, names: Sequence[Hashable]) -> 
     return partition(config.partition, labels, config.nodes, config.dirichlet_alpha, rng)
 
 
-def limit_rows(config: Config, shards: list[Indices]) -> list[Indices]:
-    """Leave each node `local-samples` of its rows."""
+def node_rows(
+    config: Config, names: Sequence[Hashable], is_own: bool, data: Dataset
+) -> list[Indices]:
+    """Return `local-samples` of each node's training rows, or of a device's own."""
+    whole = [np.arange(len(data.train))]
+    shards = whole if is_own else partition_rows(config, data, names[: config.nodes])
     if not (wanted := config.local_samples):
         return shards
     if wanted > (least := min(map(len, shards))):
@@ -156,16 +162,6 @@ def limit_rows(config: Config, shards: list[Indices]) -> list[Indices]:
         np.sort(stream(config.seed, Purpose.PARTITION, node, 1).permutation(rows)[:wanted])
         for node, rows in enumerate(shards)
     ]
-
-
-def make_model(config: Config, data: Dataset) -> Model:
-    if data.classes:
-        return MODELS[config.model](data.shape, data.classes, data.row_limit)
-    if config.model != "linear":
-        raise ConfigError(f"model={config.model} cannot do a regression. Use linear, or a task.")
-    from bridge_flower.tasks.models.least_squares import LeastSquares
-
-    return LeastSquares(int(np.prod(data.shape)), data.outputs, data.row_limit)
 
 
 def _by_schema(config: Config, own_data: str) -> Dataset:

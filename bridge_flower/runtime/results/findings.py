@@ -23,7 +23,7 @@ def findings(
     if plan.detector:
         found["suspects"] = suspects(plan.topology, {n: opinions(states[n]) for n in models})
     for attack in backdoors:
-        found["backdoor_success"] = plan.backdoor_success(attack, states)
+        found["backdoor_success"] = plan.task.backdoor_success(attack, states)
     return found
 
 

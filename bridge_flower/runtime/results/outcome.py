@@ -6,7 +6,7 @@ from typing import Any
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.snapshot import TALLIES
-from bridge_flower.tasks.task import LEAST_R2
+from bridge_flower.tasks.trainer import LEAST_R2
 
 DIVERGENCE = 1e6
 """A run has diverged once its loss is this many times the first, or is not a number."""
@@ -24,7 +24,7 @@ def has_diverged(row: Row, first_loss: float) -> bool:
 def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
     first, last = rows[0], rows[-1]
     mend = f"Lower learning-rate, which is {plan.config.learning_rate}"
-    if plan.config.app:
+    if not plan.task.takes_gradients:
         mend = "Lower the app's learning rate"
     if plan.adversary.active and plan.algorithm.communicates:
         mend += f", unless it is the attack that {plan.config.algorithm} could not withstand"

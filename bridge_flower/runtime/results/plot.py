@@ -22,7 +22,7 @@ def draw_curves(plan: Plan, rows: Sequence[Row], path: Path) -> None:
 
     accuracy.plot(rounds, [row.accuracy for row in rows], label="mean of the honest nodes")
     accuracy.plot(rounds, [row.accuracy_min for row in rows], "--", label="worst honest node")
-    if plan.config.app or plan.config.metric:
+    if plan.config.metric:
         accuracy.set_title(plan.metric, parse_math=False)
     elif plan.regression:
         accuracy.set(title="Test R²", ylim=(-0.2, 1))

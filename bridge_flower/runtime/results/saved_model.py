@@ -1,40 +1,16 @@
 """What a torch module needs beside a node's flat vector, and the way back into one."""
 
-import json
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save
 
-from bridge_flower.common import ConfigError, Vector
-from bridge_flower.common.durable import write_whole
-from bridge_flower.runtime.planning.init_model import in_node_order
-from bridge_flower.runtime.planning.module_file import FORMAT, MODULE, opened, read_parts
-from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.common import ConfigError
 from bridge_flower.runtime.results.folder import MODELS
-from bridge_flower.runtime.snapshot import Snapshot
-
-__all__ = ["MODULE", "load_model", "write_module"]
-
-
-def write_module(
-    plan: Plan, models: Mapping[int, Vector], snapshot: Callable[[], Snapshot], folder: Path
-) -> None:
-    """Save the data's scaling and the module's untrained state: once, and any that differs."""
-    scaling, layout, untrained, base = plan.module_parts(models, snapshot)
-    tensors: dict[str, Any] = {f"scaling/{name}": values for name, values in scaling.items()}
-    for node, arrays in untrained:
-        for name, value in arrays.items():
-            shared = tensors.setdefault(f"shared/{name}", value)
-            if (shared.shape, shared.tobytes()) != (value.shape, value.tobytes()):
-                tensors[f"node/{plan.topology.names[node]}/{name}"] = value
-    about = {"format": str(FORMAT)} | ({} if layout is None else {"layout": json.dumps(layout)})
-    about |= {"base": json.dumps(base)} if base else {}
-    if tensors or layout is not None:
-        write_whole(folder / MODULE, save(tensors, about))
+from bridge_flower.tasks.saved.init_model import in_node_order
+from bridge_flower.tasks.saved.module_file import opened, read_parts
 
 
 def load_model(

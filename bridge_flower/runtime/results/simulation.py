@@ -18,7 +18,6 @@ from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
 from bridge_flower.runtime.results.recorder import H, Recorder
-from bridge_flower.runtime.results.saved_model import write_module
 from bridge_flower.runtime.results.scores import Spreads, spreads
 from bridge_flower.runtime.results.writing import (
     begin_run,
@@ -30,7 +29,7 @@ from bridge_flower.runtime.results.writing import (
     task_entries,
 )
 from bridge_flower.runtime.snapshot import TALLIES, Snapshot
-from bridge_flower.tasks.task import LEAST_R2
+from bridge_flower.tasks.trainer import LEAST_R2
 
 
 @dataclass(frozen=True)
@@ -83,17 +82,17 @@ class SimulationRecorder(Recorder[H]):
     def finish(self, host: H) -> None:
         plan, folder, entries = self._plan, self._folder, {"seconds": self.seconds}
         snapshot = host.snapshot()
-        models = {node: snapshot.states[node]["w"] for node in plan.reported(snapshot.states)}
+        models = {node: snapshot.states[node]["w"] for node in plan.task.reported(snapshot.states)}
         if not folder.brief:
-            write_module(plan, models, lambda: snapshot, folder.path)
-        scores = folder.app_metrics()[-1]["metrics"] if plan.config.app else self._scores
+            plan.task.save(folder.path, models, snapshot.states)
+        scores = folder.app_metrics()[-1]["metrics"] if plan.task.own_metrics else self._scores
         entries |= task_entries(plan, models, lambda: snapshot, scores)
         self.result = end_run(plan, folder, self.rows, models, entries)
 
     def _evaluate(self, host: H) -> None:
         round, reports = host.clock.round, self._reports(host)
         self._scores = spreads(s for r in reports for s in json.loads(r.app_metrics.tobytes()))
-        if self._plan.config.app:
+        if self._plan.task.own_metrics:
             self._folder.add_app_metrics(round, self._scores)
         self.rows.append(row := combine(round, reports))
         self._folder.add_row(row)
@@ -123,8 +122,8 @@ def opened(plan: Plan, folder: RunFolder) -> Iterator[tuple[Snapshot | None, lis
 
 
 def measure(plan: Plan, host: Host) -> Report:
-    models = [host.states[node]["w"] for node in plan.reported(host.states)]
-    losses, accuracies, metrics = plan.evaluate(host.states, host.clock.round)
+    models = [host.states[node]["w"] for node in plan.task.reported(host.states)]
+    losses, accuracies, metrics = plan.task.evaluate(host.states, host.clock.round)
     with np.errstate(all="ignore"):
         like = next(iter(host.states.values()))["w"]
         library = library_of(like)

@@ -89,11 +89,11 @@ def task_entries(
     scores: Spreads | None,
 ) -> Entries:
     """Return the entries that need the task. `scores` are the named ones of the last row."""
-    entries = findings(plan, models, snapshot) | plan.legend
-    if plan.config.app:
+    entries = findings(plan, models, snapshot) | plan.task.legend
+    if plan.task.own_metrics:
         return entries | {"app_metrics": scores or {}}
     if scores is None:  # the run was stopped between its last row and its summary
-        scores = spreads(plan.score(models, plan.config.rounds, snapshot().states).metrics)
+        scores = spreads(plan.task.evaluate(snapshot().states, plan.config.rounds).metrics)
     return entries | {SCORES: scores}
 
 

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import os
 import pkgutil
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -93,6 +94,22 @@ class Project:
         sys.path[:] = [str(self.folder), *(p for p in sys.path if p != str(self.folder))]
         importlib.invalidate_caches()
         return pkgutil.resolve_name(self.server_app), pkgutil.resolve_name(self.client_app)
+
+
+def app_config_in(text: str) -> dict[str, str]:
+    """The pairs are parted by commas or, as in `flwr run`, by spaces. Quotes protect either."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = f"{lexer.whitespace},;", True, ""
+    found = {}
+    for item in lexer:
+        key, equals, value = item.partition("=")
+        if not (key and equals) or key in found:
+            raise ValueError(
+                "Write each key once, as NAME=VALUE with no space around =. Put quotes around a "
+                "value that has a comma or a space."
+            )
+        found[key] = value
+    return found
 
 
 def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

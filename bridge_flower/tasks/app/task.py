@@ -48,7 +48,7 @@ class Device(NamedTuple):
     node_config: Mapping[str, Any]
 
 
-class AppTask:
+class App:
     """All that changes during a run is in the nodes' states. The live strategy follows them."""
 
     def __init__(
@@ -363,7 +363,7 @@ class AppTask:
 class NodeTraining(Training):
     """One node's training in one round."""
 
-    task: AppTask
+    task: App
     node: int
     round: int
     attack: Poison | None

@@ -14,12 +14,12 @@ from bridge_flower.common.npy import MalformedError
 from bridge_flower.tasks.app.clients import copy_of
 from bridge_flower.tasks.app.packing import pack
 from bridge_flower.tasks.app.server import Server
-from bridge_flower.tasks.app.task import AppTask
+from bridge_flower.tasks.app.task import App
 
 _MEND = "A graph has no server to do that. Use topology=server."
 
 
-def check_needs_no_server(app: AppTask, node: int) -> None:
+def check_needs_no_server(app: App, node: int) -> None:
     """Try a user's own strategy on copies of one node's first reply. Nothing is kept."""
     if not app.server.has_own_aggregation:
         return
@@ -48,7 +48,7 @@ def check_needs_no_server(app: AppTask, node: int) -> None:
 
 
 def _second_round(
-    app: AppTask, server: Server, reply: Mapping[str, Any] | None, first: ArrayRecord | None = None
+    app: App, server: Server, reply: Mapping[str, Any] | None, first: ArrayRecord | None = None
 ) -> tuple[ArrayRecord, dict[str, bytes]]:
     """Return the model after a round in which all sent `reply`, and what else is sent next."""
     with server.unchanged():

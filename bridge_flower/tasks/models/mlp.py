@@ -8,6 +8,7 @@ import numpy as np
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.blas import one_thread
 from bridge_flower.common.gpu import download, is_tensor, upload
+from bridge_flower.common.layout import Layout
 from bridge_flower.data.samples import Labels, Samples
 from bridge_flower.tasks.models.base import Draw, cross_entropy
 
@@ -23,8 +24,7 @@ class Mlp:
 
     def __init__(self, features: int, classes: int) -> None:
         self.shapes = [(HIDDEN, features), (HIDDEN,), (classes, HIDDEN), (classes,)]
-        ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
-        self._slices = list(map(slice, [0, *ends], ends))
+        self._layout = Layout.of(self.shapes)
 
     def initial(self, rng: np.random.Generator) -> Vector:
         """Uniform within 1 / √inputs, as `torch.nn.Linear` starts."""
@@ -38,26 +38,23 @@ class Mlp:
     def add_gradient(
         self, w: Vector, samples: Samples, rows: Indices, total: Vector, draw: Draw
     ) -> None:
-        arrays = self._arrays(w)
+        arrays, totals = self._layout.split(w), self._layout.split(total)
         for inputs, y in samples.batches(rows):
             x = _beside(w, inputs.reshape(len(y), -1))
             hidden, scores = _forward(arrays, x)
             slopes = _slopes(scores, y) / len(rows)
             inner = (arrays[2].T @ slopes) * (hidden > 0)
             parts = inner @ x, inner.sum(1), slopes @ hidden.T, slopes.sum(1)
-            for where, part in zip(self._slices, parts, strict=True):
-                total[where] += part.ravel()
+            for summed, part in zip(totals, parts, strict=True):
+                summed += part
 
     @one_thread()
     def scores(self, ws: Vector, x: Vector) -> Vector:
         x = _beside(ws, x.reshape(len(x), -1))
-        return np.stack([download(_forward(self._arrays(w), x)[1]) for w in ws])
+        return np.stack([download(_forward(self._layout.split(w), x)[1]) for w in ws])
 
     def losses(self, scores: Vector, y: Labels) -> Vector:
         return cross_entropy(scores, y)
-
-    def _arrays(self, w: Vector) -> list[Vector]:
-        return [w[at].reshape(shape) for at, shape in zip(self._slices, self.shapes, strict=True)]
 
 
 def _beside(w: Any, x: Vector) -> Vector:

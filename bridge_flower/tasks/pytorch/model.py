@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, users_code
 from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
+from bridge_flower.common.layout import Layout
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays, frozen_parameters, with_base
-from bridge_flower.tasks.pytorch.batches import TorchBatch
+from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array
 from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
 from bridge_flower.tasks.pytorch.changes import BUFFER, Baseline, Changes, layer_of, name_of
 from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm
@@ -75,8 +76,8 @@ class TorchModel:
         self._take_baseline()
         if not self.trained or any(p.is_complex() for p in self.trained.values()):
             raise ConfigError("The task's model needs parameters to train, all of real numbers.")
-        self.shapes = [tuple(parameter.shape) for parameter in self.trained.values()]
-        self._sizes = [parameter.numel() for parameter in self.trained.values()]
+        self.layout = Layout.named({name: p.shape for name, p in self.trained.items()})
+        self.shapes = self.layout.shapes
         self._initial = _flat(list(self.trained.values())).numpy(force=True)
 
         with self.running(self._initial, seed), users_code("The task's model, in training,"):
@@ -180,9 +181,10 @@ class TorchModel:
             self.call(self.module, batch, self._device)
         return {key: value for key, value in effects.changes.items() if self.is_statistic(key)}
 
-    def layout(self) -> dict[str, list[int]]:
-        """Return the name and shape of each parameter of the vector, in order."""
-        return {name: list(parameter.shape) for name, parameter in self.trained.items()}
+    def frozen(self) -> dict[str, Any]:
+        """Return the parameters that no step changes."""
+        named, changed = frozen_parameters(self.module).items(), self.first_step.changes
+        return {name: as_array(p) for name, p in named if self.keys.get(name) not in changed}
 
     def training(self) -> nn.Module:
         """Put the module in training mode, while it is `running`."""
@@ -207,7 +209,7 @@ class TorchModel:
                 self._take_baseline()
             try:
                 self.baseline.apply(changes or {}, device)
-                self._load(as_tensor(w).split(self._sizes))
+                self._load(self.layout.split(as_tensor(w)))
                 yield effects
             finally:
                 effects.changes = self.baseline.changes()
@@ -224,7 +226,7 @@ class TorchModel:
 
     def _load(self, pieces: Sequence[Tensor]) -> None:
         for parameter, piece in zip(self.trained.values(), pieces, strict=True):
-            parameter.data.copy_(piece.view(parameter.shape))
+            parameter.data.copy_(piece)
             parameter.grad = None
 
     def _take_baseline(self) -> None:

@@ -9,7 +9,7 @@ from bridge_flower.common.gpu import is_tensor
 from bridge_flower.tasks.pytorch.batching import Job
 from bridge_flower.tasks.pytorch.model import Effects
 from bridge_flower.tasks.pytorch.node_state import changes_in, entries_of
-from bridge_flower.tasks.task import Batch
+from bridge_flower.tasks.trainer import Batch
 
 
 @dataclass
@@ -23,8 +23,8 @@ class _Progress:
 
 @dataclass(eq=False, repr=False)
 class ModuleBatch(Batch):
-    _task: Any
-    """A `ModuleTask`."""
+    _trainer: Any
+    """A `ModuleTrainer`."""
     _progress: _Progress = field(default_factory=_Progress)
     _first: Job | None = field(default=None, init=False)
     """A step's first gradient, where it is taken early or kept."""
@@ -60,26 +60,26 @@ class ModuleBatch(Batch):
         return self._first is not None and self._first.w is w
 
     def precompute_gradients(self, cases: Sequence[tuple[Any, Vector]]) -> None:
-        if is_tensor(cases[0][1]) or not self._task.batcher.applies:
+        if is_tensor(cases[0][1]) or not self._trainer.batcher.applies:
             return
         jobs = []
         for batch, w in cases:
             if not batch._has_gradient(w):
                 jobs.append(job := batch._job(w))
                 batch._first = job
-        self._task.batcher.add_gradients(jobs)
+        self._trainer.batcher.add_gradients(jobs)
 
     def _mean_losses(self, ws: Vector) -> Vector:
-        task = self._task.at({self._node: dict(self._progress.state)})
-        losses: Vector = task.mean_losses(ws, self._rows, self.draw)
+        trainer = self._trainer.at({self._node: dict(self._progress.state)})
+        losses: Vector = trainer.mean_losses(ws, self._rows, self.draw)
         return losses
 
     def _done(self, w: Vector) -> Job:
-        self._task.model.add_gradient(*(job := self._job(w)))
+        self._trainer.model.add_gradient(*(job := self._job(w)))
         return job
 
     def _job(self, w: Vector) -> Job:
-        task, progress = self._task, self._progress
+        trainer, progress = self._trainer, self._progress
         changes = progress.latest.changes if progress.latest else changes_in(progress.state)
-        total = task.weight_decay * w
-        return Job(w, task.data.train, self._rows, total, self.draw, changes, Effects())
+        total = trainer.weight_decay * w
+        return Job(w, trainer.data.train, self._rows, total, self.draw, changes, Effects())

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, State, Vector
 from bridge_flower.tasks.pytorch.base import checksum, frozen_parameters, other_arrays
 from bridge_flower.tasks.pytorch.batches import as_array, is_array, leaves
 from bridge_flower.tasks.pytorch.changes import ATTRIBUTE, PARAMETER, Changes, name_of
 from bridge_flower.tasks.pytorch.losses import tensors_in
 from bridge_flower.tasks.pytorch.model import LOSS, TorchModel
+from bridge_flower.tasks.pytorch.node_state import entries_of, measuring
 from bridge_flower.tasks.pytorch.packing import packed, unpacked
 from bridge_flower.tasks.pytorch.stream import batch_of
 
@@ -55,8 +56,10 @@ def saved_base(model: TorchModel) -> dict[str, str]:
     return {name: found for name, found in model.base.items() if name in frozen}
 
 
-def changes_to(model: TorchModel, saved: Mapping[str, Any], base: Mapping[str, str]) -> Changes:
-    """Return the changes that make a new module a saved one.
+def state_of(model: TorchModel, saved: Mapping[str, Any], base: Mapping[str, str]) -> State:
+    """Return the entries of a node whose module is a saved one.
+
+    Running statistics that the file lacks are left to be measured.
 
     Raises:
         ConfigError: If the saved module had other frozen parameters. The text has no subject.
@@ -77,7 +80,11 @@ def changes_to(model: TorchModel, saved: Mapping[str, Any], base: Mapping[str, s
             and (key in trained or not key.startswith(PARAMETER))
         ):
             changes[key] = entries[name].to(first[key].dtype)
-    return {key: value for key, value in changes.items() if model.baseline.has_place_for(key)}
+    changes = {key: value for key, value in changes.items() if model.baseline.has_place_for(key)}
+    with model.running(model.initial(), 0, changes) as effects:
+        pass  # it leaves those that are changes indeed
+    lacks = not any(map(model.is_statistic, changes))
+    return entries_of(effects.changes, model.initial()) | measuring(lacks)
 
 
 def _is_real(value: Any) -> bool:

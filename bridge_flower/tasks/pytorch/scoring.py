@@ -1,4 +1,4 @@
-"""The `Task` of a user's module, which is scored one model and one batch at a time."""
+"""The `Trainer` of a user's module, which is scored one model and one batch at a time."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from bridge_flower.common import Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, is_tensor
 from bridge_flower.data.assembly import MULTI_LABEL
 from bridge_flower.data.samples import Samples
+from bridge_flower.tasks.base import Scores
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batching import Batcher
@@ -29,7 +30,7 @@ from bridge_flower.tasks.pytorch.node_state import MEASURES, changes_in
 from bridge_flower.tasks.pytorch.objective import ModuleBatch
 from bridge_flower.tasks.pytorch.stream import batch_of
 from bridge_flower.tasks.pytorch.targets import Numbers, OneHot, Positions, Targets
-from bridge_flower.tasks.task import LEAST_R2, Evaluation, Task
+from bridge_flower.tasks.trainer import LEAST_R2, Trainer
 
 CALIBRATION = 256
 """How many of a node's training samples give running statistics to a model that has none."""
@@ -38,7 +39,7 @@ _NUMBERS_AT_ONCE, _MOST_AT_ONCE = 2**16, 512
 
 
 @dataclass
-class ModuleTask(Task):
+class ModuleTrainer(Trainer):
     model: Any
     """A `TorchModel`."""
     states: Mapping[int, State] = field(default_factory=dict)
@@ -51,7 +52,7 @@ class ModuleTask(Task):
     def batcher(self) -> Batcher:
         return Batcher(self.model)
 
-    def at(self, states: Mapping[int, State]) -> "ModuleTask":
+    def at(self, states: Mapping[int, State]) -> "ModuleTrainer":
         return replace(self, states=states)
 
     def changes(self, w: Vector, node: int) -> Changes:
@@ -113,7 +114,7 @@ class ModuleTask(Task):
 
     def _evaluate(
         self, ws: Sequence[Vector], nodes: Sequence[int], samples: int, named: bool
-    ) -> Evaluation:
+    ) -> Scores:
         model: TorchModel = self.model
         rows = np.sort(self._test_rows(samples))
         size = min(_MOST_AT_ONCE, max(self.batch_size, _NUMBERS_AT_ONCE // model.numbers, 1))
@@ -128,7 +129,7 @@ class ModuleTask(Task):
         accuracies = np.array([self._accuracy(scores) for scores in found])
         losses = np.array([scores.pop("loss") for scores in found])
         found = [{name: v for name, v in scores.items() if name != MAIN} for scores in found]
-        return losses, accuracies, found if named and any(found) else []
+        return Scores(losses, accuracies, found if named and any(found) else [])
 
     def _accuracy(self, scores: dict[str, float]) -> float:
         value = scores[self.metric.removeprefix("-")] * (-1 if self.metric[:1] == "-" else 1)

@@ -322,7 +322,7 @@ def test_a_checkpoint_whose_vectors_lack_the_complex_arrays_is_completed(keys):
     whole, earlier = host.snapshot(), host.snapshot()
     for state in earlier.states.values():  # as release d60b4b4 wrote it
         if last := LastReply.of(state[REPLY]):
-            buffers = {"z": plan.app.layout.arrays(state["w"], {})["z"]}
+            buffers = {"z": plan.task.app.layout.arrays(state["w"], {})["z"]}
             state[REPLY] = pack(list(last._replace(buffers=buffers)))
         state["w"] = state["w"][:1]
     for node, state in plan.host(plan.nodes, earlier).states.items():

@@ -390,7 +390,7 @@ def test_an_app_whose_models_are_never_finite_is_no_success(topology):
 )
 def test_app_config_may_be_written_in_several_ways(text):
     plan = make_plan(make_config({"app": NUMPY / "pyproject.toml", "app-config": text}))
-    assert (plan.project.run_config["lr"], type(plan.app.server.strategy).__name__) == (
+    assert (plan.task.project.run_config["lr"], type(plan.task.app.server.strategy).__name__) == (
         0.25,
         "FedAdam",
     )

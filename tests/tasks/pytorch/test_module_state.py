@@ -123,7 +123,7 @@ def test_a_node_that_starts_from_its_neighbours_models_drops_its_own_buffers():
     host.step({})
     assert adopt(host, dict.fromkeys([1, 2, 3], w), 1)
     host.step({})
-    assert np.isfinite(plan.evaluate(host.states, 1).losses).all()
+    assert np.isfinite(plan.task.evaluate(host.states, 1).losses).all()
 
 
 @pytest.mark.parametrize("name", ["spectral_norm", "batch_norm", "teacher"])
@@ -199,10 +199,10 @@ def in_a_new_process():
 def test_a_base_that_is_drawn_at_import_resumes_and_loads(holder, width):
     whole = simulate(**(keys := write_task(holder, width)))
     stop_at(3, keys)
-    digest = planned(keys).base_digest
+    digest = planned(keys).task.base_digest
     in_a_new_process()
     np.testing.assert_equal(simulate(resume="cut").models, whole.models)
-    assert planned(keys).base_digest == digest != ""
+    assert planned(keys).task.base_digest == digest != ""
 
     exec(Path("drawn.py").read_text(), own := {})  # the user's own import draws another
     x, y = points()[1]
@@ -213,9 +213,9 @@ def test_a_base_that_is_drawn_at_import_resumes_and_loads(holder, width):
 @pytest.mark.parametrize("holder", ["layer", "global"])
 def test_a_resumption_with_another_base_is_refused(holder):
     stop_at(3, keys := write_task(holder, 10, "np.random.default_rng().normal"))
-    digest, stored = planned(keys).base_digest, Path("cut/checkpoint.safetensors").read_bytes()
+    digest, stored = planned(keys).task.base_digest, Path("cut/checkpoint.safetensors").read_bytes()
     in_a_new_process()
-    assert planned(keys).base_digest != digest
+    assert planned(keys).task.base_digest != digest
     with pytest.raises(ConfigError, match="not those that this run trained with"):
         simulate(resume="cut")
     assert Path("cut/checkpoint.safetensors").read_bytes() == stored
@@ -247,13 +247,17 @@ def test_the_digest_allows_for_rounding_and_is_empty_without_a_base(named):
             (module := network()).register_buffer("table", table.clone())
             return module
 
-        return planned(named(model, data=points)).base_digest
+        return planned(named(model, data=points)).task.base_digest
 
     changed = (table := normal(300, 300)).clone()
     changed[7, 7] += 1
     assert digest(table) == digest(table.nextafter(normal(300, 300, seed=1)))
     assert len({digest(each) for each in (table, changed, table.T, -table, 2 * table)}) == 5
-    assert planned({"task": "own_tasks:batch_norm"}).base_digest == planned({}).base_digest == ""
+    assert (
+        planned({"task": "own_tasks:batch_norm"}).task.base_digest
+        == planned({}).task.base_digest
+        == ""
+    )
 
 
 def test_a_file_that_seeds_numpy_itself_keeps_its_data():
@@ -344,7 +348,7 @@ def test_a_generator_that_the_nodes_would_share_gets_a_warning(named):
 def test_a_metric_that_the_samples_cannot_give_is_undefined_and_not_the_least(named):
     task = named(network, data=points, metrics={"auc": lambda *_: np.nan})
     plan = planned(task, {"metric": "auc"})
-    _, [undefined, diverged] = plan.task.evaluate([plan.initial(), np.nan * plan.initial()])
+    _, [undefined, diverged] = plan.task.trainer.evaluate([plan.initial(), np.nan * plan.initial()])
     assert plan.format_accuracy(undefined) == "auc undefined"
     assert diverged < -1e5
 

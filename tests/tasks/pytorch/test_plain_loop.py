@@ -41,7 +41,7 @@ def plain_loop(task, plan):
         return loss
 
     for step in range(ROUNDS * LOCAL_STEPS):
-        rows, seed = plan.task.rows(0, step), plan.module.seed_of((0, step), FORWARD)
+        rows, seed = plan.task.trainer.rows(0, step), plan.task.model.seed_of((0, step), FORWARD)
         if isinstance(optimiser, torch.optim.LBFGS):
             optimiser.step(closure)
         else:

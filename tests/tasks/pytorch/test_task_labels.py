@@ -83,7 +83,7 @@ def test_a_first_batch_with_no_masked_token_is_not_taken_for_next_tokens(named):
         return {"input_ids": ids, "labels": ids.where(torch.tensor(len(texts) > 2), -100)}
 
     task = named(own_tasks.Bigram, data=own_tasks.counting, collate_fn=rarely_masked)
-    assert not planned(task).module.targets.shifted
+    assert not planned(task).task.model.targets.shifted
 
 
 def test_one_next_token_is_numbered_as_the_vocabulary_is(named):
@@ -179,6 +179,6 @@ def test_without_labels_the_negative_loss_stands_for_the_accuracy():
 )
 def test_flipped_labels_are_still_labels(name, flipped):
     plan = planned({"task": f"own_tasks:{name}", "attack": "label-flip", "byzantine": "[0]"})
-    own = plan.task.poisoned(0, plan.adversary.attack_of(0).poison).data.train
+    own = plan.task.trainer.poisoned(0, plan.adversary.attack_of(0).poison).data.train
     true = plan.task.data.train.batch(plan.task.shards[0][:9], 0).labels
     np.testing.assert_array_equal(own.batch(np.arange(9), 0).labels, flipped(true))

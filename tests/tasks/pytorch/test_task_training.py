@@ -28,6 +28,7 @@ from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
+from bridge_flower.tasks.saved.module_file import read_parts
 
 
 def from_start(plan, module):
@@ -69,7 +70,7 @@ def test_one_node_alone_matches_a_plain_torch_loop(name, keys, make):
         return found
 
     for step in range(12):
-        rows = plan.task.rows(0, step)
+        rows = plan.task.trainer.rows(0, step)
         optimiser.step(loss)
     expected = parameters_to_vector(module.parameters()).detach().numpy()
     assert abs(expected - plan.initial()).max() > 0.03
@@ -120,8 +121,8 @@ def test_a_data_set_is_split_and_numbered_as_its_arrays_are(named):
         plan, host = trained(
             SMALL | named(network, data=data) | {"rounds": 2, "attack": "backdoor"}
         )
-        success = plan.backdoor_success(plan.adversary.backdoors[0], host.states)
-        found.append((plan.identity, plan.legend, advance(host, 0).tolist(), success))
+        success = plan.task.backdoor_success(plan.adversary.backdoors[0], host.states)
+        found.append((plan.identity, plan.task.legend, advance(host, 0).tolist(), success))
     assert found[0] == found[1]
 
 
@@ -143,7 +144,7 @@ def test_a_data_set_is_read_a_batch_at_a_time_and_is_not_pickled(named):
 def test_augmentation_is_new_in_each_round_and_repeats(named, draw):
     task = named(network, data=rows_of(points, lambda x, y: (x + draw(), y)))
     plan = planned(task, {"batch-size": 0})
-    first, second, again = (plan.objective(0, t).gradient(plan.initial()) for t in (0, 1, 0))
+    first, second, again = (plan.task.objective(0, t).gradient(plan.initial()) for t in (0, 1, 0))
     assert (first != second).any()
     assert (first == again).all()
     assert plan.warnings == []
@@ -269,9 +270,9 @@ def test_a_node_with_one_sample_trains(named, tracks):
     keys = SMALL | named(model, data=points) | {"algorithm": "local", "nodes": 8, "rounds": 3}
     plan, host = trained(keys | {"partition": "dirichlet", "dirichlet-alpha": 0.001})
     lone = next(node for node, rows in enumerate(plan.task.shards) if len(rows) == 1)
-    own = plan.objective(lone, 0)
+    own = plan.task.objective(lone, 0)
     assert own.loss(host.states[lone]["w"]) < own.loss(plan.initial())
-    assert np.isfinite(plan.evaluate(host.states, 3).losses).all()
+    assert np.isfinite(plan.task.evaluate(host.states, 3).losses).all()
     with pytest.raises(ConfigError, match="cannot learn from batch-size=1"):
         planned(keys, {"batch-size": 1})
 
@@ -299,7 +300,8 @@ def test_statistics_are_those_of_a_nodes_own_batches_in_a_simulation_and_on_a_de
             dict(plain.named_buffers()),
         )
         advance(host := device.host([node]), 1)
-        [(_, saved)] = device.module_parts({node: host.states[node]["w"]}, host.snapshot).untrained
+        device.task.save(Path(), {node: host.states[node]["w"]}, host.states)
+        saved = read_parts(Path()).untrained
         np.testing.assert_allclose(saved["1.running_mean"], plain[1].running_mean, atol=1e-6)
 
 

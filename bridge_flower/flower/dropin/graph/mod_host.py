@@ -15,7 +15,7 @@ from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.training import LocalTraining, Training
 from bridge_flower.algorithms.wrapper import Judged
-from bridge_flower.common import Clock, Packet, State, Vector
+from bridge_flower.common import Clock, Packet, Participants, State, Vector
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
@@ -29,7 +29,7 @@ from bridge_flower.flower.records import record_of, unpack, views_of
 from bridge_flower.flower.screening import well_formed
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
-from bridge_flower.runtime.channels.base import Channel, Participants
+from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper

@@ -13,6 +13,7 @@ from bridge_flower.common.gpu import download, is_tensor, library_of, zeros_like
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
+from bridge_flower.tasks.base import Scores
 from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
 
@@ -21,13 +22,10 @@ LEAST_R2 = -1e6
 
 _MODELS_AT_ONCE = 64
 
-Evaluation = tuple[Vector, Vector, list[dict[str, float]]]
-"""Each model's loss, its accuracy or R², and its named scores."""
-
 
 @dataclass
-class Task:
-    """What the nodes learn. Only its two caches change, and they change no result."""
+class Trainer:
+    """It takes gradients and scores. Only its two caches change, and they change no result."""
 
     data: Dataset
     model: Model
@@ -41,8 +39,8 @@ class Task:
     """For a user's module: the score that stands for the accuracy. A minus negates it."""
     _shuffled: dict[int, tuple[int, Indices]] = field(default_factory=dict, init=False, repr=False)
     """Each node's latest epoch, and its rows in that epoch's order. Kept until its next epoch."""
-    _poisoned: dict[int, "Task"] = field(default_factory=dict, init=False, repr=False)
-    """Each poisoning node's task, with a copy of its samples. Kept for the whole run."""
+    _poisoned: dict[int, "Trainer"] = field(default_factory=dict, init=False, repr=False)
+    """Each poisoning node's trainer, with a copy of its samples. Kept for the whole run."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -55,8 +53,8 @@ class Task:
     def objective(self, node: int, round: int) -> "Batch":
         return Batch(self, node, round * self.steps)
 
-    def at(self, states: Mapping[int, State]) -> "Task":
-        """Return the task for judging some nodes' models, of which their states may hold a part."""
+    def at(self, states: Mapping[int, State]) -> "Trainer":
+        """Return the trainer for scoring some nodes' models, of which their states hold a part."""
         return self
 
     def rows(self, node: int, number: int | None) -> Indices:
@@ -71,8 +69,8 @@ class Task:
         start = batch * self.batch_size
         return self._shuffled[node][1][start : start + self.batch_size]
 
-    def poisoned(self, node: int, poison: Callable[[Labelled, int, int], Labelled]) -> "Task":
-        """Return the task of one node that has poisoned its own samples."""
+    def poisoned(self, node: int, poison: Callable[[Labelled, int, int], Labelled]) -> "Trainer":
+        """Return the trainer of one node that has poisoned its own samples."""
         if node not in self._poisoned:
             rows = self.shards[node]
             data = replace(self.data, train=self._poisoned_samples(rows, poison))
@@ -116,8 +114,8 @@ class Task:
         if not (trial := test.changed(np.arange(len(test)), lambda own: aim(own, test.white))):
             return None
         with np.errstate(all="ignore"):
-            task = replace(self, data=replace(self.data, test=trial), metric="")
-            return float(task.evaluate(ws, 0, nodes)[1].mean())
+            trainer = replace(self, data=replace(self.data, test=trial), metric="")
+            return float(trainer.evaluate(ws, 0, nodes)[1].mean())
 
     def evaluate(
         self, ws: Sequence[Vector], samples: int = 0, nodes: Sequence[int] = ()
@@ -128,7 +126,7 @@ class Task:
         """
         return self._evaluate(ws, nodes or range(len(ws)), samples, named=False)[:2]
 
-    def evaluate_fully(self, ws: Sequence[Vector], nodes: Sequence[int] = ()) -> Evaluation:
+    def evaluate_fully(self, ws: Sequence[Vector], nodes: Sequence[int] = ()) -> Scores:
         """As `evaluate` on the whole test set, with named scores from the same pass."""
         return self._evaluate(ws, nodes or range(len(ws)), 0, named=True)
 
@@ -151,7 +149,7 @@ class Task:
 
     def _evaluate(
         self, ws: Sequence[Vector], nodes: Sequence[int], samples: int, named: bool
-    ) -> Evaluation:
+    ) -> Scores:
         test, rows = self.data.test, self._test_rows(samples)
         loss, correct, error = np.zeros((3, len(ws)))
         found: list[dict[str, float]] = []
@@ -172,16 +170,16 @@ class Task:
             if columns := {name: v for meter in meters for name, v in meter.scores().items()}:
                 found += [{k: float(v[n]) for k, v in columns.items()} for n in range(len(stacked))]
         if self.data.classes:
-            return loss / len(rows), correct / len(rows), found
+            return Scores(loss / len(rows), correct / len(rows), found)
         spread = test.labels[rows].var(axis=0, dtype=np.float64).sum() * len(rows)
-        return loss / len(rows), np.fmax(1 - error / spread, LEAST_R2), found
+        return Scores(loss / len(rows), np.fmax(1 - error / spread, LEAST_R2), found)
 
 
 @dataclass(eq=False, repr=False)
 class Batch(Objective):
     """One node's loss in one round: the mean over its batch, plus weight decay."""
 
-    _task: Task
+    _trainer: Trainer
     _node: int
     _number: int | None
     """Which of the node's batches it is, or None for all its samples."""
@@ -195,12 +193,12 @@ class Batch(Objective):
     @property
     def _rows(self) -> Indices:
         if self._chosen_rows is None:
-            self._chosen_rows = self._task.rows(self._node, self._number)
+            self._chosen_rows = self._trainer.rows(self._node, self._number)
         return self._chosen_rows
 
     @property
     def layout(self) -> Layout:
-        return self._task.layout
+        return self._trainer.layout
 
     @property
     def samples(self) -> int:
@@ -224,7 +222,7 @@ class Batch(Objective):
         w = cases[0][1]
         values = len(cases) * len(w) * self.samples
         if (
-            isinstance(self._task.model, CompiledModel)
+            isinstance(self._trainer.model, CompiledModel)
             and not is_tensor(w)
             and threads_for(len(cases), values) > 1
         ):
@@ -232,10 +230,10 @@ class Batch(Objective):
             list(run_in_threads(calls, values))
 
     def _gradient_call(self, w: Vector) -> Callable[[], None]:
-        task, total = self._task, self._task.weight_decay * w
-        assert isinstance(task.model, CompiledModel)
+        trainer, total = self._trainer, self._trainer.weight_decay * w
+        assert isinstance(trainer.model, CompiledModel)
         self._precomputed = w, total
-        return task.model.gradient_call(w, task.data.train, self._rows, total)
+        return trainer.model.gradient_call(w, trainer.data.train, self._rows, total)
 
     def take_gradient_early(self, w: Vector) -> None:
         self._precomputed = w, self._gradient(w)
@@ -258,8 +256,8 @@ class Batch(Objective):
         precomputed, self._precomputed = self._precomputed, None
         if precomputed and precomputed[0] is w:
             return precomputed[1]
-        total = self._task.weight_decay * w
-        self._task.model.add_gradient(w, self._task.data.train, self._rows, total, self.draw)
+        total = self._trainer.weight_decay * w
+        self._trainer.model.add_gradient(w, self._trainer.data.train, self._rows, total, self.draw)
         return total
 
     def loss(self, w: Vector) -> float:
@@ -268,14 +266,14 @@ class Batch(Objective):
     def losses(self, ws: Vector) -> Vector:
         means = self._mean_losses(ws)
         squares = download(library_of(ws).einsum("ik,ik->i", ws, ws))
-        losses: Vector = means + self._task.weight_decay * squares / 2
+        losses: Vector = means + self._trainer.weight_decay * squares / 2
         return losses
 
     def _mean_losses(self, ws: Vector) -> Vector:
-        return self._task.mean_losses(ws, self._rows, self.draw)
+        return self._trainer.mean_losses(ws, self._rows, self.draw)
 
     def sweep(self, w: Vector, y: Vector, rate: float) -> Vector:
-        task = self._task
-        if not isinstance(task.model, CompiledModel):
+        trainer = self._trainer
+        if not isinstance(trainer.model, CompiledModel):
             return super().sweep(w, y, rate)
-        return task.model.sweep(w, y, rate, task.weight_decay, task.data.train, self._rows)
+        return trainer.model.sweep(w, y, rate, trainer.weight_decay, trainer.data.train, self._rows)

@@ -1,36 +1,31 @@
 """A trained model from a file, as the flat vector that a run starts from."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.runtime.planning.module_file import SavedParts, read_parts
+from bridge_flower.common.layout import Layout
+from bridge_flower.tasks.saved.module_file import SavedParts, read_parts
 
 _IN_A_FOLDER = ("models.safetensors", "model.safetensors")
 
 
-class ModelParts(NamedTuple):
-    """What a file must match."""
+def read_init_model(
+    path: Path, like: Vector, layout: Layout, frozen: Mapping[str, Any] = {}
+) -> Vector:
+    """Read a run's first model, or a module's arrays, as a vector of the type of `like`.
 
-    shapes: Sequence[tuple[int, ...]]
-    """Those of the arrays in the vector, in order."""
-    names: Sequence[str]
-    """Their names. A built-in model has none."""
-    frozen: Mapping[str, Any]
-    """The parameters that are not in the vector, and so cannot be set."""
-
-
-def read_init_model(path: Path, like: Vector, parts: ModelParts) -> Vector:
-    """Read a run's first model, or a module's arrays, as a vector of the type of `like`."""
+    The `frozen` parameters are not in the vector, and so cannot be set.
+    """
     path = _file_at(path)
     try:
         with safe_open(path, "numpy") as file:
-            w = _vector(file, parts, like.size)
+            w = _vector(file, layout, frozen)
     except FileNotFoundError:
         raise ConfigError(f"init-model: there is no file {path}. Correct the path.") from None
     except ConfigError as error:
@@ -66,38 +61,38 @@ def _file_at(path: Path) -> Path:
     return next(filter(Path.exists, map(path.joinpath, _IN_A_FOLDER)), path / _IN_A_FOLDER[0])
 
 
-def _vector(file: Any, parts: ModelParts, size: int) -> Vector:
+def _vector(file: Any, layout: Layout, frozen: Mapping[str, Any]) -> Vector:
     shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     about = file.metadata() or {}
     if "sha256" in about or "layout" in about or not shapes:
         raise ConfigError("holds no model. Give the run's folder, or its models.safetensors.")
-    by_name = parts.names and [shapes.get(name) for name in parts.names] == list(parts.shapes)
+    by_name = layout.names and [shapes.get(name) for name in layout.names] == list(layout.shapes)
     flat = len(set(shapes.values())) == 1 and all(len(shape) == 1 for shape in shapes.values())
     if flat and not by_name:  # a vector for each node
         w: Vector = file.get_tensor(in_node_order(shapes)[0])
-        if w.size != size:
+        if w.size != layout.size:
             raise ConfigError(
-                f"has {w.size:,} parameters, and this run's model has {size:,}. Use the model and "
-                "the shape of data that it was trained with."
+                f"has {w.size:,} parameters, and this run's model has {layout.size:,}. Use the "
+                "model and the shape of data that it was trained with."
             )
         return w
-    names = parts.names
+    names = layout.names
     if all(map(str.isdecimal, names)):  # there are no names to go by
         names = sorted(shapes, key=_layer_order)
-        if len(names) != len(parts.shapes):
+        if len(names) != len(layout.shapes):
             raise ConfigError(
-                f"has {len(names)} arrays, and this run's model has {len(parts.shapes)}, of shapes "
-                f"{list(map(list, parts.shapes))!s:.200}. Give weights of the same model."
+                f"has {len(names)} arrays, and this run's model has {len(layout.shapes)}, of "
+                f"shapes {list(map(list, layout.shapes))!s:.200}. Give weights of the same model."
             )
-    for name, shape in zip(names, parts.shapes, strict=True):
-        if shapes.get(name) != tuple(shape):
+    for name, shape in zip(names, layout.shapes, strict=True):
+        if shapes.get(name) != shape:
             has = f"{name} of shape {list(shapes[name])}" if name in shapes else f"no {name}"
             raise ConfigError(
                 f"has {has}, where this run's model needs shape {list(shape)}. Give weights of "
                 "the same model."
             )
-    for name in parts.frozen.keys() & shapes.keys():
-        if not np.array_equal(file.get_tensor(name), parts.frozen[name]):
+    for name in frozen.keys() & shapes.keys():
+        if not np.array_equal(file.get_tensor(name), frozen[name]):
             raise ConfigError(
                 f"has other values for {name}, which is frozen, and so cannot be set from here. "
                 "Load the frozen weights in the task's own code."

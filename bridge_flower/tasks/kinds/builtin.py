@@ -1,0 +1,105 @@
+"""A built-in model, on a named data set or on the user's files."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from bridge_flower.algorithms.optimiser import SGD
+from bridge_flower.common import AUTO, ConfigError, Vector
+from bridge_flower.data.assembly import CLASSIFICATION, REGRESSION
+from bridge_flower.data.curvature import Curvature
+from bridge_flower.data.datasets import DATASETS
+from bridge_flower.data.samples import Dataset
+from bridge_flower.data.schema import load_schema
+from bridge_flower.tasks.base import Settled, States
+from bridge_flower.tasks.kinds.samples import SampleTask
+from bridge_flower.tasks.models.base import Model
+from bridge_flower.tasks.models.catalogue import MODELS
+from bridge_flower.tasks.models.least_squares import LeastSquares
+from bridge_flower.tasks.models.rates import rate_for, schema_rate, stable_rate, tuned_rate
+from bridge_flower.tasks.saved.init_model import read_init_model
+from bridge_flower.tasks.saved.module_file import write_parts
+
+
+class BuiltinTask(SampleTask):
+    @cached_property
+    def data(self) -> Dataset:
+        return self.loaded or self.read()
+
+    @cached_property
+    def model(self) -> Model:
+        data, name = self.data, self.config.model
+        if data.classes:
+            return MODELS[name](data.shape, data.classes, data.row_limit)
+        if name != "linear":
+            raise ConfigError(f"model={name} cannot do a regression. Use linear, or a task.")
+        return LeastSquares(math.prod(data.shape), data.outputs, data.row_limit)
+
+    @property
+    def reads_users_data(self) -> bool:
+        return self.config.dataset not in DATASETS or bool(self.config.data_schema)
+
+    def settle(self) -> Settled:
+        if not self.reads_users_data:
+            return Settled()
+        config, data = self.config, self.read()
+        keys: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
+        warnings = list(data.warnings)
+        if config.optimizer != SGD:
+            pass  # its steps do not grow with the data's curvature
+        elif config.learning_rate == AUTO and self.own_data:
+            keys["learning_rate"] = rate = self._for_algorithm(self._typical_rate(data))
+            warnings.append(
+                f"learning-rate=auto is {rate} on this device's data, and may differ on the "
+                "others. Set learning-rate, or give the run a data-schema."
+            )
+        elif config.learning_rate == AUTO:
+            rate = min(self._typical_rate(data), self._highest_rate(data))
+            keys["learning_rate"] = self._for_algorithm(rate)
+        elif config.data_schema:
+            limit = self._for_algorithm(self._highest_rate(data))
+            if float(config.learning_rate) > limit:
+                warnings.append(
+                    f"learning-rate={config.learning_rate} may diverge on this data, which allows "
+                    f"{limit}. Lower it, or make a new schema that includes this data."
+                )
+        if not data.classes and self.adversary.backdoors:
+            raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
+        return Settled(keys, warnings, data)
+
+    @property
+    def scores_a_share(self) -> bool:
+        return self.config.problem != REGRESSION
+
+    def save(self, folder: Path, models: Mapping[int, Vector], states: States) -> None:
+        write_parts(folder, self.data.scaling)
+
+    def read_model(self, path: Path) -> Vector:
+        return read_init_model(path, self.untrained(), self.trainer.layout)
+
+    def describe(self) -> str:
+        return self._described(f"{self.config.model} model")
+
+    def _usual_rate(self) -> float | None:
+        config = self.config
+        if config.data_schema:
+            batch = min(filter(None, [config.batch_size, config.local_samples]), default=0)
+            curvature = Curvature(*load_schema(config.data_schema).curvature)
+            return schema_rate(config.model, curvature, batch)
+        learners = 1 if self.algorithm.pools_data else config.nodes
+        return None if self.reads_users_data else tuned_rate(config.dataset, config.model, learners)
+
+    def _typical_rate(self, data: Dataset) -> float:
+        config = self.config
+        held = config.local_samples or math.ceil(len(data.train) / config.nodes)
+        return rate_for(config.model, data, min(config.batch_size or held, held))
+
+    def _highest_rate(self, data: Dataset) -> float:
+        """Return the rate above which the node with the most extreme samples would diverge."""
+        shards, batch = self.split(data), self.config.batch_size
+        if self.algorithm.pools_data:
+            shards, batch = [np.concatenate(shards)], batch * len(shards)
+        return stable_rate(self.config.model, data, shards, batch)

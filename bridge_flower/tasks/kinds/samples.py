@@ -1,0 +1,142 @@
+"""What the kinds share whose nodes take gradients on samples that the run has read."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from bridge_flower.algorithms.objective import Objective
+from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam, Optimiser
+from bridge_flower.attacks.base import Poison, Query
+from bridge_flower.common import AUTO, Indices, Vector
+from bridge_flower.common.gpu import download, open_gpu, upload
+from bridge_flower.data.samples import Dataset
+from bridge_flower.tasks.base import Scores, States, Task
+from bridge_flower.tasks.trainer import Trainer
+
+ATTACKERS_BATCH = 128
+"""How many of the honest nodes' samples give a white-box attack its gradient."""
+
+
+class SampleTask(Task):
+    """A subclass gives the model."""
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        config, data = self.config, self.data
+        shards = self.split(data) * (config.nodes if self.own_data else 1)
+        batch_size = config.batch_size
+        if self.algorithm.pools_data:
+            honest = [rows for node, rows in enumerate(shards) if node not in self.adversary.faulty]
+            shards = [np.concatenate(honest)] * config.nodes
+            batch_size *= len(honest)  # as many samples a round as they would see together
+        decay = config.weight_decay if config.optimizer in (SGD, ADAM) else 0.0
+        parts = shards, batch_size, decay, config.seed, config.local_steps, config.metric
+        return self._trainer_class()(data, self.model, *parts)
+
+    @property
+    def shards(self) -> Sequence[Indices] | Mapping[int, Indices]:
+        return self.trainer.shards
+
+    def usual_keys(self) -> dict[str, object]:
+        if self.config.learning_rate != AUTO:
+            return {}
+        if self.config.optimizer in (ADAM, ADAMW):
+            return {"learning_rate": ADAM_RATE}
+        rate = self._usual_rate() if self.config.optimizer == SGD else None
+        return {"learning_rate": self._for_algorithm(rate)} if rate else {}
+
+    def untrained(self) -> Vector:
+        return self.trainer.initial()
+
+    def objective(self, node: int, round: int) -> Objective:
+        attack, trainer = self.adversary.attack_of(node, round), self.trainer
+        trainer = trainer.poisoned(node, attack.poison) if isinstance(attack, Poison) else trainer
+        return trainer.objective(node, round)
+
+    def optimiser(self) -> Optimiser:
+        config = self.config
+        if config.optimizer == SGD:
+            return Optimiser(*self._optimiser_keys)
+        return Adam(*self._optimiser_keys, config.weight_decay * (config.optimizer == ADAMW))
+
+    def attackers_gradient(self, query: Query) -> Vector:
+        """Take it on a random batch of all the honest nodes' samples."""
+        pool, poison = self._honest_rows, query.poison.poison if query.poison else None
+        rows = pool[query.rng.integers(len(pool), size=ATTACKERS_BATCH)]
+        w = upload(query.w, open_gpu(self.config.device))
+        trainer = self.trainer.at({query.attacker: dict(query.state)})
+        return download(trainer.gradient_on(rows, w, poison, (query.attacker, query.round)))
+
+    def with_members(self, names: Sequence[Hashable]) -> Self:
+        """Nodes beyond those of the config take the founders' shares of a data set in turn."""
+        shards = [self.shards[node % self.config.nodes] for node in range(len(names))]
+        moved = super().with_members(names)
+        vars(moved).update(trainer=replace(self.trainer, shards=shards))
+        return moved
+
+    def evaluate(self, states: States, round: int) -> Scores:
+        """Until the last round, only on a fixed sample of the test set."""
+        nodes, trainer = self.reported(states), self.trainer.at(states)
+        ws = [states[node]["w"] for node in nodes]
+        with np.errstate(all="ignore"):
+            if round == self.config.rounds:
+                return trainer.evaluate_fully(ws, nodes)
+            return Scores(*trainer.evaluate(ws, self.config.eval_samples, nodes), [])
+
+    def backdoor_success(self, attack: Poison, states: States) -> float | None:
+        assert attack.aim
+        nodes = self.reported(states)
+        ws = [states[node]["w"] for node in nodes]
+        return self.trainer.at(states).success_of(attack.aim, ws, nodes)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"data": self.data.train.digest()} if self.own_data or self.loaded else {}
+
+    @property
+    def legend(self) -> dict[str, Any]:
+        return dict(self.data.legend)
+
+    @property
+    @abstractmethod
+    def data(self) -> Dataset: ...
+
+    @property
+    @abstractmethod
+    def model(self) -> Any: ...
+
+    def _trainer_class(self) -> type[Trainer]:
+        return Trainer
+
+    @abstractmethod
+    def _usual_rate(self) -> float | None:
+        """Return SGD's learning rate, unless it depends on the data."""
+
+    def _for_algorithm(self, rate: float) -> float:
+        return float(f"{rate * self.algorithm.rate_factor:.3g}")
+
+    def _described(self, model: str, source: str = "") -> str:
+        config, data = self.config, self.loaded
+        if self.own_data or (config.data_schema and not data):
+            return f"{model} on {Path(self.own_data).name or 'the data of each device'}"
+        notes = [config.partition]
+        if data:
+            kind = f"{data.classes} classes" if data.classes else config.problem
+            by_file = data.owners and "sites" not in data.legend
+            notes = [kind] * (kind != AUTO) + (["a file for each node"] if by_file else notes)
+        return f"{model} on {source or Path(config.dataset).name} ({', '.join(notes)})"
+
+    @property
+    def _optimiser_keys(self) -> tuple[float, bool, int, float, bool]:
+        config, on_star = self.config, self.server is not None
+        return config.momentum, config.nesterov, config.local_steps, config.l1, on_star
+
+    @cached_property
+    def _honest_rows(self) -> Indices:
+        honest = sorted(set(range(self.config.nodes)) - self.adversary.faulty)
+        return np.concatenate([self.shards[node] for node in honest])
