@@ -1,4 +1,4 @@
-"""The `bridge-flower` command."""
+"""The `bridge-flower` command. Each subcommand imports its work late, so that --help is quick."""
 
 import atexit
 import gc
@@ -14,7 +14,7 @@ from bridge_flower.cli.audit import audit
 from bridge_flower.cli.bench import bench
 from bridge_flower.cli.certs import certs
 from bridge_flower.cli.check import check
-from bridge_flower.cli.exits import BAD_INPUT
+from bridge_flower.cli.exits import PlainErrors
 from bridge_flower.cli.fleet import fleet
 from bridge_flower.cli.init import init
 from bridge_flower.cli.listing import list_
@@ -25,9 +25,9 @@ from bridge_flower.cli.schema import schema
 from bridge_flower.cli.status import status
 from bridge_flower.cli.sweep import sweep
 from bridge_flower.cli.watch import watch
-from bridge_flower.common import ConfigError, refuse_if_not_installed
 
 app = typer.Typer(
+    cls=PlainErrors,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -58,11 +58,14 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Byzantine-resilient decentralised learning for Flower."""
+    if context.invoked_subcommand in ("peer", "fleet", "status", "watch"):
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each handshake that it refuses
 
 
 def main() -> None:
@@ -72,12 +75,4 @@ def main() -> None:
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     # Python's last collections would walk all of torch's objects, which takes about two seconds.
     atexit.register(gc.freeze)
-    try:
-        app()
-    except ModuleNotFoundError as error:  # the device install leaves some libraries out
-        try:
-            refuse_if_not_installed(error, "This command")
-        except ConfigError as refusal:
-            print(f"Error: {refusal}", file=sys.stderr)
-            sys.exit(BAD_INPUT)
-        raise
+    app()

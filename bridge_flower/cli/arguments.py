@@ -1,4 +1,4 @@
-"""`[CONFIG.toml] [KEY=VALUE ...]`, as the commands that take a run's keys read it."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,10 +11,13 @@ if TYPE_CHECKING:
 ConfigArguments = Annotated[
     list[str] | None, typer.Argument(metavar="[CONFIG.toml] [KEY=VALUE ...]")
 ]
+Assignments = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="RAY", help="Use the Ray cluster at HOST:PORT.")
+]
 
 
 def config_in(arguments: list[str] | None, **overrides: Any) -> "Config":
-    # Imported here so that --help need not wait for it.
     from bridge_flower.runtime.config.reading import config_of, parse_assignments, read_keys
 
     from_file, arguments = {}, arguments or []

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from bridge_flower.cli.exits import FAILED, plain_errors, stop
+from bridge_flower.cli.arguments import Assignments, Cluster
+from bridge_flower.cli.exits import FAILED, stop
 from bridge_flower.common import ConfigError
 
 BELOW_THRESHOLD = 4
@@ -15,7 +16,7 @@ BELOW_THRESHOLD = 4
 
 def audit(
     path: Annotated[Path, typer.Argument(metavar="PATH")],
-    assignments: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")] = None,
+    assignments: Assignments = None,
     budget: Annotated[
         float | None,
         typer.Option(metavar="MINUTES", help="Fit into this time, by dropping the worst defences."),
@@ -27,9 +28,7 @@ def audit(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The audit's folder; runs/audit-APP.")
     ] = None,
-    address: Annotated[
-        str | None, typer.Option(metavar="RAY", help="Use the Ray cluster at HOST:PORT.")
-    ] = None,
+    address: Cluster = None,
     jobs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Runs at once; one per core or GPU.")
     ] = None,
@@ -43,7 +42,6 @@ def audit(
     not pass --fail-under, and 130 if it was interrupted.
     """
     started = time.monotonic()
-    # Imported here so that --help need not wait for them.
     from bridge_flower.cli import audit_display
     from bridge_flower.lab.audit.document import document_of
     from bridge_flower.lab.audit.driver import Audit, RunFailedError
@@ -52,26 +50,25 @@ def audit(
     from bridge_flower.lab.sweep.cluster import check_address
     from bridge_flower.lab.sweep.folder import SweepFolder
 
-    with plain_errors():
-        _check_options(budget, fail_under)
-        subject = Subject.load(path, assignments or [])
-        folder = SweepFolder(out or Path("runs", f"audit-{subject.task.project.folder.name}"))
-        audit_display.introduce(subject)
-        with folder.claimed():
-            work = Audit(subject, folder)
-            if work.wanted():
-                if address:
-                    check_address(address)
-                round, run = subject.time_round()
-                _check_budget(budget, run)
-                deadline = started + 60 * (budget or math.inf)
-                try:
-                    with audit_display.progress(work, round, run, jobs, address, budget) as watch:
-                        work.run(address, jobs, deadline, run, watch)
-                except RunFailedError as error:
-                    stop(f"Error: A run failed. {error} The same command tries again.", FAILED)
-            write_audit(document := document_of(work), folder.path)
-        audit_display.summarise(document, folder.path)
+    _check_options(budget, fail_under)
+    subject = Subject.load(path, assignments or [])
+    folder = SweepFolder(out or Path("runs", f"audit-{subject.task.project.folder.name}"))
+    audit_display.introduce(subject)
+    with folder.claimed():
+        work = Audit(subject, folder)
+        if work.wanted():
+            if address:
+                check_address(address)
+            round, run = subject.time_round()
+            _check_budget(budget, run)
+            deadline = started + 60 * (budget or math.inf)
+            try:
+                with audit_display.progress(work, round, run, jobs, address, budget) as watch:
+                    work.run(address, jobs, deadline, run, watch)
+            except RunFailedError as error:
+                stop(f"Error: A run failed. {error} The same command tries again.", FAILED)
+        write_audit(document := document_of(work), folder.path)
+    audit_display.summarise(document, folder.path)
     if fail_under is not None:
         _check_threshold(document, fail_under)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bridge_flower.cli.sweep_display import counted_lines
+from bridge_flower.cli.terminal import counted_lines, print_fields
 from bridge_flower.lab.audit.document import Document
 from bridge_flower.lab.audit.driver import Audit, Watch
 from bridge_flower.lab.audit.page import JSON, PAGE, Scores, instruction
@@ -16,6 +16,7 @@ from bridge_flower.lab.audit.trials import Outcome, Trial
 from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.sweep.cells import written
 from bridge_flower.lab.sweep.hardware import default_jobs
+from bridge_flower.lab.text import duration
 
 _START_UP_SECONDS = 20
 """For each worker to start, and to import the app."""
@@ -45,7 +46,7 @@ def progress(
     lines = [
         f"A round takes {round_seconds:.2g} s. About {left} runs are needed"
         + f", after the {done} that are finished" * bool(done)
-        + f". That will take about {_duration(seconds)}, {at_once} at a time."
+        + f". That will take about {duration(seconds)}, {at_once} at a time."
     ]
     if address and not jobs:
         lines.append("It is faster if the cluster has more cores.")
@@ -66,19 +67,17 @@ def progress(
 
 
 def summarise(document: Document, folder: Path) -> None:
-    scores, verdict = Scores(document), document["verdict"]
+    scores, verdict, defences = Scores(document), document["verdict"], document["defences"]
     has_backdoor = document["backdoor_by_chance"] is not None
     print(f"\n{'':<32}{'No attack':>10}{'Worst case':>12}" + f"{'Backdoor':>10}" * has_backdoor)
-    for defence in document["defences"]:
+    for defence in defences:
         figures = f"{scores.of(defence['clean']):>10}{scores.of(defence['worst']):>12}"
         figures += f"{scores.backdoor(defence):>10}" * has_backdoor
         dropped = ", dropped for the budget" * defence["dropped"]
         print(f"{defence['name']:<32}{figures}  {scores.result(defence)}{dropped}")
-    if any(
-        defence["worst"] and defence["worst"]["upper_bound"] for defence in document["defences"]
-    ):
+    if any(defence["worst"] and defence["worst"]["upper_bound"] for defence in defences):
         print("≤ marks an upper bound: at a scale that was not tried, the score may be far lower.")
-    for defence in document["defences"]:
+    for defence in defences:
         if lost := defence["lost_rows"]:
             print(f"{defence['name']} never learns {rows_text(lost)}, which few clients train.")
     print(f"\n{verdict['headline']}.\n{textwrap.fill(verdict['text'], 100)}\n")
@@ -92,12 +91,5 @@ def summarise(document: Document, folder: Path) -> None:
     topics = "; ".join(gap["topic"] for gap in document["not_tested"])
     print(textwrap.fill(f"Not tested {topics}", 100, subsequent_indent=" " * 11))
     for warning in document["warnings"]:
-        print(f"{'Warning':<10} {warning}")
-    for label, name in (("Page", PAGE), ("JSON", JSON)):
-        print(f"{label:<10} {folder / name}", flush=True)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{round(seconds, -1):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
+        print_fields({"Warning": warning})
+    print_fields({"Page": folder / PAGE, "JSON": folder / JSON})

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Column, Table
 
-from bridge_flower.cli.exits import plain_errors
+from bridge_flower.cli.terminal import print_table
+from bridge_flower.lab.table import Table
 
 if TYPE_CHECKING:
     from bridge_flower.lab.bench.timing import Cost
@@ -105,7 +105,7 @@ def bench(
         status.print("ByzFL is left out. To include it: pip install byzfl")
     for suite in suites:
         title, contests = benches[suite]
-        with plain_errors(), status.status(title), timing.on_threads(threads):
+        with status.status(title), timing.on_threads(threads):
             results[suite] = dict(contests)
         if not as_json:
             _show(title, results[suite])
@@ -115,14 +115,13 @@ def bench(
 
 def _show(title: str, contests: dict[str, dict[str, "Cost"]]) -> None:
     """Print each contest's rivals, with each one's time as a multiple of the first one's."""
-    figures = (Column(name, justify="right") for name in ("ms", "ratio", "memory"))
-    table = Table("", *figures, box=None, pad_edge=False)
+    rows = []
     for label, costs in contests.items():
-        table.add_row(label)
+        rows.append([label])
         first = next(iter(costs.values())).seconds
         for name, cost in costs.items():
             over, size = "> " * cost.stopped, cost.total_bytes or cost.extra_bytes
             times = f"{over}{1e3 * cost.seconds:,.2f}", f"{over}{cost.seconds / first:,.2f}×"
-            table.add_row(f"  {name}", *times, decimal(size) if size else "")
+            rows.append([f"  {name}", *times, decimal(size) if size else ""])
     print(title)
-    Console().print(table)
+    print_table(Table(title, ["", "ms", "ratio", "memory"], rows, words=1))

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.exits import plain_errors
 from bridge_flower.common import ConfigError
 
 
@@ -25,9 +24,8 @@ def certs(
     """
     from bridge_flower.devices.trust.authority import write_federation
 
-    with plain_errors():
-        wanted = [*map(str, range(nodes)), *(names or [])]
-        if not wanted and not superlink:
-            raise ConfigError("Name the nodes, or give their number as --nodes N.")
-        made = list(write_federation(folder.expanduser(), wanted, superlink or [], days))
+    wanted = [*map(str, range(nodes)), *(names or [])]
+    if not wanted and not superlink:
+        raise ConfigError("Name the nodes, or give their number as --nodes N.")
+    made = list(write_federation(folder.expanduser(), wanted, superlink or [], days))
     print("\n".join(f"Made {path}" for path in made) or f"All of these are in {folder} already.")

@@ -11,7 +11,7 @@ import psutil
 import typer
 
 from bridge_flower.cli.arguments import ConfigArguments, config_in
-from bridge_flower.cli.exits import plain_errors, stop
+from bridge_flower.cli.exits import stop
 
 _EXITS = {"holds": 0, "fails": 1, "unknown": 3}
 
@@ -32,15 +32,13 @@ def check(
     Exits with 0 if BRIDGE's connectivity condition holds, 1 if it fails, 2 on bad input, 3 if
     that is unknown, and 130 if it was interrupted.
     """
-    with plain_errors():
-        # Imported here so that --help need not wait for it.
-        from bridge_flower.lab.check.verdict import check_config, deadline_for
+    from bridge_flower.lab.check.verdict import check_config, deadline_for
 
-        deadline = deadline_for(time_limit, time.time() - psutil.Process().create_time())
-        try:
-            report = check_config(config_in(arguments), None, deadline, picture or _free_name())
-        except ChildProcessError as error:
-            stop(f"Error: {error}", _EXITS["unknown"])
+    deadline = deadline_for(time_limit, time.time() - psutil.Process().create_time())
+    try:
+        report = check_config(config_in(arguments), None, deadline, picture or _free_name())
+    except ChildProcessError as error:
+        stop(f"Error: {error}", _EXITS["unknown"])
     print(json.dumps(report.as_dict()) if as_json else report)
     raise typer.Exit(_EXITS[report.verdict])
 

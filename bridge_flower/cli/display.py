@@ -2,16 +2,15 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
+from bridge_flower.cli.terminal import print_fields, print_table, progress_bar, warn
+from bridge_flower.lab.table import Table
 from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.planning.plan import Plan, format_score, metric_label
 from bridge_flower.runtime.results.metrics import Row
@@ -25,32 +24,22 @@ _QUIET_SECONDS = 3600.0
 
 def introduce(plan: Plan) -> None:
     print(plan.describe(), flush=True)
-    _warn(plan.warnings)
+    warn(plan.warnings)
 
 
 @contextmanager
 def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
     """Yield a watcher that moves a bar or, where there is no terminal, prints each row."""
-    console = Console(stderr=True)
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}"),
-    )
     unlimited, shown_round, shown_at = plan.config.unlimited, 0, time.monotonic()
-    # Rich takes a pipe for a terminal where colours are forced, as in many CI logs.
-    hidden = not (console.is_terminal and sys.stderr.isatty())
-    with Progress(*columns, console=console, disable=hidden) as bar:
-        task = bar.add_task(opening, total=None if unlimited else plan.config.rounds)
+    with progress_bar(0, None if unlimited else plan.config.rounds, opening) as bar:
 
         def watch(row: Row) -> None:
             nonlocal shown_round, shown_at
             accuracy = plan.format_accuracy(row.accuracy)
             state = f"{accuracy}, consensus distance {row.consensus_distance:.3g}"
-            bar.update(task, completed=row.round, description=state)
+            bar.update(bar.task_ids[0], completed=row.round, description=state)
             due = row.round >= 2 * shown_round or time.monotonic() > shown_at + _QUIET_SECONDS
-            if hidden and (due or not unlimited):
+            if bar.disable and (due or not unlimited):
                 of = "" if unlimited else f"/{plan.config.rounds}"
                 sys.stderr.write(f"Round {row.round}{of}: {state}\n")
                 shown_round, shown_at = row.round, time.monotonic()
@@ -59,7 +48,7 @@ def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
 
 
 def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
-    _warn(summary.get("warnings", [])[len(plan.warnings) :])
+    warn(summary.get("warnings", [])[len(plan.warnings) :])
     lines = {}
     if summary["status"] == "completed":
         accuracy = summary["accuracy"]
@@ -84,9 +73,7 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
         lines["Scales"] = _scales(plan.metric, summary[ENTRY])
     here = Path.cwd()
     lines["Results"] = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
-    for label, text in lines.items():
-        if text:
-            print(f"{label:<10} {text}", flush=True)
+    print_fields(lines)
 
 
 def _scores(summary: dict[str, Any]) -> str:
@@ -120,13 +107,8 @@ def _suspects(ranking: list[dict[str, Any]], most: int = 8) -> str:
 
 
 def list_keys() -> None:
-    table = Table("Key", "Default", "Meaning", box=None, pad_edge=False)
-    for key, field in FIELDS.items():
-        default = str(field.default).lower() or '""'
-        table.add_row(key, default, str(field.description).replace("`", ""))
-    Console().print(table)
-
-
-def _warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+    rows = [
+        [key, str(field.default).lower() or '""', str(field.description).replace("`", "")]
+        for key, field in FIELDS.items()
+    ]
+    print_table(Table("", ["Key", "Default", "Meaning"], rows, words=3))

@@ -1,7 +1,5 @@
 """`bridge-flower fleet`."""
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bridge_flower.cli.exits import FAILED, plain_errors, stop
+from bridge_flower.cli.exits import FAILED, stop
+from bridge_flower.cli.terminal import warn
 from bridge_flower.common import ConfigError
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ def add(
 
         plan = known.federation.plan
         members = changes.add(known.members, plan, node, address, neighbour or [])
-        _warn(changes.check(members, plan, "Name more nodes with --neighbour."))
+        warn(changes.check(members, plan, "Name more nodes with --neighbour."))
         draft.admit(node, days)
         draft.sign(members)
         heard = [sender for sender, receiver in members.edges if receiver == node]
@@ -75,7 +74,7 @@ def remove(federation: File, node: Node, certs: Certs = _CERTS, offline: Offline
         if not draft.is_certified(node):  # it may have been taken out of the file already
             changes.require(known.members, node)
         members = known.members.without({node})
-        _warn(changes.check(members, known.federation.plan, mend))
+        warn(changes.check(members, known.federation.plan, mend))
         draft.revoke(node)
         draft.sign(members)
 
@@ -135,34 +134,29 @@ def push(
     certs: Certs = _CERTS,
 ) -> None:
     """Give the peers the roster in the watcher's folder. It needs no authority."""
-    with plain_errors():
-        from bridge_flower.devices.fleet.changes import require
+    from bridge_flower.devices.fleet.changes import require
 
-        known = _open(federation, certs)
-        if not known.roster.version:
-            raise ConfigError(f"{certs} has no roster. `fleet add`, for one, makes it.")
-        for name in to or []:
-            require(known.members, name)
-        if not _deliver(known, to):
-            stop("Error: No peer took the roster.", FAILED)
+    known = _open(federation, certs)
+    if not known.roster.version:
+        raise ConfigError(f"{certs} has no roster. `fleet add`, for one, makes it.")
+    for name in to or []:
+        require(known.members, name)
+    if not _deliver(known, to):
+        stop("Error: No peer took the roster.", FAILED)
 
 
 @fleet.command()
 def show(federation: File, certs: Certs = _CERTS) -> None:
     """List the members and their neighbours, by the roster in the watcher's folder."""
-    with plain_errors():
-        known = _open(federation, certs)
-        members = known.members
-        heard: dict[str, list[str]] = {name: [] for name in members.present}
-        for sender, receiver in members.edges:
-            heard[receiver].append(sender)
-        print(f"Roster {known.roster.version}")
-        for name, address in members.addresses.items():
-            print(
-                f"{name} at {address} hears {', '.join(heard[name])}"
-                if address
-                else f"{name} was removed"
-            )
+    known = _open(federation, certs)
+    members = known.members
+    heard: dict[str, list[str]] = {name: [] for name in members.present}
+    for sender, receiver in members.edges:
+        heard[receiver].append(sender)
+    print(f"Roster {known.roster.version}")
+    for name, address in members.addresses.items():
+        state = f"at {address} hears {', '.join(heard[name])}" if address else "was removed"
+        print(name, state)
 
 
 def _change_edge(
@@ -174,33 +168,30 @@ def _change_edge(
         plan = known.federation.plan
         members = changes.link(known.members, plan, node, other, wanted)
         # More edges never harm, and may be the first of several that a node lacks.
-        _warn([] if wanted else changes.check(members, plan, "Add others with `fleet link` first."))
+        warn([] if wanted else changes.check(members, plan, "Add others with `fleet link` first."))
         draft.sign(members)
 
 
 @contextmanager
 def _changing(federation: Path, certs: Path, offline: bool) -> Iterator[tuple["Fleet", "Draft"]]:
     """Let the block sign the next roster, and then hand that to the peers."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from bridge_flower.devices.fleet.signing import drafting
     from bridge_flower.devices.trust.roster import NAME
 
-    with plain_errors():
-        with drafting(federation, certs.expanduser(), offline) as (known, draft):
-            if known.federation.is_edited_since(known.roster):
-                _warn([f"{federation} was edited, so this roster starts from its nodes and edges."])
-            yield known, draft
-        known = _open(federation, certs)
-        print(f"Signed roster {known.roster.version}, in {certs / NAME}.")
-        if offline or not _deliver(known):
-            print(
-                "It is not in force yet. Copy it into one running peer's folder of certificates, "
-                "or use `fleet push`."
-            )
+    with drafting(federation, certs.expanduser(), offline) as (known, draft):
+        if known.federation.is_edited_since(known.roster):
+            warn([f"{federation} was edited, so this roster starts from its nodes and edges."])
+        yield known, draft
+    known = _open(federation, certs)
+    print(f"Signed roster {known.roster.version}, in {certs / NAME}.")
+    if offline or not _deliver(known):
+        print(
+            "It is not in force yet. Copy it into one running peer's folder of certificates, "
+            "or use `fleet push`."
+        )
 
 
 def _open(federation: Path, certs: Path) -> "Fleet":
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from bridge_flower.devices.fleet.operator import Fleet
 
     return Fleet.open(federation, str(certs))
@@ -213,7 +204,7 @@ def _deliver(known: "Fleet", only: list[str] | None = None) -> bool:
     for name, reason in list(others.items())[:10]:
         print(f"  {name}: {reason}")
     if known.certs and len(known.certs.signed.parts) > 1:
-        _warn([_SIGNED_APART])
+        warn([_SIGNED_APART])
     return len(others) < len(answers)
 
 
@@ -221,8 +212,3 @@ def _folder(certs: Path, node: str) -> Path:
     from bridge_flower.devices.trust.authority import folder_name
 
     return certs / folder_name(node)
-
-
-def _warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        print(f"Warning: {warning}", file=sys.stderr)

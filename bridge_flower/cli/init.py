@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.exits import plain_errors
+from bridge_flower.cli.arguments import Assignments
 
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    assignments: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")] = None,
+    assignments: Assignments = None,
 ) -> None:
     """Write a small Flower app, in which to put your own model, loss and data.
 
@@ -20,8 +20,7 @@ def init(
     from bridge_flower.lab.starter import TASK_FILE, write_starter
     from bridge_flower.runtime.config.reading import parse_assignments
 
-    with plain_errors():
-        description = write_starter(folder.expanduser(), parse_assignments(assignments or []))
+    description = write_starter(folder.expanduser(), parse_assignments(assignments or []))
     app, out = (shlex.quote(str(path)) for path in (folder, folder / "first-run"))
     print(description)
     print(f"The model is in {folder / TASK_FILE}, and the keys in {folder / 'pyproject.toml'}.")

@@ -5,10 +5,9 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from bridge_flower.cli.exits import plain_errors
+from bridge_flower.cli.terminal import print_table
+from bridge_flower.lab.table import Table
 
 
 def list_(
@@ -23,30 +22,22 @@ def list_(
     from bridge_flower.algorithms.catalogue import ALGORITHMS
     from bridge_flower.attacks import ATTACKS
 
-    with plain_errors():
-        algorithms = [_algorithm(name, b) for name in names or ALGORITHMS]
+    algorithms = [_algorithm(name, b) for name in names or ALGORITHMS]
     attacks = [] if names else [_attack(name) for name in ATTACKS]
     if as_json:
         print(json.dumps({"format": 1, "b": b, "algorithms": algorithms, "attacks": attacks}))
         return
-    console = Console(markup=False, highlight=False)
-    table = _table("Algorithm", f"Least neighbours\n(b={b})", "What it does, and its options")
-    for entry in algorithms:
-        options = [
-            f"  {key}={str(option['default']).lower()}  {option['meaning']}"
-            for key, option in entry["options"].items()
-        ]
-        text = "\n".join([entry["summary"], *options])
-        table.add_row(entry["name"], str(entry["min_neighbours"]), text)
-    console.print(table)
+    header = ["Algorithm", f"Least neighbours\n(b={b})", "What it does, and its options"]
+    rows = [[a["name"], str(a["min_neighbours"]), _described(a)] for a in algorithms]
+    print_table(Table("", header, rows, words=3))
     if attacks:
-        table = _table(
-            "Attack", "Kind", "Scale", "What is sent; μ and σ are the honest neighbours'"
-        )
-        for entry in attacks:
-            scale = "" if entry["scale"] is None else f"{entry['scale']:g}"
-            table.add_row(entry["name"], entry["kind"], scale, entry["summary"])
-        console.print("", table)
+        header = ["Attack", "Kind", "Scale", "What is sent; μ and σ are the honest neighbours'"]
+        rows = [
+            [a["name"], a["kind"], "" if a["scale"] is None else f"{a['scale']:g}", a["summary"]]
+            for a in attacks
+        ]
+        print()
+        print_table(Table("", header, rows, words=4))
 
 
 def _algorithm(name: str, b: int) -> dict[str, Any]:
@@ -80,9 +71,9 @@ def _summary(documented: object) -> str:
     return (inspect.getdoc(documented) or "").partition("\n")[0].replace("`", "")
 
 
-def _table(first: str, *others: str) -> Table:
-    table = Table(box=None, pad_edge=False)
-    table.add_column(first, no_wrap=True)
-    for header in others:
-        table.add_column(header)
-    return table
+def _described(algorithm: dict[str, Any]) -> str:
+    options = [
+        f"  {key}={str(option['default']).lower()}  {option['meaning']}"
+        for key, option in algorithm["options"].items()
+    ]
+    return "\n".join([algorithm["summary"], *options])

@@ -1,12 +1,11 @@
 """`bridge-flower peer`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.exits import FAILED, end_as, plain_errors, stop
+from bridge_flower.cli.exits import FAILED, end_as, stop
 from bridge_flower.common import AppError, ListenError
 
 
@@ -33,7 +32,6 @@ def peer(
 
     Started again, it goes on from its checkpoint. The exit codes are run's.
     """
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each handshake that it refuses
     from bridge_flower.cli import display
     from bridge_flower.cli.peer_log import start_peer_log
     from bridge_flower.devices.fleet.peer import Peer
@@ -41,14 +39,13 @@ def peer(
     from bridge_flower.devices.notices import logger
 
     start_peer_log(logger)
-    with plain_errors():
-        settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out)
-        member = Peer.open(federation, settings, node, node_config)
-        display.introduce(member.plan)
-        try:
-            with display.progress(member.plan, "Waiting for neighbours") as watch:
-                summary = member.run(watch, stay, metrics).summary
-        except (AppError, ListenError) as error:  # a restart may mend these
-            stop(f"Error: {error}", FAILED)
-        display.summarise(member.plan, summary, member.folder.path)
+    settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out)
+    member = Peer.open(federation, settings, node, node_config)
+    display.introduce(member.plan)
+    try:
+        with display.progress(member.plan, "Waiting for neighbours") as watch:
+            summary = member.run(watch, stay, metrics).summary
+    except (AppError, ListenError) as error:  # a restart may mend these
+        stop(f"Error: {error}", FAILED)
+    display.summarise(member.plan, summary, member.folder.path)
     end_as(summary)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.exits import plain_errors
-from bridge_flower.common import ConfigError
+from bridge_flower.cli.terminal import print_fields, warn
+from bridge_flower.common import os_errors
 
 
 def report(
@@ -20,32 +20,24 @@ def report(
     ] = False,
 ) -> None:
     """Write a page, figures and tables from the folder of a run or a sweep."""
-    # Imported here so that --help need not wait for them.
     from bridge_flower.lab.report.baselines import add_baselines
     from bridge_flower.lab.report.page import FIGURES, MARKDOWN, PAGE, claim, write_report
     from bridge_flower.lab.report.study import read_study
 
     out = out or folder / "report"
-    with plain_errors():
-        study = read_study(folder)
-        try:
-            claim(out)
-            if no_baselines:
-                for run in study.runs:
-                    run.baselines.clear()
-            elif not study.is_sweep:
-                add_baselines(study, out / "baselines", _announce)
-            write_report(study, out)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write the report to {out} ({error.strerror}). Choose another --out."
-            ) from None
-    for note in dict.fromkeys(study.notes):
-        print(f"Warning: {note}", file=sys.stderr)
+    study = read_study(folder)
+    with os_errors(f"Cannot write the report to {out}", "Choose another --out."):
+        claim(out)
+        if no_baselines:
+            for run in study.runs:
+                run.baselines.clear()
+        elif not study.is_sweep:
+            add_baselines(study, out / "baselines", _announce)
+        write_report(study, out)
+    warn(dict.fromkeys(study.notes))
     for finding in study.findings[:1]:
         print(finding)
-    for label, name in (("Page", PAGE), ("Figures", FIGURES), ("Tables", MARKDOWN)):
-        print(f"{label:<10} {out / name}")
+    print_fields({"Page": out / PAGE, "Figures": out / FIGURES, "Tables": out / MARKDOWN})
 
 
 def _announce(baseline: str) -> None:

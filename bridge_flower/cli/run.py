@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from bridge_flower.cli.arguments import ConfigArguments, config_in
-from bridge_flower.cli.exits import end_as, plain_errors
+from bridge_flower.cli.exits import end_as
 from bridge_flower.common import ConfigError, require
 
 
@@ -33,15 +33,12 @@ def run(
     Exits with 0 if it completed, 1 if it failed, 2 on bad input, 3 if it diverged, and 130 if it
     was interrupted.
     """
-    # Imported here so that --help need not wait for them.
-    from bridge_flower.cli import display
-
     if keys:
-        display.list_keys()
-        return
-    with plain_errors():
-        summary = _simulate(arguments or [], flower, in_process, resume, address)
-    end_as(summary)
+        from bridge_flower.cli.display import list_keys
+
+        list_keys()
+    else:
+        end_as(_simulate(arguments or [], flower, in_process, resume, address))
 
 
 def _simulate(

@@ -1,14 +1,13 @@
 """`bridge-flower status`."""
 
 import json
-import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bridge_flower.cli.exits import FAILED, plain_errors
+from bridge_flower.cli.exits import FAILED
+from bridge_flower.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from bridge_flower.lab.watch.problems import Problem
@@ -41,13 +40,11 @@ def status(
     The exit code is 0 if all is well, 4 if there is a problem, 1 if no peer answers, and 2 for
     invalid input.
     """
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from bridge_flower.devices.fleet.operator import Fleet
     from bridge_flower.lab.watch.problems import problems_in
     from bridge_flower.lab.watch.survey import Survey
 
-    with plain_errors():
-        survey = Survey.take(Fleet.open(federation, certs_or_default(certs, insecure), insecure))
+    survey = Survey.take(Fleet.open(federation, certs_or_default(certs, insecure), insecure))
     problems = problems_in(survey)
     well = not any(problem.serious for problem in problems)
     if as_json:
@@ -64,21 +61,11 @@ def certs_or_default(certs: str, insecure: bool) -> str:
 
 
 def _print(survey: "Survey", problems: list["Problem"]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     from bridge_flower.lab.text import shown
 
     answering = f"{len(survey.answering)} of {len(survey.peers)} peers answer"
     print(f"Run {shown(survey.run, 60)}, roster {survey.roster}: {answering}.\n")
-    peers, table = survey.table(), Table(box=None, pad_edge=False)
-    # A `Text` is never read as markup.
-    for place, label in enumerate(peers.header):
-        table.add_column(Text(label), justify="left" if place < peers.words else "right")
-    for row in peers.rows:
-        table.add_row(*map(Text, row))
-    Console(file=sys.stdout, width=1000).print(table)  # so wide that no cell is cut or wrapped
+    print_table(survey.table(), width=1000)  # so wide that no cell is cut or wrapped
     lines = [problem.text for problem in problems[:_MOST_PROBLEMS]]
     if (more := len(problems) - _MOST_PROBLEMS) > 0:
         lines.append(f"And {more:,} more, which --json lists.")

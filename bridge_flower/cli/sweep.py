@@ -5,20 +5,19 @@ from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.exits import FAILED, plain_errors, stop
+from bridge_flower.cli.arguments import Assignments, Cluster
+from bridge_flower.cli.exits import FAILED, stop
 
 
 def sweep(
     file: Annotated[Path, typer.Argument(metavar="FILE.toml")],
-    assignments: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")] = None,
+    assignments: Assignments = None,
     quick: Annotated[bool, typer.Option("--quick", help="Apply the file's [quick] keys.")] = False,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The sweep's folder; runs/FILE or runs/FILE.quick."),
     ] = None,
-    address: Annotated[
-        str | None, typer.Option(metavar="RAY", help="Use the Ray cluster at HOST:PORT.")
-    ] = None,
+    address: Cluster = None,
     jobs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Cells at once; one per core or GPU.")
     ] = None,
@@ -29,7 +28,6 @@ def sweep(
     Exits with 0 if every cell completed or diverged, 1 if any failed, 2 on bad input, and 130 if
     it was interrupted.
     """
-    # Imported here so that --help need not wait for them.
     from bridge_flower.cli import sweep_display
     from bridge_flower.lab.sweep.cells import make_cells
     from bridge_flower.lab.sweep.cluster import check_address
@@ -37,23 +35,22 @@ def sweep(
     from bridge_flower.lab.sweep.folder import SweepFolder
     from bridge_flower.lab.sweep.grid import read_grid, stem_of
 
-    with plain_errors():
-        grid = read_grid(file, assignments or [], quick)
-        folder = SweepFolder(out or Path("runs", stem_of(file) + ".quick" * quick))
-        grid = grid.continuing(folder.runs())
-        cells = folder.with_removed_methods(make_cells(grid, grid.baselines))
-        work = Sweep(grid.title, cells, folder)
-        if dry_run:
-            sweep_display.list_cells(work)
-            return
-        if address is None:
-            work.check_data()
-        elif work.unfinished:
-            check_address(address)
-        with folder.claimed():
-            work.look()  # another driver may have had the folder until now
-            with sweep_display.progress(work) as watch:
-                work.run(address, jobs, watch)
-        sweep_display.summarise(work)
+    grid = read_grid(file, assignments or [], quick)
+    folder = SweepFolder(out or Path("runs", stem_of(file) + ".quick" * quick))
+    grid = grid.continuing(folder.runs())
+    cells = folder.with_removed_methods(make_cells(grid, grid.baselines))
+    work = Sweep(grid.title, cells, folder)
+    if dry_run:
+        sweep_display.list_cells(work)
+        return
+    if address is None:
+        work.check_data()
+    elif work.unfinished:
+        check_address(address)
+    with folder.claimed():
+        work.look()  # another driver may have had the folder until now
+        with sweep_display.progress(work) as watch:
+            work.run(address, jobs, watch)
+    sweep_display.summarise(work)
     if failed := len(work.unfinished):
         stop(f"Error: {failed:,} of the runs failed. The same command tries them again.", FAILED)

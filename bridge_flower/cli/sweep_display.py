@@ -2,13 +2,11 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
+from bridge_flower.cli.terminal import counted_lines, print_fields
 from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import Cell, varying_keys, written
 from bridge_flower.lab.sweep.driver import Sweep, Watch
@@ -36,22 +34,6 @@ def progress(sweep: Sweep) -> Iterator[Watch]:
         yield lambda cell, summary: show(f"{_name(cell, varying)}: {_outcome(summary)}")
 
 
-@contextmanager
-def counted_lines(done: int, total: int | None) -> Iterator[Callable[[str], None]]:
-    """Yield a function that prints a numbered line, above a bar where there is a terminal."""
-    console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=total, completed=done)
-
-        def show(text: str) -> None:
-            bar.advance(task)
-            count = f"{bar.tasks[0].completed:.0f}" + f"/{total}" * (total is not None)
-            console.out(f"{count} {text}", highlight=False)
-
-        yield show
-
-
 def summarise(sweep: Sweep) -> None:
     counts = Counter(summary["status"] for summary in sweep.summaries.values())
     lines = {
@@ -59,8 +41,7 @@ def summarise(sweep: Sweep) -> None:
         "Results": sweep.folder.path / TABLE,
         "Next": f"bridge-flower report {shlex.quote(str(sweep.folder.path))}",
     }
-    for label, text in lines.items():
-        print(f"{label:<10} {text}", flush=True)
+    print_fields(lines)
 
 
 def _heading(sweep: Sweep) -> str:

@@ -187,6 +187,15 @@ def users_code(what: str) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def os_errors(failure: str, mend: str = "") -> Iterator[None]:
+    """Turn an `OSError` into one line: what failed, the system's reason, and what to change."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"{failure} ({error.strerror}). {mend}".strip()) from None
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.flower.bundled.pyproject import pyproject_text
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.values import AUTO
@@ -28,7 +28,7 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
     keys = _KEYS | dict(given)
     if "nodes" not in given and make_config(given).topology not in FAMILIES:
         del keys["nodes"]
-    try:
+    with os_errors(f"Cannot write to {folder}", "Choose another."):
         if folder.exists() and any(folder.iterdir()):
             raise ConfigError(f"{folder} is not empty. Choose a new folder.")
         with tempfile.TemporaryDirectory() as draft:
@@ -50,8 +50,6 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
             folder.mkdir(parents=True, exist_ok=True)
             for file in filter(Path.is_file, Path(draft).iterdir()):
                 shutil.copyfile(file, folder / file.name)
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder} ({error.strerror}). Choose another.") from None
     return description
 
 

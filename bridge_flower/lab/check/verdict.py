@@ -12,7 +12,7 @@ import networkx as nx
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.catalogue import find_method
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.lab.check.deadline import until
 from bridge_flower.lab.check.picture import draw_check
 from bridge_flower.lab.check.report import GraphReport
@@ -30,6 +30,7 @@ PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_SECONDS = 1e6
 _PICTURE_SECONDS = 2.0
 _EXIT_SECONDS = 0.6
+_ANOTHER = "Choose another picture."
 
 
 def check(
@@ -81,7 +82,8 @@ def check_config(
         drawing = found.pop("drawing", drawing)
         report = replace(report, **found)
     if picture and drawing:
-        _write_new(picture, drawing)
+        with os_errors(f"Cannot write {picture}", _ANOTHER), picture.open("xb") as file:
+            file.write(drawing)
         return replace(report, picture=str(picture))
     if picture:
         report.warnings.append("No time was left for the picture. Raise the time limit.")
@@ -145,16 +147,6 @@ def _check_picture_path(picture: Path) -> None:
     if picture.suffix.lower() not in PICTURE_SUFFIXES:
         raise ConfigError(f"The picture {picture} must end in {', '.join(PICTURE_SUFFIXES)}.")
     if os.path.lexists(picture):
-        raise ConfigError(f"{picture} exists, and is never overwritten. Choose another picture.")
+        raise ConfigError(f"{picture} exists, and is never overwritten. {_ANOTHER}")
     if not os.access(picture.parent, os.W_OK):
-        raise ConfigError(f"Cannot write to the folder {picture.parent}. Choose another picture.")
-
-
-def _write_new(picture: Path, drawing: bytes) -> None:
-    try:
-        with picture.open("xb") as file:
-            file.write(drawing)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write {picture} ({error.strerror}). Choose another picture."
-        ) from None
+        raise ConfigError(f"Cannot write to the folder {picture.parent}. {_ANOTHER}")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.devices.notices import printable
 from bridge_flower.lab import text
 from bridge_flower.lab.drawing.graph import Drawing, Tone
@@ -63,10 +63,8 @@ class RunFollower:
     def __init__(self, path: Path) -> None:
         self._path, self._tail = path, _Tail(path / METRICS)
         self._graph: tuple[Any, Drawing] = None, Drawing()
-        try:
+        with os_errors(f"Cannot read {path}"):
             names = {file.name for file in path.iterdir()}
-        except OSError as error:
-            raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
         # A run that is only starting has written little or nothing.
         if CONFIG not in names and names - {LOG, METRICS, GRAPH}:
             inside = max(path.glob(f"*/{CONFIG}"), key=lambda f: f.stat().st_mtime, default=None)

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from typing import Any
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import os_errors
 from bridge_flower.lab.watch.view import View
 
 _FILES = {
@@ -58,12 +58,8 @@ class PageServer(ThreadingHTTPServer):
 @contextmanager
 def serving_page(port: int) -> Iterator[PageServer]:
     """Port 0 stands for any that is free."""
-    try:
+    with os_errors(f"Cannot serve the page on port {port}", "Choose another --port."):
         server = PageServer(port)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot serve the page on port {port} ({error.strerror}). Choose another --port."
-        ) from None
     with server:
         server.show(View("Starting"))
         threading.Thread(target=server.serve_forever, daemon=True).start()
