@@ -42,11 +42,11 @@ def gpu_app():
 def test_a_worker_that_dies_costs_only_the_cell_that_it_had():
     def run(scale):
         keys = SMALL | {"attack": "mine.py:attack", "attack-scale": scale}
-        [(_, files)] = cluster.results([cell(**keys)], 1)
+        [(_, files)] = cluster.results([cell(**keys)], pool)
         return json.loads(files["summary.json"])
 
     Path("mine.py").write_text(ATTACK)
-    with cluster.connected([], None, 1, Path("log")):
+    with cluster.connected([], None, 1, Path("log")) as pool:
         assert "Its worker died" in run(2)["message"]
         assert not psutil.pid_exists(int(Path("child").read_text()))
         assert run(1)["status"] == "completed"
@@ -98,9 +98,9 @@ def test_on_a_cluster_a_gpu_comes_with_a_new_worker_and_none_is_hidden(monkeypat
 
     monkeypatch.setattr(RemoteFunction, "_remote", submit)
     cells = [cell(device="cuda"), cell(app=gpu_app()), cell(app=str(NUMPY)), cell()]
-    with cluster.connected(cells, "a-mock:1", None, Path("log")):
-        assert len(list(cluster.results(cells, 4))) == 4
-        assert cluster.cpus() == (gpus or 8)
+    with cluster.connected(cells, "a-mock:1", None, Path("log")) as pool:
+        assert len(list(cluster.results(cells, pool))) == 4
+        assert pool.size == (gpus or 8)
     assert asked == [(1, 1) if gpus else (0, 0)] * 2 + [(0, 0)] * 2
 
     # This is what Ray does in a worker, before a task that has reserved no GPU.

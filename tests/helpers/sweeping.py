@@ -27,13 +27,12 @@ def without_ray(monkeypatch):
     """Have the commands run their cells in this process. Return the list of those that ran."""
     ran = []
 
-    def results(cells, jobs):
+    def results(cells, pool):
         for cell in takewhile(bool, cells):
             ran.append(cell)
             yield cell, run_cell(cell.keys, cell.app_digest)
 
     monkeypatch.setattr(cluster, "connected", lambda *_: nullcontext())
-    monkeypatch.setattr(cluster, "cpus", lambda: 1)
     monkeypatch.setattr(cluster, "results", results)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     return ran

@@ -13,7 +13,7 @@ from bridge_flower.lab.audit.trials import DIVERGED, Outcome, Trial
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell, make_cell
 from bridge_flower.lab.sweep.driver import Sweep
-from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
+from bridge_flower.lab.sweep.folder import FINISHED, SweepFolder
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.lab.sweep.worker import APP_RAISED, REFUSED, TRACEBACK
 from bridge_flower.tasks.app.scores import WORST
@@ -94,9 +94,8 @@ class Audit:
             return None
 
         cells = (next_cell() for _ in itertools.count())
-        alike, log = [self.cell(CLEAN)], self.folder.path / LOG
-        with self._sweep.kept_up_to_date(), cluster.connected(alike, address, jobs, log):
-            for cell, files in cluster.results(cells, jobs or cluster.cpus()):
+        with self._sweep.pool([self.cell(CLEAN)], address, jobs) as pool:
+            for cell, files in cluster.results(cells, pool):
                 self._sweep.record(cell, files)
                 trial, summary = self._started[cell.run], self._sweep.summaries[cell.run]
                 if (outcome := self._stored(cell)) is None:

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,8 +15,8 @@ from bridge_flower.lab.sweep.ray_pool import RayPool
 from bridge_flower.lab.sweep.worker import Files
 
 _CONNECT_SECONDS = 10
-_pools: list[ProcessPool | RayPool] = []
-"""The last is that of the `connected` block that is open."""
+
+Pool = ProcessPool | RayPool
 
 
 def check_address(address: str) -> None:
@@ -39,35 +39,25 @@ def check_address(address: str) -> None:
         ) from None
 
 
-@contextmanager
 def connected(
     cells: Sequence[Cell], address: str | None, jobs: int | None, log: Path
-) -> Iterator[None]:
-    """Within the block, `results` can run cells like these. Local workers print to `log`."""
-    pool = RayPool(cells, address) if address else ProcessPool(jobs or default_jobs(cells), log)
-    with pool.open():
-        _pools.append(pool)
-        try:
-            yield
-        finally:
-            _pools.pop()
+) -> AbstractContextManager[Pool]:
+    """Return a pool for cells like these, to use in a block. Local workers print to `log`."""
+    if address:
+        return RayPool(cells, address, jobs).open()
+    return ProcessPool(jobs or default_jobs(cells), log)
 
 
-def cpus() -> int:
-    """Return how many cells the workers that are connected can run at once."""
-    return _pools[-1].size
-
-
-def results(cells: Iterable[Cell | None], jobs: int) -> Iterator[tuple[Cell, Files]]:
-    """Run so many cells at a time, and yield each as it ends.
+def results(cells: Iterable[Cell | None], pool: Pool) -> Iterator[tuple[Cell, Files]]:
+    """Run as many cells at a time as the pool takes, and yield each as it ends.
 
     A cell is taken only when there is room, so it may depend on the results so far. None says
     that there is no other until a running one has ended.
     """
-    pool, waiting = _pools[-1], iter(cells)
+    waiting = iter(cells)
     while True:
         raise_if_stopped()
-        while len(pool.running) < jobs and (cell := next(waiting, None)):
+        while len(pool.running) < pool.size and (cell := next(waiting, None)):
             pool.start(cell)
         if not pool.running:
             return

@@ -9,7 +9,6 @@ from typing import Any
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell
 from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
-from bridge_flower.lab.sweep.hardware import default_jobs
 from bridge_flower.lab.sweep.schedule import Schedule
 from bridge_flower.lab.sweep.table import write_table
 from bridge_flower.lab.sweep.worker import REFUSED, Files, failure
@@ -49,25 +48,28 @@ class Sweep:
 
     def run(self, address: str | None, jobs: int | None, watch: Watch) -> None:
         """Run what is unfinished. The caller has claimed the folder."""
-        runnable = [cell for cell in self.unfinished if not cell.refusal]
-        most = sum(MOST_AT_ONCE if cell.searches else 1 for cell in runnable)
-        jobs = min(most, jobs or (most if address else default_jobs(runnable)))
-        with self.kept_up_to_date():
-            for cell in self.unfinished:
-                if cell.refusal:
-                    self.record(cell, failure(cell.refusal, cause=REFUSED), watch)
-            if runnable:
-                with cluster.connected(runnable, address, jobs, self.folder.path / LOG):
-                    schedule = Schedule(runnable, self.folder, partial(self.record, watch=watch))
-                    for cell, files in cluster.results(schedule, jobs):
-                        schedule.take(cell, files)
+        for cell in self.unfinished:
+            if cell.refusal:
+                self.record(cell, failure(cell.refusal, cause=REFUSED), watch)
+        if not (runnable := [cell for cell in self.unfinished if not cell.refusal]):
+            self.write()
+            return
+        if address:  # a cluster gets all the cells at once, and queues them itself
+            jobs = jobs or MOST_AT_ONCE * len(runnable)
+        schedule = Schedule(runnable, self.folder, partial(self.record, watch=watch))
+        with self.pool(runnable, address, jobs) as pool:
+            for cell, files in cluster.results(schedule, pool):
+                schedule.take(cell, files)
 
     @contextmanager
-    def kept_up_to_date(self) -> Iterator[None]:
-        """Write the folder's lists now, and again however the block ends."""
+    def pool(
+        self, cells: list[Cell], address: str | None, jobs: int | None
+    ) -> Iterator[cluster.Pool]:
+        """Yield workers for cells like these. Write the folder's lists, however the block ends."""
         self.write()
         try:
-            yield
+            with cluster.connected(cells, address, jobs, self.folder.path / LOG) as pool:
+                yield pool
         finally:
             self.write()
 

@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.common.durable import write_whole
 from bridge_flower.common.text import read_json
 from bridge_flower.lab.sweep.cells import Cell, name_of
-from bridge_flower.lab.sweep.worker import SUMMARY, TRACEBACK, Files
+from bridge_flower.lab.sweep.worker import TRACEBACK, Files
 from bridge_flower.runtime.migrations import keys as formats
 from bridge_flower.runtime.migrations.runs import PathForms, path_forms, with_whole_paths
-from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.runtime.results.folder import SUMMARY, RunFolder
 
 FORMAT = 1
 """The version of `sweep.json` and `results.csv`."""
@@ -33,16 +33,12 @@ class SweepFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other drivers out. The lock goes with this process, however it ends."""
-        try:
+        with os_errors(f"Cannot write results to {self.path}", "Choose another --out."):
             self.path.mkdir(parents=True, exist_ok=True)
             names = {file.name for file in self.path.iterdir()}
             if names and not names & {LISTING, _LOCK}:
                 raise ConfigError(f"{self.path} holds files, but no sweep. Choose another --out.")
             lock = (self.path / _LOCK).open("ab")
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write results to {self.path} ({error.strerror}). Choose another --out."
-            ) from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

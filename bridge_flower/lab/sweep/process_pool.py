@@ -7,7 +7,7 @@ which task a dead worker had.
 import itertools
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
@@ -19,22 +19,14 @@ from bridge_flower.lab.sweep.worker import WORKER_DIED, Files, failure
 _SERVE = "from bridge_flower.lab.sweep.worker import serve; serve({descriptor})"
 
 
-class ProcessPool:
+class ProcessPool(ExitStack):
     def __init__(self, size: int, log: Path) -> None:
+        super().__init__()
+        log.write_bytes(b"")
         self.size, self._log = size, log
         self.running: dict[int, Cell] = {}
         """By the number of its worker."""
         self._workers: dict[int, _Worker] = {}
-
-    @contextmanager
-    def open(self) -> Iterator[None]:
-        self._log.write_bytes(b"")
-        try:
-            yield
-        finally:
-            with ExitStack() as stack:
-                for worker in self._workers.values():
-                    stack.callback(worker.stop)
 
     def start(self, cell: Cell) -> None:
         number = next(number for number in itertools.count() if number not in self.running)
@@ -42,8 +34,8 @@ class ProcessPool:
         # An idle worker's pipe has something to read only if the worker has died.
         if not worker or worker.pipe.poll() or worker.variables != variables:
             if worker:
-                worker.stop()
-            worker = self._workers[number] = _Worker(variables, self._log)
+                worker.close()
+            worker = self._workers[number] = self.enter_context(_Worker(variables, self._log))
         with suppress(OSError):  # it has died just now, which `ended` will say
             worker.pipe.send((cell.keys, cell.app_digest))
         self.running[number] = cell
@@ -59,17 +51,15 @@ class ProcessPool:
             yield self.running.pop(number), files
 
 
-class _Worker:
+class _Worker(ExitStack):
     def __init__(self, variables: dict[str, str], log: Path) -> None:
-        self.variables, self._stack = variables, ExitStack()
+        super().__init__()
+        self.variables = variables
         self.pipe, theirs = Pipe()
-        self._stack.enter_context(self.pipe)
+        self.enter_context(self.pipe)
         with theirs, log.open("ab") as output:
             code = _SERVE.format(descriptor=theirs.fileno())
             command = ["command", sys.executable, "-P", "-c", code]
-            self._stack.enter_context(
+            self.enter_context(
                 supervised(private_folder(), command, output, variables, [theirs.fileno()])
             )
-
-    def stop(self) -> None:
-        self._stack.close()

@@ -7,8 +7,9 @@ import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from bridge_flower.common import require
 from bridge_flower.flower.bundled.launcher import KEEP_GPUS
@@ -19,13 +20,13 @@ from bridge_flower.lab.sweep.worker import WORKER_DIED, Files, failure, run_cell
 
 
 class RayPool:
-    def __init__(self, cells: Sequence[Cell], address: str) -> None:
+    def __init__(self, cells: Sequence[Cell], address: str, jobs: int | None) -> None:
         require("ray", "--address")
         os.environ.update(KEEP_GPUS, RAY_USAGE_STATS_ENABLED="0")  # or it warns of GPUs
         import ray  # only now, since it reads the environment as it is imported
 
         self._ray: Any = ray
-        self._cells, self._address = cells, address
+        self._cells, self._address, self._jobs = cells, address, jobs
         self.running: dict[Any, Cell] = {}
         # A cell that kills its worker would do so again.
         self._on_cpu = self._ray.remote(num_cpus=1, max_retries=0)(run_cell)
@@ -34,7 +35,7 @@ class RayPool:
         self._on_gpu = self._ray.remote(num_cpus=1, num_gpus=1, max_retries=0)(run_cell)
 
     @contextmanager
-    def open(self) -> Iterator[None]:
+    def open(self) -> Iterator[Self]:
         with ExitStack() as stack:
             code = stack.enter_context(_users_code(self._cells))
             environment = {"env_vars": ONE_THREAD | KEEP_GPUS}
@@ -51,13 +52,13 @@ class RayPool:
                 reason = " ".join(str(e).split())
                 raise ConnectionError(f"Cannot join the Ray at {self._address}: {reason}") from None
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would skip the last words
-            yield
+            yield self
 
-    @property
+    @cached_property
     def size(self) -> int:
         resources = self._ray.cluster_resources()
         kinds = ["CPU", "GPU"] if any(map(self._takes_gpu, self._cells)) else ["CPU"]
-        return max(1, min(int(resources.get(kind, 1)) for kind in kinds))
+        return self._jobs or max(1, min(int(resources.get(kind, 1)) for kind in kinds))
 
     def start(self, cell: Cell) -> None:
         task = self._on_gpu if self._takes_gpu(cell) else self._on_cpu

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from bridge_flower.lab.sweep.cells import Cell, make_cell
 from bridge_flower.lab.sweep.folder import FINISHED, SweepFolder
-from bridge_flower.lab.sweep.worker import SUMMARY, Files, failure, summary_file
+from bridge_flower.lab.sweep.worker import Files, failure
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.results.folder import SUMMARY, summary_bytes
 from bridge_flower.runtime.search.trials import Scale, ScaleSearch
 
 
@@ -65,7 +66,7 @@ class Schedule:
                 return None
         worst = self._folder.of(_trial(cell, search.worst())).path
         files = {file.name: file.read_bytes() for file in worst.iterdir()}
-        return self._end(cell, files | {SUMMARY: summary_file(search.summary())})
+        return self._end(cell, files | {SUMMARY: summary_bytes(search.summary())})
 
     def _end(self, cell: Cell, files: Files) -> None:
         self._ended.add(cell.run)

@@ -1,6 +1,5 @@
 """One cell's run, wherever it takes place. It hands back its files, for the driver to write."""
 
-import json
 import tempfile
 import traceback
 from collections.abc import Mapping
@@ -13,11 +12,11 @@ from bridge_flower.common import AppError, ConfigError
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.runtime.config.keys import Config, make_config
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.runtime.results.folder import FORMAT, RunFolder
+from bridge_flower.runtime.results.folder import SUMMARY, RunFolder, summary_bytes
 from bridge_flower.runtime.simulate import run_in_process
 
 Files = dict[str, bytes]
-SUMMARY, TRACEBACK = "summary.json", "traceback.txt"
+TRACEBACK = "traceback.txt"
 APP_RAISED, REFUSED = "app", "config"
 """The `cause` in a failed cell's summary: the user's app raised, or the keys cannot be honoured."""
 WORKER_DIED = "Its worker died. If memory ran out, lower --jobs."
@@ -48,14 +47,10 @@ def run_cell(keys: Mapping[str, Any], digest: str = "") -> Files:
 
 
 def failure(message: str, details: str = "", cause: str = "") -> Files:
-    summary = {"format": FORMAT, "status": "failed", "message": " ".join(message.split())}
+    summary = {"status": "failed", "message": " ".join(message.split())}
     summary |= {"cause": cause} if cause else {}
-    files = {SUMMARY: summary_file(summary)}
+    files = {SUMMARY: summary_bytes(summary)}
     return files | ({TRACEBACK: details.encode(errors="replace")} if details else {})
-
-
-def summary_file(summary: Mapping[str, Any]) -> bytes:
-    return json.dumps(summary, indent=2).encode() + b"\n"
 
 
 def _other_app(config: Config, digest: str) -> str:

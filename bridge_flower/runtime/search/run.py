@@ -15,11 +15,10 @@ from bridge_flower.runtime.migrations.runs import refuse_mixed_search
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import check_same_run
-from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, RunFolder
 from bridge_flower.runtime.search.trials import ENTRY, Scale, ScaleSearch, Summary
 
 TRIALS = "trials"
-_CONFIG, _SUMMARY = "config.toml", "summary.json"
 
 Runner = Callable[[Plan, RunFolder], Summary]
 """Runs a plan to its end in a folder, and returns the summary."""
@@ -69,7 +68,7 @@ def _run_trial(
     trial = RunFolder(_trial_path(folder, scale))
     if trial.finished:
         return trial.summary()
-    if not (begun := (trial.path / _CONFIG).exists()):
+    if not (begun := (trial.path / CONFIG).exists()):
         shutil.rmtree(trial.path, ignore_errors=True)  # it may hold the log of a start that failed
     keys = {"attack_scale": scale, "out": str(trial.path), "resume": str(trial.path) * begun}
     config = plan.config.model_copy(update=keys)
@@ -80,11 +79,11 @@ def _adopt_worst(search: ScaleSearch, folder: RunFolder) -> None:
     """The summary comes last, so that a search that is cut off here can still be resumed."""
     worst = _trial_path(folder, search.worst())
     for file in worst.iterdir():
-        if file.name not in (_CONFIG, _SUMMARY):
+        if file.name not in (CONFIG, SUMMARY):
             shutil.copyfile(file, folder.path / file.name)
-    keys = read_toml(folder.path / _CONFIG) | {"attack-scale": search.worst()}
+    keys = read_toml(folder.path / CONFIG) | {"attack-scale": search.worst()}
     folder.update_summary(identity={})  # until the config is replaced, either may be right
-    write_whole(folder.path / _CONFIG, tomli_w.dumps(keys).encode())
+    write_whole(folder.path / CONFIG, tomli_w.dumps(keys).encode())
     folder.update_summary(**search.summary())
     _drop_models(worst)
 

@@ -60,10 +60,7 @@ class ScaleSearch:
 
     def wanted(self) -> list[Scale]:
         """Return the runs that can be made now, in any order."""
-        for step in self._steps():
-            if missing := [s for s in map(_written, step) if s not in self.tried]:
-                return missing
-        return []
+        return [scale for scale in map(_written, self._due()) if scale not in self.tried]
 
     def worst(self) -> Scale:
         """Return the most harmful of the runs so far. Of equals, it is the first that was due."""
@@ -84,25 +81,22 @@ class ScaleSearch:
             "trials": [_figures(scale, self.tried[scale]) for scale in map(_written, order)],
         }
 
-    def _steps(self) -> Iterator[list[_Scales]]:
-        base = self._defaults
+    def _due(self) -> list[_Scales]:
+        """Return the search's runs in their order, as far as the finished ones decide them."""
+        base, due = self._defaults, list[_Scales]()
         for place in self._searched:
-            at = partial(_replaced, base, place)
-            seen: list[_Scales] = []
-            for step in scale_steps(self._names[place], partial(self._harm_at, base, place)):
-                seen += map(at, step)
-                yield list(map(at, step))
-            base = max(seen, key=self._harm)
+            start, harm = len(due), partial(self._harm_at, base, place)
+            for step in scale_steps(self._names[place], harm):
+                due += [_replaced(base, place, scale) for scale in step]
+                if any(_written(scales) not in self.tried for scales in due):
+                    return due
+            base = max(due[start:], key=self._harm)
             if self._harm(base) == math.inf:
-                return
+                break
+        return due
 
     def _finished(self) -> list[_Scales]:
-        finished: list[_Scales] = []
-        for step in self._steps():
-            finished += (found := [scales for scales in step if _written(scales) in self.tried])
-            if found != step:
-                break
-        return list(dict.fromkeys(finished))
+        return [scales for scales in dict.fromkeys(self._due()) if _written(scales) in self.tried]
 
     def _harm_at(self, base: _Scales, place: int, scale: float) -> float:
         return self._harm(_replaced(base, place, scale))
