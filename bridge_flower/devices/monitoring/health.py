@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ _LEAST_RATE = 0.01
 _ENOUGH_SAMPLES = 20
 _LASTING = 5
 """On non-IID data a site's score swings, so a level counts once it has lasted so many looks."""
+_accuracy = attrgetter("accuracy")
 
 
 class _Score(NamedTuple):
@@ -175,7 +177,3 @@ def _room_above(floor: float, now: float, metric: str) -> float:
     """Return how much better than `floor` a score can get, as far as its name and size tell."""
     top = 0 if metric.startswith("-") else 100 if max(floor, now) > 1 else 1
     return top - floor if top > floor else abs(floor)
-
-
-def _accuracy(score: _Score) -> float:
-    return score.accuracy

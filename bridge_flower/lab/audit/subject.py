@@ -2,8 +2,8 @@
 
 import io
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,7 +49,7 @@ class Subject:
         bs = _bs(given.pop("b")) if "b" in given else []
         keys = {"app": _folder(path), "topology": SERVER, "nodes": NODES} | given
         keys.setdefault("byzantine", max(1, make_config(keys).nodes // NODES_FOR_AN_ATTACKER))
-        with _silenced():
+        with redirect_stdout(io.StringIO()):  # hide what the app prints, as the workers do
             plan = make_plan(make_config(keys, {"algorithm": "dgd", "attack": "none"}))
             task: Any = plan.task
             sampled = len(task.app.sample(0, task.app.start(is_server=True)))
@@ -115,7 +115,7 @@ class Subject:
         plan, server = self.plan, self.plan.server
         assert server is not None
         rows = RareRows[Defence]()
-        with _silenced(), threadpool_limits(1):
+        with redirect_stdout(io.StringIO()), threadpool_limits(1):
             host = plan.host(plan.nodes)
             for round in range(min(_FIRST_ROUNDS, plan.config.rounds)):
                 started = time.perf_counter()
@@ -140,13 +140,6 @@ class Subject:
             for defence in self.defences
             if defence.rule and len(models) >= defence.rule.min_vectors
         }
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """Hide what the app prints, as its runs in the workers do."""
-    with redirect_stdout(io.StringIO()):
-        yield
 
 
 def _folder(path: Path) -> str:

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from bridge_flower.common.gpu import CPU, download, open_gpu, upload
 from bridge_flower.lab.bench.rules import random_vectors
-from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
+from bridge_flower.lab.bench.timing import OURS, Contests, host_of, later_rounds, race
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
-from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.host import Host
-from bridge_flower.runtime.planning.make import make_plan
 
 _ROUNDS = 16
 """So many are left out, and then as many are timed. `robust` finds its axes once among those."""
@@ -42,26 +40,14 @@ def bench_rules(neighbours: int, parameters: int, b: int, repeats: int) -> Conte
 
 def bench_round(data: dict[str, Any]) -> Contests:
     for algorithm in ("bridge-t", "bridge-b", "robust"):
-        keys, hosts = {"model": "cnn", "algorithm": algorithm}, {}
-        for device in ("cuda", CPU):
-            plan = make_plan(make_config(data, keys, {"device": device}))
-            hosts[device] = plan.host(plan.nodes)
-        turns = [
-            {
-                device: timed(partial(_finish, partial(_step, host)))
-                for device, host in hosts.items()
-            }
-            for _ in range(2 * _ROUNDS)
-        ]
-        yield (
-            algorithm,
-            {d: Cost(sum(turn[d] for turn in turns[_ROUNDS:]) / _ROUNDS) for d in hosts},
-        )
+        keys = data | {"model": "cnn", "algorithm": algorithm}
+        steps = {d: partial(_step, host_of(keys, {"device": d})) for d in ("cuda", CPU)}
+        yield algorithm, later_rounds(steps, _ROUNDS, _ROUNDS)
 
 
-def _step(host: Host) -> Any:
+def _step(host: Host) -> None:
     host.step({})
-    return next(iter(host.states.values()))["w"]
+    float(next(iter(host.states.values()))["w"][0])  # waits for the device
 
 
 def _finish(call: Callable[[], Tensor]) -> float:

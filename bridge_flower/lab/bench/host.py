@@ -13,7 +13,7 @@ from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.common import Vector
 from bridge_flower.defences.inbox import share_distances
 from bridge_flower.defences.robust import AXES_ROUNDS, EARLY_ROUNDS
-from bridge_flower.lab.bench.timing import OURS, Contests, Cost, race, timed
+from bridge_flower.lab.bench.timing import OURS, Contests, Cost, host_of, later_rounds, race, timed
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
@@ -32,18 +32,10 @@ def bench_host(data: dict[str, Any], repeats: int) -> Contests:
     rivals = {OURS: partial(host.step, {}), "torch and Flower": partial(_loop, plan, models)}
     yield "A bridge-t round", race(rivals, 5 * repeats)
     for model in ("linear", "mlp", "cnn"):
-        yield f"A round of the {model} model", _beside_robust(data | {"model": model})
-
-
-def _beside_robust(keys: dict[str, Any]) -> dict[str, Cost]:
-    """Return means over later rounds, of which `robust` finds its axes in one."""
-    plans = {n: make_plan(make_config(keys, {"algorithm": n})) for n in ("bridge-t", "robust")}
-    hosts = {name: plan.host(plan.nodes) for name, plan in plans.items()}
-    turns = [
-        {name: timed(partial(host.step, {})) for name, host in hosts.items()}
-        for _ in range(EARLY_ROUNDS + AXES_ROUNDS)
-    ]
-    return {n: Cost(statistics.mean(turn[n] for turn in turns[EARLY_ROUNDS:])) for n in hosts}
+        hosts = {n: host_of(data, {"model": model, "algorithm": n}) for n in ("bridge-t", "robust")}
+        steps = {name: partial(host.step, {}) for name, host in hosts.items()}
+        # `robust` finds its axes in one of the rounds that are counted.
+        yield f"A round of the {model} model", later_rounds(steps, EARLY_ROUNDS, AXES_ROUNDS)
 
 
 def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:

@@ -37,11 +37,8 @@ def bench_rules(neighbours: int, parameters: int, b: int, repeats: int) -> Conte
         ),
     ]
     for rule, flowers, plain in contests:
-        name, ours, numpys = (
-            type(rule).__name__,
-            partial(rule, own, rows),
-            partial(plain, own, rows, b),
-        )
+        name = type(rule).__name__
+        ours, numpys = partial(rule, own, rows), partial(plain, own, rows, b)
         np.testing.assert_allclose(ours(), numpys(), atol=1e-5)
         rivals: Rivals = {OURS: ours, "one read": partial(_read, rows), "Flower": flowers}
         yield name, race(rivals | byzfl.get(name, {}) | {"NumPy": numpys}, repeats)

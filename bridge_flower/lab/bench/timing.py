@@ -8,11 +8,15 @@ import tracemalloc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 from threadpoolctl import threadpool_limits
 
 from bridge_flower.common import ConfigError
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.planning.make import make_plan
 
 OURS = "bridge-flower"
 
@@ -53,6 +57,19 @@ def race(rivals: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, 
     turns = [{name: timed(rivals[name]) for name in quick} for _ in range(repeats)]
     costs |= {n: Cost(statistics.median(turn[n] for turn in turns), peaks[n]) for n in quick}
     return {name: costs[name] for name in rivals}
+
+
+def later_rounds(
+    steps: Mapping[str, Callable[[], object]], early: int, counted: int
+) -> dict[str, Cost]:
+    """Let the rivals take turns, and return each one's mean time after the `early` rounds."""
+    turns = [{name: timed(step) for name, step in steps.items()} for _ in range(early + counted)]
+    return {name: Cost(statistics.mean(turn[name] for turn in turns[early:])) for name in steps}
+
+
+def host_of(*keys: Mapping[str, Any]) -> Host:
+    plan = make_plan(make_config(*keys))
+    return plan.host(plan.nodes)
 
 
 def timed(call: Callable[[], object]) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter, methodcaller
 from typing import Self
 
 import numpy as np
@@ -17,9 +18,10 @@ from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import wrapped
 from bridge_flower.lab.table import BACKDOOR, WORST_NODE
 from bridge_flower.lab.text import shortened
-from bridge_flower.runtime.results.scores import means_in
 
 WORST, WORST_FIXED = "Worst case", "Worst at fixed scales"
+_ACCURACY, _WORST_NODE = methodcaller("lowest", "accuracy"), methodcaller("lowest", "accuracy_min")
+_BACKDOOR = attrgetter("backdoor")
 
 
 @dataclass(frozen=True)
@@ -35,33 +37,15 @@ class Entry:
 
     @classmethod
     def of(
-        cls,
-        series: Series | None,
-        metric: Metric,
-        column: str = "accuracy",
-        figure: Callable[[Run, str], float] = Run.lowest,
+        cls, series: Series | None, metric: Metric, figure: Callable[[Run], float | None]
     ) -> Self:
-        if series is None or not series.measured:
-            failed = series and any(run.status == "failed" for run in series.runs)
+        """`figure` is None for a run that lacks it."""
+        runs = series.measured if series else []
+        finals = np.array([value for value in map(figure, runs) if value is not None])
+        if not (series and len(finals)):
+            failed = series and not runs and any(run.status == "failed" for run in series.runs)
             text = "failed" if failed else NOTHING
             return cls(math.nan, text, text)
-        return cls._over_seeds(series, metric, [figure(run, column) for run in series.measured])
-
-    @classmethod
-    def of_backdoor(cls, series: Series | None, metric: Metric) -> Self:
-        """An app's backdoor is measured in its own metric."""
-        rates = [run.backdoor for run in series.runs if run.backdoor is not None] if series else []
-        return cls._over_seeds(series, metric, rates) if series and rates else cls.of(None, metric)
-
-    @classmethod
-    def of_score(cls, series: Series, name: str, metric: Metric) -> Self:
-        found = (means_in(run.summary).get(name) for run in series.runs)
-        means = [value for value in found if value is not None]
-        return cls._over_seeds(series, metric, means) if means else cls.of(None, metric)
-
-    @classmethod
-    def _over_seeds(cls, series: Series, metric: Metric, values: Sequence[float]) -> Self:
-        finals = np.array(values)
         is_final = all(run.finished for run in series.runs)
         marks = "†" * series.diverged + "*" * (not is_final)
         value = -math.inf if math.isnan(mean(finals)) else mean(finals)
@@ -116,14 +100,14 @@ class Matrix:
         backdoors = list(filter(_has_backdoor, columns))
         methods, worst_cases = {}, {}
         for label in dict.fromkeys(label for column in columns for label in column):
-            entries = [Entry.of(column.get(label), metric) for column in columns]
+            entries = [Entry.of(column.get(label), metric, _ACCURACY) for column in columns]
             methods[label] = [*entries, _worst(entries)]
             at = int(np.argmin(np.nan_to_num([entry.value for entry in entries], nan=math.inf)))
             worst_cases[label] = WorstCase(
                 panels[at].attack,
                 columns[at].get(label),
-                _worst([Entry.of(column.get(label), metric, "accuracy_min") for column in columns]),
-                _worst([Entry.of_backdoor(c.get(label), metric) for c in backdoors], max, "≥ "),
+                _worst([Entry.of(column.get(label), metric, _WORST_NODE) for column in columns]),
+                _worst([Entry.of(c.get(label), metric, _BACKDOOR) for c in backdoors], max, "≥ "),
             )
         ranked = sorted(
             methods, key=lambda label: -np.nan_to_num(methods[label][-1].value, nan=-1e300)
@@ -133,7 +117,7 @@ class Matrix:
             metric,
             [panel.attack for panel in panels],
             {label: methods[label] for label in ranked},
-            {series.label: Entry.of(series, metric) for series in panels[0].baselines},
+            {each.label: Entry.of(each, metric, _ACCURACY) for each in panels[0].baselines},
             floor_of(runs),
             worst_cases,
             bool(unsearched(panels)),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 
 from rich.filesize import decimal
@@ -80,9 +81,9 @@ def last_round(panels: Sequence[Panel]) -> list[Table]:
     def figures(series: Series, panel: Panel) -> list[str]:
         sent, count = series.finals("bytes_sent"), len(series.measured)
         return [
-            Entry.of(series, panel.metric, "accuracy", Run.last).full,
-            Entry.of(series, panel.metric, "accuracy_min", Run.last).brief,
-            *[Entry.of_backdoor(series, panel.metric).brief] * has_backdoor,
+            Entry.of(series, panel.metric, lambda run: run.last("accuracy")).full,
+            Entry.of(series, panel.metric, lambda run: run.last("accuracy_min")).brief,
+            *[Entry.of(series, panel.metric, attrgetter("backdoor")).brief] * has_backdoor,
             *[_scales(series, attrgetter("scale"))] * has_scale,
             number(mean(series.finals("loss"))) if series.has("loss") else NOTHING,
             number(mean(series.finals("consensus_distance"))),
@@ -104,11 +105,15 @@ def named_scores(panels: Sequence[Panel]) -> list[Table]:
     metrics = {name: Metric(LABELS.get(name, name), is_share=name in LABELS) for name in names}
 
     def figures(series: Series, panel: Panel) -> list[str]:
-        return [Entry.of_score(series, name, metric).full for name, metric in metrics.items()]
+        return [Entry.of(series, m, partial(_score, name)).full for name, m in metrics.items()]
 
     caption = "Other scores in the last round, of the runs that completed"
     header = [metric.label for metric in metrics.values()]
     return [_listing(caption, panels, header, figures)] if names else []
+
+
+def _score(name: str, run: Run) -> float | None:
+    return means_in(run.summary).get(name)
 
 
 def slopes(panels: Sequence[Panel]) -> Table:
