@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 from bridge_flower.cli import app
 
 SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 4, "eval-every": 4}
+SMALL |= {"algorithm": "bridge-t"}
 WORST = SMALL | {"attack": "alie", "attack-scale": "worst"}
 
 

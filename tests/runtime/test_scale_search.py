@@ -28,7 +28,6 @@ from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.search.ladder import first_scales
 from bridge_flower.runtime.search.trials import ScaleSearch
 
-SMALL |= {"algorithm": "bridge-t"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did most harm|The loss rose)")
 
 
