@@ -137,6 +137,12 @@ def test_a_stored_run_of_robust_is_reported_as_the_first_form(cli):
     assert "not drawn" not in text
 
 
+def test_the_model_of_a_removed_method_is_loaded():
+    trained = load_model(EXPECTED / "robust", nn.Linear(64, 10), "a")
+    stored = load_file(EXPECTED / "robust/models.safetensors")["a"]
+    np.testing.assert_array_equal(nn.utils.parameters_to_vector(trained.parameters()).data, stored)
+
+
 @pytest.mark.parametrize("node", [None, *NODES])
 def test_a_stored_model_predicts_as_it_did(node):
     expected = read_json(EXPECTED / "batch-norm" / "predictions.json")

@@ -15,7 +15,7 @@ from bridge_flower.data.schema import is_inline
 from bridge_flower.devices.addresses import checked_address
 from bridge_flower.devices.direct.wiring import WaitPolicy, Wiring, wire_up
 from bridge_flower.devices.trust.roster import Members, Roster
-from bridge_flower.runtime.config.keys import DEFAULTS, make_config
+from bridge_flower.runtime.config.keys import DEFAULTS, make_config, normalised
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import names_a_file
 from bridge_flower.runtime.migrations.keys import (
@@ -115,7 +115,7 @@ def former_federation(path: Path) -> Federation | None:
 
 
 def _keys_in(path: Path) -> dict[str, Any]:
-    return with_successors({spelled(key): value for key, value in read_keys(path).items()}, path)
+    return with_successors(normalised(read_keys(path)), path)
 
 
 def _federation(path: Path, given: Keys) -> Federation:

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.devices.notices import logger
+from bridge_flower.runtime.migrations.runs import model_round_in
 from bridge_flower.runtime.results.folder import (
     COLUMNS,
     FORMAT,
@@ -152,9 +153,8 @@ class DeviceFolder(RunFolder):
 
     @property
     def model_round(self) -> int | None:
-        """The round of the stored model. Earlier releases wrote one only at the end."""
-        summary = self.summary()
-        round = summary.get("model_round", summary.get("rounds") if self.finished else None)
+        """The round of the stored model."""
+        round = model_round_in(self.summary())
         return round if isinstance(round, int) else None
 
     def rewind(self, round: int) -> list[Row]:

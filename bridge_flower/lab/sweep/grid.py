@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from bridge_flower.common import ConfigError, read_toml, spelled, suggest
 from bridge_flower.runtime.config.conflicts import THE_APPS_OWN
-from bridge_flower.runtime.config.keys import FIELDS
+from bridge_flower.runtime.config.keys import FIELDS, normalised
 from bridge_flower.runtime.config.reading import changed_keys, declared_keys, parse_assignments
 from bridge_flower.runtime.config.values import absolute
 from bridge_flower.runtime.migrations.keys import (
@@ -63,7 +63,7 @@ class Grid:
 
 def read_grid(path: Path, assignments: Sequence[str] = (), quick: bool = False) -> Grid:
     is_app = path.is_dir() or path.name == APP_FILE
-    top = {"base": str(path)} if is_app else _spelled(read_toml(path))
+    top = {"base": str(path)} if is_app else normalised(read_toml(path))
     if not (top or assignments):
         raise ConfigError(f"{path} gives no keys. Write a line [grid], then such as b = [1, 2].")
     version = _checked_format(top.pop("format"), path) if "format" in top else None
@@ -104,7 +104,7 @@ def _base(path: object) -> Axes:
         return {}
     if not isinstance(path, str):
         raise ConfigError(f"base={path!r:.40} is not valid. Give one config file or app folder.")
-    stored = _spelled(declared_keys(Path(path)))
+    stored = normalised(declared_keys(Path(path)))
     # Left out, these would be the app's own rounds, or the defaults of the sweep's format.
     kept = {*FORMER_DEFAULTS, *["rounds"] * bool(stored.get("app"))}
     keys = changed_keys(stored) | {key: value for key, value in stored.items() if key in kept}
@@ -158,16 +158,7 @@ def _check_size(cells: int) -> None:
 def _table(value: object, header: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"Write {header} on a line of its own, and its keys below it.")
-    return _spelled(value)
-
-
-def _spelled(table: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {}
-    for name, value in table.items():
-        if spelled(name) in keys:
-            raise ConfigError(f"{spelled(name)} is given twice. Remove one of them.")
-        keys[spelled(name)] = value
-    return keys
+    return normalised(value)
 
 
 def _refuse_ambiguous(top: Mapping[str, Any]) -> None:

@@ -508,7 +508,7 @@ FIELDS = {spelled(name): field for name, field in Config.model_fields.items()}
 
 def make_config(*sources: Mapping[str, Any]) -> Config:
     """Validate keys from several sources, of which later ones win. Each has its own format."""
-    keys = {k: v for source in sources for k, v in upgraded(_normalised(source)).items()}
+    keys = {k: v for source in sources for k, v in upgraded(normalised(source)).items()}
     if isinstance(version := keys.get("format"), int):
         refuse_later("This config", version)
     refuse_removed(keys)
@@ -520,7 +520,8 @@ def make_config(*sources: Mapping[str, Any]) -> Config:
     return config.model_copy(update=settled_attackers(every))
 
 
-def _normalised(source: Mapping[str, Any]) -> dict[str, Any]:
+def normalised(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Return keys in their one spelling, with plain values."""
     keys = {}
     for name, value in source.items():
         if spelled(name) in keys:

@@ -93,6 +93,12 @@ def origin_notes(summary: Mapping[str, Any]) -> list[str]:
     return [f"The run's first rounds were under {removed}, since removed."] if removed else []
 
 
+def model_round_in(summary: Mapping[str, Any]) -> object:
+    """A device used to write its model only at the end, and not to say of which round it is."""
+    finished = summary.get("status") in ("completed", "diverged")
+    return summary.get("model_round", summary.get("rounds") if finished else None)
+
+
 def refuse_mixed_search(folder: Path, stored: Identity, wanted: Identity) -> None:
     if successors := replaced(stored, wanted):
         raise ConfigError(
