@@ -1,7 +1,11 @@
-"""Flower apps whose rounds take a second, and whose messages expire after `TTL` seconds."""
+"""Flower apps whose rounds take a second until there is a file `hurry`.
+
+Their messages expire after `TTL` seconds.
+"""
 
 import os
 import time
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -20,9 +24,10 @@ if seconds := float(os.environ.get("TTL", 0)):
 
 
 def slow_step(host, packets, step=Host.step):
-    with open(f"steps-{min(host.states)}", "a") as file:  # noqa: PTH123
+    with Path(f"steps-{min(host.states)}").open("a") as file:
         file.write(".")
-    time.sleep(1)
+    if not Path("hurry").exists():
+        time.sleep(1)
     step(host, packets)
 
 

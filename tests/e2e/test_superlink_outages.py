@@ -48,6 +48,7 @@ def test_a_run_outlives_its_time_to_live_and_five_minutes_without_a_superlink(
         if outage != "cut":  # Flower has ended its run
             wait_for(lambda: not fleet.processes("flwr-serverapp"))
             output = fleet.submit(f"{started} {resume_key(output)}")
+        (tmp_path / "hurry").touch()
         wait_for(lambda: re.search("Results are in|models, median|Exit", output.read_text()), 900)
         assert statuses(tmp_path) == ["completed"] * 2
         assert max(fleet.steps()) <= 450 + 3  # a trial step, or the consensus steps
