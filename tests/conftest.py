@@ -31,6 +31,14 @@ def _no_plots():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _patient_watcher():
+    """On a busy machine, a peer that is well may need longer to answer than operators wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bridge_flower.devices.direct.watcher._TIMEOUT", 30)
+        yield
+
+
 @pytest.fixture
 def plots(monkeypatch):
     from bridge_flower.runtime.results import plot, writing

@@ -9,29 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from processes import wait_for
+from processes import free_decade, wait_for
 from repository import ROOT
 
 PAGE = (ROOT / "docs/devices.md").read_text()
 
 
-def _free_decades(count):
-    """Return numbers whose ten ports are free. They are below those that outgoing calls get."""
-    found = []
-    for decade in range(2000 + os.getpid() % 900, 3200):
-        with suppress(OSError):
-            for port in range(10 * decade, 10 * decade + 10):
-                socket.create_server(("127.0.0.1", port)).close()
-            found.append(decade)
-        if len(found) == count:
-            break
-    return found
-
-
 class Guide:
     def __init__(self, folder):
         self.folder, self.log, self._processes = folder, folder / "log", set()
-        link, nodes, peers = _free_decades(3)
+        link, nodes, peers = (free_decade() for _ in range(3))
         self.port = 10 * link
         self._changes = {
             "8000": self.port,

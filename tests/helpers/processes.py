@@ -4,12 +4,14 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
 
 COMMAND = str(Path(sys.executable).with_name("bridge-flower"))
+_DECADES = range(2000, 3200)
+_decades, _claims = cycle(_DECADES), []
 
 
 def command(*arguments):
@@ -19,7 +21,7 @@ def command(*arguments):
 def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, f"It did not happen within {seconds} s."
         time.sleep(0.05)
 
 
@@ -30,7 +32,27 @@ def gone(process):
         return True
 
 
+def free_decade():
+    """Return a number whose ten ports are free, and that no other test process will be given.
+
+    They are below those that outgoing calls get, so they stay free for a peer that starts late.
+    """
+    for decade in islice(_decades, len(_DECADES)):
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", 10 * decade))
+            for port in range(10 * decade, 10 * decade + 10):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        if len(_claims) > 20:  # its test is long over
+            _claims.pop(0).close()
+        return decade
+    raise OSError("No ten ports in a row are free.")
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        ends = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [end.getsockname()[1] for end in ends]
+    decades = [free_decade() for _ in range(0, count, 10)]
+    return [10 * decade + digit for decade in decades for digit in range(10)][:count]
