@@ -1,13 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OUTAGES := tests/e2e/test_superlink_outages.py
 
-.PHONY: demo test test-slow lint docs generated install
+.PHONY: demo test test-e2e test-outages test-processes test-slow lint docs generated install
 
 demo: .venv/demo-installed
 	$(BIN)/bridge-flower run simulations --flower
 
+# Many tests wait for peers or processes, so there are more workers than the two cores of CI.
 test: install
-	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --ignore tests/e2e -m "not slow" -n 4 --dist loadfile --no-loadscope-reorder
+
+# The outages are minutes of waiting, so they all run at once, beside the rest. Flower starts a
+# ClientApp anew if it needs 30 s to load, so the other SuperNodes must not come first.
+test-e2e: install
+	$(MAKE) --jobs 2 --keep-going test-outages test-processes
+
+test-outages: install
+	$(BIN)/pytest $(OUTAGES) -n 4
+
+test-processes: install
+	$(BIN)/pytest tests/e2e --ignore $(OUTAGES) -m "not slow" -n 3 --dist loadgroup \
+	    --no-loadscope-reorder
 
 test-slow: install
 	$(BIN)/pytest -m slow

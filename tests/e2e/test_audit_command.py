@@ -3,14 +3,11 @@
 import json
 from pathlib import Path
 
-import pytest
 from processes import command
 from users_apps import NUMPY
 
 
-@pytest.mark.flower
-@pytest.mark.slow
-def test_the_command_audits_on_ray_with_every_defence():
+def test_the_command_audits_on_its_workers_with_every_defence():
     done = command("audit", NUMPY, "nodes=7", "rounds=2")
     assert done.returncode == 0, done.stderr
     assert "A round takes" in done.stdout

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 
 from bridge_flower import simulate
 
-pytestmark = pytest.mark.flower
+# One worker runs them all, in order, so that they share their SuperNodes.
+pytestmark = [pytest.mark.flower, pytest.mark.xdist_group("deployment")]
 
 SEVEN = {"algorithm": "bridge-t", "nodes": 7, "topology": "complete", "b": 1, "byzantine": 1}
 
@@ -60,7 +61,6 @@ def assert_as_in_process(guide, output, **keys):
     return summary(server), expected.summary
 
 
-@pytest.mark.slow
 def test_plaintext_supernodes_run_through_the_relay_and_directly(tmp_path):
     guide, keys = Guide(tmp_path), SEVEN | {"nodes": 4}
     try:
@@ -80,7 +80,6 @@ def test_seven_supernodes_with_mutual_tls_match_the_run_in_process(secure):
     assert found["accuracy"]["mean"] > 0.9
 
 
-@pytest.mark.slow
 def test_a_users_own_app_runs_directly(secure):
     [server_diff] = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
     client_diff = DROP_SERVER[DROP_SERVER.index("--- client_app.py") :]
@@ -108,7 +107,6 @@ def start_long_run(guide, name, rounds):
     )
 
 
-@pytest.mark.slow
 def test_flwr_stop_ends_a_direct_run(secure):
     run, folders = start_long_run(secure, "stopped", 10**8)
     clients = secure.processes("flwr-clientapp")
@@ -121,7 +119,6 @@ def test_flwr_stop_ends_a_direct_run(secure):
     assert [summary(folder)["status"] for folder in folders] == ["interrupted"] * 7
 
 
-@pytest.mark.slow
 def test_the_devices_finish_when_the_superlink_is_killed(secure):
     """This one comes last, for it leaves no SuperLink."""
     _, folders = start_long_run(secure, "orphaned", 600)

@@ -40,14 +40,12 @@ def test_hosts_talk_directly_in_rays_simulation():
 
 
 @pytest.mark.flower
-@pytest.mark.slow
 def test_direct_hosts_that_cannot_run_at_once_are_refused():
     with pytest.raises(AssertionError, match="needs all 40 hosts to run at once"):
         flwr("-c", "overlay='direct'", *federation(40))
 
 
 @pytest.mark.flower
-@pytest.mark.slow
 def test_flwr_run_takes_a_preset_on_one_supernode_for_each_node():
     keys = (ROOT / "strategies/bridge-m.toml").read_text() + "rounds = 5\n"
     Path("keys.toml").write_text(keys)

@@ -12,13 +12,24 @@ from resuming import CHECKPOINT, assert_identical
 
 from bridge_flower import simulate
 
+GATED = """
+import pathlib, time
+
+def attack(view):
+    while view.round == 79 and pathlib.Path(__file__).with_name("gate").exists():
+        time.sleep(0.1)
+    return -view.own
+"""
+
 
 @pytest.mark.parametrize(
     "flags",
-    [["--in-process"], pytest.param(["--flower"], marks=[pytest.mark.flower, pytest.mark.slow])],
+    [["--in-process"], pytest.param(["--flower"], marks=pytest.mark.flower)],
 )
 def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
-    keys = {"rounds": 800, "checkpoint-every": 50}
+    Path("gated.py").write_text(GATED)
+    Path("gate").touch()  # so that it cannot finish before it is killed
+    keys = {"rounds": 80, "checkpoint-every": 20, "attack": "gated.py:attack"}
     arguments = [f"{key}={value}" for key, value in keys.items()]
     with subprocess.Popen([COMMAND, "run", *arguments, "out=cut", *flags]) as process:
         wait_for(CHECKPOINT.exists)
@@ -27,6 +38,7 @@ def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
     wait_for(lambda: all(map(gone, family)), 60)
     assert json.loads(Path("cut/summary.json").read_text())["status"] == "running"
 
+    Path("gate").unlink()
     done = command("run", "--resume", "cut", *flags)
     assert done.returncode == 0, done.stderr
     assert_identical("cut", simulate(**keys).out)

@@ -36,7 +36,7 @@ def run(keys):
     ("fault", "words"),
     [
         ("raise ValueError('my bug')", "my bug"),
-        pytest.param("os._exit(1)", "failed", marks=pytest.mark.slow),
+        ("os._exit(1)", "failed"),
     ],
 )
 def test_a_host_that_fails_ends_the_run_and_is_the_one_reported(fault, words):
@@ -48,7 +48,6 @@ def test_a_host_that_fails_ends_the_run_and_is_the_one_reported(fault, words):
 
 
 @pytest.mark.flower
-@pytest.mark.slow
 @two_cores
 @pytest.mark.parametrize(
     "keys",

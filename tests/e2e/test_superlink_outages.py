@@ -11,8 +11,6 @@ from processes import gone, wait_for
 
 from bridge_flower.devices.direct import stopper
 
-# With a real SuperLink and real SuperNodes
-
 PAIR = {"nodes": 2, "b": 0}
 
 
@@ -29,7 +27,6 @@ def assert_nothing_is_left(fleet):
     wait_for(lambda: not any(fleet.processes(*words) for words in names), 120)
 
 
-@pytest.mark.slow
 @pytest.mark.flower
 @pytest.mark.parametrize(
     ("app", "outage"), [("bundled", "cut"), ("own", "frozen"), ("bundled", "killed")]
@@ -37,7 +34,7 @@ def assert_nothing_is_left(fleet):
 def test_a_run_outlives_its_time_to_live_and_five_minutes_without_a_superlink(
     app, outage, tmp_path
 ):
-    keys = KEYS | PAIR | {"rounds": 450}
+    keys = KEYS | PAIR | {"rounds": 700}
     with Fleet(tmp_path, app, nodes=2, ttl=90) as fleet:
         output = fleet.submit(started := flower_keys(keys | DIRECT))
         wait_for(lambda: "has lost node" in output.read_text() and min(fleet.steps()), 600)
@@ -48,18 +45,18 @@ def test_a_run_outlives_its_time_to_live_and_five_minutes_without_a_superlink(
         if outage != "cut":  # Flower has ended its run
             wait_for(lambda: not fleet.processes("flwr-serverapp"))
             output = fleet.submit(f"{started} {resume_key(output)}")
+            wait_for(lambda: re.search("2/2 nodes|Exit", output.read_text()))
         (tmp_path / "hurry").touch()
         wait_for(lambda: re.search("Results are in|models, median|Exit", output.read_text()), 900)
         assert statuses(tmp_path) == ["completed"] * 2
-        assert max(fleet.steps()) <= 450 + 3  # a trial step, or the consensus steps
+        assert max(fleet.steps()) <= 700 + 3  # a trial step, or the consensus steps
         if app == "own":
-            assert "2 models, median 450.0" in output.read_text()
+            assert "2 models, median 700.0" in output.read_text()
         else:
             assert_as_simulated(Path(resume_key(output).split('"')[1]), keys)
         assert_nothing_is_left(fleet)
 
 
-@pytest.mark.slow
 @pytest.mark.flower
 def test_flwr_stop_on_a_resumed_run_stops_devices_that_outlived_an_outage(tmp_path):
     started = flower_keys(KEYS | DIRECT | PAIR | {"rounds": 10**6})
