@@ -227,24 +227,19 @@ def test_only_a_neighbour_in_this_run_gets_parameters(network):
 
 
 def test_a_node_that_fell_behind_catches_up(network):
-    net, passed, woke = (
-        network(nx.complete_graph(4), rounds=80, round_grace=1),
-        threading.Event(),
-        threading.Event(),
-    )
+    net, passed = network(nx.complete_graph(4), rounds=80, round_grace=2), threading.Event()
 
     def lead(round):
         if round == 40:
             passed.set()
-            woke.wait(60)
-            time.sleep(1)
+            wait_for(lambda: hosts[3].clock.round >= 40, 60)
 
     def doze(round):
         if round == 5:
             passed.wait(60)
-            woke.set()
 
-    futures = [net.start(node, FakeHost(node, doze if node == 3 else lead)) for node in range(4)]
+    hosts = [FakeHost(node, doze if node == 3 else lead) for node in range(4)]
+    futures = [net.start(host.node, host) for host in hosts]
     leader, _, _, sleeper = (future.result(120) for future in futures)
     assert list(leader.heard) == list(range(80))
     assert not sleeper.heard.keys() & range(7, 39)
@@ -252,14 +247,19 @@ def test_a_node_that_fell_behind_catches_up(network):
 
 
 def test_out_of_step_a_node_uses_vectors_up_to_the_staleness(network):
-    net = network(nx.path_graph(2), rounds=30, staleness=4, faults=0)
-    futures = [net.start(0, FakeHost(0)), net.start(1, FakeHost(1, lambda round: time.sleep(0.05)))]
-    fast, _ = (future.result(60) for future in futures)
+    def lag(round):
+        wait_for(lambda: fast.clock.round >= min(round + 5, 30), 60)
+        time.sleep(0.05)  # in which the other could get too far ahead
+
+    net, fast = network(nx.path_graph(2), rounds=30, staleness=4, faults=0), FakeHost(0)
+    for future in [net.start(0, fast), net.start(1, FakeHost(1, lag))]:
+        future.result(60)
     assert max(round - heard[1] for round, heard in fast.heard.items()) == 4
 
 
 def test_a_round_has_a_deadline_and_a_node_alone_gives_up(network):
-    net, host = network(nx.path_graph(2), round_timeout=0.1, join_timeout=0.35), FakeHost(0)
+    # It gives up in the fourth round, unless the first three overrun by a second in all.
+    net, host = network(nx.path_graph(2), round_timeout=1, join_timeout=3.99), FakeHost(0)
     with pytest.raises(LostError, match=r"cannot hear 1 of its 1 neighbours \(1: it is not reach"):
         net.start(0, host, joined=True).result(60)
     assert host.heard == {0: {}, 1: {}, 2: {}}
@@ -290,8 +290,9 @@ def test_a_stop_reaches_a_node_that_was_still_starting(network):
 def test_a_neighbour_that_is_always_late_loses_its_grace(network, monkeypatch):
     def late(requests, context):
         for request in requests:
-            time.sleep(0.5)
-            yield from answer(wire.read_request(RUN, request).round)
+            round = wire.read_request(RUN, request).round
+            wait_for(lambda r=round: min(host.clock.round for host in hosts) > min(r, 29), 60)
+            yield from answer(round)
 
     wasted, end_exchange = [], Link.end_exchange
     monkeypatch.setattr(
@@ -300,8 +301,9 @@ def test_a_neighbour_that_is_always_late_loses_its_grace(network, monkeypatch):
         lambda link: wasted.append(link.worth_waiting_for) or end_exchange(link),
     )
     net = network(nx.complete_graph(3), rounds=30, round_grace=0.2, round_timeout=2)
+    hosts = [FakeHost(node, lambda round: time.sleep(0.1)) for node in (0, 1)]
     net.impersonate(2, late)
-    futures = [net.start(node, FakeHost(node, lambda round: time.sleep(0.1))) for node in (0, 1)]
+    futures = [net.start(host.node, host) for host in hosts]
     assert_in_step([future.result(60) for future in futures], others=[2], rounds=30)
     assert 1 <= sum(wasted) <= 2 * 6
 

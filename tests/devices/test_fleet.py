@@ -49,12 +49,13 @@ def test_a_newcomer_brings_its_own_roster_and_starts_from_its_neighbours_models(
     reached = peers.rows["a"][-1].round
     peers.start("abcde")
     peers.await_hearing({"a": "bcde"})
+    wait_for(lambda: peers.rows["a"])
     assert peers.rows["a"][0].round >= reached
 
 
 def test_a_removed_node_is_refused_by_all_though_only_one_was_told(federation, caplog):
     far_apart = [[u, v] for u in "abcdef" for v in "abcdef" if u < v and u + v not in ("ab", "cd")]
-    peers = federation("abcdef", topology=None, edges=far_apart, round_grace=30)
+    peers = federation("abcdef", topology=None, edges=far_apart, round_grace=30, round_timeout=30)
     peers.start("abcdef")
     peers.await_round(5)
     stolen = Credentials.load(Path("f"))
@@ -64,7 +65,7 @@ def test_a_removed_node_is_refused_by_all_though_only_one_was_told(federation, c
 
     assert isinstance(peers.runs["f"].exception(60), RemovedError)
     assert load_file(next(Path("runs").glob("*-node-f/models.safetensors")))["f"].any()
-    peers.await_hearing({"a": "cde", "b": "cde", "e": "abcd"})
+    peers.await_hearing({"a": "cde", "b": "cde", "c": "abe", "d": "abe", "e": "abcd"})
     rounds = list(map(int, re.findall(r"Round (\d+): roster 1 is in force", caplog.text)))
     assert len(rounds) == 5
     assert max(rounds) - min(rounds) <= 3
@@ -121,7 +122,7 @@ def test_the_watcher_and_a_node_can_be_rekeyed_again_and_again(federation):
     peers = federation("abcd")
     fleet("rotate", "d", "--offline")
     peers.start("abcd")
-    peers.await_hearing({"a": "bcd"})
+    peers.await_hearing({"a": "bcd", "b": "acd", "c": "abd", "d": "abc"})
     for _ in range(2):
         assert "4 of 4 peers" in fleet("rotate", "--watcher")
     stolen = Credentials.load(Path("certs/revoked/watcher-3"))
@@ -174,11 +175,12 @@ def test_a_wrong_clock_keeps_a_new_certificate_out_but_not_a_roster(
 
 def test_a_newcomer_with_too_few_neighbours_to_trim_takes_no_liars_model(federation):
     keys = {"algorithm": "ios", "byzantine": "b", "attack": "uniform", "attack_scale": 1e6}
-    peers = federation("abc", when_short="continue", join_timeout=1, round_timeout=0.2, **keys)
+    peers = federation("abc", when_short="continue", **keys)
     peers.start("ab")
+    peers.await_hearing({"a": "b", "b": "a"})  # nobody follows peers that have only run alone
     peers.await_round(15)
-    peers.write("abc", when_short="continue", join_timeout=60, round_timeout=2, **keys)
-    peers.start("c")  # which now waits until it is heard
+    peers.write("abc", when_short="continue", round_timeout=60, **keys)
+    peers.start("c")  # which now waits until it hears both
     wait_for(lambda: len(peers.rows["c"]) > 2, 60)
     assert peers.rows["c"][1].round > 15
     assert peers.rows["c"][1].loss < 100

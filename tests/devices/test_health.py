@@ -1,6 +1,7 @@
 """`status` objects to a ruined fleet by default, and to no healthy one."""
 
 import json
+import math
 import threading
 from pathlib import Path
 
@@ -20,6 +21,13 @@ from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.results.metrics import Row
 
 DEFAULT = {"detect": None, "eval_every": None, "round_interval": None, "algorithm": "robust"}
+PATIENT = {"round_grace": 30, "round_timeout": 60}
+
+
+@pytest.fixture(autouse=True)
+def _observe_every_round(monkeypatch):
+    """To keep to its share of the time, the observer would pass over rounds on a busy machine."""
+    monkeypatch.setattr("bridge_flower.devices.monitoring.observer._ALLOWANCE", math.inf)
 
 
 def objections():
@@ -41,7 +49,7 @@ def three_classes_each(names):
 
 
 def test_more_attackers_than_b_and_models_at_chance_are_named(federation):
-    peers = federation("abcde", **DEFAULT, rounds=40, byzantine="d,e", attack="gaussian")
+    peers = federation("abcde", **DEFAULT | PATIENT, rounds=40, byzantine="d,e", attack="gaussian")
     finish(peers, "abcde")
     assert objections() >= {("outnumbered", None), *(("lost", name) for name in "abc")}
     assert "more attackers than b=1: the suspects d, e" in cli("status", "f.toml", code=4)
@@ -49,9 +57,7 @@ def test_more_attackers_than_b_and_models_at_chance_are_named(federation):
 
 def test_evidence_changes_no_model_and_one_attacker_is_no_more_than_a_suspect(federation):
     keys = {"rounds": 40, "byzantine": "[4]", "attack": "sign-flip", "algorithm": "robust"}
-    peers = federation(
-        "abcde", **DEFAULT | keys | {"byzantine": "e"}, round_grace=30, round_timeout=60
-    )
+    peers = federation("abcde", **DEFAULT | PATIENT | keys | {"byzantine": "e"})
     finish(peers, "abcde")
     assert objections() - {("lost", "e")} == {("suspect", "e")}
     [found] = load_file(next(Path("runs").glob("*-node-a/models.safetensors"))).values()
@@ -62,15 +68,15 @@ def test_evidence_changes_no_model_and_one_attacker_is_no_more_than_a_suspect(fe
 def test_peers_that_all_hang_in_their_step_are_not_well(federation, monkeypatch):
     def hang(host, remote):
         if host.clock.round == 2:
-            released.wait(120)
+            released.wait()
         step(host, remote)
 
     step, released = Host.step, threading.Event()
     monkeypatch.setattr(Host, "step", hang)
-    peers = federation("ab", algorithm="dgd", b=None, round_timeout=0.3, round_grace=0.1)
+    peers = federation("ab", algorithm="dgd", b=None)
     peers.start("ab")
     try:
-        wait_for(lambda: objections() == {("stalled", "a"), ("stalled", "b")}, 60)
+        wait_for(lambda: objections() == {("stalled", "a"), ("stalled", "b")})
     finally:
         released.set()
 

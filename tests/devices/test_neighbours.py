@@ -1,6 +1,5 @@
 """What a node does and says about neighbours that are dead, slow, misnamed or in another round."""
 
-import logging
 import socket
 import threading
 import time
@@ -82,7 +81,7 @@ def test_survivors_that_can_screen_finish_without_a_wait_in_every_round(network,
 
 def test_a_run_starts_with_two_of_six_switched_off_and_names_them(network, caplog, monkeypatch):
     monkeypatch.setattr(link, "_TIME_TO_START", 0)
-    net = network(nx.complete_graph(6), needed=3, **QUICK)
+    net = network(nx.complete_graph(6), needed=3, **QUICK | {"round_timeout": 3})
     assert [len(host.heard[19]) for host in net.train(range(4))] == [3] * 4
     assert "Node 5 is not heard: it is not reachable" in caplog.text
 
@@ -98,7 +97,7 @@ def test_a_node_that_cannot_screen_does_as_configured_and_says_so(network, caplo
 
 
 def test_a_waiting_node_takes_no_step_until_it_can_screen(network, caplog):
-    quick = QUICK | {"join_timeout": 0.5}
+    quick = QUICK | {"join_timeout": 0.5, "round_timeout": 2}
     net = network(nx.complete_graph(4), rounds=5, needed=3, when_short="wait", **quick)
     hosts = [FakeHost(node) for node in range(4)]
     futures = [net.start(host.node, host) for host in hosts[:3]]
@@ -259,16 +258,3 @@ def test_a_message_in_pieces_is_bounded():
     assert wire.joined(wire.pieces(data), len(data)) == data
     with pytest.raises(ValueError, match="too large"):
         wire.joined(iter(lambda: bytes(wire.MAX_REQUEST), None), 10**6)
-
-
-def over_a_slow_link():
-    """Print what node 0 knows of a neighbour that trains for a second, and sends 0.4 MB."""
-    logging.getLogger("flwr").addHandler(logging.StreamHandler())
-    with ExitStack() as stack:
-        net = Network(nx.path_graph(2), stack, rounds=3, round_timeout=0.5, round_grace=0.1)
-        ends = [stack.enter_context(net.open(node, 100_000)) for node in range(2)]
-        for node, end in enumerate(ends):
-            net.pool.submit(end.join, FakeHost(node, size=100_000))
-            time.sleep(2)
-        wait_for(lambda: ends[0].status().neighbours["1"].bytes_per_second, 60)
-        print(ends[0].status().neighbours["1"].model_dump_json())

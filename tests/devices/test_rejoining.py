@@ -175,6 +175,7 @@ def test_a_peer_that_has_diverged_starts_again_from_its_neighbours_models(federa
     peers.start("abcde")
     assert peers.runs["e"].result(90).summary["status"] == "diverged"
     spoilt = True
+    peers.write("abcde", algorithm="bridge-m", learning_rate=0.02, round_grace=60)
     peers.start("e")
     wait_for(lambda: peers.runs["e"].done() or len(peers.rows["e"]) > 2, 60)
     assert peers.rows["e"][0].accuracy > 0.8
@@ -188,6 +189,7 @@ def test_a_newcomer_needs_its_own_data_where_the_members_have_theirs(federation,
     peers.start("abcd", data="{}.npz")
     peers.await_round(2)
     fleet("add", "e", peers.addresses["e"])
+    peers.write("abcd", learning_rate=0.02, round_grace=60)  # e hears everyone out
     peers.start("e")
     with pytest.raises(ConfigError, match=r"have their own data, and this one was given none"):
         peers.runs["e"].result(30)

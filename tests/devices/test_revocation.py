@@ -57,8 +57,12 @@ def test_running_peers_enforce_a_second_roster_with_the_same_number(federation):
     restore()
     change("remove", "e")
     fleet("push", "--to", "a")
+
+    def neighbours():
+        return {name: len(said.neighbours) for name, said in peers.status().items()}
+
     peers.await_hearing({"a": "bcd"})
-    wait_for(lambda: all(len(said.neighbours) == 3 for said in peers.status().values()), 30)
+    wait_for(lambda: neighbours() == dict.fromkeys("abcd", 3), 60)
     for name in "abcd":
         for credentials in stolen:
             with pytest.raises(grpc.RpcError, match="removed from the federation"):

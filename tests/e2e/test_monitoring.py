@@ -143,6 +143,10 @@ def test_a_real_prometheus_scrapes_a_real_peer():
             return []
         return json.loads(reply.text)["data"]["result"] if reply.status == 200 else []
 
+    def learning():
+        peers = json.loads(cli("status", "f.toml", "--insecure", "--json").stdout)["peers"]
+        return [(peer["round"] or 0) > 4 and (peer["accuracy"] or 0) > 0.5 for peer in peers]
+
     peer = [COMMAND, "peer", "f.toml", "--insecure", "--node"]
     with ExitStack() as stack:
         for line in (
@@ -159,5 +163,4 @@ def test_a_real_prometheus_scrapes_a_real_peer():
         wait_for(lambda: asked("round>5") and asked("accuracy>0.5"))
         wait_for(lambda: asked("neighbour_heard==1"))
         assert [each["metric"]["neighbour"] for each in asked("neighbour_heard")] == ["b"]
-        peers = json.loads(cli("status", "f.toml", "--insecure", "--json").stdout)["peers"]
-        assert [peer["round"] > 4 and peer["accuracy"] > 0.5 for peer in peers] == [True, True]
+        wait_for(lambda: learning() == [True, True], 60)

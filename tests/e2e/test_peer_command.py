@@ -57,7 +57,7 @@ def test_a_killed_peer_rejoins_from_its_checkpoint_and_the_others_never_stop(gui
     def reached(node):
         return max((row.round for row in folder(node).rows()), default=0)
 
-    wait_for(lambda: reached(4) > 100)
+    wait_for(lambda: min(map(reached, range(5))) > 100)
     [victim] = guide.processes("peer", "certs/node-4")
     assert not [m for m in victim.memory_maps() if "/torch/" in m.path or "/ray/" in m.path]
     victim.kill()
@@ -67,6 +67,7 @@ def test_a_killed_peer_rejoins_from_its_checkpoint_and_the_others_never_stop(gui
 
     logged = len(guide.log.read_text())
     guide.start("bridge-flower peer federation.toml --certs certs/node-4")
+    wait_for(lambda: "Catching up" in guide.log.read_text()[logged:])
     wait_for(
         lambda: len({row.missing for row in folder(0).rows()[-3:]}) == 1 and reached(4) > left + 200
     )

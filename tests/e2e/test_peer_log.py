@@ -12,7 +12,16 @@ import pytest
 import tomli_w
 from processes import COMMAND, free_ports, wait_for
 
+from bridge_flower.devices.fleet.operator import Fleet
+
 KEYS = {"run": "f", "topology": "complete", "b": 1, "classes": 3, "model": "softmax", "rounds": 20}
+
+
+def past_round_64():
+    """Only one of the two peers has a log that can be read."""
+    said = Fleet.open(Path("f.toml"), "", insecure=True).status().values()
+    rounds = [getattr(each, "round", 0) for each in said]
+    return min(rounds) >= 64 and "Round 64:" in Path("log").read_text()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs /dev/full")
@@ -31,7 +40,7 @@ def test_peers_log_the_time_and_outlive_streams_that_cannot_be_written():
         b = subprocess.Popen([*command, "b"], stdout=full, stderr=pipe)
     os.close(pipe)
     try:
-        wait_for(lambda: "Round 64:" in Path("log").read_text() or a.poll() or b.poll(), 120)
+        wait_for(lambda: past_round_64() or a.poll() or b.poll(), 120)
         for peer in (a, b):
             peer.send_signal(signal.SIGTERM)
         assert [a.wait(60), b.wait(60)] == [130, 130]

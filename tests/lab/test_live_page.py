@@ -86,10 +86,11 @@ def test_a_peers_graph_outlives_a_removal_and_a_stopped_fleet_is_an_outage(feder
     assert [len(follower.view().graph.nodes) for follower in followers] == [5, 5]
     fleet("remove", "e")
     wait_for(lambda: json.loads((folder / "summary.json").read_text())["nodes"] == 4)
-    for view in (follower.view() for follower in followers):
-        assert ([node.label for node in view.graph.nodes], len(view.graph.edges)) == (
-            list("abcd"),
-            6,
-        )
+
+    def graphs():
+        drawn = (follower.view().graph for follower in followers)
+        return [([node.label for node in graph.nodes], len(graph.edges)) for graph in drawn]
+
+    wait_for(lambda: graphs() == [(list("abcd"), 6)] * 2, 60)
     peers.stop()
     assert {node.tone for node in whole.view().graph.nodes} == {"absent"}
