@@ -57,5 +57,7 @@ class _RobustOnStar(Bridge):
         return super().start(w, turn) | {"step": zeros_like(w)}
 
     def train(self, state: State, y: Vector, turn: StepContext) -> State:
+        if isinstance(turn.objective, Training):  # nothing is smoothed, so send it as the app does
+            return turn.descend(state, y)
         changes = self.gossip.step_ahead(state, y, turn)
         return changes | {"w": y + changes["step"]}

@@ -1,7 +1,8 @@
 """Federated learning with a server, which is a node that has no data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -13,17 +14,18 @@ from bridge_flower.algorithms.base import (
 )
 from bridge_flower.algorithms.consensus import step_without_training
 from bridge_flower.algorithms.wrapper import Wrapper
-from bridge_flower.common import Clock, State, Vector
-from bridge_flower.defences.base import Chain, Combined, Defence, Setting
+from bridge_flower.common import State, Vector
+from bridge_flower.defences.base import Defence
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
-from bridge_flower.rules import Rule
+from bridge_flower.rules import Krum, Rule, TrimmedMean
+from bridge_flower.server.screening import Outcome, Screening
 
 TO_CLIENTS, TO_SERVER = 0, 1
 """The two exchanges of a round."""
 
-ServerStrategy = Callable[[State, int, Mapping[int, Vector]], State]
-"""Makes the server's next state from its state, the round, and each client's model."""
+ServerStrategy = Callable[[State, int, Outcome], State]
+"""Given the server's state and the round, returns what changes: without "w" if the model stays."""
 
 
 @dataclass(frozen=True)
@@ -64,36 +66,39 @@ class Star(Wrapper):
         precompute_gradients([(turn, inbox.neighbours[0][0]) for turn, inbox in clients if inbox])
         return super().step_all(steps)
 
+    @cached_property
+    def screening(self) -> Screening:
+        """The clients stay in their order unless the run predicts `Screened`, which has none.
+
+        So they do under the built-in `bridge-t` and `bridge-k`, whose stored runs repeat exactly.
+        """
+        screening = Screening(defence := self.algorithm.defence, self.judge)
+        is_bridges = type(screening.rule) in (TrimmedMean, Krum) and not self.strategy
+        return replace(screening, by_content=bool(defence and defence.screens and not is_bridges))
+
     def _serve(self, state: State, inbox: Inbox, turn: StepContext) -> State:
         defence, round = self.algorithm.defence, turn.clock.round
-        # Keyed as the drop-in strategies key it, so that a simulation predicts them.
-        setting = Setting(Clock(round), turn.objective.layout, [round + 1])
-        replies = replace(inbox, own=inbox.own.take(np.empty(0, np.intp)))
-        first = Chain(self.judge, defence) if self.judge and defence else self.judge or defence
-        outcome = first.combine(state, replies, setting) if first else Combined(None, {})
-        model, changes, heard = outcome.model, outcome.memory, inbox.without(outcome.excluded)
+        replies = replace(inbox, weights=np.ones(len(inbox))) if defence else inbox
+        outcome = self.screening.screen(state, replies, round + 1, turn.objective.layout)
+        model, changes, heard = outcome
         if not defence and len(heard):  # the algorithm needs a model of its own to judge by
             changes |= step_without_training(self.algorithm, state, heard, turn)
             # One that accepts only what is near that model may have accepted nothing.
-            is_stuck = heard.unscreened or (changes["w"] == state["w"]).all()
-            model = None if is_stuck else [changes["w"]]
-        if model is None:
-            inbox.unscreened = True
-            return changes
-        changes["w"] = model[0]
-        if not self.strategy:
-            return changes
-        models = {
-            client: model[0] if not defence or defence.screens else heard.neighbours[row][0]
-            for row, client in enumerate(heard.positions.tolist())
-        }
-        return changes | self.strategy(state, round, models)
+            stepped = changes.pop("w")
+            model = None if heard.unscreened or (stepped == state["w"]).all() else [stepped]
+        if self.strategy:
+            changes |= self.strategy(state, round, outcome._replace(model=model))
+        elif model:
+            changes["w"] = model[0]
+        inbox.unscreened = "w" not in changes
+        return changes
 
 
 def least_clients(algorithm: Algorithm) -> int:
     """Return how many clients a server needs for an algorithm."""
-    defence = (on_star := algorithm.on_star()).defence
-    return defence.min_vectors if defence else on_star.min_neighbours
+    if not (defence := (on_star := algorithm.on_star()).defence):
+        return on_star.min_neighbours
+    return max(defence.min_vectors, 2 * Screening(defence).rule.b + 1)
 
 
 def server_rule(algorithm: Algorithm) -> Rule | None:

@@ -16,7 +16,7 @@ class Inbox:
     """The well-formed, finite vectors that reached one node in one exchange, ordered by sender.
 
     A run makes the inbox, and hands it to `Algorithm.step` or `Gossip.combine`. `len(inbox)` is the
-    number of vectors in it, which may be 0.
+    number of vectors in it, which may be 0. At a server, the order depends on the vectors alone.
 
     Args:
         own: The vector that the node itself sent, in the form that the built-in rules read. At a
@@ -24,10 +24,12 @@ class Inbox:
         neighbours: The neighbours' vectors in that form. `vectors()` gives them as an array.
         positions: Each sender's index among all the node's neighbours in the graph.
         weights: The Metropolis weight of each sender, 1 / (1 + the larger of the two degrees).
+            At a server it is 1.
         rejected: The positions of the neighbours whose vector arrived, but was malformed, was not
             finite, or was excluded by the detector.
         unscreened: Whether too few vectors arrived to screen. `screen` and `faults` set it, and
             the run then counts the step under that name.
+        missing: How many more neighbours were listened to, and sent nothing.
     """
 
     own: Stack
@@ -36,9 +38,15 @@ class Inbox:
     weights: Vector
     rejected: Indices
     unscreened: bool = False
+    missing: int = 0
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @property
+    def asked(self) -> int:
+        """How many neighbours were listened to."""
+        return len(self) + len(self.rejected) + self.missing
 
     def vectors(self) -> Vector:
         """Copy the neighbours' vectors into one array.
@@ -110,13 +118,26 @@ class Inbox:
         """
         if unwanted is None:
             return self
-        rows = np.flatnonzero(~unwanted)
+        rejected = np.append(self.rejected, self.positions[unwanted])
+        return replace(
+            self.take(np.flatnonzero(~unwanted)), rejected=rejected, missing=self.missing
+        )
+
+    def take(self, rows: Indices) -> "Inbox":
+        """Keep some senders, in a given order.
+
+        Args:
+            rows: A NumPy array of indices, which count the rows of `vectors()`.
+
+        Returns:
+            An inbox in which the others count as missing.
+        """
         return replace(
             self,
             neighbours=self.neighbours.take(rows),
             positions=self.positions[rows],
             weights=self.weights[rows],
-            rejected=np.append(self.rejected, self.positions[unwanted]),
+            missing=self.missing + len(self) - len(rows),
         )
 
 

@@ -9,8 +9,8 @@ from bridge_flower.devices.direct.stopper import Stopper
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.direct.wiring import WaitPolicy
 from bridge_flower.devices.trust.identity import Credentials
-from bridge_flower.flower.client_metrics import medians
 from bridge_flower.flower.grid import VerifiedGrid, logger, printable
+from bridge_flower.server.reports.columns import medians
 
 
 class Follower:

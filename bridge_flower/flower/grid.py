@@ -10,8 +10,6 @@ from typing import Any
 from flwr.app import Error, Message, MessageType, Metadata
 from flwr.serverapp import Grid
 
-from bridge_flower.flower import tally
-
 logger = logging.getLogger("flwr.bridge")
 """A child of Flower's logger, so that `flwr run --stream` shows it."""
 
@@ -168,11 +166,6 @@ class PendingMessages:
             answers.append((nodes.get(id, reply.metadata.src_node_id), reply))
         self.count, self._asked = max(len(self._asked), len(answers)), []
         return {Sender(node): reply for node, reply in sorted(answers, key=lambda pair: pair[0])}
-
-
-def log_dropped(sender: object, reason: object) -> None:
-    logger.warning("Dropped the reply of node %s: %s.", sender, reason)
-    tally.count(str(reason))
 
 
 def error_text(reply: Message) -> str:

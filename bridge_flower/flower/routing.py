@@ -6,13 +6,14 @@ from dataclasses import replace
 from flwr.app import ArrayRecord, Message, MessageType
 
 from bridge_flower.flower.direct_setup import DirectHosts, set_up_direct
-from bridge_flower.flower.grid import PendingMessages, log_dropped
+from bridge_flower.flower.grid import PendingMessages
 from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import Failure, Routed
 from bridge_flower.flower.records import P, read_reply, to_records
 from bridge_flower.flower.relay import Relay
 from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.keys import Config
+from bridge_flower.server.tally import log_dropped
 from bridge_flower.topology.graph import Topology
 
 WHOLE_RUN = 100 * 365 * 86400.0

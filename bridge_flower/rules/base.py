@@ -124,7 +124,7 @@ class Rule(ABC):
             return self._shaped(mine.shapes)._screen(stack.take(rows[:1]), stack.take(rows[1:]), b)
 
         screened, good = validated(
-            self, partial(_admitted, mine), dict(enumerate(neighbours)), attempt
+            self._validates, partial(_admitted, mine), dict(enumerate(neighbours)), attempt
         )
         layers = screened or stack_of([mine.layers]).copy_of(0)
         ties = ties_in_memory([mine, *good.values()])
@@ -154,10 +154,14 @@ class Rule(ABC):
 
             def attempt(admitted: dict[int, Parts], unchecked: bool) -> Any | None:
                 models, dropped = list(admitted.values()), len(vectors) - len(admitted)
-                return aggregate(self, like, models, dropped, ties_in_memory(models), unchecked)
+                if (b := usable_b(self.b, self._least_vectors, len(models), dropped)) is None:
+                    return None
+                stack = stack_of((p.layers for p in models), unchecked=unchecked)
+                layers = self._shaped(like.shapes)._aggregate(stack, b)
+                return rebuilt(like, layers, models, ties_in_memory(models))
 
             result, good = validated(
-                self, partial(_admitted, like), dict(enumerate(vectors)), attempt
+                self._validates, partial(_admitted, like), dict(enumerate(vectors)), attempt
             )
         if result is None:
             raise ValueError(
@@ -185,17 +189,17 @@ class Rule(ABC):
 
 
 def validated(
-    rule: Rule,
+    validates: bool,
     admit: Callable[[Mapping[Who, Any], bool], dict[Who, Parts]],
     models: Mapping[Who, Any],
     attempt: Callable[[dict[Who, Parts], bool], Outcome | None],
 ) -> tuple[Outcome | None, dict[Who, Parts]]:
     """Return what `attempt` makes of the models that are well formed and finite, and those models.
 
-    A rule that validates as it screens is first given them unchecked, which saves a pass. Both
+    A rule that `validates` as it screens is first given them unchecked, which saves a pass. Both
     functions are told whether they are.
     """
-    if rule._validates:
+    if validates:
         alike = admit(models, True)
         with suppress(NotFiniteError):
             if (outcome := attempt(alike, True)) is not None:
@@ -205,15 +209,8 @@ def validated(
     return attempt(good, False), good
 
 
-def aggregate(
-    rule: Rule, like: Parts, models: Sequence[Parts], dropped: int, ties: Ties, unchecked: bool
-) -> Any | None:
-    """Aggregate the models that `like` admitted. Return None if there are too few."""
-    b = usable_b(rule.b, rule._least_vectors, len(models), dropped)
-    if b is None:
-        return None
-    stack = stack_of((p.layers for p in models), unchecked=unchecked)
-    layers = rule._shaped(like.shapes)._aggregate(stack, b)
+def rebuilt(like: Parts, layers: Layers, models: Sequence[Parts], ties: Ties) -> Any:
+    """Return a model of these layers, with the median buffers of those that `like` admitted."""
     buffers = {key: _lower_median([parts.arrays[key] for parts in models]) for key in like.buffers}
     return like.rebuild(layers, buffers, ties)
 

@@ -1,12 +1,12 @@
 """A defence with memory, at a node and at a server, and the wrappers of algorithms."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import networkx as nx
 import numpy as np
 import pytest
 from hosts import advance, make_host, method, trained
+from toy_defence import Grudge
 
 from bridge_flower import simulate
 from bridge_flower.algorithms.base import Algorithm
@@ -15,34 +15,12 @@ from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.star import Star
 from bridge_flower.algorithms.wrapper import NOT_FORWARDED, Judged
 from bridge_flower.common.layout import Layout
-from bridge_flower.defences.base import Combined, Defence
 from bridge_flower.defences.detector import Detector
 from bridge_flower.defences.memory import following
 from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.snapshot import Snapshot
 
-
-@dataclass(frozen=True)
-class Grudge(Defence):
-    """Leaves out the b senders that have been farthest from the others, over the whole run."""
-
-    b: int
-
-    @property
-    def min_neighbours(self):
-        return 2 * self.b + 1
-
-    def start(self, layout, senders):
-        return {"grudge.pairs": np.zeros((senders, senders))}
-
-    def combine(self, memory, inbox, setting):
-        pairs, heard = memory["grudge.pairs"].copy(), np.ix_(inbox.positions, inbox.positions)
-        pairs[heard] += inbox.neighbours.squared_distances()
-        kept = np.sort(pairs[heard].sum(axis=1).argsort()[: len(inbox) - self.b])
-        return Combined((inbox.neighbours.take(kept) + inbox.own).mean(), {"grudge.pairs": pairs})
-
-
-KEYS = {"algorithm": f"{__name__}:Grudge", "nodes": 8, "b": 1, "byzantine": 1, "rounds": 30}
+KEYS = {"algorithm": "toy_defence:Grudge", "nodes": 8, "b": 1, "byzantine": 1, "rounds": 30}
 PLACES = [{"topology": "server"}, {"topology": "erdos-renyi", "edge-probability": 0.7}]
 
 

@@ -20,7 +20,6 @@ from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import DeviceReport, RunDevice
 from bridge_flower.flower.records import repacked
 from bridge_flower.flower.routing import Router
-from bridge_flower.flower.screening import well_formed
 from bridge_flower.runtime.loop import Packets
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.findings import suspects
@@ -35,6 +34,7 @@ from bridge_flower.runtime.results.reported_metrics import (
 )
 from bridge_flower.runtime.results.scores import SCORES
 from bridge_flower.runtime.results.writing import Entries, begin_run, check_can_run, end_run, locked
+from bridge_flower.server.forms import well_formed
 
 
 class DevicePool:

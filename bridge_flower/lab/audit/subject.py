@@ -13,15 +13,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bridge_flower.common import ConfigError, Vector, suggest
-from bridge_flower.flower.screening import least_sample
 from bridge_flower.lab.audit.rare_rows import Model, RareRows
 from bridge_flower.lab.audit.trials import DEFENCES, UNCHANGED, Defence
-from bridge_flower.rules import Rule
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.server.screening import least_sample
+from bridge_flower.server.strategies import is_screened
 from bridge_flower.tasks.app.legacy import LegacyStrategy
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.tasks.kinds.app import AppTask
@@ -81,7 +81,7 @@ class Subject:
     @property
     def screens(self) -> bool:
         """Whether the app already has `Screened` or `ScreenedFedAvg`."""
-        return any(isinstance(vars(each).get("rule"), Rule) for each in self.strategies)
+        return is_screened(self.strategies[0])
 
     def refusal(self, defence: Defence) -> str:
         """Say why a defence cannot be judged, if it cannot.

@@ -52,7 +52,13 @@ def _split(keys: dict[str, Any]) -> tuple[float, float]:
 
     server = plan.task.app.server
     server.clients.call = clocked(server.clients.call)
-    for name in ("train_messages", "aggregate", "evaluate_messages", "evaluate"):
+    for name in (
+        "train_messages",
+        "aggregate",
+        "aggregate_screened",
+        "evaluate_messages",
+        "evaluate",
+    ):
         setattr(server, name, clocked(getattr(server, name)))
     with tempfile.TemporaryDirectory() as out:
         summary = run_in_process(plan, folder=RunFolder(Path(out), brief=True)).summary

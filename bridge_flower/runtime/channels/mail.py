@@ -97,6 +97,7 @@ class Mail:
             links.positions[arrived],
             links.weights[arrived],
             rejected,
+            missing=int((rows == _MISSING).sum()),
         )
 
     def _array(self, row: int) -> Vector:

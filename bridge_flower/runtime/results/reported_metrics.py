@@ -13,6 +13,7 @@ from bridge_flower.runtime.results.folder import COLUMNS
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.scores import Spreads, spread
 from bridge_flower.runtime.snapshot import TALLIES
+from bridge_flower.server.middle import clipped
 
 _LARGEST_COUNT = 2.0**62
 _SIGNED, _LEAST_SIGNED = ("loss", "accuracy", "accuracy_min"), -1e300
@@ -61,7 +62,7 @@ def merged_row(round: int, tables: Sequence[Vector], b: int) -> Row:
     So every figure lies within the range of what honest devices reported.
     """
     latest = [table[np.searchsorted(table[:, 0], round, "right") - 1] for table in tables]
-    column = {n: _clipped(v, b) for n, v in zip(COLUMNS, np.transpose(latest), strict=True)}
+    column = {n: clipped(v, b) for n, v in zip(COLUMNS, np.transpose(latest), strict=True)}
     with np.errstate(over="ignore"):
         return Row(
             round=round,
@@ -83,17 +84,7 @@ def clipped_spreads(devices: Sequence[Mapping[str, float | None]], b: int) -> Sp
     named = Counter(name for scores in devices for name in scores)
     for name in sorted(name for name, count in named.items() if count > b):
         values = np.array([scores.get(name) for scores in devices], float)
-        clipped = _clipped(np.where(np.isfinite(values), values, np.nan), b)
-        if len(clipped) > b and np.isfinite(clipped).all():
-            found[name] = spread(clipped.tolist())
+        middle = clipped(np.where(np.isfinite(values), values, np.nan), b)
+        if len(middle) > b and np.isfinite(middle).all():
+            found[name] = spread(middle.tolist())
     return found
-
-
-def _clipped(values: Vector, b: int) -> Vector:
-    """Leave out the devices that have no such figure. Of too few, most might be Byzantine."""
-    ranked = np.sort(values[~np.isnan(values)])
-    if len(ranked) < len(values) and len(ranked) <= 2 * b:
-        return np.array([np.nan])
-    b = min(b, (len(ranked) - 1) // 2)
-    clipped: Vector = np.clip(ranked, ranked[b], ranked[-1 - b])
-    return clipped

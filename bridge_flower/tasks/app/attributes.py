@@ -18,7 +18,7 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.app.nesting import is_strategy, members
+from bridge_flower.server.strategies import is_strategy, members
 from bridge_flower.tasks.app.packing import pack, unpack
 
 Attributes = dict[str, NDArray[Any]]

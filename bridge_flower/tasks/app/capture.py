@@ -12,11 +12,11 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from bridge_flower.common import ConfigError
+from bridge_flower.server.strategies import nested
 from bridge_flower.tasks.app.calls import app_code, quiet_strategy
 from bridge_flower.tasks.app.clients import Clients
 from bridge_flower.tasks.app.flower_internals import RUN_ID, SERVER_ID, diverted_start
 from bridge_flower.tasks.app.legacy import LegacyStrategy
-from bridge_flower.tasks.app.nesting import nested
 from bridge_flower.tasks.app.server import Server
 
 _LEAST_NODES = [

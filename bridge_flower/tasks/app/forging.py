@@ -1,7 +1,7 @@
 """On a star, an attack on all that a reply holds beside the model's vector."""
 
 import math
-from collections.abc import Callable, Collection, ItemsView, Mapping, ValuesView
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,9 @@ from flwr.app import Array, ConfigRecord
 from bridge_flower.attacks import omniscient
 from bridge_flower.attacks.adversary import Adversary, MaliciousUpdates, Victim
 from bridge_flower.attacks.base import Broadcast, Omniscient, WhiteBox
-from bridge_flower.common import Clock, ConfigError, Vector
+from bridge_flower.common import Clock, Vector
 from bridge_flower.common.npy import MalformedError, view_npy
+from bridge_flower.server.reports.barring import barred
 from bridge_flower.tasks.app.layout import as_reals
 
 Record = Mapping[str, Any]
@@ -87,22 +88,11 @@ class Forger:
         return replace(self.adversary, attacks=attacks)
 
 
-class Unforged(ConfigRecord):
-    """An attacker's record. If data in it were read unattacked, the app would look immune."""
-
-    def __getitem__(self, key: str) -> Any:
-        if _is_encoded(value := super().__getitem__(key)):
-            raise ConfigError(
-                f"The app's strategy reads {key!r:.60} as bytes or text, which an attacker could "
-                "forge, but no simulated attack can. Send it as arrays, or as a list of numbers."
-            )
-        return value
-
-    def items(self) -> ItemsView[str, Any]:
-        return ItemsView(self)
-
-    def values(self) -> ValuesView[Any]:
-        return ValuesView(self)
+def unforged(record: Record) -> Record:
+    """Guard an attacker's record. If data in it were read unattacked, the app would look immune."""
+    keys = [k for k, v in record.items() if _is_encoded(v)] if type(record) is ConfigRecord else []
+    why = "as bytes or text, which an attacker could forge, but no simulated attack can."
+    return barred(record, keys, f"{why} Send it as arrays, or as a list of numbers.")  # type: ignore[no-any-return]
 
 
 def _numbers(value: Any) -> Vector | None:

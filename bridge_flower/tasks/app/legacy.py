@@ -47,12 +47,20 @@ class LegacyStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        clients = self._manager.all()
-        results = [(clients[str(r.metadata.src_node_id)], _result(r.content)) for r in replies]
+        results = list(map(self.result, replies))
         good = [result for result in results if result[1].status.code == Code.OK]
         failures = [result for result in results if result[1].status.code != Code.OK]
         parameters, _ = self.strategy.aggregate_fit(server_round, good, failures)
         return parameters and compat.parameters_to_arrayrecord(parameters, keep_input=True), None
+
+    def result(self, reply: Message) -> tuple[Any, Any]:
+        """Flower's conversion would read each metric, which only the strategy's reading should."""
+        content = reply.content
+        result = compat.recorddict_to_fitres(
+            RecordDict({**content, _METRICS: ConfigRecord()}), True
+        )
+        result.metrics = reported(content)[1]
+        return self._manager.all()[str(reply.metadata.src_node_id)], result
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -88,13 +96,6 @@ class LegacyStrategy(Strategy):
 def reported(reply: RecordDict) -> tuple[Any, Any]:
     """Return the `num_examples` and the `metrics` of a reply."""
     return reply["fitres.num_examples"]["num_examples"], reply[_METRICS]
-
-
-def _result(reply: RecordDict) -> Any:
-    """Flower's conversion would read each metric, which only the strategy's reading should do."""
-    result = compat.recorddict_to_fitres(RecordDict({**reply, _METRICS: ConfigRecord()}), True)
-    result.metrics = reported(reply)[1]
-    return result
 
 
 def _parameters(arrays: ArrayRecord) -> Any:

@@ -11,8 +11,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.serverapp.strategy import QFedAvg, Strategy
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError
-from bridge_flower.rules import Rule
+from bridge_flower.common import ConfigError, Vector
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.server import message_api, older_api
+from bridge_flower.server.order import content_order
+from bridge_flower.server.step import Round
+from bridge_flower.server.strategies import nested, setting
 from bridge_flower.tasks.app.attributes import (
     completed,
     load_attributes,
@@ -24,7 +28,6 @@ from bridge_flower.tasks.app.clients import Clients, node_of
 from bridge_flower.tasks.app.flower_internals import give_id
 from bridge_flower.tasks.app.layout import Model
 from bridge_flower.tasks.app.legacy import LegacyStrategy, reported
-from bridge_flower.tasks.app.nesting import nested
 from bridge_flower.tasks.app.packing import pack, unpack
 
 Records = Mapping[str, Any]
@@ -80,21 +83,16 @@ class Server:
         return self.has_own_aggregation or any(isinstance(s, QFedAvg) for s in self.strategies)
 
     @property
-    def has_rule(self) -> bool:
-        """Whether the app already has `Screened` or `ScreenedFedAvg`."""
-        return any(isinstance(vars(each).get("rule"), Rule) for each in self.strategies)
-
-    @property
     def model_names(self) -> list[str]:
         """The names that the model may have in a message, with the likeliest first."""
-        usual = self._setting("arrayrecord_key", "arrays")
+        usual = str(setting(self.strategy, "arrayrecord_key", "arrays"))
         return [*sorted(self.sent_as, key=lambda name: (name != usual, name)), usual]
 
     @property
     def count_key(self) -> str:
         """The name under which a reply gives its number of samples."""
         is_older = isinstance(self.strategy, LegacyStrategy)
-        return "num_examples" if is_older else self._setting("weighted_by_key", "num-examples")
+        return "num_examples" if is_older else message_api.weight_key(self.strategy)
 
     def train_messages(self, round: int) -> dict[int, Message]:
         """Return the message for each node that the strategy samples."""
@@ -109,14 +107,29 @@ class Server:
 
     def aggregate(self, round: int, replies: list[Message], sent: Sequence[Records] = ()) -> None:
         """`sent` has the replies' records as they were before any value was barred from reading."""
-        seed_generators(self.seed, Phase.AGGREGATE, round=round)
-        with (
-            app_code(f"The app's strategy failed to aggregate round {round + 1}"),
-            quiet_strategy(),
-            _metrics_unbarred(self.strategies, sent),
-        ):
+        with self._aggregating(round), _metrics_unbarred(self.strategies, sent):
             arrays, _ = self.strategy.aggregate_train(round + 1, replies)
         self.arrays = self.arrays if arrays is None else arrays
+
+    def aggregate_screened(
+        self, round: Round, name: str, replies: Mapping[int, Message], vectors: Mapping[int, Vector]
+    ) -> str:
+        """Aggregate as `Screened` does. If the last model is kept, say what stood in the way."""
+
+        def in_order(reported: Callable[[int], str]) -> list[int]:
+            nodes = sorted(replies, key=reported)
+            return [nodes[row] for row in content_order(stack_of([vectors[n]] for n in nodes))]
+
+        with self._aggregating(round.number - 1):
+            if isinstance(own := self.strategy, LegacyStrategy):
+                results = {node: own.result(reply) for node, reply in replies.items()}
+                kept = [results[n] for n in in_order(lambda n: older_api.reported(results[n]))]
+                step = older_api.aggregate_fit(own, own.strategy.aggregate_fit, round, kept, [])
+            else:
+                good = {n: replies[n] for n in in_order(lambda n: message_api.reported(replies[n]))}
+                step = message_api.aggregate_train(own, own.aggregate_train, round, name, good)
+        self.arrays = self.arrays if step.model is None else step.model
+        return step.obstacle
 
     def evaluate_messages(self, rounds_done: int) -> dict[int, Message]:
         """If the strategy does not evaluate in this round, they are those of one where it does."""
@@ -201,6 +214,13 @@ class Server:
         for strategy, stored in zip(self.strategies, attributes, strict=False):
             load_attributes(strategy, stored if later else completed(strategy, stored))
 
+    @contextmanager
+    def _aggregating(self, round: int) -> Iterator[None]:
+        seed_generators(self.seed, Phase.AGGREGATE, round=round)
+        failure = f"The app's strategy failed to aggregate round {round + 1}"
+        with app_code(failure), quiet_strategy():
+            yield
+
     def _by_node(self, messages: Iterable[Message]) -> dict[int, Message]:
         found = {}
         for message in messages:
@@ -216,10 +236,6 @@ class Server:
                 if all(record.get(key) is array for key, array in self.arrays.items()):
                     self.sent_as.add(name)
         return dict(sorted(found.items()))
-
-    def _setting(self, name: str, default: str) -> str:
-        """Return one of `FedAvg`'s settings, however deeply the strategy is wrapped."""
-        return str(next((vars(s)[name] for s in self.strategies if name in vars(s)), default))
 
     def _rounds_to_try(self, first: int) -> list[int]:
         """Apps evaluate in every round, in every k-th, or in the last."""

@@ -18,13 +18,14 @@ from bridge_flower.attacks.base import Poison
 from bridge_flower.common import AppError, ConfigError, State, Vector
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
+from bridge_flower.server.screening import Outcome
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.capture import capture_server
-from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, copy_of, node_of
+from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Model, RecordLayout
-from bridge_flower.tasks.app.other_records import OtherRecords, with_buffers
+from bridge_flower.tasks.app.other_records import OtherRecords
 from bridge_flower.tasks.app.packing import NOTHING, pack
 from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.replies import (
@@ -180,11 +181,11 @@ class App:
         self._contexts = {node: states[node][CONTEXT] for node in self._replies}
         self._aggregations = 0
 
-    def aggregate(self, server: State, round: int, models: Mapping[int, Vector]) -> State:
+    def aggregate(self, server: State, round: int, outcome: Outcome) -> State:
         """Let the app's strategy make the server's next state."""
         assert self._others
         if not self._replies:
-            return {"w": server["w"]}
+            return {"w": server["w"]} if outcome.model else {}
         if self._aggregations and (unsaved := self.server.unsaved - self._only_evaluated):
             raise ConfigError(
                 "This attack tries its updates on the app's strategy, and the trials cannot be "
@@ -195,25 +196,16 @@ class App:
         # An attacker that has not trained starts from what a typical client reports.
         count = TRAIN + self.server.count_key
         by_size = sorted(self._replies.values(), key=lambda last: last.metrics.get(count, 0))
-        lasts = {node: self._replies.get(node, by_size[len(by_size) // 2]) for node in models}
-        names = {node: last.model_name for node, last in lasts.items()}
-        sent = self._others.sent(self.server, self._initial, round, lasts)
-        replies, buffers = [], {}
-        for node, records in self._others.received(self.server, round, sent, names).items():
-            buffers = records[names[node]]
-            # Each gets arrays of its own, since some strategies empty them as they read.
-            content = RecordDict(records)
-            content.update(copy_of(content.array_records))
-            content[names[node]] = self.layout.record(models[node], buffers)
-            replies.append(Message(content, reply_to=self._messages[node]))
+        typical, heard = by_size[len(by_size) // 2], sorted(outcome.heard.positions.tolist())
+        asked = {node: (self._messages[node], self._replies.get(node, typical)) for node in heard}
         with self._clients.trained(self._contexts), self.server.watching():
-            self.server.aggregate(round, replies, list(sent.values()))
+            stepped = self._others.aggregate(
+                self.server, self.layout, self._initial, round, outcome, asked
+            )
         with app_code(f"The app's strategy returned no usable model in round {round + 1}"):
-            w = self.layout.vector(self.server.arrays)
-            if self._others.rule and buffers:
-                self.server.arrays = with_buffers(self.server.arrays, buffers)
+            changes = {"w": self.layout.vector(self.server.arrays)} if stepped else {}
         self._live_state, self._configured = self.server.save(), -1
-        return {"w": w, SERVER_STATE: self._live_state}
+        return changes | {SERVER_STATE: self._live_state}
 
     def model_of(self, state: State, w: Vector | None = None) -> Model:
         """Return a node's model with the app's own keys, and by default with the node's vector."""

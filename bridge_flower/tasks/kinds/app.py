@@ -16,16 +16,14 @@ from bridge_flower.algorithms.star import (
     ServerStrategy,
     least_clients,
     screens,
-    server_rule,
 )
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
-from bridge_flower.rules import Median
+from bridge_flower.server.privacy import refuse_central_noise, within_reach
 from bridge_flower.tasks.app.flower_internals import read_node_config
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.other_records import OtherRecords
-from bridge_flower.tasks.app.privacy import refuse_central_noise, within_reach
 from bridge_flower.tasks.app.project import Project, app_config_in
 from bridge_flower.tasks.app.scores import (
     SERVER,
@@ -64,9 +62,7 @@ class AppTask(Task):
         nodes = max(config.nodes, device.node + 1 if device else 0)
         others = None
         if self.server is not None:
-            # An algorithm that is no rule needs a model of its own to judge by.
-            rule = server_rule(self.algorithm) or Median() if screens(self.algorithm) else None
-            others = OtherRecords(self.adversary, self.server, rule)
+            others = OtherRecords(self.adversary, self.server, self.algorithm.on_star().defence)
         return App(self.project, nodes, config.seed, others, device)
 
     def usual_keys(self) -> dict[str, object]:

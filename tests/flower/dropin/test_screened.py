@@ -32,12 +32,13 @@ from flwr.serverapp.strategy import (
     Strategy,
 )
 from repository import ROOT
+from toy_defence import Grudge
 
 import bridge_flower
 from bridge_flower import BridgeT, ConfigError, Screened, ScreenedFedAvg
-from bridge_flower.flower.reply_order import in_content_order
 from bridge_flower.rules import Bucketing, Bulyan, Median, TrimmedMean
-from bridge_flower.rules.models.parts import Parts
+from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.server.order import content_order
 
 pytestmark = pytest.mark.usefixtures("server")
 
@@ -216,6 +217,19 @@ def test_a_run_resumes_from_its_plain_attributes():
     assert pickle.loads(pickle.dumps(whole)).suspects == whole.suspects
 
 
+def test_a_defence_remembers_a_node_by_name_through_sampling_and_a_checkpoint():
+    """Node 1 has since behaved, and node 3 is the farthest now. One with no value fails."""
+    sent = {1: [0, 100, None, 1], 2: [0, None, 1, 2, 3], 3: [0, 1, None, 4]}
+    app = client_app(lambda _, node, round: {"w": np.full(3, float(sent[round][node]))})
+    grid, first = LocalGrid([app] * 5), record(ZEROS)
+    whole, resumed = Screened(FedAvg(), Grudge(1)), Screened(FedAvg(), Grudge(1))
+    by_hand(whole, grid, first, [1, 2])
+    vars(resumed).update({k: v for k, v in plain_state(whole).items() if k != "strategy"})
+
+    assert by_hand(resumed, grid, first, [3])["w"].numpy()[0] == (0 + 4) / 2
+    assert by_hand(Screened(FedAvg(), Grudge(1)), grid, first, [3])["w"].numpy()[0] == (0 + 1) / 2
+
+
 def test_what_cannot_be_wrapped_is_named():
     with pytest.raises(ConfigError, match=r"use bridge_flower\.legacy\.Screened"):
         Screened(LegacyFedAvg(), Median())
@@ -392,10 +406,11 @@ def test_a_node_cannot_choose_its_place_among_the_replies(value):
     rng, places = np.random.default_rng(0), []
     for _ in range(400):
         models = [np.full(3, value, float), *rng.normal(size=(3, 3))]
-        places.append(list(in_content_order(dict(enumerate(map(Parts.of, models))))).index(0))
+        places.append(list(content_order(stack_of([w] for w in models))).index(0))
     assert np.bincount(places, minlength=4).min() > 70
 
 
 def test_models_that_differ_in_one_value_are_ordered_too():
-    models = {row: Parts.of(np.eye(1, 10_000, row + 1)) for row in range(6)}
-    assert list(in_content_order(models)) == list(in_content_order(dict(reversed(models.items()))))
+    models = [[np.eye(1, 10_000, row + 1)] for row in range(6)]
+    forwards, backwards = (content_order(stack_of(each)) for each in (models, models[::-1]))
+    assert forwards.tolist() == (5 - backwards).tolist()

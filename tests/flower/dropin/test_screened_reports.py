@@ -359,6 +359,12 @@ def test_every_array_record_is_screened_and_keeps_its_place():
     assert on_a_graph.arrays["w"].numpy()[0] == 0.75
 
 
+def test_a_complex_record_is_screened_whatever_one_node_sends():
+    client = app(more=lambda node: {"control": record({"c": [2j] if node else [[0.0, 1e6]]})})
+    reading = Reading(lambda content: content["control"]["c"].numpy().imag)
+    assert run(Screened(reading, RULE), client).arrays["w"].numpy()[0] == 2
+
+
 def test_the_model_is_found_under_the_name_that_the_strategy_sent_it_by():
     class Renaming(Reading):
         def configure_train(self, server_round, arrays, config, grid):
@@ -373,7 +379,7 @@ def test_the_model_is_found_under_the_name_that_the_strategy_sent_it_by():
 
 @pytest.mark.parametrize(
     ("control", "cause"),
-    [(lambda node: np.ones(2, complex), "dtype complex128"), (np.ones, "has shape")],
+    [(lambda node: np.array(["a"]), "dtype is not numeric"), (np.ones, "has shape")],
 )
 def test_a_record_that_can_never_be_screened_fails_the_run(control, cause):
     client = app(more=lambda node: {"control": record({"c": control(node)})})

@@ -13,7 +13,6 @@ from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.common import ConfigError
 from bridge_flower.flower.dropin.graph.rule_text import describe_name, describe_rule
-from bridge_flower.flower.screening import checked_rule
 from bridge_flower.rules import Median, Rule
 from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.runtime.config.conflicts import refuse_conflicts
@@ -21,6 +20,7 @@ from bridge_flower.runtime.config.keys import Config, make_config
 from bridge_flower.runtime.config.values import options_in
 from bridge_flower.runtime.planning.graph import check_connected, check_degrees
 from bridge_flower.runtime.planning.models_only import check_needs_only_models
+from bridge_flower.server.screening import checked_rule
 from bridge_flower.topology.graph import Topology
 
 

@@ -12,18 +12,23 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from bridge_flower.common import ConfigError
 from bridge_flower.defences.detector import Detector
-from bridge_flower.flower.client_metrics import Aggregator, aggregate_metrics, metric_records
 from bridge_flower.flower.dropin.graph.choice import Choice, of_rule
 from bridge_flower.flower.dropin.graph.evidence import warn_of_negative_variances
 from bridge_flower.flower.dropin.graph.graph_run import GraphRun, Settings
 from bridge_flower.flower.dropin.graph.strategy_options import config_of, consensus_steps_of
 from bridge_flower.flower.dropin.models import without
-from bridge_flower.flower.dropin.privacy import check_privacy
 from bridge_flower.flower.grid import logger, wait_for_nodes
 from bridge_flower.flower.protocol import AppReport
-from bridge_flower.flower.screening import last_model, least_sample, quorum
-from bridge_flower.flower.tally import counting_replies
 from bridge_flower.rules import Rule
+from bridge_flower.server.message_api import (
+    Aggregator,
+    aggregate_metrics,
+    last_model,
+    metric_records,
+)
+from bridge_flower.server.privacy import check_privacy
+from bridge_flower.server.screening import least_sample, quorum
+from bridge_flower.server.tally import counting_replies
 from bridge_flower.topology.graph import Topology
 
 Graph: TypeAlias = nx.Graph | Callable[[int], nx.Graph]

@@ -13,6 +13,7 @@ from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.common import Clock, ConfigError, users_code
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import Detector
+from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.flower.attempt import NAME, Attempt
 from bridge_flower.flower.direct_run import DirectGrid, wait_out
 from bridge_flower.flower.dropin.graph.choice import Choice
@@ -25,12 +26,14 @@ from bridge_flower.flower.handshake import Handshake, assign_nodes
 from bridge_flower.flower.protocol import AppReport, NodeSetup, RunApp, Schedule
 from bridge_flower.flower.records import repacked
 from bridge_flower.flower.routing import Router
-from bridge_flower.flower.screening import form_of, screen_models
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.migrations.runs import current_attempt
 from bridge_flower.runtime.planning.graph import cautions, check_degrees
 from bridge_flower.runtime.results.checkpoint import check_same_run
+from bridge_flower.server.forms import form_of
+from bridge_flower.server.models import screen_models
+from bridge_flower.server.screening import Screening
 from bridge_flower.topology.graph import Topology
 
 
@@ -252,7 +255,8 @@ class GraphRun:
                 models[ids[node]] = self.models[node] = model
         # In order of place, so that nothing depends on Flower's random ids.
         models = {id: models[id] for id in ids if id in models}
-        consensus, good = screen_models(self._choice.median, self._form, models, len(ids))
+        median = Screening(ByRule(self._choice.median))
+        consensus, good, *_ = screen_models(median, self._form, models, len(ids))
         if consensus is not None:
             self._consensus = outcome.consensus = consensus
 

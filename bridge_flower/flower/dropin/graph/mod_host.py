@@ -20,19 +20,18 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memory import following
-from bridge_flower.flower.casting import cast_to
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import AppReport, NodeSetup
 from bridge_flower.flower.records import record_of, unpack, views_of
-from bridge_flower.flower.screening import well_formed
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
 from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
+from bridge_flower.server.forms import cast_to, well_formed
 from bridge_flower.tasks.app.layout import RecordLayout
 from bridge_flower.topology.graph import Neighbourhood
 

@@ -1,23 +1,12 @@
-"""The detector at a server, whose nodes come and go."""
+"""The detector's options and findings, as a screening strategy has them."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+import math
 from typing import Any
 
-import numpy as np
-
-from bridge_flower.common import Clock, ConfigError
-from bridge_flower.common.layout import Layout
-from bridge_flower.defences.base import Setting
+from bridge_flower.common import ConfigError
 from bridge_flower.defences.detector import APP_WINDOW, Detector, opinions
-from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.memory import following
-from bridge_flower.rules.models.parts import Parts
-from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
-
-Scores = dict[str, Any]
-"""The detector's state, and under "nodes" the node of each of its rows. It starts empty."""
+from bridge_flower.server.models import Memory
 
 
 def make_detector(detect: str, window: int | None, threshold: float | None) -> Detector | None:
@@ -32,38 +21,11 @@ def make_detector(detect: str, window: int | None, threshold: float | None) -> D
     return None
 
 
-def scored(
-    detector: Detector,
-    scores: Scores,
-    server_round: int,
-    good: Sequence[tuple[Hashable, Parts]],
-    malformed: Sequence[Hashable],
-) -> Scores:
-    """Return the scores after a round in which these nodes replied."""
-    known = scores.get("nodes", [])
-    senders = [node for node, _ in good]
-    rows = {node: row for row, node in enumerate(dict.fromkeys([*known, *senders, *malformed]))}
-    memory = following(scores, partial(detector.start, Layout()), known, list(rows))
-    models = stack_of([parts.layers for _, parts in good] or [[np.zeros(1)]])
-    inbox = Inbox(
-        own=models.take(np.empty(0, np.intp)),
-        neighbours=models,
-        positions=np.array([rows[node] for node in senders], np.intp),
-        weights=np.zeros(len(good)),
-        rejected=np.array([rows[node] for node in malformed], np.intp),
-    )
-    setting = Setting(Clock(server_round - 1), Layout())
-    return {"nodes": list(rows), **detector.combine(memory, inbox, setting).memory}
-
-
-def suspects(scores: Mapping[str, Any]) -> list[dict[str, Any]]:
+def suspects(memory: Memory) -> list[dict[str, Any]]:
     """Rank the nodes as a run's summary does. The server is the only judge."""
-    if not scores:
-        return []
     ranking = [
         {"node": node, "score": score, "flagged_by": int(flagged), "judges": 1}
-        for node, (score, flagged) in zip(
-            scores["nodes"], opinions(dict(scores)).tolist(), strict=True
-        )
+        for node, (score, flagged) in zip(memory["nodes"], opinions(memory).tolist(), strict=True)
+        if not math.isnan(score)
     ]
     return sorted(ranking, key=lambda entry: -entry["score"])

@@ -5,11 +5,12 @@ from typing import Any
 from flwr.server.strategy import FedAvg, Strategy
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.dropin.privacy import check_privacy
+from bridge_flower.defences.base import Defence
 from bridge_flower.flower.dropin.server.legacy_screen import LegacyScreen, decoded
 from bridge_flower.flower.dropin.server.screen import Wrapper
-from bridge_flower.flower.screening import form_of, least_sample
 from bridge_flower.rules import Rule
+from bridge_flower.server.forms import form_of
+from bridge_flower.server.privacy import check_privacy
 
 
 class Screened(Wrapper, LegacyScreen):
@@ -33,7 +34,7 @@ class Screened(Wrapper, LegacyScreen):
     def __init__(
         self,
         strategy: Strategy,
-        rule: Rule,
+        rule: Rule | Defence,
         *,
         max_share: float | None = None,
         detect: str = "off",
@@ -74,7 +75,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
     def __init__(
         self,
         *,
-        rule: Rule,
+        rule: Rule | Defence,
         max_share: float | None = None,
         detect: str = "off",
         detect_window: int | None = None,
@@ -102,4 +103,4 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
 
     def _floor(self, usual: tuple[int, int], available: int) -> tuple[int, int]:
         """A subclass that samples by itself asks the methods above for the size."""
-        return max(usual[0], min(least_sample(self.rule), available)), usual[1]
+        return max(usual[0], min(self._screening.least_sample, available)), usual[1]

@@ -10,13 +10,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from bridge_flower.common import ConfigError
+from bridge_flower.defences.base import Defence
 from bridge_flower.flower.dropin.graph.decentralised import Decentralised
-from bridge_flower.flower.dropin.privacy import check_privacy
 from bridge_flower.flower.dropin.server.message_screen import MessageScreen
-from bridge_flower.flower.dropin.server.screen import Wrapper, inherited
+from bridge_flower.flower.dropin.server.screen import Wrapper
 from bridge_flower.flower.grid import VerifiedGrid
 from bridge_flower.rules import Rule
-from bridge_flower.tasks.app.nesting import nested
+from bridge_flower.server.privacy import check_privacy
+from bridge_flower.server.strategies import nested
 
 _STEPS = ["configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate"]
 
@@ -32,7 +33,7 @@ class Screened(Wrapper, MessageScreen):
 
     Args:
         strategy: The strategy. For `flwr.server.strategy`, use `bridge_flower.legacy.Screened`.
-        rule: The aggregation rule, such as `Robust(b=2)`.
+        rule: The aggregation rule, such as `Robust(b=2)`, or a `Defence`, which can remember.
         keep_local: Keys of the model, with wildcards if you like, for which each node gets back
             its own last values and not the aggregate.
         max_share: Weight the nodes by their `num-examples`, capped so that any b of them hold at
@@ -50,7 +51,7 @@ class Screened(Wrapper, MessageScreen):
     def __init__(
         self,
         strategy: Strategy,
-        rule: Rule,
+        rule: Rule | Defence,
         *,
         keep_local: str | Iterable[str] = (),
         max_share: float | None = None,
@@ -93,7 +94,7 @@ class Screened(Wrapper, MessageScreen):
         """
 
         def start(verified: VerifiedGrid) -> Result:
-            if inherited(self.strategy.start, Strategy.start):
+            if getattr(self.strategy.start, "__func__", None) == Strategy.start:
                 return Strategy.start(self, verified, initial_arrays, *args, **kwargs)
             with self._intercepting():
                 result = self.strategy.start(verified, initial_arrays, *args, **kwargs)

@@ -7,6 +7,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
+from bridge_flower.defences.base import Defence
 from bridge_flower.flower.dropin.server.message_screen import MessageScreen
 from bridge_flower.rules import Rule
 
@@ -30,7 +31,7 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
     def __init__(
         self,
         *args: Any,
-        rule: Rule,
+        rule: Rule | Defence,
         keep_local: str | Iterable[str] = (),
         max_share: float | None = None,
         detect: str = "off",

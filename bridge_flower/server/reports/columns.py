@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Array
-from numpy.typing import NDArray
 
 from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.rules import Median, Rule, TrimmedMean
 from bridge_flower.rules.tolerance import tolerated
+from bridge_flower.server.middle import Numbers, middle
 
-Numbers = NDArray[np.float64]
 Name = TypeVar("Name", bound=Hashable)
 
 _NUMBERS = "numbers"
@@ -35,6 +34,13 @@ def columns(reports: Sequence[Mapping[Any, Any]], rule: Rule) -> dict[Any, "Colu
         key: Column({row: r[key] for row, r in enumerate(reports) if key in r}, len(reports), rule)
         for key in common_names(reports)
     }
+
+
+def medians(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the median of each number, or list of numbers, that most of the nodes report."""
+    numeric = {key: c for key, c in columns(reports, Median()).items() if c.shape is not None}
+    found = {key: column.middle()[1] for key, column in numeric.items()}
+    return {key: median.tolist() for key, median in found.items() if np.isfinite(median).all()}
 
 
 class Column:
@@ -68,19 +74,10 @@ class Column:
         """
         numbers = self.numbers.copy()
         numbers[list(ignored)] = np.nan
-        ranked, count = np.sort(numbers, axis=0), (~np.isnan(numbers)).sum(axis=0)
+        count = (~np.isnan(numbers)).sum(axis=0)
         # Up to b missing numbers count as the faults. More cannot all be, so attackers may remain.
         enough = (self.size - count <= self.faults) | (count > 2 * (self._rule.b or 1))
-        enough |= not self.faults
-
-        def at(place: Any) -> Numbers:
-            found = np.take_along_axis(ranked, np.asarray(place)[None], axis=0)[0]
-            return np.where(enough, found, np.nan)
-
-        trimmed = np.clip((count - 1) // 2, 0, self.faults)
-        with np.errstate(invalid="ignore"):
-            median = at((count - 1) // 2) / 2 + at(count // 2) / 2
-        return at(trimmed), median, at(count - 1 - trimmed)
+        return middle(np.where(enough | (not self.faults), numbers, np.nan), self.faults)
 
     def plain(self, numbers: Numbers) -> Any:
         """Return numbers as a report holds them: as whole ones, if most reports have such."""

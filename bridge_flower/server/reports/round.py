@@ -1,6 +1,5 @@
 """The nodes' reports, in the forms in which a user's own code gets them."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from numbers import Real
 from typing import Any, Self, TypeVar
@@ -8,10 +7,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from bridge_flower.rules import Rule
-from bridge_flower.tasks.app.reports.columns import Column, Numbers, columns
-from bridge_flower.tasks.app.reports.records import Report, named, place_of
-
-logger = logging.getLogger("flwr.bridge")
+from bridge_flower.server.middle import Numbers
+from bridge_flower.server.reports.columns import Column, columns
+from bridge_flower.server.reports.records import Report, named, place_of
+from bridge_flower.server.tally import logger
 
 Outcome = TypeVar("Outcome")
 
@@ -47,14 +46,20 @@ class Reports:
             logger.warning("Left out %s: too few nodes have a score.", named(unknown))
         return {key: median.tolist() for key, median in found.items() if key not in unknown}
 
-    def given_to(self, function: Callable[[list[Report]], Outcome]) -> Outcome:
+    def aggregated(self, function: Callable[[list[Report]], Outcome]) -> Outcome:
+        """Return what a user's function makes of the reports, with no mean that extremes decide."""
+        if isinstance(metrics := self._given_to(function), MutableMapping):
+            self._bound_means(metrics)
+        return metrics
+
+    def _given_to(self, function: Callable[[list[Report]], Outcome]) -> Outcome:
         """Call a user's function with the true reports, so that extremes and totals are right.
 
         No reply may stop the run. So if the function fails, it gets reports that all have one
         form, and after that screened ones.
         """
         reports = self._true()
-        if replaced := [k for k in self.changes(reports) if k in self._columns]:
+        if replaced := [k for k in self._changes(reports) if k in self._columns]:
             logger.warning("A node has no usable number for %s.", named(replaced))
         for fallbacks in [self._alike, self._limited], [self._limited]:
             try:
@@ -66,17 +71,15 @@ class Reports:
                 logger.warning(
                     "Aggregating the reports failed (%.200r). Trying again with the other nodes' "
                     "values in the place of odd ones, for %s.",
-                    *(error, named(self.changes(reports))),
+                    *(error, named(self._changes(reports))),
                 )
         return function(reports)
 
-    def bound_means(self, metrics: Any) -> None:
+    def _bound_means(self, metrics: MutableMapping[Any, Any]) -> None:
         """In what a user's function returned, put the median for each mean that extremes decide.
 
         A mean is known by its value. A maximum, a minimum, a total and all else stay as they are.
         """
-        if not isinstance(metrics, MutableMapping):
-            return
         true = columns(self._true(), self._rule)
         true = {key: column for key, column in true.items() if column.shape is not None}
         for name, value in list(metrics.items()):
@@ -93,8 +96,9 @@ class Reports:
             elif given.shape == () and abs(found) >= _INFINITE:
                 metrics[name] = float(found * np.inf)
 
-    def screened(self) -> tuple[list[Report], list[Any]]:
-        """Return reports that cannot steer a model, and the keys that could not be screened.
+    def screened(self) -> tuple[list[Report], list[Any], list[Any]]:
+        """Return reports that cannot steer a model, the keys that could not be screened, and the
+        other keys under which they differ from those that were sent.
 
         Text, bytes and flags pass where more than b nodes sent the same, so that an honest one
         did. Otherwise they give way to what most nodes sent, if there is such a value.
@@ -108,9 +112,9 @@ class Reports:
                     unscreened.append(key)
                 for row in set(range(column.size)).difference(vouched):
                     reports[row][key] = column.values[votes[0][0]]
-        return reports, unscreened
+        return reports, unscreened, [key for key in self._changes(reports) if key not in unscreened]
 
-    def changes(self, reports: Sequence[Report]) -> list[Any]:
+    def _changes(self, reports: Sequence[Report]) -> list[Any]:
         """Return the keys under which some of these reports differ from those that were sent."""
         pairs = zip(self.sent, reports, strict=True)
         changed = (key for a, b in pairs for key in a | b if a.get(key) is not b.get(key))
@@ -183,6 +187,14 @@ class Reports:
         key = min(means, key=means.__getitem__, default=None)
         close = key is not None and means[key] <= 1e-6 * abs(found).max()
         return key if close and means[key] < gap(exact) else None
+
+
+def enough(reports: int, least: int) -> bool:
+    if 0 < reports < least:
+        logger.warning(
+            "Left out the metrics: the %d who gave some might all be Byzantine.", reports
+        )
+    return reports >= least
 
 
 def _means(numbers: Numbers, weights: Numbers) -> Iterator[Numbers]:

@@ -1,8 +1,14 @@
 """Why replies were dropped, so that a run which could use none of them can say so."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+from bridge_flower.common import ConfigError
+
+logger = logging.getLogger("flwr.bridge")
+"""A child of Flower's logger, so that `flwr run --stream` shows it."""
 
 Tally = dict[str, int]
 """How many replies were dropped for each reason. It is plain data, which a checkpoint can hold."""
@@ -31,8 +37,14 @@ def count(reason: str, replies: int = 1) -> None:
         tally[reason] = tally.get(reason, 0) + replies
 
 
-def none_usable(tally: Tally) -> bool:
-    return tally.get(USABLE) == 0
+def log_dropped(sender: object, reason: object) -> None:
+    logger.warning("Dropped the reply of node %s: %s.", sender, reason)
+    count(str(reason))
+
+
+def check_any_usable(tally: Tally) -> None:
+    if tally.get(USABLE) == 0:
+        raise ConfigError(f"No reply was usable, so nothing was trained. {commonest_reason(tally)}")
 
 
 def commonest_reason(tally: Tally) -> str:

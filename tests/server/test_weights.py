@@ -10,11 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge_flower import ConfigError, Screened
-from bridge_flower.flower.dropin.server.weights import Weighted, capped
+from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import NNM, GeometricMedian, Krum, Median, TrimmedMean
+from bridge_flower.server.models import screen_models
+from bridge_flower.server.screening import Screening
+from bridge_flower.server.weights import capped
 
 SHARES = st.floats(0.01, 0.499)
 CLAIMS = st.integers(-5, 10**4) | st.integers() | st.floats() | st.none() | st.just([1])
+
+
+def weighted_by(claims, share, rule, rows):
+    models, claims = dict(enumerate([row] for row in rows)), dict(enumerate(claims))
+    screening = Screening(ByRule(rule))
+    return screen_models(screening, None, models, len(rows), share=share, claims=claims).model[0]
 
 
 def share_of(weights, b):
@@ -44,7 +53,7 @@ def test_a_weight_counts_as_so_many_copies(claims, share):
     copies, trim = np.repeat(rows, weights, axis=0), np.sort(weights)[-2:].sum()
 
     def weighted(rule):
-        return Weighted(2, rule, claims, share).aggregate(rows)
+        return weighted_by(claims, share, rule, rows)
 
     trimmed = np.sort(copies, axis=0)[trim:-trim].mean(axis=0)
     np.testing.assert_allclose(weighted(TrimmedMean(2)), trimmed, atol=1e-12)
@@ -57,7 +66,7 @@ def test_a_weight_counts_as_so_many_copies(claims, share):
 def test_two_attackers_cannot_leave_the_honest_range(claims, share, kind):
     honest = np.random.default_rng(0).random((5, 20), np.float32)
     rows = np.vstack([np.full((2, 20), 3e38, np.float32), honest])
-    found = Weighted(2, kind(2), claims, share).aggregate(rows)
+    found = weighted_by(claims, share, kind(2), rows)
     assert np.all((honest.min(axis=0) <= found) & (found <= honest.max(axis=0)))
 
 

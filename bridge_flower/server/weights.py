@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Vector
-from bridge_flower.flower.grid import logger
-from bridge_flower.rules import GeometricMedian, Median, Rule, TrimmedMean
+from bridge_flower.common import ConfigError, State, Vector
+from bridge_flower.defences.base import Combined, Setting
+from bridge_flower.defences.inbox import Inbox
+from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.rules import GeometricMedian, Median, TrimmedMean
 from bridge_flower.rules.stacks.stack import Layers, Stack
-from bridge_flower.tasks.app.reports.round import LARGEST_CLAIM
+from bridge_flower.server.reports.round import LARGEST_CLAIM
+from bridge_flower.server.tally import logger
 
 Weights = NDArray[np.int64]
 """Whole numbers, so that sums are exact: a rounding error's share of 1e38 would ruin the model."""
@@ -20,7 +23,7 @@ Weights = NDArray[np.int64]
 _VALUES_AT_ONCE = 2**18
 
 
-def checked_share(share: Any, rule: Rule) -> float | None:
+def checked_share(share: Any, rule: Any) -> float | None:
     if share is None:
         return None
     if not isinstance(share, Real) or not 0 < float(share) < 0.5:
@@ -54,29 +57,25 @@ def capped(claims: Sequence[Any], b: int, share: float) -> Weights:
 
 
 @dataclass(frozen=True)
-class Weighted(Rule):
-    """A server's rule for one round, in which a vector counts as often as its capped weight."""
+class Weighted(ByRule):
+    """A rule for one round, in which a vector counts as often as its capped weight."""
 
-    rule: Rule
     claims: Sequence[Any]
+    """By the senders' positions."""
     share: float
 
-    def _least_neighbours(self, b: int) -> int:
-        raise NotImplementedError("only a server has weights")
+    def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
+        b = inbox.faults(self.rule.b, self.rule._least_vectors)
+        claims = [self.claims[position] for position in inbox.positions]
+        return Combined(None if b is None else self._aggregate(inbox.neighbours, claims, b), {})
 
-    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
-        raise NotImplementedError("only a server has weights")
-
-    def _least_vectors(self, b: int) -> int:
-        return self.rule._least_vectors(b)
-
-    def _aggregate(self, vectors: Stack, b: int) -> Layers:
+    def _aggregate(self, vectors: Stack, claims: Sequence[Any], b: int) -> Layers:
         if b > self.share * len(vectors):
             logger.warning(
                 "Used equal weights: %d of %d replies are already more than max_share=%g.",
                 *(b, len(vectors), self.share),
             )
-        weights = capped(self.claims, b, self.share)
+        weights = capped(claims, b, self.share)
         if isinstance(self.rule, TrimmedMean):
             return _trimmed_mean(vectors, weights, _heaviest(weights, b))
         point = _trimmed_mean(vectors, weights, (int(weights.sum()) - 1) // 2)

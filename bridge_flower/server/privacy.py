@@ -1,17 +1,44 @@
-"""Central differential privacy, whose promise no rule and no graph keeps."""
+"""Central differential privacy and secure aggregation, which no rule and no graph can honour."""
 
 import gc
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 
+from flwr.server.workflow import SecAggPlusWorkflow
+
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.app.nesting import nested
+from bridge_flower.server.strategies import nested
 
 ADVICE = "For privacy, train each client with DP-SGD, as Opacus does inside the app's train."
 
 _WRAPPERS = "DifferentialPrivacy", "DPFedAvg"
 _DEPTH, _WIDTH = 5, 100
 """How far from a strategy, and in how large a collection, another one is looked for."""
+
+
+def check_privacy(strategy: object) -> None:
+    """Refuse central differential privacy or secure aggregation, inside or around a strategy.
+
+    Call it whenever the strategy configures a round, which is before any node has trained.
+    """
+    around = [*within_reach(strategy), *_callers()]
+    refuse_central_noise(around)
+    for other in around:
+        if isinstance(other, SecAggPlusWorkflow):
+            raise ConfigError(
+                f"{type(other).__name__} shows the server only the sum of the models, so nothing "
+                f"could be screened. Remove either it or the screening. {ADVICE}"
+            )
+
+
+def _callers() -> Iterator[object]:
+    """Yield each object whose method is running. Flower tells no strategy what has wrapped it."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
 
 
 def adds_central_noise(strategy: object) -> bool:
