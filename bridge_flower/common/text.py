@@ -1,6 +1,5 @@
 """Text files and tables, as people and spreadsheets save them, and limits on their size."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -17,17 +16,16 @@ import psutil
 
 from bridge_flower.common import ConfigError, parse_json
 
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SEPARATORS = "\t;|, "
 """In order of preference: between semicolons a comma is a decimal mark, and a space is text."""
 _SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**19
 _END = "\0"
 """Put after the last line. If it turns up within a cell, a quote was left open."""
 _SMALL_FILE, _JSON_MEMORY_PER_BYTE = 10**6, 30
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_DUCKDBS_SHARE = 0.8
+"""Of the machine's or the container's memory, which DuckDB takes for its limit."""
+_UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
@@ -52,8 +50,12 @@ def read_text(path: Path, limit: int) -> str:
         raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
     if len(data) > limit:  # a pipe tells no size beforehand
         raise _too_large(path, limit)
-    text = _decoded(data)
-    if text is None or "\0" in text:
+    # With no chunk to sample, it goes by the byte order mark and by what decodes. Its guesses
+    # from the letters misread short files, in UTF-8 too.
+    match = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
         raise NotTextError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
     return text
 
@@ -116,24 +118,18 @@ def read_json(path: Path) -> Any:
 
 
 def _free_memory() -> int:
-    used, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    import duckdb  # it knows a container's limit, which psutil does not
+
+    with duckdb.connect(config={"threads": 1}) as database:
+        [(allowed,)] = database.execute("select current_setting('memory_limit')").fetchall()
+    amount, unit = allowed.split()
+    total = int(float(amount) * _UNITS[unit] / _DUCKDBS_SHARE)
+    used = psutil.Process().memory_info()
+    free = [psutil.virtual_memory().available, total - used.rss]
     for kind, taken in (resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.rss):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free.append(limit - taken)
-    for file in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
-            free.append(int(Path(file).read_text()) - used.rss)
     return max(0, min(free))
-
-
-def _decoded(data: bytes) -> str | None:
-    # A guess by likelihood comes last, because it misreads short UTF-8 files.
-    marked = [encoding for encoding, marks in _MARKS.items() if data.startswith(marks)]
-    for encoding in (*marked, "utf-8", "windows-1252"):
-        with suppress(UnicodeDecodeError):
-            return data.removeprefix(codecs.BOM_UTF8).decode(encoding)
-    guess = charset_normalizer.from_bytes(data).best()
-    return None if guess is None else str(guess)
 
 
 def _too_large(path: Path, limit: int) -> ConfigError:

@@ -1,13 +1,9 @@
 """Running compiled calls on several cores. No result depends on how many there are."""
 
-import math
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import TypeVar
 
 Outcome = TypeVar("Outcome")
@@ -15,9 +11,6 @@ Outcome = TypeVar("Outcome")
 _WORTH_A_THREAD = 8_000_000
 """Values to read. With fewer, starting the thread takes a good part of the time that it saves."""
 _RUNS_PER_THREAD = 8
-_CGROUP = Path("/sys/fs/cgroup")
-_QUOTA_FILES = ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
-"""Where versions 2 and 1 of cgroups keep the CPU time allowed, and the period that it is for."""
 
 
 def thread_count() -> int:
@@ -48,10 +41,6 @@ def run_in_threads(calls: Sequence[Callable[[], Outcome]], values: int) -> Itera
 @cache
 def cores() -> int:
     """Return how many cores this process may use, within its container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    for files in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
-            quota, period = map(int, " ".join((_CGROUP / f).read_text() for f in files).split())
-            if quota > 0:
-                return min(allowed, math.ceil(quota / period))
-    return allowed
+    import joblib  # slow to import, and small models never ask
+
+    return int(joblib.cpu_count())

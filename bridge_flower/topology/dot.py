@@ -21,8 +21,7 @@ _DEFAULTS = ("node", "edge", "graph")
 
 
 def read_dot(text: str, reading: Reading) -> nx.Graph:
-    from pydot.dot_parser import GraphParser
-    from pyparsing import ParseBaseException
+    from pydot.dot_parser import GraphParser, ParseException  # type: ignore[attr-defined]
 
     syntax = _NOT_SYNTAX.sub(" ", text)
     steps = (1 if brace == "{" else -1 for brace in re.findall("[{}]", syntax))
@@ -30,7 +29,7 @@ def read_dot(text: str, reading: Reading) -> nx.Graph:
         raise reading.error(0, f"its braces are nested over {MAX_DEPTH} deep. Flatten it.")
     try:
         parsed, *others = GraphParser.parser.parse_string(text, parse_all=True)
-    except ParseBaseException as error:
+    except ParseException as error:
         problem = f"this is not valid DOT: {error.line.strip()!r:.60}."
         raise reading.error(error.lineno, f"{problem} Quote a name with a space or a -.") from None
     if others:

@@ -33,6 +33,14 @@ def test_utf_8_is_never_taken_for_another_encoding(text):
     assert read_text(FILE, 100) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("rows", [0, 6_000_000])
+def test_one_accent_decides_however_late_it_comes(encoding, rows):
+    FILE.write_bytes((text := "1\n" * rows + "coding: latin-2,São €\n").encode(encoding))
+    same = read_text(FILE, 10**8) == text  # pytest would take minutes to show a difference
+    assert same
+
+
 @pytest.mark.parametrize(
     ("text", "cells"),
     [
@@ -69,7 +77,12 @@ def test_an_open_quote_does_not_swallow_the_rest():
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(None, "Cannot read"), (b"PK\3\4\0\0", "not a text file"), (b"1" * 11, "limit of 10 bytes")],
+    [
+        (None, "Cannot read"),
+        (b"PK\3\4\0\0", "not a text file"),
+        ("東京、大阪".encode("shift-jis"), "in UTF-8"),
+        (b"1" * 11, "limit of 10 bytes"),
+    ],
 )
 def test_a_file_that_cannot_be_read_is_named(data, message):
     if data:

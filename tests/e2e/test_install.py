@@ -1,6 +1,7 @@
 """The device install: its dependencies, what it says of those that it lacks, and its service."""
 
 import codecs
+import importlib
 import os
 import shlex
 import shutil
@@ -28,7 +29,7 @@ from bridge_flower.topology import placement
 from bridge_flower.topology.graph import Topology
 
 UNIT = ROOT / "device/bridge-flower-peer.service"
-LACKING = [module for module in [*NOT_ON_DEVICES, "pymetis", "bs4", "joblib"] if "-" not in module]
+LACKING = [module for module in [*NOT_ON_DEVICES, "pymetis", "bs4"] if "-" not in module]
 
 
 def test_the_device_wheel_is_the_whole_package_with_fewer_dependencies(tmp_path):
@@ -189,7 +190,13 @@ def test_the_cores_heed_a_containers_quota(monkeypatch, tmp_path, files, cores):
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(threads, "_CGROUP", tmp_path)
+
+    def moved(path):
+        return Path(str(path).replace("/sys/fs/cgroup", str(tmp_path)))
+
+    probe = importlib.import_module("joblib.externals.loky.backend.context")
+    monkeypatch.setattr(probe, "open", lambda path: moved(path).open(), raising=False)
+    monkeypatch.setattr(os.path, "exists", lambda path: moved(path).exists())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     assert threads.cores.__wrapped__() == cores

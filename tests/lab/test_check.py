@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 import os
 import random
 import time
@@ -217,6 +218,20 @@ def test_work_that_never_ends_is_stopped_and_keeps_its_results():
     (child,) = until(time.monotonic() + 3, work())
     with pytest.raises(ProcessLookupError):
         os.kill(child, 0)
+
+
+def test_work_that_is_killed_is_not_taken_for_finished():
+    with pytest.raises(ChildProcessError, match="killed"):
+        list(until(ample(), map(os._exit, [0])))
+
+
+def squares(count):
+    return list(until(ample(), (number**2 for number in range(count))))
+
+
+def test_the_worker_of_a_pool_may_set_a_deadline():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(squares, [3]) == [0, 1, 4]
 
 
 def test_the_picture_marks_the_edges_between_the_sides():
