@@ -5,9 +5,10 @@ import io
 import itertools
 import re
 import resource
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ import charset_normalizer
 import psutil
 
 from bridge_flower.common import ConfigError, parse_json
+
+ABSENT = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+"""What people write for a missing cell, in lower case."""
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SEPARATORS = "\t;|, "
@@ -37,7 +41,14 @@ class Line(NamedTuple):
     number: int
     """As an editor counts, from 1."""
     cells: list[str]
-    """Without the spaces around each, and without the empty ones at the end."""
+    """Without the spaces around each."""
+
+    def trimmed(self) -> "Line":
+        """Spreadsheets fill a line up with empty cells."""
+        end = len(self.cells)
+        while not self.cells[end - 1]:
+            end -= 1
+        return self if end == len(self.cells) else Line(self.number, self.cells[:end])
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -60,28 +71,20 @@ def read_text(path: Path, limit: int) -> str:
     return text
 
 
-def read_table(path: Path, limit: int, trim: bool = True) -> Iterator[Line]:
-    """Yield the lines that hold anything, split at the separator that fits the file best.
+def split_table(text: str, path: Path) -> Iterator[Line]:
+    """Return the lines that hold anything, split at the separator that fits the text best.
 
     Titles, headers and comments are the caller's to judge. Excel's `sep=` line is left out.
-    Without `trim`, a line keeps the empty cells at its end.
+    DuckDB's reader will not do: it counts no lines, and may skip all rows above one too long.
     """
-    yield from split_table(read_text(path, limit), path, trim)
-
-
-def split_table(text: str, path: Path, trim: bool = True) -> Iterator[Line]:
-    """As `read_table`, for the text of a file."""
     if declared := re.match(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', text):
-        separator, text = declared[1], text[declared.end() :]
-    else:
-        separator = _separator(text[:_SAMPLE_SIZE])
-    try:
-        for line in _lines(text, separator):
-            while trim and not line.cells[-1]:
-                line.cells.pop()
-            yield line
-    except csv.Error as error:
-        raise ConfigError(f"{path}, {error}. Look for a stray quote.") from None
+        return _lines(text[declared.end() :], declared[1], path)
+    return _lines(text, _separator(text[:_SAMPLE_SIZE], path), path)
+
+
+def plain_text(text: str) -> str:
+    """Return the one form of a text, however it is typed."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def number_in(cell: str) -> float:
@@ -90,6 +93,19 @@ def number_in(cell: str) -> float:
         raise ValueError(f"{cell!r} is not a number")
     cell = cell.replace("−", "-")
     return float(cell.replace(",", ".") if "," in cell and _DECIMAL_COMMA.fullmatch(cell) else cell)
+
+
+@contextmanager
+def parsing(path: Path, form: str, mend: str = "Save it again.") -> Iterator[None]:
+    """Turn what a library's parser raises, which may be anything, into one line."""
+    try:
+        yield
+    except (ConfigError, MemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split())
+        mend = "" if isinstance(error, OSError) else f" {mend}"
+        raise ConfigError(f"Cannot read {path} as {form} ({reason:.200}).{mend}") from error
 
 
 def check_size(path: Path, limit: int) -> None:
@@ -136,8 +152,8 @@ def _too_large(path: Path, limit: int) -> ConfigError:
     return ConfigError(f"{path} is over the limit of {limit:,} bytes for such a file.")
 
 
-def _separator(sample: str) -> str:
-    rows = {separator: _sample_rows(sample, separator) for separator in _SEPARATORS}
+def _separator(sample: str, path: Path) -> str:
+    rows = {separator: _sample_rows(sample, separator, path) for separator in _SEPARATORS}
     fits = {separator: _fit(rows[separator], separator) for separator in _SEPARATORS}
     best = max(_SEPARATORS, key=fits.__getitem__)
     even, even_by_spaces = fits[best][1], fits[" "][1]
@@ -150,10 +166,10 @@ def _separator(sample: str) -> str:
     return best
 
 
-def _sample_rows(sample: str, separator: str) -> list[list[str]]:
+def _sample_rows(sample: str, separator: str, path: Path) -> list[list[str]]:
     rows = []
-    with suppress(csv.Error):  # the separator is wrong, or the sample ends within a quote
-        for line in itertools.islice(_lines(sample, separator), _SAMPLE_LINES):
+    with suppress(ConfigError):  # the separator is wrong, or the sample ends within a quote
+        for line in itertools.islice(_lines(sample, separator, path), _SAMPLE_LINES):
             rows.append(line.cells)
     return [cells for cells in rows if not cells[0].startswith("#")] or rows
 
@@ -167,7 +183,7 @@ def _fit(rows: list[list[str]], separator: str) -> tuple[bool, int]:
     return splits, max(widths.values(), default=0)
 
 
-def _lines(text: str, separator: str) -> Iterator[Line]:
+def _lines(text: str, separator: str, path: Path) -> Iterator[Line]:
     # StringIO would hold four bytes for each character.
     lines: Iterator[str] = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")
     if separator == " ":
@@ -184,4 +200,4 @@ def _lines(text: str, separator: str) -> Iterator[Line]:
                 yield Line(number, cells)
             number = reader.line_num + 1
     except csv.Error as error:
-        raise csv.Error(f"line {number}: {error}") from None
+        raise ConfigError(f"{path}, line {number}: {error}. Look for a stray quote.") from None

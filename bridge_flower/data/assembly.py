@@ -1,7 +1,6 @@
 """From the user's samples, in one part or several, to a data set."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask
+from bridge_flower.common.text import plain_text
 from bridge_flower.data.own_data import TEST, TRAIN, check_alike
 from bridge_flower.data.samples import Dataset, Labels, Samples
 
@@ -59,11 +59,6 @@ def split(
         owners={} if TRAIN in parts else dict(zip(sizes, rows, strict=False)),
         legend={"classes": classes} if classes else {},
     )
-
-
-def plain_text(text: str) -> str:
-    """Return the one form of a text, however it is typed."""
-    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def in_natural_order(name: str) -> list[str | int]:

@@ -8,8 +8,6 @@ DATA_FORMAT = 2
 BY_COLUMN = "column:"
 """What `partition` starts with if a table's column says which node holds each row."""
 IMPUTE, REFUSE = "impute", "refuse"
-ABSENT = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
-"""What people write for a missing cell, in lower case."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge_flower.common import ConfigError, Mask, Vector, suggest
-from bridge_flower.data.reading import ABSENT, REFUSE, Reading
+from bridge_flower.common.text import ABSENT
+from bridge_flower.data.reading import REFUSE, Reading
 from bridge_flower.data.schema import Schema, Statistics
 from bridge_flower.data.tables.columns import Column, has_decimal_comma
 from bridge_flower.data.tables.header import folded, position

@@ -37,7 +37,7 @@ def read_dot(text: str, reading: Reading) -> nx.Graph:
     directed = parsed.get_type() == "digraph"
     if ("--" if directed else "->") in re.sub("<[^<>]*>", " ", syntax):
         raise reading.error(0, "write a -- b in a graph, and a -> b in a digraph.")
-    graph = nx.MultiDiGraph() if directed else nx.MultiGraph()
+    graph = nx.MultiDiGraph(edges=0) if directed else nx.MultiGraph(edges=0)
     _add(parsed.obj_dict, graph, reading)
     return labelled(graph, ["label"], reading)
 
@@ -58,7 +58,9 @@ def _add(part: Mapping[str, Any] | str, graph: nx.Graph, reading: Reading) -> di
             nodes |= _add(statement, graph, reading)
         elif kind == "edges":
             sources, targets = (_add(end, graph, reading) for end in statement["points"])
-            reading.check_size(len(graph), _count(graph, len(sources) * len(targets)), True)
+            # `{a b} -- {c d}` makes many edges, and networkx counts them slowly.
+            graph.graph["edges"] += len(sources) * len(targets)
+            reading.check_size(len(graph), graph.graph["edges"], True)
             graph.add_edges_from(itertools.product(sources, targets))
             nodes |= sources | targets
         elif statement["name"].lower() not in _DEFAULTS:
@@ -67,12 +69,6 @@ def _add(part: Mapping[str, Any] | str, graph: nx.Graph, reading: Reading) -> di
                 name = _name(statement["name"])
                 graph.nodes[name]["label"] = _unquoted(label).replace(r"\N", name)
     return nodes
-
-
-def _count(graph: nx.Graph, more: int) -> int:
-    """Keep count of the edges, of which `{a b} -- {c d}` makes many, and networkx counts slowly."""
-    graph.graph["edges"] = total = int(graph.graph.get("edges", 0)) + more
-    return total
 
 
 def _name(text: str) -> str:

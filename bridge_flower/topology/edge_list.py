@@ -7,7 +7,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from bridge_flower.common.text import Line, number_in
-from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
+from bridge_flower.topology.reading import MAX_TITLE_LINES, ZERO, Reading, weight_in
 
 _SOURCE = {"source", "src", "from", "sender", "origin", "start", "tail", "parent"}
 _TARGET = {"target", "dst", "dest", "destination", "to", "receiver", "end", "head", "child"}
@@ -56,23 +56,11 @@ def read_edge_list(lines: Sequence[Line], directed: bool, reading: Reading) -> n
         reading.lines.setdefault(source, number)
         reading.lines.setdefault(target, number)
     reading.check_size(len(reading.lines), len(edges), directed)
-    nodes = reading.names(reading.lines)
-    graph = nx.empty_graph(nodes.values(), nx.DiGraph if directed else nx.Graph)
-    repeated = "a repeated edge counts once."
-    if not directed:
-        repeated += " If edges go one way only, set directed=true."
-        if "Directed" in lines[-1].cells[2:]:  # as Gephi marks them
-            reading.remark(lines[-1].number, "edges go both ways, unless you set directed=true.")
-    for number, source, target, present in edges:
-        if not present:
-            reading.remark(number, "a weight of 0 means no edge.")
-        elif source == target:
-            reading.remark(number, "a self-loop is left out.")
-        elif graph.has_edge(nodes[source], nodes[target]):
-            reading.remark(number, repeated)
-        else:
-            graph.add_edge(nodes[source], nodes[target])
-    return graph
+    if not directed and "Directed" in lines[-1].cells[2:]:  # as Gephi marks them
+        reading.remark(lines[-1].number, "edges go both ways, unless you set directed=true.")
+    mend = "" if directed else " If edges go one way only, set directed=true."
+    kept = ((number, source, target) for number, source, target, present in edges if present)
+    return reading.graph(reading.names(reading.lines), kept, directed, mend)
 
 
 def _edge(line: Line, columns: Columns, reading: Reading) -> tuple[str, str, bool]:
@@ -100,7 +88,9 @@ def _edge(line: Line, columns: Columns, reading: Reading) -> tuple[str, str, boo
             f"{cells[weight]!r:.40} is no weight. Quote a name that holds a space or a comma, or "
             "name the columns in a header, such as source,target,note.",
         )
-    if value != 0 and value != 1:
+    if value == 0:
+        reading.remark(number, ZERO)
+    elif value != 1:
         reading.remark(number, f"column {weight + 1} is taken for weights, which are not used.")
     return cells[source], cells[target], value != 0
 

@@ -4,18 +4,17 @@ import re
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
-from xml.etree.ElementTree import ParseError
 
 import networkx as nx
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.common.text import check_memory, check_size, read_text, split_table
+from bridge_flower.common.text import check_memory, check_size, parsing, read_text, split_table
 from bridge_flower.topology import dot
 from bridge_flower.topology.edge_list import header_in, read_edge_list
 from bridge_flower.topology.families import MAX_EDGES
 from bridge_flower.topology.graph import Topology
-from bridge_flower.topology.matrix import check_side, matrix_graph, matrix_lines, read_matrix
+from bridge_flower.topology.matrix import check_side, matrix_graph, read_matrix
 from bridge_flower.topology.matrix_market import read_matrix_market
 from bridge_flower.topology.naming import labelled, simple
 from bridge_flower.topology.node_link import read_node_link
@@ -38,15 +37,6 @@ _FOREIGN = ".adjlist .gexf .gz .npz .ods .toml .xls .xlsx .yaml .zip"
 _COMMENT = re.compile(rf'(?m)^[ \t]*(?!{SHEET_ERROR})(?:#|%|//).*|[ \t]#[ \t][^"\n,;\t]*$')
 # networkx ends each line with a dict, whose commas would pass for separators.
 _ATTRIBUTES = re.compile(r"(?m)^([^{\n]*)[ \t,;]\{(?:['\"].*)?\}[ \t]*$")
-_UNREADABLE: tuple[type[Exception], ...] = (
-    OSError,
-    ParseError,
-    nx.NetworkXError,
-    LookupError,
-    ValueError,
-    TypeError,
-)
-_UNREADABLE += (AttributeError, RecursionError)
 
 
 def read_graph(path: Path, directed: bool = False) -> nx.Graph:
@@ -99,11 +89,11 @@ def _table(path: Path, directed: bool, reading: Reading) -> nx.Graph:
     # Names that look the same are the same, however they were typed.
     text = unicodedata.normalize("NFC", text.replace("\xa0", " "))
     text = _ATTRIBUTES.sub(r"\1", text) if "{" in text else text
-    lines = list(split_table(_COMMENT.sub("", text) if re.search("[#%/]", text) else text, path))
-    if not lines:
+    plain = _COMMENT.sub("", text) if re.search("[#%/]", text) else text
+    if not (lines := [line.trimmed() for line in split_table(plain, path)]):
         return nx.Graph()
-    matrix = None if header_in(lines) else matrix_lines(lines, reading)
-    graph = (read_matrix if matrix else read_edge_list)(matrix or lines, directed, reading)
+    if header_in(lines) or (graph := read_matrix(lines, directed, reading)) is None:
+        graph = read_edge_list(lines, directed, reading)
     for name, line in reading.lines.items():
         if name.startswith(("#", "%", "//")) and re.search(f"(?m)^ *{re.escape(name)}", text):
             raise reading.error(line, f"{name!r:.40} is a node, and starts a comment. Quote it.")
@@ -111,10 +101,8 @@ def _table(path: Path, directed: bool, reading: Reading) -> nx.Graph:
 
 
 def _npy(path: Path, directed: bool, reading: Reading) -> nx.Graph:
-    try:
+    with parsing(path, "a NumPy array"):
         values = np.lib.format.open_memmap(path, "r")
-    except (OSError, ValueError, EOFError) as error:
-        raise ConfigError(f"Cannot read {path} as a NumPy array: {error}.") from None
     if values.ndim != 2 or len(values) != values.shape[1] or values.dtype.kind not in "biuf":
         raise reading.error(
             0, f"it holds {values.dtype} of shape {values.shape}. Save a square matrix of numbers."
@@ -124,13 +112,9 @@ def _npy(path: Path, directed: bool, reading: Reading) -> nx.Graph:
 
 
 def _graphml(path: Path, reading: Reading) -> nx.Graph:
-    try:
+    with parsing(path, "GraphML"):
         reading.check_size(*_tags_in(path), directed=True)
         graph = nx.read_graphml(path)
-    except ConfigError:
-        raise
-    except _UNREADABLE as error:
-        raise ConfigError(f"Cannot read {path} as GraphML: {error}.") from error
     # igraph and yEd make up ids such as n0, and keep the user's names beside them.
     if all(re.fullmatch(r"n\d+", node) for node in graph):
         return simple(graph, ["name", "label"], reading)
@@ -150,8 +134,6 @@ def _gml(path: Path, reading: Reading) -> nx.Graph:
     # networkx refuses a repeated edge, unless it is told to expect some.
     text = re.sub(r"\bmultigraph\s+[01]\b", "", read_text(path, MAX_TEXT_BYTES))
     text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", text, count=1)
-    try:
+    with parsing(path, "GML"):
         graph = nx.parse_gml(text, label=None)
-    except _UNREADABLE as error:
-        raise ConfigError(f"Cannot read {path} as GML: {' '.join(str(error).split())}.") from error
     return simple(graph, ["label", "name"], reading)

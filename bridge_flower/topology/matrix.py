@@ -10,86 +10,33 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import Indices
 from bridge_flower.common.text import Line
-from bridge_flower.topology.reading import MAX_TITLE_LINES, Reading, weight_in
+from bridge_flower.topology.reading import (
+    LOOP,
+    MAX_TITLE_LINES,
+    REPEAT,
+    WEIGHTED,
+    Reading,
+    weight_in,
+)
 
 MAX_MATRIX_NODES = 10_000
 _BLANK = ("", "-", "–", "—")
 
-
-def matrix_lines(lines: list[Line], reading: Reading) -> list[Line] | None:
-    """Return the lines of a matrix, with any names first and no notes, or None if it is none."""
-    if _named_both_ways(lines) is None:
-        for at in range(min(MAX_TITLE_LINES, len(lines) - 3)):
-            if tidied := _tidied(lines[at:], reading):
-                return tidied
-    return lines if _is_matrix(lines, reading) else None
+Layout = tuple[list[str], list[Line]]
+"""The nodes' names, and their rows with only the values, both in the same order."""
 
 
-def _tidied(lines: list[Line], reading: Reading) -> list[Line] | None:
-    """Find the rows' names in any column. Put it first, and drop the columns that name no row."""
-    (number, header), count = lines[0], len(lines) - 1
-    if len(header) == count and {cells[-1] for _, cells in lines[1:]} == set(header):
-        header = [*header, ""]  # the rows' names come last, under an empty corner
-        lines = [Line(number, header), *lines[1:]]
-    if len(header) <= count or max(len(cells) for _, cells in lines) > len(header):
+def read_matrix(lines: Sequence[Line], directed: bool, reading: Reading) -> nx.Graph | None:
+    """Return None if the lines are no matrix."""
+    if not (layout := _named_layout(lines, reading)) and not _is_matrix(lines, reading):
         return None
-    rows = [cells + [""] * (len(header) - len(cells)) for _, cells in lines]
-    for first, title in enumerate(header):
-        if weight_in(title) is not None or len(names := {row[first] for row in rows[1:]}) < count:
-            continue
-        if len(kept := [c for c, name in enumerate(header) if name in names]) != count:
-            continue
-        for c in sorted(set(range(len(header))) - {first, *kept}):
-            if any(cells := [row[c] for row in rows[1:]]) and _is_numbers(cells):
-                raise reading.error(number, f"no row is named {header[c]!r:.40}. Name both alike.")
-            reading.remark(number, f"column {header[c]!r:.40} names no row, and is left out.")
-        return [
-            Line(line.number, [row[c] for c in (first, *kept)])
-            for line, row in zip(lines, rows, strict=True)
-        ]
-    return None
-
-
-def _is_matrix(lines: Sequence[Line], reading: Reading) -> bool:
-    """Tell a matrix from an edge list that has no header, and so at most three columns."""
-    if _named_both_ways(lines) is not None:
-        return True
-    sample = [cells for _, cells in lines[-2 * MAX_TITLE_LINES :]]
-    if 2 * sum(len(cells) > 3 and _is_numbers(cells[1:]) for cells in sample) > len(sample):
-        return True
-    rows = [[weight_in(cell) for cell in cells] for cells in sample if _is_numbers(cells)]
-    if len(rows) not in (2, 3) or any(len(row) != len(rows) or None in row for row in rows):
-        return False
-    values = np.array(rows)
-    if np.isin(values, (0, 1)).all() or (values[:, :2] % 1).any():
-        return True
-    hollow, symmetric = not values.diagonal().any(), (values == values.T).all()
-    if len(rows) == 3 and hollow != symmetric:
-        raise reading.error(
-            0,
-            "these 3 lines may be a matrix, or edges with weights. Put source,target,weight above "
-            "edges, or name the rows and columns of a matrix.",
-        )
-    return bool(hollow and symmetric)
-
-
-def read_matrix(lines: Sequence[Line], directed: bool, reading: Reading) -> nx.Graph:
-    at = _named_both_ways(lines)
-    if at is None:
-        names, rows = _plain_layout(lines, reading)
-        columns = names
-    else:
-        names = [line.cells[0] for line in lines[at + 1 :]]
-        columns = lines[at].cells[-len(names) :]
-        rows = [Line(number, cells[1:]) for number, cells in lines[at + 1 :]]
+    names, rows = layout or _plain_layout(lines, reading)
     check_side(len(rows), reading)
     for name, row in zip(names, rows, strict=True):
         if not name or name in reading.lines:
             raise reading.error(row.number, f"the name {name!r:.40} is empty or repeated. Mend it.")
         reading.lines[name] = row.number
     values = np.array([_values(row, at, len(rows), reading) for at, row in enumerate(rows)])
-    place = {name: column for column, name in enumerate(columns)}
-    values = values[:, [place[name] for name in names]]
     nodes = list(reading.names(names).values())
     return matrix_graph(values, nodes, [row.number for row in rows], directed, reading)
 
@@ -133,12 +80,12 @@ def entries_graph(
     """As `matrix_graph`, given the cells that are not 0."""
     side, links = len(nodes), rows != columns
     if len(loops := rows[~links]):
-        reading.remark(lines[loops[0]], "a self-loop is left out.", len(loops))
+        reading.remark(lines[loops[0]], LOOP, len(loops))
     if len(weighted := rows[links & (weights != 1)]):
-        reading.remark(lines[weighted[0]], "weights are not used: all but 0 are edges alike.")
+        reading.remark(lines[weighted[0]], WEIGHTED)
     cells = np.unique(rows[links].astype(np.int64) * side + columns[links])
     if len(cells) < links.sum():
-        reading.remark(0, "a repeated edge counts once.")
+        reading.remark(0, REPEAT)
     rows, columns = np.divmod(cells, side)
     mirrored = columns * side + rows
     if not directed and len(one_way := np.setdiff1d(cells, mirrored, assume_unique=True)):
@@ -156,24 +103,69 @@ def entries_graph(
     return graph
 
 
-def _named_both_ways(lines: Sequence[Line]) -> int | None:
-    """Return the line that names the columns as the rows below it are named, in any order."""
-    for at, (_, cells) in enumerate(lines[:MAX_TITLE_LINES]):
-        count = len(lines) - at - 1
-        if count < 2 or len(cells) not in (count, count + 1):
+def _named_layout(lines: Sequence[Line], reading: Reading) -> Layout | None:
+    """Find a line that names the columns as some column names the rows below it, in any order."""
+    for at, (number, titles) in enumerate(lines[:MAX_TITLE_LINES]):
+        if not 2 <= (count := len(lines) - at - 1) <= len(titles):
             continue
-        rows, names = [line.cells for line in lines[at + 1 :]], set(cells[-count:])
-        if len(names) < count or names != {row[0] for row in rows}:
-            continue
-        # Numbers alone could be a few edges, or a matrix without names, that happen to fit.
-        if weight_in(cells[0]) is None and (count > 2 or all(_is_numbers(r[1:]) for r in rows)):
-            return at
-        if len(cells) == count < max(map(len, rows)):
-            return at
+        rows = lines[at + 1 :]
+        if len(titles) == count:  # R leaves the corner out, and an empty one at the end is trimmed
+            # Numbers alone could be a few edges, or a matrix without names, that happen to fit.
+            if weight_in(titles[0]) is not None and all(len(cells) <= count for _, cells in rows):
+                continue
+            names_first = {cells[0] for _, cells in rows} == set(titles)
+            titles = ["", *titles] if names_first else [*titles, ""]
+        if layout := _matched(Line(number, titles), rows, reading):
+            return layout
     return None
 
 
-def _plain_layout(lines: Sequence[Line], reading: Reading) -> tuple[list[str], list[Line]]:
+def _matched(header: Line, rows: Sequence[Line], reading: Reading) -> Layout | None:
+    """Put the columns in the order of the rows, without those that name no row."""
+    number, titles = header
+    table = [cells + [""] * (len(titles) - len(cells)) for _, cells in rows]
+    places, times = {title: c for c, title in enumerate(titles)}, Counter(titles)
+    for first, corner in enumerate(titles):
+        if weight_in(corner) is not None or table[0][first] not in places:
+            continue
+        names = [row[first] for row in table]
+        if len({name for name in names if times[name] - (name == corner) == 1}) < len(names):
+            continue
+        if len(rows) == 2 and (first or not _is_numbers(table[0][1:] + table[1][1:])):
+            continue  # so few lines may well be edges
+        kept = [places[name] for name in names]
+        for c in sorted(set(range(len(titles))) - {first, *kept}):
+            if any(cells := [row[c] for row in table]) and _is_numbers(cells):
+                raise reading.error(number, f"no row is named {titles[c]!r:.40}. Name both alike.")
+            reading.remark(number, f"column {titles[c]!r:.40} names no row, and is left out.")
+        # A row keeps any cells that have no title, so that it is refused as too long.
+        values = ([row[c] for c in kept] + row[len(titles) :] for row in table)
+        return names, list(map(Line, (row.number for row in rows), values))
+    return None
+
+
+def _is_matrix(lines: Sequence[Line], reading: Reading) -> bool:
+    """Tell a matrix from an edge list that has no header, and so at most three columns."""
+    sample = [cells for _, cells in lines[-2 * MAX_TITLE_LINES :]]
+    if 2 * sum(len(cells) > 3 and _is_numbers(cells[1:]) for cells in sample) > len(sample):
+        return True
+    rows = [[weight_in(cell) for cell in cells] for cells in sample if _is_numbers(cells)]
+    if len(rows) not in (2, 3) or any(len(row) != len(rows) or None in row for row in rows):
+        return False
+    values = np.array(rows)
+    if np.isin(values, (0, 1)).all() or (values[:, :2] % 1).any():
+        return True
+    hollow, symmetric = not values.diagonal().any(), (values == values.T).all()
+    if len(rows) == 3 and hollow != symmetric:
+        raise reading.error(
+            0,
+            "these 3 lines may be a matrix, or edges with weights. Put source,target,weight above "
+            "edges, or name the rows and columns of a matrix.",
+        )
+    return bool(hollow and symmetric)
+
+
+def _plain_layout(lines: Sequence[Line], reading: Reading) -> Layout:
     """Return names and rows, where only the rows are named, or only the columns, or neither."""
     width = Counter(len(cells) for _, cells in lines[-MAX_TITLE_LINES:][::-1]).most_common(1)[0][0]
     start = next(

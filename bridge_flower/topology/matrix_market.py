@@ -7,7 +7,7 @@ import networkx as nx
 
 from bridge_flower.common import require
 from bridge_flower.topology.matrix import check_side, entries_graph
-from bridge_flower.topology.reading import Reading
+from bridge_flower.topology.reading import ZERO, Reading
 
 _NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][+-]?\d++)?+"
 _NOT_NUMBERS = re.compile(rf"(?ma)^(?![ \t]*+(?:%|(?:{_NUMBER}(?:[ \t]++|$)){{0,3}}$)).+")
@@ -39,6 +39,6 @@ def read_matrix_market(text: str, directed: bool, reading: Reading) -> nx.Graph:
     except (ValueError, OverflowError) as error:
         raise reading.error(0, f"it is no Matrix Market file ({error})") from None
     if not (present := matrix.data != 0).all():
-        reading.remark(0, "a weight of 0 means no edge.")
+        reading.remark(0, ZERO)
     entries = matrix.row[present], matrix.col[present], matrix.data[present]
     return entries_graph(*entries, range(1, rows + 1), [0] * rows, directed, reading)

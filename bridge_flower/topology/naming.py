@@ -12,7 +12,6 @@ from bridge_flower.topology.reading import Reading, reading_of
 
 def simple(graph: nx.Graph, name_keys: Sequence[str], reading: Reading) -> nx.Graph:
     """Return a graph without loops or repeats, named by the first key that tells nodes apart."""
-    reading.check_size(len(graph), graph.number_of_edges(), graph.is_directed())
     texts = _texts(graph, name_keys, reading) or {node: str(node) for node in graph}
     return _copy(graph, _nodes(graph, texts, reading), reading)
 
@@ -22,7 +21,6 @@ def labelled(graph: nx.Graph, label_keys: Sequence[str], reading: Reading) -> nx
 
     The nodes are numbered as their ids would be, so the choice changes no result.
     """
-    reading.check_size(len(graph), graph.number_of_edges(), graph.is_directed())
     ids = _nodes(graph, {node: str(node) for node in graph}, reading)
     if all(isinstance(id, int) for id in ids.values()):
         ids = dict(sorted(ids.items(), key=lambda pair: pair[1]))
@@ -64,19 +62,12 @@ def _texts(graph: nx.Graph, keys: Sequence[str], reading: Reading) -> dict[Hasha
 
 
 def _nodes(graph: nx.Graph, texts: Mapping[Hashable, str], reading: Reading) -> dict[Hashable, Any]:
+    reading.check_size(len(graph), graph.number_of_edges(), graph.is_directed())
     names = {} if graph.graph.get("text_names") else reading.names(texts.values())
     return {node: names.get(text, text) for node, text in texts.items()}
 
 
 def _copy(graph: nx.Graph, nodes: Mapping[Hashable, Hashable], reading: Reading) -> nx.Graph:
-    copy = nx.empty_graph(nodes.values(), nx.DiGraph if graph.is_directed() else nx.Graph)
-    for source, target, weight in graph.edges(data="weight"):
-        if source == target:
-            reading.remark(0, "a self-loop is left out.")
-        elif copy.has_edge(nodes[source], nodes[target]):
-            reading.remark(0, "a repeated edge counts once.")
-        else:
-            copy.add_edge(nodes[source], nodes[target])
-            if weight in (0, "0"):
-                reading.remark(0, "an edge of weight 0 is kept. Remove it if it means no edge.")
-    return copy
+    if zeros := sum(weight in (0, "0") for _, _, weight in graph.edges(data="weight")):
+        reading.remark(0, "an edge of weight 0 is kept. Remove it if it means no edge.", zeros)
+    return reading.graph(nodes, ((0, u, v) for u, v in graph.edges()), graph.is_directed())

@@ -1,4 +1,4 @@
-"""Node-link JSON, as networkx and D3 have it."""
+"""Node-link JSON, as networkx and D3 have it. networkx would make up the nodes that it lacks."""
 
 from typing import Any
 
@@ -26,29 +26,23 @@ def read_node_link(text: str, directed: bool, reading: Reading) -> nx.Graph:
 
     # In D3's older files no node has an id, and an edge gives their places in the list.
     has_ids = any("id" in node for node in data["nodes"])
-    nodes = [
-        {"id": _id(node.get("id") if has_ids else at, reading)} | _picked(node, "label", "name")
-        for at, node in enumerate(data["nodes"])
-    ]
-    if len(ids := {node["id"] for node in nodes}) < len(nodes):
+    graph = nx.MultiDiGraph() if directed else nx.MultiGraph()
+    for at, node in enumerate(data["nodes"]):
+        graph.add_nodes_from([(_id(node.get("id") if has_ids else at, reading), node)])
+    if len(graph) < len(data["nodes"]):
         raise reading.error(0, "two nodes have the same id. Give each its own.")
-    edges = [
-        {end: _id(edge.get(end), reading) for end in ("source", "target")} | _picked(edge, "weight")
-        for edge in data[lists[0]]
-    ]
-    for id in (edge[end] for edge in edges for end in ("source", "target")):
-        if id not in ids:
-            raise reading.error(0, f"an edge names {id!r:.40}, which is no node's id. Add it.")
-    graph = nx.node_link_graph({"nodes": nodes, "edges": edges}, directed, edges="edges")
+    for edge in data[lists[0]]:
+        ends = [_id(edge.get(end), reading) for end in ("source", "target")]
+        if unknown := [id for id in ends if id not in graph]:
+            raise reading.error(
+                0, f"an edge names {unknown[0]!r:.40}, which is no node's id. Add it."
+            )
+        graph.add_edge(*ends, weight=edge.get("weight"))
     return labelled(graph, ["label", "name"], reading)
 
 
 def _is_objects(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(each, dict) for each in value)
-
-
-def _picked(entries: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {key: entries[key] for key in keys if key in entries}
 
 
 def _id(value: Any, reading: Reading) -> str:

@@ -1,20 +1,21 @@
-"""Pajek's `.net`. networkx reads the vertices, but it misreads lists, and edges beside arcs."""
+"""Pajek's `.net`. networkx misreads its lists, and edges beside arcs."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 import networkx as nx
 
 from bridge_flower.common.text import Line
 from bridge_flower.topology.naming import simple
-from bridge_flower.topology.reading import Reading, weight_in
+from bridge_flower.topology.reading import WEIGHTED, ZERO, Reading, weight_in
 
 _LINKS = ("*edges", "*arcs", "*edgeslist", "*arcslist", "*matrix")
 
 
 def read_pajek(text: str, directed: bool, reading: Reading) -> nx.Graph:
     """It is directed if it has arcs. `directed` counts for a symmetric matrix."""
-    sections = _sections(text, reading)
+    sections = _sections(text)
     (number, heading), lines = sections[0]
     if heading[0] != "*vertices" or not re.fullmatch("[0-9]{1,18}", count := "".join(heading[1:2])):
         raise reading.error(number, "a Pajek file starts with a line such as *Vertices 12.")
@@ -39,8 +40,8 @@ def read_pajek(text: str, directed: bool, reading: Reading) -> nx.Graph:
     return simple(graph, ["label"], reading)
 
 
-def _sections(text: str, reading: Reading) -> list[tuple[Line, list[Line]]]:
-    """Return each heading with its lines. A vertex's line is left whole, for the library."""
+def _sections(text: str) -> list[tuple[Line, list[Line]]]:
+    """Return each heading with its lines. A vertex's line is split only after its id."""
     sections: list[tuple[Line, list[Line]]] = []
     for number, line in enumerate(map(str.strip, re.split("\r\n?|\n", text)), 1):
         if not line or line.startswith("%") or line.lower().startswith("*network"):
@@ -60,13 +61,13 @@ def _label(graph: nx.Graph, lines: list[Line], reading: Reading) -> None:
                 number, f"{id!r:.40} is repeated, or is not from 1 to {len(graph)}."
             )
         seen.add(id)
-        if rest:
-            # networkx writes O'Brien with no quotes, and then cannot read it.
-            label = rest[0] if rest[0].startswith('"') else f'"{rest[0].split()[0]}"'
-            try:
-                [graph.nodes[id]["label"]] = nx.parse_pajek(["*vertices 1", f"{id} {label}"])
-            except ValueError:
-                raise reading.error(number, "a quote is never closed.") from None
+        try:
+            for text in rest:  # networkx writes O'Brien with no quotes
+                graph.nodes[id]["label"] = (shlex.split(text) if text[0] == '"' else text.split())[
+                    0
+                ]
+        except ValueError:
+            raise reading.error(number, "a quote is never closed.") from None
 
 
 def _links(
@@ -89,8 +90,8 @@ def _links(
                     f"an edge needs two nodes from 1 to {len(graph)}, and a number as weight.",
                 )
             if value not in (0, 1):
-                reading.remark(number, "weights are not used: all but 0 are edges alike.")
+                reading.remark(number, WEIGHTED)
             if value:
                 yield source, target
             elif kind != "*matrix":
-                reading.remark(number, "a weight of 0 means no edge.")
+                reading.remark(number, ZERO)

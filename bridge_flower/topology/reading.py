@@ -1,27 +1,31 @@
 """What the readers of graph files share: limits, names, and remarks that name a line."""
 
 import re
-import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import networkx as nx
 
 from bridge_flower.common import ConfigError
-from bridge_flower.common.text import number_in
+from bridge_flower.common.text import ABSENT, number_in, plain_text
 from bridge_flower.topology.families import MAX_EDGES
 
 MAX_NODES = 100_000
 MAX_TITLE_LINES = 20
 SHEET_ERROR = r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)"
+LOOP, REPEAT = "a self-loop is left out.", "a repeated edge counts once."
+ZERO, WEIGHTED = "a weight of 0 means no edge.", "weights are not used: all but 0 are edges alike."
+
+Edge = tuple[int, Hashable, Hashable]
+"""Its line or 0, and the ids of its source and its target."""
 
 _KEY = "bridge-flower"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # Results could not be saved under the first two. The others stand for an arrow, or for no value.
 _NO_NAME = re.compile(rf"[\x00-\x1f\ufffe\uffff]|^(?:__metadata__|[-–—<=>→↔]+|{SHEET_ERROR})$")
-_MISSING = {"n/a", "na", "nan", "none", "null", "?"}
 
 
 @dataclass
@@ -62,14 +66,27 @@ class Reading:
             line = self.lines.get(text, 0)
             if _NO_NAME.search(text):
                 raise self.error(line, f"{text!r:.40} cannot name a node. Replace or remove it.")
-            plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-            if plain in _MISSING:
+            if (plain := plain_text(text)) in ABSENT:
                 self.remark(line, f"{text!r} is taken for a node, not for a missing value.")
             if (twin := seen.setdefault(plain, text)) != text:
                 twins = twins or f"{text!r:.40} and {twin!r:.40}"
                 self.remark(line, f"{twins} count as two nodes. If they are one, spell them alike.")
         integers = all(map(_INTEGER.fullmatch, texts))
         return {text: int(text) if integers else text for text in texts}
+
+    def graph(
+        self, nodes: Mapping[Any, Hashable], edges: Iterable[Edge], directed: bool, mend: str = ""
+    ) -> nx.Graph:
+        """Return a graph without loops or repeats, given the node for each id in the file."""
+        graph = nx.empty_graph(nodes.values(), nx.DiGraph if directed else nx.Graph)
+        for line, source, target in edges:
+            if source == target:
+                self.remark(line, LOOP)
+            elif graph.has_edge(nodes[source], nodes[target]):
+                self.remark(line, REPEAT + mend)
+            else:
+                graph.add_edge(nodes[source], nodes[target])
+        return graph
 
     def finish(self, graph: nx.Graph) -> nx.Graph:
         if not len(graph):

@@ -205,6 +205,15 @@ def test_parquet_reads_as_the_same_table_in_csv_does():
         load("u.parquet", label="kind", **STRICT)
 
 
+def test_parquet_columns_go_by_any_name_or_by_position():
+    Path("t.csv").write_text(TABLE)
+    duckdb.sql("""copy (select width "a ""b"".*", * exclude width from 't.csv') to 't.parquet'""")
+    for keys in {"label": "kind"}, {"label": -1, "header": False}:
+        assert rows(load("t.parquet", standardise=False, **keys)) == ROWS
+    with pytest.raises(ConfigError, match=r"has no column 'kinds'\. Did you mean kind"):
+        load("t.parquet", label="kinds")
+
+
 def test_bad_parquet_is_refused():
     Path("t.parquet").write_text(TABLE)
     with pytest.raises(ConfigError, match="as Parquet"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bridge_flower import ConfigError
-from bridge_flower.common.text import number_in, read_table, read_text
+from bridge_flower.common.text import number_in, read_text, split_table
 
 FILE = Path("table.csv")
 ROWS = [["site", "note", "load"], ["São Paulo", 'a "b", c; d', "1,5"], ["Zürich", "", "2,25"]]
@@ -15,7 +15,7 @@ ROWS = [["site", "note", "load"], ["São Paulo", 'a "b", c; d', "1,5"], ["Züric
 
 def table(text, encoding="utf-8"):
     FILE.write_bytes(text.encode(encoding))
-    return list(read_table(FILE, 10**7))
+    return [line.trimmed() for line in split_table(read_text(FILE, 10**7), FILE)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

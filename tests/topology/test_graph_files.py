@@ -175,6 +175,7 @@ def test_what_is_passed_over_or_assumed_is_named_with_its_line(text, edges, rema
         (matrix().replace("0", "n/a", 1), "line 1: 'n/a' is no number"),
         (matrix().replace("1", "-1", 1), "line 1: the cell from 0 to 1 is -1.0"),
         (",a,b,c,d\na,0,1,1,1\nb,1,0,1,1\nc,1,1,0,1\n", "line 1: no row is named 'd'"),
+        ("site,1,2,3\n1,0,1,1\n2,1,0,1\n", "line 1: no row is named '3'"),
         (",a,b,c,d\na,0,1,1,1\nb,1,0,1,1\nx,1,1,0,1\nd,1,1,1,0\n", "line 4: no column is named"),
     ],
 )

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask, Vector
-from bridge_flower.data.reading import ABSENT
+from bridge_flower.common.text import ABSENT
 from bridge_flower.data.tables.sheets import Sheet
 
 _POINT, _COMMA = ".", ","

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridge_flower.common import ConfigError, suggest
-from bridge_flower.common.text import Line, number_in
-from bridge_flower.data.reading import ABSENT, Reading
+from bridge_flower.common.text import ABSENT, Line, number_in
+from bridge_flower.data.reading import Reading
 
 USUAL_LABELS = ("label", "target", "class", "y")
 
@@ -20,6 +20,8 @@ class Header(NamedTuple):
     line: Line
     """With `header=false`, it is line 0, and names the columns by their positions."""
     label: str
+    ignored: dict[str, str]
+    """The names in the key `ignore`, under their folded form. The file may lack some."""
     warnings: Sequence[str] = ()
 
 
@@ -30,27 +32,29 @@ def folded(name: str) -> str:
 
 def find_header(path: Path, top: Sequence[Line], how: Reading) -> Header:
     """Find the line that names the label, among a table's first lines. Titles may stand above."""
+    top = [line.trimmed() for line in top]
+    if not how.header:
+        return _by_position(path, max(len(line.cells) for line in top), how)
     width = max(2, statistics.median_low(len(line.cells) for line in top[len(top) // 2 :]))
     candidates = [line for line in top if len(line.cells) >= width]
     for line in [*candidates, *(line for line in top if len(line.cells) > 1)]:
         if candidates and _is_row_under(candidates[0], line, top):
             continue
-        if label := label_in(path, line.cells, how.label):
+        if label := _label_in(path, line.cells, how.label):
             doubtful = how.header is not True and _is_like_data(line, label, top)
-            return _despite_doubt(path, line, label) if doubtful else Header(line, label)
+            warnings = [_doubt(path, line)] if doubtful else []
+            return Header(line, label, {folded(name): name for name in how.ignore}, warnings)
     if not candidates:
         raise ConfigError(f"{path} has one column. Put commas, semicolons or tabs between cells.")
     first = candidates[0]
     if how.header is not True and _is_like_data(first, "", top):
         raise _like_data(path, first)
     problem = f"has no column {how.label!r:.40}" if how.label else "needs label=COLUMN"
-    raise ConfigError(
-        f"{path} {problem}, with line {first.number} as its header. "
-        f"{suggest(how.label, first.cells):.300}"
-    )
+    where = f", with line {first.number} as its header" if first.number else ""
+    raise ConfigError(f"{path} {problem}{where}. {suggest(how.label, first.cells):.300}")
 
 
-def label_in(path: Path, titles: Sequence[str], label: str) -> str:
+def _label_in(path: Path, titles: Sequence[str], label: str) -> str:
     """Return the folded title that is `label`, or else a usual name for it. It is empty if none."""
     wanted = [folded(label)] if label else USUAL_LABELS
     found = [name for name in wanted if name in map(folded, titles)]
@@ -69,17 +73,22 @@ def position(path: Path, key: str, given: str, width: int) -> str:
     )
 
 
-def _despite_doubt(path: Path, line: Line, label: str) -> Header:
+def _by_position(path: Path, width: int, how: Reading) -> Header:
+    label = position(path, "label", how.label, width)
+    ignore = [position(path, "ignore", given, width) for given in how.ignore]
+    return Header(Line(0, list(map(str, range(width)))), label, {name: name for name in ignore})
+
+
+def _doubt(path: Path, line: Line) -> str:
     """Even steps, as in 0,1,2 or 2019,2020,2021, are how pandas and people number columns."""
     numbers = [int(cell) for cell in line.cells if re.fullmatch("[0-9]{1,9}", cell)]
     steps = {b - a for a, b in itertools.pairwise(numbers)}
     if len(numbers) < sum(map(bool, line.cells)) or len(steps) != 1 or min(steps) < 1:
         raise _like_data(path, line)
-    warning = (
+    return (
         f"Line {line.number} of {path} holds only numbers, and is taken for its header. "
         f"If it is one, set header=true. {_NO_HEADER}."
     )
-    return Header(line, label, [warning])
 
 
 def _like_data(path: Path, line: Line) -> ConfigError:

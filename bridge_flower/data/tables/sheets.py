@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Mask, suggest
-from bridge_flower.common.text import Line, NotTextError, read_table
+from bridge_flower.common import ConfigError, Mask
+from bridge_flower.common.text import Line, NotTextError, read_text, split_table
 from bridge_flower.data.reading import Reading
-from bridge_flower.data.tables.header import Header, find_header, folded, label_in, position
+from bridge_flower.data.tables.header import Header, find_header, folded
 
 MAX_BYTES = 256 * 2**20
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
@@ -33,7 +33,7 @@ class Sheet:
     lines: NDArray[np.int64]
     label: str
     ignored: dict[str, str]
-    """The names in the key `ignore`, under their folded form. The file may lack some."""
+    """As in `Header`."""
     warnings: Sequence[str] = ()
     typed: Sequence[str] = ()
     """The columns that the file itself declares to be real numbers."""
@@ -53,7 +53,7 @@ def read_sheet(path: Path, how: Reading) -> Sheet:
     if path.suffix.lower() in WORKBOOKS:
         return _read_workbook(path, how)
     try:
-        return _read_lines(path, read_table(path, MAX_BYTES, trim=False), how)
+        return _read_lines(path, split_table(read_text(path, MAX_BYTES), path), how)
     except NotTextError:
         if path.suffix.lower() in OTHER_WORKBOOKS:
             raise ConfigError(f"{path} is a workbook. Save it as .xlsx, or as CSV.") from None
@@ -67,22 +67,15 @@ def read_sheet(path: Path, how: Reading) -> Sheet:
 def _read_lines(path: Path, lines: Iterator[Line], how: Reading) -> Sheet:
     if not (top := list(itertools.islice(lines, _TOP_LINES))):
         raise ConfigError(f"{path} is empty.")
-    if how.header:
-        header, ignore = find_header(path, list(map(_trimmed, top)), how), how.ignore
-    else:
-        header, ignore = _by_position(path, max(len(_trimmed(line).cells) for line in top), how)
-    names, ignored = _names(path, header), {folded(name): name for name in ignore}
+    header = find_header(path, top, how)
     below = itertools.chain((line for line in top if line.number > header.line.number), lines)
-    needed = max(
-        n for n, name in enumerate(names, 1) if name not in ignored or name == header.label
-    )
-    rows, blocks, numbers = _rows(path, below, header, needed), [], []
+    rows, blocks, numbers = _rows(path, below, header), [], []
     while block := list(itertools.islice(rows, _LINES_AT_ONCE)):
         blocks.append(np.array([line.cells for line in block], _TEXT))
         numbers += [line.number for line in block]
     if not blocks:
         raise ConfigError(f"{path} has no rows under its header, on line {header.line.number}.")
-    return _sheet(path, header, np.concatenate(blocks), np.array(numbers), ignored)
+    return _sheet(path, header, np.concatenate(blocks), np.array(numbers))
 
 
 def _read_workbook(path: Path, how: Reading) -> Sheet:
@@ -105,38 +98,20 @@ def _read_workbook(path: Path, how: Reading) -> Sheet:
 
 def _has_label(path: Path, lines: Sequence[Line], how: Reading) -> bool:
     try:
-        return not how.header or bool(
-            find_header(path, list(map(_trimmed, lines[:_TOP_LINES])), how)
-        )
+        return not how.header or bool(find_header(path, lines[:_TOP_LINES], how))
     except ConfigError:
         return False
 
 
 def _read_parquet(path: Path, how: Reading) -> Sheet:
-    from bridge_flower.data.tables.parquet import (
-        read_parquet,  # only now, since it loads DuckDB
-    )
+    from bridge_flower.data.tables.parquet import read_parquet  # it loads DuckDB
 
-    titles, cells, typed = read_parquet(path, MAX_BYTES)
+    titles, cells, reals = read_parquet(path, MAX_BYTES)
     if not len(cells):
         raise ConfigError(f"{path} has no rows.")
-    if not how.header:
-        header, ignore = _by_position(path, len(titles), how)
-    elif label := label_in(path, titles, how.label):
-        header, ignore = Header(Line(0, titles), label), how.ignore
-    else:
-        problem = f"has no column {how.label!r:.40}" if how.label else "needs label=COLUMN"
-        raise ConfigError(f"{path} {problem}. {suggest(how.label, titles):.300}")
-    ignored = {folded(name): name for name in ignore}
-    sheet = _sheet(path, header, cells, 1 + np.arange(len(cells)), ignored)
-    names = zip(titles, _names(path, header), strict=True)
-    return replace(sheet, typed=[name for title, name in names if title in typed])
-
-
-def _by_position(path: Path, width: int, how: Reading) -> tuple[Header, Sequence[str]]:
-    label = position(path, "label", how.label, width)
-    ignore = [position(path, "ignore", name, width) for name in how.ignore]
-    return Header(Line(0, list(map(str, range(width)))), label), ignore
+    header = find_header(path, [Line(0, titles)], replace(how, header=bool(how.header)))
+    typed = list(itertools.compress(_names(path, header), reals))
+    return replace(_sheet(path, header, cells, 1 + np.arange(len(cells))), typed=typed)
 
 
 def _names(path: Path, header: Header) -> list[str]:
@@ -148,13 +123,7 @@ def _names(path: Path, header: Header) -> list[str]:
     return names
 
 
-def _sheet(
-    path: Path,
-    header: Header,
-    cells: NDArray[Any],
-    lines: NDArray[np.int64],
-    ignored: dict[str, str],
-) -> Sheet:
+def _sheet(path: Path, header: Header, cells: NDArray[Any], lines: NDArray[np.int64]) -> Sheet:
     names = _names(path, header)
     # A first column with no name is the row number that pandas and R write.
     for place, name in enumerate(names[1:], 1):
@@ -166,21 +135,14 @@ def _sheet(
     named = {name: place for place, name in enumerate(names) if name}
     titles = {name: header.line.cells[place] for name, place in named.items()}
     columns = {name: cells[:, place] for name, place in named.items()}
-    return Sheet(path, titles, columns, lines, header.label, ignored, header.warnings)
+    return Sheet(path, titles, columns, lines, header.label, header.ignored, header.warnings)
 
 
-def _trimmed(line: Line) -> Line:
-    """Spreadsheets fill a line up with empty cells."""
-    end = len(line.cells)
-    while not line.cells[end - 1]:
-        end -= 1
-    return line if end == len(line.cells) else Line(line.number, line.cells[:end])
-
-
-def _rows(path: Path, lines: Iterator[Line], header: Header, needed: int) -> Iterator[Line]:
-    names = _names(path, header)
+def _rows(path: Path, lines: Iterator[Line], header: Header) -> Iterator[Line]:
+    names, unread = _names(path, header), header.ignored.keys() - {header.label}
+    needed = max(count for count, name in enumerate(names, 1) if name not in unread)
     for line in lines:
-        number, cells = _trimmed(line)
+        number, cells = line.trimmed()
         if len(cells) > len(names):
             raise ConfigError(
                 f"{path}, line {number}: {len(cells)} cells, in a table of {len(names)} columns. "

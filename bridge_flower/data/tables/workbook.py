@@ -10,7 +10,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter
 
 from bridge_flower.common import ConfigError
-from bridge_flower.common.text import Line, check_size
+from bridge_flower.common.text import Line, check_size, parsing
 
 MAX_UNPACKED, MAX_CELLS = 256 * 2**20, 5_000_000
 
@@ -34,21 +34,12 @@ class Tab(NamedTuple):
 def read_workbook(path: Path) -> dict[str, Tab]:
     """Return the visible sheets that hold anything. A formula gives the value that was saved."""
     check_size(path, MAX_UNPACKED)
-    try:
+    with parsing(path, "a workbook", "Save it again as .xlsx, without a password, or as CSV."):
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
                 raise _too_large(path)
         with warnings.catch_warnings(action="ignore"):  # of styles and charts that it cannot keep
             return _tabs(path)
-    except ConfigError:
-        raise
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path} ({error.strerror or error}).") from None
-    except Exception as error:  # openpyxl passes on whatever its parsers raise
-        raise ConfigError(
-            f"Cannot read {path} as a workbook ({error!s:.200}). Save it again as .xlsx, without "
-            "a password, or as CSV."
-        ) from None
 
 
 def _tabs(path: Path) -> dict[str, Tab]:
