@@ -1,5 +1,6 @@
 """Text files and tables, as people and spreadsheets save them, and limits on their size."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -61,6 +62,7 @@ def read_text(path: Path, limit: int) -> str:
         raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
     if len(data) > limit:  # a pipe tells no size beforehand
         raise _too_large(path, limit)
+    data = data.removeprefix(codecs.BOM_UTF8)  # Windows-1252 would make three letters of it
     # With no chunk to sample, it goes by the byte order mark and by what decodes. Its guesses
     # from the letters misread short files, in UTF-8 too.
     match = charset_normalizer.from_bytes(

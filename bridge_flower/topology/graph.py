@@ -84,6 +84,12 @@ class Topology:
 
 def is_connected(graph: nx.Graph) -> bool:
     """Say whether some node can reach all the others, without which they can never agree."""
+    return len(source_components(graph)) == 1
+
+
+def source_components(graph: nx.Graph) -> list[set[Hashable]]:
+    """Return the groups of nodes that all reach each other, and that no other node reaches."""
     if not graph.is_directed():
-        return bool(nx.is_connected(graph))
-    return sum(degree == 0 for _, degree in nx.condensation(graph).in_degree) == 1
+        return list(nx.connected_components(graph))
+    parts = nx.condensation(graph)
+    return [parts.nodes[part]["members"] for part, heard in parts.in_degree if not heard]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import networkx as nx
@@ -139,7 +140,7 @@ def _matched(header: Line, rows: Sequence[Line], reading: Reading) -> Layout | N
                 raise reading.error(number, f"no row is named {titles[c]!r:.40}. Name both alike.")
             reading.remark(number, f"column {titles[c]!r:.40} names no row, and is left out.")
         # A row keeps any cells that have no title, so that it is refused as too long.
-        values = ([row[c] for c in kept] + row[len(titles) :] for row in table)
+        values = ([*itemgetter(*kept)(row), *row[len(titles) :]] for row in table)
         return names, list(map(Line, (row.number for row in rows), values))
     return None
 

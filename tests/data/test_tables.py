@@ -61,6 +61,11 @@ def test_the_separator_is_the_one_that_fits(text, cells):
     assert [line.cells for line in table(text)] == cells
 
 
+def test_a_byte_order_mark_never_becomes_part_of_a_name():
+    FILE.write_bytes("ann,bob\n".encode("utf-8-sig") + "bob,Zoë\n".encode("cp1252"))
+    assert read_text(FILE, 100) == "ann,bob\nbob,Zoë\n"
+
+
 def test_a_line_may_be_longer_than_the_largest_cell():
     row = ["0.123456789"] * 15_000
     assert table(",".join(row)) == [(1, row)]

@@ -15,7 +15,7 @@ from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.adversary import names_only
 from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
 from bridge_flower.topology.files import read_graph
-from bridge_flower.topology.graph import Topology, is_connected
+from bridge_flower.topology.graph import Topology, source_components
 from bridge_flower.topology.naming import by_ids, ids_of
 from bridge_flower.topology.reading import described
 
@@ -92,14 +92,8 @@ def check_degrees(
 
 
 def check_connected(graph: nx.Graph, denser: str = DENSER) -> None:
-    if is_connected(graph):
+    if len(pieces := sorted(source_components(graph), key=len)) == 1:
         return
-    if graph.is_directed():
-        parts = nx.condensation(graph)
-        pieces = [parts.nodes[part]["members"] for part, heard in parts.in_degree if not heard]
-    else:
-        pieces = list(nx.connected_components(graph))
-    pieces.sort(key=len)
     one, other = (next(node for node in graph if node in pieces[at]) for at in (0, -1))
     raise ConfigError(
         f"The graph is not connected: no node can reach both {described(graph, one)} and "
