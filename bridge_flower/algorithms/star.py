@@ -18,7 +18,7 @@ from bridge_flower.common import State, Vector
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
-from bridge_flower.rules import Krum, Rule, TrimmedMean
+from bridge_flower.rules import Krum, Median, Rule, TrimmedMean
 from bridge_flower.server.screening import Outcome, Screening
 
 TO_CLIENTS, TO_SERVER = 0, 1
@@ -68,13 +68,15 @@ class Star(Wrapper):
 
     @cached_property
     def screening(self) -> Screening:
-        """The clients stay in their order unless the run predicts `Screened`, which has none.
+        """It orders the clients as `Screened` does, which cannot know their numbers.
 
-        So they do under the built-in `bridge-t` and `bridge-k`, whose stored runs repeat exactly.
+        On a built-in task, BRIDGE's trimmed mean and Krum take them by number instead, so that
+        their runs repeat to the bit across releases. To the median no order matters.
         """
         screening = Screening(defence := self.algorithm.defence, self.judge)
-        is_bridges = type(screening.rule) in (TrimmedMean, Krum) and not self.strategy
-        return replace(screening, by_content=bool(defence and defence.screens and not is_bridges))
+        by_number = type(screening.rule) in (TrimmedMean, Krum, Median) and not self.strategy
+        is_kept = not (defence and defence.screens) or (by_number and isinstance(defence, ByRule))
+        return replace(screening, by_content=not is_kept)
 
     def _serve(self, state: State, inbox: Inbox, turn: StepContext) -> State:
         defence, round = self.algorithm.defence, turn.clock.round

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Error, Message, MessageType, Metadata
@@ -129,16 +128,6 @@ class VerifiedGrid(Grid):
         return self._grid.pull_messages(message_ids)
 
 
-@dataclass(frozen=True, eq=False)
-class Sender:
-    """The author of one reply."""
-
-    node_id: int
-
-    def __str__(self) -> str:
-        return str(self.node_id)
-
-
 class PendingMessages:
     """The messages that a strategy last made, so that each is answered once at most."""
 
@@ -152,7 +141,7 @@ class PendingMessages:
         self._asked = [message.metadata for message in messages]  # a grid fills in their ids
         return messages
 
-    def match(self, replies: Iterable[Message]) -> dict[Sender, Message]:
+    def match(self, replies: Iterable[Message]) -> list[tuple[int, Message]]:
         """Return each first reply with the node that was asked, in order of node."""
         nodes = {asked.message_id: asked.dst_node_id for asked in self._asked if asked.message_id}
         answered, answers = set(), []
@@ -165,7 +154,7 @@ class PendingMessages:
             # Messages that no grid sent have no ids, and their replies came from no peer.
             answers.append((nodes.get(id, reply.metadata.src_node_id), reply))
         self.count, self._asked = max(len(self._asked), len(answers)), []
-        return {Sender(node): reply for node, reply in sorted(answers, key=lambda pair: pair[0])}
+        return sorted(answers, key=lambda pair: pair[0])
 
 
 def error_text(reply: Message) -> str:

@@ -40,8 +40,8 @@ class Handshake:
         replies = self.grid.gather(pending.track(messages), self.timeout, spare, _GRACE)
         problems = {id: "none came in time" if id > 0 else "it is not connected" for id in self.ids}
         claims = {}
-        for sender, message in pending.match(replies).items():
-            id, reply = sender.node_id, read_reply(message, Introduction)
+        for id, message in pending.match(replies):
+            reply = read_reply(message, Introduction)
             if isinstance(reply, Failure):
                 problems[id] = reply.message + _MOD_FIRST * (reply.code == FailureCode.CRASHED)
                 continue

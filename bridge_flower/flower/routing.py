@@ -63,7 +63,7 @@ class Router:
 
     def replies(self, messages: Iterable[Message], kind: type[P]) -> dict[int, P | Failure]:
         """Return each host's reply to the last messages."""
-        by_id = {sender.node_id: reply for sender, reply in self.pending.match(messages).items()}
+        by_id = dict(self.pending.match(messages))
         hosts = enumerate(self.node_ids)
         return {host: read_reply(by_id[id], kind) for host, id in hosts if id in by_id}
 

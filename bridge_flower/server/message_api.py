@@ -35,7 +35,7 @@ Aggregator = Callable[[list[RecordDict], str], MetricRecord]
 Method = Callable[[int, list[Message]], Any]
 
 _FLOWERS_MEAN = FedAvg().train_metrics_aggr_fn
-_TRAIN, _EVALUATE = "train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"
+TRAIN, _EVALUATE = "train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"
 
 
 def aggregate_train(
@@ -44,7 +44,7 @@ def aggregate_train(
     """Run the method as if each good node had sent the screened model, as the record `name`."""
     contents = {sender: reply.content for sender, reply in replies.items()}
     sent, least = list(contents.values()), quorum(round.rule, round.asked, len(round.faulty))
-    metrics_of = _metrics(strategy, _TRAIN, round.rule, least)
+    metrics_of = _metrics(strategy, TRAIN, round.rule, least)
     if is_fedavgs(method):  # a mean of copies would only add rounding errors
         return Step(round.model, metrics_of(sent))
     names = common_names([content.array_records for content in sent])
@@ -61,7 +61,7 @@ def aggregate_train(
         # Each gets records of its own, since some strategies empty them as they read.
         own = {**other, **{n: ArrayRecord(dict(record)) for n, record in records.items()}}
         copies.append(_holding(reply, RecordDict({n: own[n] for n in order if n in own})))
-    with with_setting(strategy, _TRAIN, lambda *_: metrics_of(sent) or MetricRecord()):
+    with with_setting(strategy, TRAIN, lambda *_: metrics_of(sent) or MetricRecord()):
         stepped, metrics = method(round.number, copies)
     return in_form(Step(stepped, metrics, [*changed, *sorted(rare)]), round)
 

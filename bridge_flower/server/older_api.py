@@ -26,14 +26,14 @@ _SAMPLES, _LOSS = Key("", "num_examples"), Key("", "loss")
 """Where a report has these fields. A metric's key is its name, so none clashes."""
 _OK = Status(Code.OK, "")
 """A status has a text of the client's, which the strategy could read."""
-_FIT, _EVALUATE = "fit_metrics_aggregation_fn", "evaluate_metrics_aggregation_fn"
+FIT, _EVALUATE = "fit_metrics_aggregation_fn", "evaluate_metrics_aggregation_fn"
 
 
 def aggregate_fit(
     strategy: object, method: Method, round: Round, results: list[Result], failures: Any
 ) -> Step:
     """Run the method as if each good client had sent the screened model."""
-    sent, metrics_of = _pairs(results), _metrics(strategy, _FIT, round.rule)
+    sent, metrics_of = _pairs(results), _metrics(strategy, FIT, round.rule)
     if is_fedavgs(method):  # a mean of copies would only add rounding errors
         return Step(round.model, metrics_of(sent))
     safe, unscreened, changed = _reports(sent, round.rule).screened()
@@ -41,7 +41,7 @@ def aggregate_fit(
     for (client, _), report in zip(results, safe, strict=True):
         own = parameters_of(round.model), report[_SAMPLES], barred(_metrics_in(report), unscreened)
         copies.append((client, FitRes(_OK, *own)))
-    with with_setting(strategy, _FIT, lambda _: metrics_of(sent)):
+    with with_setting(strategy, FIT, lambda _: metrics_of(sent)):
         stepped, metrics = method(round.number, copies, failures)
     return in_form(Step(stepped and _record_of(stepped), metrics, changed), round)
 

@@ -21,20 +21,20 @@ _SAMPLE = 64
 
 def content_order(vectors: Stack) -> Indices:
     """Return the rows in that order. Equal vectors stay in the order given."""
-    sampled = [_digest(vectors[row], whole=False) for row in range(len(vectors))]
-    counts = Counter(sampled)
-    digests = [
-        digest if counts[digest] == 1 else _digest(vectors[row], whole=True)
-        for row, digest in enumerate(sampled)
+    samples = [_sample(vectors[row]) for row in range(len(vectors))]
+    counts = Counter(samples)
+    marks = [
+        sample if counts[sample] == 1 else _digest(vectors[row])
+        for row, sample in enumerate(samples)
     ]
-    salt = sha256(b"".join(sorted(digests))).digest()
-    places = [sha256(salt + digest).digest() for digest in digests]
+    salt = sha256(b"".join(sorted(marks))).digest()
+    places = [sha256(salt + mark).digest() for mark in marks]
     return np.array(sorted(range(len(places)), key=places.__getitem__), np.intp)
 
 
-def _digest(vector: Layers, whole: bool) -> bytes:
-    digest = sha256()
-    for layer in vector:
-        sample = layer if whole else layer[:: max(1, len(layer) // _SAMPLE)]
-        digest.update(download(sample).tobytes())
-    return digest.digest()
+def _sample(vector: Layers) -> bytes:
+    return b"".join([download(layer[:: len(layer) // _SAMPLE or 1]).tobytes() for layer in vector])
+
+
+def _digest(vector: Layers) -> bytes:
+    return b"".join(sha256(download(layer).tobytes()).digest() for layer in vector)

@@ -1,11 +1,9 @@
 """An app's strategy, which a run calls step by step, and saves between rounds."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.serverapp.strategy import QFedAvg, Strategy
@@ -16,7 +14,7 @@ from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.server import message_api, older_api
 from bridge_flower.server.order import content_order
 from bridge_flower.server.step import Round
-from bridge_flower.server.strategies import nested, setting
+from bridge_flower.server.strategies import nested, setting, with_setting
 from bridge_flower.tasks.app.attributes import (
     completed,
     load_attributes,
@@ -33,7 +31,6 @@ from bridge_flower.tasks.app.packing import pack, unpack
 Records = Mapping[str, Any]
 
 _LONGEST_INTERVAL = 100
-_METRICS_FUNCTIONS = {"train_metrics_aggr_fn", "fit_metrics_aggregation_fn"}
 
 
 @dataclass(eq=False)
@@ -107,7 +104,7 @@ class Server:
 
     def aggregate(self, round: int, replies: list[Message], sent: Sequence[Records] = ()) -> None:
         """`sent` has the replies' records as they were before any value was barred from reading."""
-        with self._aggregating(round), _metrics_unbarred(self.strategies, sent):
+        with self._aggregating(round), _unbarred(self.strategy, sent):
             arrays, _ = self.strategy.aggregate_train(round + 1, replies)
         self.arrays = self.arrays if arrays is None else arrays
 
@@ -257,20 +254,17 @@ def unsaved_state(names: Iterable[str]) -> str:
     )
 
 
-@contextmanager
-def _metrics_unbarred(strategies: list[Any], sent: Sequence[Records]) -> Iterator[None]:
+def _unbarred(strategy: Strategy, sent: Sequence[Records]) -> AbstractContextManager[Any]:
     """A function that aggregates metrics makes no model, so it may read every value."""
+    is_older = isinstance(strategy, LegacyStrategy)
+    name = older_api.FIT if is_older else message_api.TRAIN
+    function = setting(strategy, name, None)
 
-    def call(function: Any, given: Any, *key: str) -> Any:
+    def call(given: Any, *key: str) -> Any:
         try:
             return function(given, *key)
         except ConfigError:
             contents = [RecordDict(dict(records)) for records in sent]
-            return function(contents if key else list(map(reported, contents)), *key)
+            return function(list(map(reported, contents)) if is_older else contents, *key)
 
-    with ExitStack() as stack:
-        for strategy in strategies:
-            for name in vars(strategy).keys() & _METRICS_FUNCTIONS:
-                if function := getattr(strategy, name):
-                    stack.enter_context(patch.object(strategy, name, partial(call, function)))
-        yield
+    return with_setting(strategy, name, function and call)

@@ -3,7 +3,6 @@
 from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import ArrayRecord
 from flwr.common import (
     EvaluateIns,
     EvaluateRes,
@@ -29,7 +28,6 @@ from bridge_flower.server.forms import form_of, well_formed
 from bridge_flower.server.privacy import check_privacy
 from bridge_flower.server.reports.round import enough
 from bridge_flower.server.screening import quorum
-from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import setting
 from bridge_flower.server.tally import log_dropped, logger
 
@@ -83,16 +81,14 @@ class LegacyScreen(Screen, Strategy):
         with tally.counting_replies(self._tally):
             for failure in failures:
                 tally.count(_reason(failure))
-            model, good, _, faulty, _ = self._screen_round(server_round, models, claims, asked)
+            round, good = self._screen_round(server_round, models, claims, asked)
         if server_round >= _ROUNDS_WITHOUT_A_REPLY:
             tally.check_any_usable(self._tally)
-        if model is None:
+        if round is None:
             return None, {}
         if failures and not setting(self, "accept_failures", True):
             logger.warning("Kept the last model: a client failed, and accept_failures is off.")
             return None, {}
-        exempt = frozenset(map(str, self._form.exempt if self._form else ()))
-        round = Round(server_round, self._screening.rule, asked, faulty, ArrayRecord(model), exempt)
         kept = [replies[name] for name in good]
         step = older_api.aggregate_fit(self, self._inner.aggregate_fit, round, kept, failures)
         self._warn_of_changes(step.changed)

@@ -15,7 +15,6 @@ from bridge_flower.server import message_api
 from bridge_flower.server.forms import form_of
 from bridge_flower.server.privacy import check_privacy
 from bridge_flower.server.screening import quorum
-from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import setting
 from bridge_flower.server.tally import check_any_usable, counting_replies, log_dropped, logger
 
@@ -86,15 +85,13 @@ class MessageScreen(Screen, Strategy):
                 return self._inner.aggregate_train(server_round, [])  # type: ignore[no-any-return]
             models = {node: model_in(reply.content, name) for node, reply in answers.items()}
             claims = {node: _claim(reply.content, key) for node, reply in answers.items()}
-            model, good, _, faulty, _ = self._screen_round(server_round, models, claims, asked)
+            round, good = self._screen_round(server_round, models, claims, asked)
         for node, parts in good.items() if self._first_local else ():
             self._local[node] = ArrayRecord({key: parts.source[key] for key in self._first_local})
-        if model is None:
+        if round is None:
             if asked < (least := self._screening.least_sample):
                 self._obstacle = f"{self.rule!r} needs {least} nodes, and only {asked} were asked."
             return None, None
-        exempt = self._form.exempt if self._form else frozenset()
-        round = Round(server_round, self._screening.rule, asked, faulty, model, exempt)
         kept = {node: answers[node] for node in good}
         step = message_api.aggregate_train(self, self._inner.aggregate_train, round, name, kept)
         self._warn_of_changes(step.changed)
@@ -128,12 +125,11 @@ class MessageScreen(Screen, Strategy):
     def _answers(self, replies: Iterable[Message]) -> dict[Hashable, Message]:
         """Return the replies that are no errors by node, in an order that owes nothing to ids."""
         answers: dict[Hashable, Message] = {}
-        matched = self._pending.match(replies)
-        for sender in sorted(matched, key=lambda sender: message_api.reported(matched[sender])):
-            node: Hashable = sender.node_id
+        matched: list[tuple[Hashable, Message]] = [*self._pending.match(replies)]
+        for node, reply in sorted(matched, key=lambda pair: message_api.reported(pair[1])):
             while node in answers:  # the strategy has asked it more than once
                 node = f"{node} again"
-            if (reply := matched[sender]).has_error():
+            if reply.has_error():
                 log_dropped(node, f"it is an error ({error_text(reply)})")
             else:
                 answers[node] = reply

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from flwr.app import ArrayRecord
+
 from bridge_flower.common import ConfigError
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.memoryless import as_defence
@@ -13,9 +15,10 @@ from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
-from bridge_flower.server.models import Memory, ScreenedModels, screen_models
+from bridge_flower.server.models import Memory, screen_models
 from bridge_flower.server.reports.records import named
 from bridge_flower.server.screening import Screening, checked_rule
+from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import nested, setting, with_setting
 from bridge_flower.server.tally import Tally, check_any_usable, logger
 from bridge_flower.server.weights import checked_share
@@ -67,20 +70,28 @@ class Screen:
 
     def _screen_round(
         self, server_round: int, models: Mapping[Who, Any], claims: Mapping[Who, Any], asked: int
-    ) -> ScreenedModels:
-        """`claims` has each node's `num-examples`. Call this while counting into `_tally`."""
-        screened = screen_models(
-            *(self._screening, self._form, models, asked, server_round),
+    ) -> tuple[Round | None, dict[Who, Parts]]:
+        """Return the round, unless too few replies were usable, and the models that were used.
+
+        `claims` has each node's `num-examples`. Call this while counting into `_tally`.
+        """
+        screening, form = self._screening, self._form
+        model, good, malformed, faulty, self._detector_scores = screen_models(
+            *(screening, form, models, asked, server_round),
             memory=self._detector_scores,
             share=self._max_share,
             claims=claims,
         )
-        self._detector_scores, b = screened.memory, tolerated(self._screening.rule, asked)
-        self._malformed.update(screened.malformed)
-        if len(screened.malformed) > b:  # honest nodes too, so waiting will not help
-            check_any_usable(self._tally)
+        self._malformed.update(malformed)
+        if len(malformed) > (b := tolerated(screening.rule, asked)):
+            check_any_usable(self._tally)  # honest nodes too, so waiting will not help
         self._warn_of_faults(b)
-        return screened
+        if model is None:
+            return None, good
+        # The older API's list of arrays becomes a record with the keys "0", "1" and so on.
+        exempt = frozenset(map(str, form.exempt if form else ()))
+        record = ArrayRecord(model) if isinstance(model, list) else model
+        return Round(server_round, screening.rule, asked, faulty, record, exempt), good
 
     def _flagged(self) -> set[Hashable]:
         return {entry["node"] for entry in self.suspects if entry["flagged_by"]}

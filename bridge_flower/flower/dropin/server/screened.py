@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
@@ -111,15 +112,7 @@ class Screened(Wrapper, MessageScreen):
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
         """Make the strategy's own `start` call our steps, while ours still call its own."""
-        attributes = vars(self.strategy)
-        before = {name: attributes[name] for name in _STEPS if name in attributes}
-        own = {name: getattr(self.strategy, name) for name in [*_STEPS, "summary"]}
-        self._own_steps = SimpleNamespace(**own)
-        attributes.update({name: getattr(self, name) for name in _STEPS})
-        try:
+        own = SimpleNamespace(**{n: getattr(self.strategy, n) for n in [*_STEPS, "summary"]})
+        ours = {name: getattr(self, name) for name in _STEPS}
+        with patch.object(self, "_own_steps", own), patch.multiple(self.strategy, **ours):
             yield
-        finally:
-            for name in _STEPS:
-                del attributes[name]
-            attributes.update(before)
-            self._own_steps = None
