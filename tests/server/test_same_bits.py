@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -308,20 +307,20 @@ def check_built_in(case):
     everyone = host.channel.participants
     host.channel = Hostile(sample, packet=packet)
     found = simulated(host)
+    if case.algorithm in ("bridge-t", "bridge-m") and case.detect != "exclude":
+        for round, (before, w) in enumerate(zip([first, *found[0]], found[0], strict=False), 1):
+            expected = by_definition(case, round, sent)
+            np.testing.assert_allclose(w, before if expected is None else expected, atol=1e-5)
     for is_older, kind in enumerate([newer.FedAvg, older.FedAvg]):
         assert_same(
             found, deployed(is_older, type("Own", (Sampling, kind), {})(), model_of(first), reply)
         )
-    if case.algorithm in ("bridge-t", "bridge-m") and case.detect != "exclude":
-        for round, (before, w) in enumerate(zip([first, *found[0]], found[0], strict=False), 1):
-            expected = by_definition(case, round, partial(lambda r, node: sent[r, node], round))
-            np.testing.assert_allclose(w, before if expected is None else expected, atol=1e-5)
 
 
-def by_definition(case, round, vector_of):
+def by_definition(case, round, sent):
     """Each of up to b malformed replies is a fault less to allow for. More prove nothing."""
     kinds, b = case.kinds[round], case.rule.b
-    ranked = np.sort([vector_of(n) for n, k in kinds.items() if k not in SILENT + MALFORMED], 0)
+    ranked = np.sort([sent[round, n] for n, k in kinds.items() if k not in SILENT + MALFORMED], 0)
     dropped = sum(kind in MALFORMED for kind in kinds.values())
     if len(ranked) <= 2 * (b - dropped if dropped <= b else b):
         return None
