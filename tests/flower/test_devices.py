@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, Error, Message
-from real_nodes import DIRECT, KEYS, assert_as_simulated, devices, run
+from real_nodes import DIRECT, assert_as_simulated, devices, run
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError
@@ -23,7 +23,6 @@ from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.tasks.base import Task
 
 pytestmark = pytest.mark.usefixtures("server")
-KEYS |= {"algorithm": "bridge-t"}
 
 
 @pytest.mark.parametrize("overlay", [{}, DIRECT], ids=["relay", "direct"])
@@ -116,7 +115,9 @@ def test_the_relay_does_not_pass_on_a_liars_bulk():
     assert {record["vector"].dtype for record in relayed} == {"float32"}
 
 
-@pytest.mark.parametrize("overlay", [{}, DIRECT | {"round-timeout": 1}], ids=["relay", "direct"])
+@pytest.mark.parametrize(
+    "overlay", [{}, DIRECT | {"round-timeout": 1, "round-grace": 5}], ids=["relay", "direct"]
+)
 @pytest.mark.parametrize(
     ("odd", "words"),
     [

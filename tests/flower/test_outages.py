@@ -145,7 +145,8 @@ def test_a_run_goes_on_while_its_supernodes_are_cut_off(run, monkeypatch):
 @only_own
 def test_a_run_outlives_more_messages_than_a_failing_device_would_get(run, monkeypatch):
     monkeypatch.setattr(routing, "WHOLE_RUN", 0.5)
-    server = run.start()
+    # A finished device that is asked again stays this long for its neighbours, who have gone.
+    server = run.start(round_timeout=8)
     monkeypatch.setattr(direct_run, "_SILENCE", 0.5)
     wait_for(lambda: server.done() or run.link.lost > 4 * direct_run._MAX_SENDS)
     run.link._expired = lambda message: False  # a busy machine may need longer for the answer
@@ -226,6 +227,3 @@ def test_the_stopper_tells_a_stop_from_an_outage(silence, stops, monkeypatch):
     monkeypatch.setattr(stopper.Watcher, "stop", lambda watcher: orders.append("stop") or {"0"})
     stopper._main()
     assert orders == ["stop"] * stops
-
-
-"""Neither can be spared."""

@@ -14,6 +14,7 @@ from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.results.folder import RunFolder
 
 KEYS = {"nodes": 5, "topology": "complete", "b": 1, "byzantine": 0, "rounds": 8, "eval-every": 4}
+KEYS |= {"algorithm": "bridge-t"}
 DIRECT = {"overlay": "direct", "certs": "certs/watcher"}
 
 
