@@ -1,4 +1,4 @@
-"""`bridge-flower peer` and `bridge-flower certs`, and what a device reads."""
+"""What a peer reads before it starts, and what it refuses."""
 
 from pathlib import Path
 

@@ -15,6 +15,7 @@ from processes import COMMAND, free_ports, wait_for
 from bridge_flower.devices.fleet.operator import Fleet
 
 KEYS = {"run": "f", "topology": "complete", "b": 1, "classes": 3, "model": "softmax", "rounds": 20}
+KEYS |= {"momentum": 0.5, "eval-every": 2, "checkpoint-every": 5, "learning-rate": 0.05}
 
 
 def past_round_64():

@@ -12,6 +12,7 @@ from processes import gone, wait_for
 from bridge_flower.devices.direct import stopper
 
 PAIR = {"nodes": 2, "b": 0}
+"""Neither can be spared."""
 
 
 def flower_keys(keys):

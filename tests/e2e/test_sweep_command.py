@@ -18,6 +18,7 @@ from bridge_flower.flower.bundled.launcher import private_ray
 from bridge_flower.lab.sweep.folder import LOG
 
 SMALL = {"nodes": 6, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2}
+SMALL |= {"algorithm": "bridge-t"}
 
 
 def rows_of(folder):

@@ -21,8 +21,6 @@ from bridge_flower.runtime.simulate import run_in_process
 from bridge_flower.topology.graph import Topology
 from bridge_flower.topology.placement import place
 
-SMALL |= {"algorithm": "bridge-t"}
-
 
 @pytest.mark.usefixtures("server")
 @pytest.mark.parametrize("attack", ATTACKS)

@@ -11,6 +11,7 @@ from bridge_flower.common.gpu import download
 
 EVERY_KIND = {kind.__name__: kind for kind in RULES} | KINDS
 SMALL = {"nodes": 8, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 2, "eval-every": 2}
+SMALL |= {"algorithm": "bridge-t"}
 ON_ARRAYS_ONLY = {"byrdie", "kuwaranancharoen"}
 
 

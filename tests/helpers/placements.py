@@ -12,6 +12,7 @@ from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.runtime.results.folder import RunFolder
 
 SMALL = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "rounds": 6, "batch-size": 8}
+SMALL |= {"algorithm": "bridge-t"}
 
 
 def run_on(supernodes, **keys):

@@ -9,6 +9,7 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process
 
 KEYS = {"nodes": 9, "topology": "complete", "b": 1, "byzantine": 1, "batch-size": 8}
+KEYS |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}
 CHECKPOINT = Path("cut/checkpoint.safetensors")
 
 

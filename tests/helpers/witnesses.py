@@ -3,6 +3,7 @@
 import networkx as nx
 
 AMPLE = 600
+"""Seconds that no test comes near, so that no answer depends on the machine's speed."""
 
 
 def assert_witness(graph, b, faulty, left, right):

@@ -26,7 +26,6 @@ from bridge_flower.topology.condition.mend import edges_for_growth, mend
 from bridge_flower.topology.condition.search import search_split
 from bridge_flower.topology.graph import Topology
 
-"""Seconds that no test comes near, so that no answer depends on the machine's speed."""
 BOUNDS = [bounds.holds_by_degree, bounds.holds_by_growth, bounds.holds_by_spectrum]
 
 

@@ -1,4 +1,4 @@
-"""The live page through a run's life: searched, killed, finished, and with members that leave."""
+"""The live page through a run's life: searched, finished, and with members that leave."""
 
 import json
 import time

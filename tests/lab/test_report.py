@@ -1,4 +1,4 @@
-"""Reports: what they average, what they fit, and the page in a real browser."""
+"""Reports: what they average, and what they fit."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Sweeps: what a file stands for, which runs it needs, and the command on a real Ray."""
+"""Sweeps: what a file stands for, and which runs it needs."""
 
 import signal
 import sys

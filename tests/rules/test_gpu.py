@@ -30,7 +30,6 @@ from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 
-SMALL |= {"algorithm": "bridge-t"}
 D = 650  # the parameters of the linear model on digits
 
 

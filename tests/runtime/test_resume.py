@@ -20,8 +20,6 @@ from bridge_flower.runtime.results.checkpoint import read_checkpoint, write_chec
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.snapshot import Snapshot
 
-KEYS |= {"rounds": 20, "eval-every": 3, "checkpoint-every": 5}
-
 
 def test_a_resumed_run_is_bit_identical(monkeypatch):
     whole = simulate(**KEYS)
