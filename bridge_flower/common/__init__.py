@@ -5,6 +5,7 @@ import json
 import pkgutil
 import re
 import sys
+import sysconfig
 import tomllib
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -39,6 +40,11 @@ _TOML_TEXT = re.compile(
 )
 """A string or a comment."""
 _LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
+_NOT_THE_USERS = (
+    *map(sysconfig.get_path, ["stdlib", "purelib", "platlib"]),
+    str(Path(__file__).parents[1]),
+    "<frozen",
+)
 
 NOT_ON_DEVICES = {
     "matplotlib": "matplotlib",
@@ -169,22 +175,26 @@ def _imported(file: Path) -> Any:
 
 
 @contextmanager
-def users_code(what: str) -> Iterator[None]:
-    """Turn whatever the user's code raises into one line, which says where."""
+def users_code(what: str, is_app: bool = False) -> Iterator[None]:
+    """Turn whatever the user's code raises into one line, which says where.
+
+    An app's error is an `AppError`. It begins with `what` as it is, and its traceback follows.
+    """
     try:
         yield
     except ConfigError:
         raise
     except Exception as error:
-        refuse_if_not_installed(error, what)
-        ours = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
+        refuse_if_not_installed(error, "The app" if is_app else what)
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
-        place = f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
-        reason = " ".join(str(error).split())
-        raise ConfigError(
-            f"{what} failed{place} ({type(error).__name__}: {reason:.300})."
-        ) from error
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        reason = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+        if not is_app:
+            place = f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
+            raise ConfigError(f"{what} failed{place} ({reason}).") from error
+        lines = [f"{what} ({reason}).\n", "Traceback (most recent call last):\n"]
+        lines += traceback.format_list([f for f in frames if f in theirs or f is frames[-1]])
+        raise AppError("".join(lines + traceback.format_exception_only(error)).rstrip()) from error
 
 
 @contextmanager

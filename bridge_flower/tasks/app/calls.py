@@ -3,25 +3,12 @@
 import hashlib
 import logging
 import struct
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
-from pathlib import Path
 
-import flwr
-
-from bridge_flower.common import AppError, ConfigError, refuse_if_not_installed
+from bridge_flower.common import users_code
 from bridge_flower.tasks.generators import seed_from, seed_from_entropy
-
-_NOT_THE_USERS = (
-    str(Path(__file__).parents[2]),
-    str(Path(flwr.__file__).parent),
-    str(Path(traceback.__file__).with_name("contextlib.py")),
-    str(Path(traceback.__file__).with_name("pkgutil.py")),
-    str(Path(traceback.__file__).with_name("importlib")),
-    "<frozen",
-)
 
 
 class Phase(IntEnum):
@@ -43,21 +30,8 @@ def seed_generators(seed: int | None, phase: Phase, node: int = 0, round: int = 
         seed_from(int.from_bytes(hashlib.blake2s(key, digest_size=4).digest()))
 
 
-@contextmanager
-def app_code(what: str) -> Iterator[None]:
-    """Turn whatever the block raises into an `AppError` that begins with `what`."""
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:
-        refuse_if_not_installed(error, "The app")
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        lines = [f"{what} ({reason:.200}).\n", "Traceback (most recent call last):\n"]
-        lines += traceback.format_list(theirs or frames[-1:])
-        raise AppError("".join(lines + traceback.format_exception_only(error)).rstrip()) from error
+def app_code(what: str) -> AbstractContextManager[None]:
+    return users_code(what, is_app=True)
 
 
 @contextmanager
