@@ -22,12 +22,13 @@ from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.reading import GRAPH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.tasks.saved.init_model import VECTORS
 from bridge_flower.topology.files import write_graph
 
 FORMAT = 1
 """The version of the folder: of its summary, its metrics and its models."""
 
-LOG, MODELS = "flower.log", "models.safetensors"
+LOG, MODELS = "flower.log", VECTORS
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
 APP_METRICS = "app_metrics.jsonl"
 COLUMNS = [field.name for field in fields(Row)]

@@ -1,4 +1,4 @@
-"""What a torch module needs beside a node's flat vector, and the way back into one."""
+"""The way from a folder of results back into a torch module."""
 
 import os
 from collections.abc import Hashable
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.common import ConfigError
-from bridge_flower.runtime.results.folder import MODELS
-from bridge_flower.tasks.saved.init_model import in_node_order
-from bridge_flower.tasks.saved.module_file import opened, read_parts
+from bridge_flower.common import ConfigError, Vector
+from bridge_flower.runtime.results.folder import CONFIG, RunFolder
+from bridge_flower.tasks.saved.init_model import ARRAYS, VECTORS, in_node_order, model_file
+from bridge_flower.tasks.saved.module_file import SavedParts, opened, read_parts
 
 
 def load_model(
@@ -23,7 +23,8 @@ def load_model(
     """Put a node's model from a run's folder into a torch module, and return it ready to predict.
 
     Args:
-        run: The folder of a finished run, or of a device that has stopped or is running.
+        run: The folder of a finished run, or of a device that has stopped or is running. The device
+            may be a peer, or a SuperNode that runs the bundled app or `bridge_mod`.
         module: A new instance of the module that the run trained. If it has a large frozen base,
             which a run does not save, that must be loaded already.
         node: The node whose model to load. The default is the first honest node, or the server.
@@ -40,17 +41,38 @@ def load_model(
     if consensus and node is not None:
         raise ConfigError("load_model takes either a node or consensus=True. Leave one out.")
     folder = Path(run).expanduser()
-    with opened(folder / MODELS) as file:
-        names = in_node_order(file.keys())
-        if (node := names[0] if node is None and names else str(node)) not in names:
-            raise ConfigError(f"{folder} has no model of node {node}. It has {names!s:.200}.")
-        w = (
-            np.median([file.get_tensor(n) for n in names], 0)
-            if consensus
-            else file.get_tensor(node)
-        )
-    layout, untrained, scaling, base = read_parts(folder, node)
-    if layout and all(key.isdecimal() for key in layout):
+    if not (folder.is_dir() and (path := model_file(folder)).exists()):
+        raise ConfigError(f"{folder} holds no model. {_mend_for(folder)}")
+    if path.name != ARRAYS:
+        w, (layout, untrained, scaling, base) = _of_node(path, node, consensus)
+    elif node is None:
+        with opened(path) as file:
+            untrained = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        w, layout, scaling, base = np.zeros(0), {}, {}, {}
+    else:
+        raise ConfigError(f"{folder} holds only its own device's model. Leave node out.")
+    if layout is not None and all(key.isdecimal() for key in layout or untrained):
         layout, untrained = by_position(module, layout), by_position(module, untrained)
     fill(module, w, layout, untrained, base)
     return unscaled(module, scaling).eval()
+
+
+def _of_node(path: Path, node: Hashable | None, consensus: bool) -> tuple[Vector, SavedParts]:
+    with opened(path) as file:
+        names = in_node_order(file.keys())
+        if (name := names[0] if node is None and names else str(node)) not in names:
+            raise ConfigError(f"{path.parent} has no model of node {name}. It has {names!s:.200}.")
+        ws = [file.get_tensor(each) for each in (names if consensus else [name])]
+    return np.median(ws, 0) if consensus else ws[0], read_parts(path.parent, name)
+
+
+def _mend_for(folder: Path) -> str:
+    if inner := [*folder.glob(f"*/{VECTORS}"), *folder.glob(f"*/{ARRAYS}")]:
+        return f"Give one of the folders in it, such as {min(inner).parent.name}."
+    if not (folder / CONFIG).exists():
+        return "Give a finished run's folder, or a device's."
+    if not RunFolder(folder).finished:
+        return f"Its run has not ended. If it was stopped, finish it with resume={folder}."
+    return (
+        f"A sweep's cell keeps only its scores. For its model: bridge-flower run {folder / CONFIG}"
+    )

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common.layout import Layout
 from bridge_flower.tasks.pytorch.base import checksum, with_globals
 from bridge_flower.tasks.pytorch.calls import input_dtype
 from bridge_flower.tasks.pytorch.changes import Baseline, name_of
@@ -61,11 +62,10 @@ def fill(
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     if layout is None:
         layout = {n: list(p.shape) for n, p in module.named_parameters() if p.requires_grad}
-    sizes = [torch.Size(shape).numel() for shape in layout.values()]
-    if sum(sizes) != w.size:
-        raise ConfigError(f"The run's model has {w.size:,} parameters; the module, {sum(sizes):,}.")
-    pieces = zip(layout.items(), torch.split(torch.tensor(w), sizes), strict=True)
-    saved = {name: piece.view(shape) for (name, shape), piece in pieces}
+    parts = Layout.of(layout.values())
+    if parts.size != w.size:
+        raise ConfigError(f"The run's model has {w.size:,} parameters; the module, {parts.size:,}.")
+    saved = dict(zip(layout, parts.split(torch.tensor(w)), strict=True))
     for name in layout.keys() & state.keys():
         if state[name].is_complex():  # an app's vector holds it as pairs
             saved[name] = torch.complex(*saved[name].unbind(-1))

@@ -12,7 +12,8 @@ from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.layout import Layout
 from bridge_flower.tasks.saved.module_file import SavedParts, read_parts
 
-_IN_A_FOLDER = ("models.safetensors", "model.safetensors")
+VECTORS, ARRAYS = "models.safetensors", "model.safetensors"
+"""A run's folder has a vector for each node. That of a `bridge_mod` device has named arrays."""
 
 
 def read_init_model(
@@ -22,7 +23,7 @@ def read_init_model(
 
     The `frozen` parameters are not in the vector, and so cannot be set.
     """
-    path = _file_at(path)
+    path = model_file(path)
     try:
         with safe_open(path, "numpy") as file:
             w = _vector(file, layout, frozen)
@@ -44,8 +45,8 @@ def read_init_model(
 
 def read_untrained(path: Path, wanted: Collection[str]) -> SavedParts:
     """Read what goes with the vector of `read_init_model`. A module's file gives those `wanted`."""
-    with safe_open(path := _file_at(path), "numpy") as file:
-        if path.name == _IN_A_FOLDER[0] and "format" in (file.metadata() or {}):
+    with safe_open(path := model_file(path), "numpy") as file:
+        if path.name == VECTORS and "format" in (file.metadata() or {}):
             return read_parts(path.parent, in_node_order(file.keys())[0])
         names = set(wanted) & set(file.keys())
         return SavedParts(None, {name: file.get_tensor(name) for name in names}, {}, {})
@@ -55,10 +56,11 @@ def in_node_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (not name.isdecimal(), name.zfill(20)))
 
 
-def _file_at(path: Path) -> Path:
+def model_file(path: Path) -> Path:
+    """Return the file in a folder that holds its models, or else the path itself."""
     if not path.is_dir():
         return path
-    return next(filter(Path.exists, map(path.joinpath, _IN_A_FOLDER)), path / _IN_A_FOLDER[0])
+    return next(filter(Path.exists, [path / VECTORS, path / ARRAYS]), path / VECTORS)
 
 
 def _vector(file: Any, layout: Layout, frozen: Mapping[str, Any]) -> Vector:

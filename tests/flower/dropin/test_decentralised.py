@@ -1,9 +1,11 @@
 import inspect
 from dataclasses import dataclass
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
 import pytest
+import torch
 from drifting_apps import drifting, firsts
 from federation import (
     BAD_REPLIES,
@@ -31,6 +33,7 @@ from bridge_flower import (
     ConfigError,
     attack_mod,
     bridge_mod,
+    load_model,
     simulate,
 )
 from bridge_flower.flower.dropin.graph import strategy_options
@@ -352,12 +355,33 @@ def test_another_release_is_refused():
     assert "another release" in read_reply(reply, AppReport).message
 
 
-def start_on_devices(train):
+def start_on_devices(train, first=None):
     grid = ThreadedGrid([client_app(train, [bridge_mod])] * 2, real=True)
     for id, port in zip(grid.ids, free_ports(2), strict=True):
         grid.contexts[id].node_config |= {"address": f"127.0.0.1:{port}", "insecure": True}
     strategy = DGD(nx.path_graph(2), overlay="direct", insecure=True, round_timeout=5)
-    return strategy.start(grid, record({"w": np.zeros(2)}), 4)
+    return strategy.start(grid, record(first or {"w": np.zeros(2)}), 4)
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_load_model_opens_the_folder_of_a_device(numbered):
+    def module():
+        return torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+
+    state = module().state_dict()
+    first = {str(n) if numbered else k: v.numpy() for n, (k, v) in enumerate(state.items())}
+    result = start_on_devices(lambda own, n, _: {k: np.array(own[k] + n + 1) for k in own}, first)
+    for node in range(2):
+        [folder] = Path("runs").glob(f"*-node-{node}")
+        loaded = load_model(folder, module()).state_dict()
+        for name, key in zip(state, first, strict=True):
+            np.testing.assert_array_equal(loaded[name], result.models[node][key].numpy())
+    with pytest.raises(ConfigError, match="The module lacks the run's"):
+        load_model(folder, torch.nn.Linear(2, 3))
+    with pytest.raises(ConfigError, match="Leave node out"):
+        load_model(folder, module(), node=0)
+    with pytest.raises(ConfigError, match=r"one of the folders in it, such as .*-node-0"):
+        load_model("runs", module())
 
 
 def test_a_device_whose_disk_is_full_still_gives_the_server_its_model(monkeypatch, caplog):

@@ -22,8 +22,7 @@ from bridge_flower.runtime.results.folder import FORMAT
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.runtime.results.writing import locked
 from bridge_flower.runtime.snapshot import Snapshot
-
-_MODEL = "model.safetensors"
+from bridge_flower.tasks.saved.init_model import ARRAYS
 
 
 class ModRecorder(Recorder[ModHost]):
@@ -73,7 +72,7 @@ class ModRecorder(Recorder[ModHost]):
 
     def _save(self, host: ModHost) -> None:
         folder, model = self._folder, save(host.arrays(), {"format": str(FORMAT)})
-        folder.write(_MODEL, partial(write_whole, folder.path / _MODEL, model))
+        folder.write(ARRAYS, partial(write_whole, folder.path / ARRAYS, model))
         # JSON has no NaN.
         metrics = json.loads(json.dumps(host.history), parse_constant=lambda _: None)
         folder.update_summary(rounds=host.clock.round, train_metrics=metrics)
