@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,6 @@ from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.star import Star
 from bridge_flower.algorithms.wrapper import Judged
 from bridge_flower.attacks.adversary import Adversary
-from bridge_flower.attacks.base import Poison
 from bridge_flower.common import State, Vector
 from bridge_flower.common.gpu import open_gpu
 from bridge_flower.data.assembly import REGRESSION
@@ -109,9 +108,6 @@ class Plan:
         config, names = self.config, self.topology.names
         return config.nodes if [config.topology] == names[config.nodes :] == [SERVER] else None
 
-    def reported(self, nodes: Iterable[int]) -> list[int]:
-        return self.task.reported(nodes)
-
     def initial(self) -> Vector:
         return self.task.initial()
 
@@ -167,21 +163,10 @@ class Plan:
             return {}
         return {"init-model": hashlib.sha256(self.initial().tobytes()).hexdigest()[:16]}
 
-    @property
-    def base_digest(self) -> str:
-        return self.task.base_digest
-
     def check_saved_base(self, folder: Path) -> None:
         """Refuse a folder whose model was trained with other frozen parameters."""
         if (folder / MODULE).exists():
             self.task.state_in(folder)
-
-    def task_state_in(self, folder: Path) -> State:
-        return self.task.state_in(folder)
-
-    @property
-    def needs_one_host(self) -> bool:
-        return self.task.needs_one_host
 
     @property
     def eval_every(self) -> int:
@@ -206,25 +191,10 @@ class Plan:
         schedule = SCHEDULES[self.config.schedule_for(self.algorithm)]
         return schedule(rate, decay, round) if decay else rate
 
-    def evaluate(self, states: Mapping[int, State], round: int) -> Scores:
-        return self.task.evaluate(states, round)
-
-    def score(
-        self, models: Mapping[int, Vector], round: int, states: Mapping[int, State]
-    ) -> Scores:
-        return self.task.evaluate(states, round)
-
     def evaluate_own(self, state: State, round: int) -> Scores:
         """Score the model of a device's one node. Its loss is 0 if it reports none."""
         scores = self.task.evaluate({self.nodes[0]: state}, round)
         return scores._replace(losses=scores.losses.sum(keepdims=True))
-
-    def backdoor_success(self, attack: Poison, states: Mapping[int, State]) -> float | None:
-        return self.task.backdoor_success(attack, states)
-
-    @property
-    def legend(self) -> dict[str, Any]:
-        return self.task.legend
 
     def channel(self) -> Channel:
         """Return the plain channel, unless the config has something simulated on it."""

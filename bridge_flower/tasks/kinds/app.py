@@ -11,12 +11,7 @@ import numpy as np
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
-from bridge_flower.algorithms.star import (
-    TO_SERVER,
-    ServerStrategy,
-    least_clients,
-    screens,
-)
+from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, least_clients, screens
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
