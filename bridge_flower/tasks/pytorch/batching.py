@@ -1,11 +1,12 @@
-"""The gradients of many nodes from one pass through a user's module, where that is faster."""
+"""The gradients or the predictions of many nodes, from one pass through a user's module."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from bridge_flower.common import Indices, Vector
+from bridge_flower.common.gpu import is_tensor
 from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batchable import is_batchable
-from bridge_flower.tasks.pytorch.batches import TorchBatch
+from bridge_flower.tasks.pytorch.batches import TorchBatch, mapped
 from bridge_flower.tasks.pytorch.changes import Changes
-from bridge_flower.tasks.pytorch.model import FORWARD, Effects, TorchModel
+from bridge_flower.tasks.pytorch.model import FORWARD, Effects, Prediction, TorchModel
 from bridge_flower.tasks.pytorch.stacked import NodeOperations
 from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
 
 MOST_NODES, MOST_PARAMETERS = 64, 2**20
 SLOW_SECONDS = 0.005
 """A slower gradient spends little of its time in Python, and its activations may be large."""
+_NUMBERS_AT_ONCE = 2**20
+"""So many models predict in one pass that its largest tensor has no more."""
 
 
 class Job(NamedTuple):
@@ -39,15 +43,19 @@ class Job(NamedTuple):
     effects: Effects | None = None
 
 
+NodeModel = tuple[Vector, Changes]
+
+
 class Batcher:
     """Serves only a module that is known to be safe, as `batchable.py` says.
 
-    It tries each size of group once, beside the plain gradients, and goes on only if the bits are
-    the same, which depends on the machine's BLAS, and the time is less.
+    It tries each size of group once, beside the plain pass, and goes on only if the bits are the
+    same, which depends on the machine's BLAS. Gradients must also take less time.
     """
 
     def __init__(self, model: TorchModel) -> None:
         self._model, self._tried = model, dict[tuple[int, int], bool]()
+        self._predicts = dict[tuple[int, int], bool]()
         size = sum(t.numel() for t in (*model.module.parameters(), *model.module.buffers()))
         # A trial would read a user's own data set again, and reading it is the cost in any case.
         in_memory = model.takes_arrays and not isinstance(model.data.train, Streamed)
@@ -63,6 +71,30 @@ class Batcher:
                 group = members[start : start + MOST_NODES]
                 if len(group) == 1 or not self._add_together(group, (len(group), samples)):
                     _add_plainly(self._model, group)
+
+    def predictions(self, models: Sequence[NodeModel], batch: TorchBatch) -> Iterator[Prediction]:
+        """Yield what `TorchModel.predict` gives for each model."""
+        most = max(1, min(MOST_NODES, _NUMBERS_AT_ONCE // (batch.count * self._model.width)))
+        for start in range(0, len(models), most):
+            group = models[start : start + most]
+            plain = (self._model.predict(*each, batch) for each in group)
+            yield from self._predicted_together(group, batch) or plain
+
+    def _predicted_together(
+        self, group: Sequence[NodeModel], batch: TorchBatch
+    ) -> list[Prediction]:
+        size, model = (len(group), batch.count), self._model
+        suits = self.applies and model.loss.in_evaluation and not is_tensor(group[0][0])
+        if len(group) == 1 or not suits or not self._predicts.get(size, True):
+            return []
+        try:
+            found = predict_together(model, group, batch)
+            if size not in self._predicts:
+                plain = model.predict(*group[-1], batch)
+                self._predicts[size] = all(map(torch.equal, plain[:2], found[-1][:2]))
+        except Exception:  # as for gradients
+            self._predicts[size] = False
+        return found if self._predicts[size] else []
 
     def _add_together(self, group: Sequence[Job], size: tuple[int, int]) -> bool:
         try:
@@ -97,17 +129,14 @@ def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
     seeds: list[Any] = [partial(model.seed_of, job.draw, FORWARD) for job in jobs]
 
     def loss(tensors: dict[str, Tensor], x: Tensor, y: Any) -> Tensor:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            named = _by_attribute(model.module, tensors)
-            return torch.func.functional_call(model.module, named, args, kwargs, tie_weights=False)
-
         batch = replace(first, inputs=(x,), labels=y)
         with NodeOperations(x, seeds):
-            return model.loss_of(forward, batch)
+            return model.loss_of(partial(_forward, model, tensors), batch)
 
     with model.running(model.initial(), 0) as left:
         model.training()
-        trained, buffers = _parameters(model, [job.w for job in jobs]), _buffers(model, jobs)
+        trained = _parameters(model, [job.w for job in jobs])
+        buffers = _buffers(model, [job.changes or {} for job in jobs])
         losses = torch.func.vmap(loss)(trained | buffers, x, y)
         grads = torch.autograd.grad(losses.sum(), [*trained.values()], allow_unused=True)
     if left.changes:
@@ -120,13 +149,33 @@ def add_together(model: TorchModel, jobs: Sequence[Job]) -> None:
         differs = (stacked != model.module.get_buffer(name)).reshape(len(jobs), -1).any(dim=1)
         for own, row in compress(zip(effects, stacked, strict=True), differs.tolist()):
             own.changes[model.keys[name]] = row
-    pairs = zip(trained.values(), grads, strict=True)
-    grads = tuple(torch.zeros_like(p) if grad is None else grad for p, grad in pairs)
-    parts, start = [grad.reshape(len(jobs), -1).float().numpy() for grad in grads], 0
-    for part in parts:
-        place = slice(start, start := start + part.shape[1])
-        for job, row in zip(jobs, part, strict=True):
+    for place, grad in zip(model.layout.places, grads, strict=True):
+        rows = [0] * len(jobs) if grad is None else grad.reshape(len(jobs), -1).float().numpy()
+        for job, row in zip(jobs, rows, strict=True):
             job.total[place] += row
+
+
+def predict_together(
+    model: TorchModel, models: Sequence[NodeModel], batch: TorchBatch
+) -> list[Prediction]:
+    ws, changes = zip(*models, strict=True)
+
+    def output(tensors: dict[str, Tensor]) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with NodeOperations(next(iter(tensors.values())), [lambda: model.seed] * len(ws)):
+                return _forward(model, tensors, *args, **kwargs)
+
+        return model.call(forward, batch, torch.device("cpu"))
+
+    with model.running(ws[0], model.seed), torch.no_grad():
+        model.module.eval()
+        outputs = torch.func.vmap(output)(_parameters(model, ws) | _buffers(model, changes))
+        return [model.judged(mapped(outputs, itemgetter(n)), batch) for n in range(len(ws))]
+
+
+def _forward(model: TorchModel, tensors: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    named = _by_attribute(model.module, tensors)
+    return torch.func.functional_call(model.module, named, args, kwargs, tie_weights=False)
 
 
 def _by_attribute(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -153,20 +202,19 @@ def _batches(jobs: Sequence[Job]) -> tuple[TorchBatch, Tensor, Tensor]:
 
 
 def _parameters(model: TorchModel, ws: Sequence[Vector]) -> dict[str, Tensor]:
-    stacked, start = {}, 0
-    for name, parameter in model.trained.items():
-        place = slice(start, start := start + parameter.numel())
+    stacked = {}
+    for (name, parameter), place in zip(model.trained.items(), model.layout.places, strict=True):
         rows = _stacked([w[place] for w in ws]).view(len(ws), *parameter.shape)
         stacked[name] = rows.to(parameter.dtype).requires_grad_()
     return stacked
 
 
-def _buffers(model: TorchModel, jobs: Sequence[Job]) -> dict[str, Tensor]:
+def _buffers(model: TorchModel, each: Sequence[Changes]) -> dict[str, Tensor]:
     held = dict(model.module.named_buffers())
-    if {key for job in jobs for key in job.changes or ()} - {model.keys[name] for name in held}:
+    if {key for changes in each for key in changes} - {model.keys[name] for name in held}:
         raise RuntimeError("the nodes differ in more than their buffers")
     return {
-        name: torch.stack([(job.changes or {}).get(model.keys[name], buffer) for job in jobs])
+        name: torch.stack([changes.get(model.keys[name], buffer) for changes in each])
         for name, buffer in held.items()
     }
 

@@ -20,7 +20,9 @@ class AccuracyMeter:
         self._right = self._count = 0
 
     def add(self, outputs: Vector, y: Labels) -> None:
-        self._right += ((outputs.argmax(axis=1) == y) & np.isfinite(outputs).all(axis=1)).sum()
+        right, finite = outputs.argmax(axis=1) == y, np.isfinite(outputs)
+        # Over so short an axis, `all` takes as long as a small module's last layer.
+        self._right += (right if finite.all() else right & finite.all(axis=1)).sum()
         self._count += len(y)
 
     def scores(self) -> dict[str, Vector]:

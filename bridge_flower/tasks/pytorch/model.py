@@ -22,6 +22,7 @@ from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm
 from bridge_flower.tasks.pytorch.losses import Loss
 from bridge_flower.tasks.pytorch.making import Maker
 from bridge_flower.tasks.pytorch.problem import Trial, targets_of, widened
+from bridge_flower.tasks.pytorch.sizes import Sizes
 from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
 from bridge_flower.tasks.torch_state import seeded
 from bridge_flower.tasks.torch_task import find_task
@@ -67,7 +68,7 @@ class TorchModel:
         self.task = task = find_task(name)
         if task.collate_fn and not isinstance(data.train, Streamed):
             raise ConfigError("The task's collate_fn needs the task's own data. Leave it out.")
-        self._seed, self.on_device, self._device = seed, on_device, _CPU
+        self.seed, self.on_device, self._device = seed, on_device, _CPU
         self.trial_rows = stream(seed, Purpose.MODULE).permutation(len(data.train))[:2]
         batch = batch_of(data.train, self.trial_rows, seed)
         self.maker = Maker(name, task, data, batch, seed)
@@ -77,7 +78,7 @@ class TorchModel:
         if not self.trained or any(p.is_complex() for p in self.trained.values()):
             raise ConfigError("The task's model needs parameters to train, all of real numbers.")
         self.layout = Layout.named({name: p.shape for name, p in self.trained.items()})
-        self.shapes = self.layout.shapes
+        self.shapes, self._sizes = self.layout.shapes, [p.numel() for p in self.trained.values()]
         self._initial = _flat(list(self.trained.values())).numpy(force=True)
 
         with self.running(self._initial, seed), users_code("The task's model, in training,"):
@@ -85,7 +86,8 @@ class TorchModel:
             self._norms = {path: m for path, m in layers if is_norm(m) and m.training}
             trained = self.call(self.module, batch, _CPU)
         with self.running(self._initial, seed):
-            evaluated = self.call(self.module.eval(), batch, _CPU)
+            with Sizes() as sizes:
+                evaluated = self.call(self.module.eval(), batch, _CPU)
             self._settle_loss(data, problem, batch, trained, evaluated)
         measured = {name for name, key in self.keys.items() if self.is_statistic(key)}
         fixed = fixed_arrays(self.module)
@@ -94,15 +96,14 @@ class TorchModel:
         self.first_step = self._try_a_step()
         """The effects of a trial, which show what training changes."""
         self.takes_arrays = batch.array is not None
-        self.numbers = _numbers_in(batch, logits_in(evaluated))
-        """Roughly how many a sample takes, as input and as output."""
+        self.input_size, self.width = sizes.of_a_sample(self.module, batch)
 
     def initial(self, rng: np.random.Generator | None = None) -> Vector:
         return self._initial.copy()
 
     def seed_of(self, draw: Draw, purpose: int) -> int | None:
         return self.unless_on_device(
-            int(stream(self._seed, Purpose.MODULE, *draw, purpose).integers(2**63))
+            int(stream(self.seed, Purpose.MODULE, *draw, purpose).integers(2**63))
         )
 
     def unless_on_device(self, seed: int) -> int | None:
@@ -147,14 +148,19 @@ class TorchModel:
         return self.loss(self.call(forward, batch, self._device), batch, training=True)
 
     def predict(self, w: Vector, changes: Changes, batch: TorchBatch) -> Prediction:
-        running = self.running(w, self.unless_on_device(self._seed), changes)
+        running = self.running(w, self.unless_on_device(self.seed), changes)
         with running, torch.no_grad(), users_code("Evaluating the task's model"):
-            logits = logits_in(output := self.call(self.module.eval(), batch, self._device))
-            if self.loss.in_evaluation:
-                loss = self.loss(output, batch, training=False)
-            else:
-                loss = self.loss_of(self.training(), batch)
-            return Prediction(loss, logits, self.loss.labels(batch, logits, output))
+            return self.judged(self.call(self.module.eval(), batch, self._device), batch)
+
+    def judged(self, output: Any, batch: TorchBatch) -> Prediction:
+        """Return the prediction in an output of evaluation mode, while the module is `running`."""
+        if self.loss.in_evaluation:
+            loss = self.loss(output, batch, training=False)
+        else:
+            loss = self.loss_of(self.training(), batch)
+        return Prediction(
+            loss, logits := logits_in(output), self.loss.labels(batch, logits, output)
+        )
 
     @property
     def has_statistics(self) -> bool:
@@ -173,7 +179,7 @@ class TorchModel:
     def statistics(self, w: Vector, changes: Changes, batch: TorchBatch) -> Changes:
         """Measure on one batch what the normalisation layers would average over many."""
         others = {key: value for key, value in changes.items() if not self.is_statistic(key)}
-        running = self.running(w, self.unless_on_device(self._seed), others)
+        running = self.running(w, self.unless_on_device(self.seed), others)
         with running as effects, torch.no_grad():
             self.module.eval()
             for norm in self._norms.values():
@@ -209,7 +215,7 @@ class TorchModel:
                 self._take_baseline()
             try:
                 self.baseline.apply(changes or {}, device)
-                self._load(self.layout.split(as_tensor(w)))
+                self._load(as_tensor(w).split(self._sizes))
                 yield effects
             finally:
                 effects.changes = self.baseline.changes()
@@ -226,7 +232,7 @@ class TorchModel:
 
     def _load(self, pieces: Sequence[Tensor]) -> None:
         for parameter, piece in zip(self.trained.values(), pieces, strict=True):
-            parameter.data.copy_(piece)
+            parameter.data.copy_(piece.view(parameter.shape))
             parameter.grad = None
 
     def _take_baseline(self) -> None:
@@ -257,8 +263,3 @@ class TorchModel:
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
-
-
-def _numbers_in(batch: TorchBatch, logits: Tensor | None) -> int:
-    total = sum(array.size for array in batch.arrays) + (0 if logits is None else logits.numel())
-    return max(1, total // batch.count)

@@ -15,6 +15,7 @@ from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Adaptive
 from bridge_flower.common import ConfigError, State, Vector, users_code
 from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
+from bridge_flower.common.layout import Layout
 from bridge_flower.tasks.pytorch.model import STEPPING, Effects, TorchModel
 from bridge_flower.tasks.pytorch.objective import ModuleBatch
 from bridge_flower.tasks.pytorch.packing import packed, unpacked
@@ -110,8 +111,8 @@ class TasksOptimiser(Adaptive):
     def _restored(self, state: State, y: Vector, rate: float) -> tuple[Any, list[Tensor]]:
         """Return the optimiser, and the float32 tensors that it steps in place of the module's."""
         optimiser, trained = make_optimiser(self.model), self.model.trained.values()
-        parts = zip(trained, as_tensor(y).split([p.numel() for p in trained]), strict=True)
-        twins = {p: part.view(p.shape).clone().requires_grad_() for p, part in parts}
+        parts = zip(trained, self.model.layout.split(as_tensor(y)), strict=True)
+        twins = {p: part.clone().requires_grad_() for p, part in parts}
         for group in optimiser.param_groups:
             group["params"][:] = [twins[p] for p in group["params"] if p in twins]
             group.pop("param_names", None)
@@ -155,9 +156,9 @@ def _step(optimiser: Any, measure: Callable[..., object], w: Vector) -> None:
 
 def _give(pieces: list[Tensor], gradient: Vector, effects: Effects, sparse: bool) -> None:
     """Leave the tensors as `backward` would have left the module's own."""
-    sizes = [piece.numel() for piece in pieces]
-    for piece, part in zip(pieces, as_tensor(gradient).split(sizes), strict=True):
-        piece.grad = part.view(piece.shape)
+    layout = Layout.of(piece.shape for piece in pieces)
+    for piece, part in zip(pieces, layout.split(as_tensor(gradient)), strict=True):
+        piece.grad = part
     for number, rows in effects.rows.items():
         dense: Any = (piece := pieces[number]).grad
         if rows is None:
@@ -166,8 +167,8 @@ def _give(pieces: list[Tensor], gradient: Vector, effects: Effects, sparse: bool
             values = dense[tuple(rows)]
             piece.grad = torch.sparse_coo_tensor(rows, values, dense.shape, check_invariants=False)
     if effects.shift is not None:
-        for piece, part in zip(pieces, as_tensor(effects.shift).split(sizes), strict=True):
-            piece.data.add_(part.view(piece.shape))
+        for piece, part in zip(pieces, layout.split(as_tensor(effects.shift)), strict=True):
+            piece.data.add_(part)
 
 
 def _joined(pieces: list[Tensor], like: Vector) -> Vector:

@@ -1,9 +1,8 @@
-"""The `Trainer` of a user's module, which is scored one model and one batch at a time."""
+"""The `Trainer` of a user's module, whose models are scored a batch at a time."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,11 @@ from bridge_flower.tasks.trainer import LEAST_R2, Trainer
 CALIBRATION = 256
 """How many of a node's training samples give running statistics to a model that has none."""
 
-_NUMBERS_AT_ONCE, _MOST_AT_ONCE = 2**16, 512
+_NUMBERS_AT_ONCE, _MOST_AT_ONCE = 2**21, 2048
+"""The most numbers in a test batch with its largest tensor, and the most samples.
+
+Putting a model into the module costs more than a small module's pass over a small batch.
+"""
 
 
 @dataclass
@@ -44,13 +47,14 @@ class ModuleTrainer(Trainer):
     """A `TorchModel`."""
     states: Mapping[int, State] = field(default_factory=dict)
     """Those of the nodes whose models are judged."""
+    batcher: Any = None
+    """A `Batcher`. Copies share it, and so what it has tried."""
+
+    def __post_init__(self) -> None:
+        self.batcher = self.batcher or Batcher(self.model)
 
     def objective(self, node: int, round: int) -> ModuleBatch:
         return ModuleBatch(self, node, round * self.steps)
-
-    @cached_property
-    def batcher(self) -> Batcher:
-        return Batcher(self.model)
 
     def at(self, states: Mapping[int, State]) -> "ModuleTrainer":
         return replace(self, states=states)
@@ -117,14 +121,17 @@ class ModuleTrainer(Trainer):
     ) -> Scores:
         model: TorchModel = self.model
         rows = np.sort(self._test_rows(samples))
-        size = min(_MOST_AT_ONCE, max(self.batch_size, _NUMBERS_AT_ONCE // model.numbers, 1))
-        changes = [self.changes(w, node) for w, node in zip(ws, nodes, strict=True)]
+        fitting = _NUMBERS_AT_ONCE // (model.input_size + model.width)
+        size = min(_MOST_AT_ONCE, max(self.batch_size, fitting, 1))
+        models = [(w, self.changes(w, node)) for w, node in zip(ws, nodes, strict=True)]
         sheets = [_Scoresheet(model, named) for _ in ws]
         for start in range(0, len(rows), size):
             seed = model.unless_on_device(self.seed + start)
-            batch = batch_of(self.data.test, rows[start : start + size], seed)
-            for w, own, sheet in zip(ws, changes, sheets, strict=True) if batch.count else ():
-                sheet.add(model.predict(w, own, batch), batch.count)
+            if (batch := batch_of(self.data.test, rows[start : start + size], seed)).count:
+                for sheet, each in zip(
+                    sheets, self.batcher.predictions(models, batch), strict=True
+                ):
+                    sheet.add(each, batch.count)
         found = [sheet.scores() for sheet in sheets]
         accuracies = np.array([self._accuracy(scores) for scores in found])
         losses = np.array([scores.pop("loss") for scores in found])

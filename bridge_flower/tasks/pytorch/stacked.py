@@ -43,8 +43,10 @@ class NodeOperations(TorchFunctionMode):
             raise RuntimeError("the module keeps a reference to a parameter, which no node has")
         if self._copied_a_view and (func.__name__ in _IN_PLACE or kwargs.get("inplace")):
             raise RuntimeError("a change in place might not show in a view")
-        if func.__name__ in _EXACT or _is_plain_loss(func, args, kwargs) or _is_idle(func, args):
+        if func.__name__ in _EXACT or _is_idle(func, args):
             return func(*args, **kwargs)
+        if _is_plain_loss(func, args, kwargs):
+            return _unmapped(partial(_cross_entropy, kwargs["ignore_index"]), self._like, args)
         if func is functional.linear and not kwargs and _is_worth_stacking(*args):
             return _unmapped(_linear, self._like, args)
         return _unmapped(
@@ -85,7 +87,16 @@ def _is_plain_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         and not args[1].is_floating_point()
         and kwargs["weight"] is None
         and not kwargs["label_smoothing"]
+        and (kwargs["reduction"], kwargs["size_average"], kwargs["reduce"]) == ("mean", None, None)
     )
+
+
+def _cross_entropy(ignored: int, logits: Tensor, y: Tensor) -> Tensor:
+    """`vmap`'s own is written in Python, and its first call takes most of a second."""
+    each = functional.cross_entropy(
+        logits.flatten(0, 1), y.flatten(), ignore_index=ignored, reduction="none"
+    )
+    return each.view(y.shape).sum(dim=1) / (y != ignored).sum(dim=1)
 
 
 def _is_idle(func: Any, args: Any) -> bool:
@@ -99,7 +110,11 @@ def _is_worth_stacking(x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return _Linear.apply(x, weight, bias)
+    if x.stride(0) or torch.is_grad_enabled():
+        return _Linear.apply(x, weight, bias)
+    # All the models are scored on the same samples, and one wide product is the faster.
+    wide = functional.linear(x[0], weight.flatten(0, 1), None if bias is None else bias.flatten())
+    return wide.view(-1, *weight.shape[:2]).transpose(0, 1).contiguous()
 
 
 class _Linear(torch.autograd.Function):

@@ -12,11 +12,13 @@ from own_tasks import jitter, normal, rows_of
 from torch import nn
 from torch.nn import functional
 
-from bridge_flower import TorchTask, simulate
+from bridge_flower import TorchTask, load_model, simulate
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.tasks.pytorch import batching
-from bridge_flower.tasks.pytorch.batching import Batcher, Job, add_together
+from bridge_flower.tasks.pytorch.batching import Batcher, Job, add_together, predict_together
+from bridge_flower.tasks.pytorch.model import Effects
+from bridge_flower.tasks.pytorch.stream import batch_of
 
 KEYS = {
     "algorithm": "bridge-t",
@@ -361,3 +363,56 @@ def test_a_run_is_the_same_as_where_each_node_is_alone(keys, passes, monkeypatch
     passes.clear()
     np.testing.assert_equal(simulate(**keys).models, batched)
     assert not passes
+
+
+def models_of(name):
+    """Each node has parameters of its own, and the buffers that a step has left it."""
+    model, jobs = jobs_of(name)
+    for job in (jobs := [job._replace(effects=Effects()) for job in jobs]):
+        model.add_gradient(*job)
+    return model, [(job.w, job.effects.changes) for job in jobs]
+
+
+@pytest.mark.parametrize("name", ["relu", "norms", "noise", "residual", "tied", "own_loss"])
+def test_one_pass_gives_each_model_its_own_prediction(name):
+    model, models = models_of(name)
+    batch = batch_of(model.data.test, np.arange(60), 0)
+    for found, (w, changes) in zip(predict_together(model, models, batch), models, strict=True):
+        torch.testing.assert_close(found, model.predict(w, changes, batch))
+
+
+@pytest.mark.parametrize("name", ["norms", "noise", "slice_clamp", "counting", "branching"])
+def test_a_models_prediction_has_the_same_bits_in_any_group(name):
+    model, models = models_of(name)
+    batch = batch_of(model.data.test, np.arange(60), 0)
+    alone = [model.predict(*each, batch) for each in models]
+    torch.testing.assert_close([*Batcher(model).predictions(models, batch)], alone, rtol=0, atol=0)
+
+
+def test_the_scores_of_many_nodes_are_those_of_a_plain_torch_loop():
+    run, (x, y) = simulate(**KEYS, task="test_batching:norms", partition="dirichlet"), points()[1]
+    outputs = [load_model(run.out, norms.module((4,), 3), node)(x) for node in run.models]
+    losses = [functional.cross_entropy(output, y).item() for output in outputs]
+    accuracies = [(output.argmax(1) == y).double().mean().item() for output in outputs]
+    assert run.summary["loss"] == pytest.approx(np.mean(losses))
+    assert run.summary["accuracy"] == pytest.approx(
+        {"mean": np.mean(accuracies), "min": min(accuracies)}
+    )
+
+
+wide = around(nn.Linear(24, 500), nn.ReLU(), nn.Linear(500, 24))
+
+
+def test_a_wide_layer_bounds_the_samples_and_the_models_of_a_pass(monkeypatch):
+    passes = []
+
+    def noted(model, models, batch):
+        passes.append((len(models), batch.count))
+        return predict_together(model, models, batch)
+
+    monkeypatch.setattr(batching, "predict_together", noted)
+    monkeypatch.setattr(batching, "_NUMBERS_AT_ONCE", 500 * 20 * 3)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.scoring._NUMBERS_AT_ONCE", (4 + 500) * 20)
+    plan, host = trained(KEYS | {"task": "test_batching:wide"})
+    plan.task.evaluate(host.states, 3)
+    assert set(passes) == {(3, 20)}
