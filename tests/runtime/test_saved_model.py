@@ -23,7 +23,7 @@ def test_a_sweeps_cell_says_how_to_make_its_model():
 
 
 def test_a_stopped_run_says_how_to_finish_it():
-    interrupted(at=2, algorithm="dgd", rounds=4)
+    interrupted(at=3, algorithm="dgd", rounds=4)
     with pytest.raises(ConfigError, match="finish it with resume=cut"):
         load_model("cut", nn.Linear(64, 10))
 
