@@ -74,23 +74,32 @@ class Batcher:
 
     def predictions(self, models: Sequence[NodeModel], batch: TorchBatch) -> Iterator[Prediction]:
         """Yield what `TorchModel.predict` gives for each model."""
-        most = max(1, min(MOST_NODES, _NUMBERS_AT_ONCE // (batch.count * self._model.width)))
+        model = self._model
+        if not (self.applies and model.loss.in_evaluation and models) or is_tensor(models[0][0]):
+            yield from (model.predict(*each, batch) for each in models)
+            return
+        first = models[0][0]
+        if all(not changes and np.array_equal(w, first) for w, changes in models):  # as at first
+            yield from [model.predict(first, {}, batch)] * len(models)
+            return
+        most = max(1, min(MOST_NODES, _NUMBERS_AT_ONCE // (batch.count * model.width)))
+        x = torch.tensor(batch.array)  # a plain pass makes a copy of its own
         for start in range(0, len(models), most):
             group = models[start : start + most]
-            plain = (self._model.predict(*each, batch) for each in group)
-            yield from self._predicted_together(group, batch) or plain
+            plain = (model.predict(*each, batch) for each in group)
+            yield from (len(group) > 1 and self._predicted_together(group, batch, x)) or plain
 
     def _predicted_together(
-        self, group: Sequence[NodeModel], batch: TorchBatch
+        self, group: Sequence[NodeModel], batch: TorchBatch, x: Tensor
     ) -> list[Prediction]:
-        size, model = (len(group), batch.count), self._model
-        suits = self.applies and model.loss.in_evaluation and not is_tensor(group[0][0])
-        if len(group) == 1 or not suits or not self._predicts.get(size, True):
+        if not self._predicts.get(size := (len(group), batch.count), True):
             return []
         try:
-            found = predict_together(model, group, batch)
+            found = predict_together(self._model, group, replace(batch, inputs=(x,)))
+            if x._version:
+                raise RuntimeError("the module has written to the samples that the groups share")
             if size not in self._predicts:
-                plain = model.predict(*group[-1], batch)
+                plain = self._model.predict(*group[-1], batch)
                 self._predicts[size] = all(map(torch.equal, plain[:2], found[-1][:2]))
         except Exception:  # as for gradients
             self._predicts[size] = False

@@ -6,6 +6,7 @@ Any other is called once for each node, with that node's random generator. What 
 faithfully raises, and the nodes' gradients are then taken one by one.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from bridge_flower.common.threads import run_in_threads
 from bridge_flower.tasks.pytorch.batches import leaves, mapped
 
 _IN_PLACE = frozenset({"add_", "relu_"})
@@ -25,6 +27,7 @@ _EXACT = _IN_PLACE | frozenset(
 )
 _LEAST_PRODUCT = 400
 """With fewer multiplications, `bmm` leaves BLAS for a loop of its own, which rounds differently."""
+_ROWS_OF_A_CALL = 512
 
 
 class NodeOperations(TorchFunctionMode):
@@ -112,9 +115,23 @@ def _is_worth_stacking(x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if x.stride(0) or torch.is_grad_enabled():
         return _Linear.apply(x, weight, bias)
-    # All the models are scored on the same samples, and one wide product is the faster.
-    wide = functional.linear(x[0], weight.flatten(0, 1), None if bias is None else bias.flatten())
-    return wide.view(-1, *weight.shape[:2]).transpose(0, 1).contiguous()
+    biases = None if bias is None else bias.detach().flatten()
+    return _on_same_samples(x[0].detach(), weight.detach(), biases)
+
+
+def _on_same_samples(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """One wide product is faster than one for each model, and its rows can go to several cores."""
+    result = x.new_empty(len(weight), len(x), weight.shape[1])
+
+    def fill(rows: Tensor, out: Tensor) -> None:
+        torch.set_num_threads(1)  # a new thread does not inherit that
+        wide = functional.linear(rows, weight.flatten(0, 1), bias)
+        out.copy_(wide.view(-1, *weight.shape[:2]).transpose(0, 1))
+
+    pieces = math.ceil(len(x) / _ROWS_OF_A_CALL)
+    pairs = zip(x.tensor_split(pieces), result.tensor_split(pieces, dim=1), strict=True)
+    list(run_in_threads([partial(fill, *pair) for pair in pairs], len(weight) * x.numel()))
+    return result
 
 
 class _Linear(torch.autograd.Function):

@@ -381,8 +381,24 @@ def test_one_pass_gives_each_model_its_own_prediction(name):
         torch.testing.assert_close(found, model.predict(w, changes, batch))
 
 
-@pytest.mark.parametrize("name", ["norms", "noise", "slice_clamp", "counting", "branching"])
-def test_a_models_prediction_has_the_same_bits_in_any_group(name):
+class Shifting(nn.Module):
+    def forward(self, x):
+        x += 1
+        return x
+
+
+shifting = TorchTask(lambda: nn.Sequential(Shifting(), nn.Linear(4, 3)), data=points)
+clipping = TorchTask(lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 3)), data=points)
+
+
+@pytest.mark.parametrize(
+    "name", ["relu", "norms", "noise", "counting", "branching", "shifting", "clipping"]
+)
+def test_a_models_prediction_has_the_same_bits_in_any_group(name, monkeypatch):
+    monkeypatch.setattr(batching, "MOST_NODES", 3)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.stacked._ROWS_OF_A_CALL", 30)
+    monkeypatch.setattr("bridge_flower.common.threads._WORTH_A_THREAD", 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     model, models = models_of(name)
     batch = batch_of(model.data.test, np.arange(60), 0)
     alone = [model.predict(*each, batch) for each in models]
