@@ -35,7 +35,8 @@ def assert_nothing_is_left(fleet):
 def test_a_run_outlives_its_time_to_live_and_five_minutes_without_a_superlink(
     app, outage, tmp_path
 ):
-    keys = KEYS | PAIR | {"rounds": 700}
+    # The app under simulations/ has another algorithm by default than `simulate` has.
+    keys = KEYS | PAIR | {"rounds": 700, "algorithm": "bridge-t"}
     with Fleet(tmp_path, app, nodes=2, ttl=90) as fleet:
         output = fleet.submit(started := flower_keys(keys | DIRECT))
         wait_for(lambda: "has lost node" in output.read_text() and min(fleet.steps()), 600)

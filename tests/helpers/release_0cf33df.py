@@ -27,9 +27,6 @@ def assert_ends_as(folder, name, marked=False):
     assert_reaches(folder, EXPECTED / name, marked)
 
 
-# Peers and devices
-
-
 @pytest.fixture(name="addresses")
 def addresses_fixture(stored):
     """Move the federation to free ports, and return the address of each node."""
