@@ -101,7 +101,7 @@ def start_long_run(guide, name, rounds):
     output = guide.folder / f"{name}.log"
     output.touch()
     guide.start(f"{direct(guide, rounds=rounds, out=json.dumps(name)).strip()} > {output}")
-    wait_for(lambda: re.search(r"Round [1-9]\d+/\d+, accuracy .* 7/7 nodes", output.read_text()))
+    wait_for(lambda: re.search(r"Round [1-9]\d+/\d+, .*accuracy .* 7/7 nodes", output.read_text()))
     return re.search(r"started run (\d+)", output.read_text())[1], devices(
         guide, guide.folder / name
     )
