@@ -75,6 +75,14 @@ def test_tuning_an_attack_that_nobody_makes_is_refused(keys):
         simulate(**SMALL, **keys)
 
 
+def test_a_resumed_run_need_not_name_its_attack_again():
+    keys = SMALL | {"attack": "alie", "attack_scale": 3}
+    longer = simulate(resume=simulate(**keys).out, attack_scale=3, rounds=4)
+    np.testing.assert_equal(longer.models, simulate(**keys | {"rounds": 4}).models)
+    with pytest.raises(ConfigError, match="attack-scale is 3"):
+        simulate(resume=longer.out, attack_scale=4, rounds=6)
+
+
 def test_the_default_learns_as_well_as_averaging_where_sites_have_few_classes():
     keys = {"dataset": write_sites("sites"), "nodes": 8, "topology": "complete"}
     default, averaged, trimmed = (

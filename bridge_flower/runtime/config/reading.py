@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge_flower.common import ConfigError, read_toml, spelled
-from bridge_flower.runtime.config.keys import DEFAULTS, FIELDS, Config, make_config
+from bridge_flower.runtime.config.keys import DEFAULTS, FIELDS, Config, make_config, normalised
 from bridge_flower.runtime.migrations.keys import upgraded, with_former_defaults, with_successors
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.topology.files import SUFFIX
@@ -69,9 +69,11 @@ def _app_keys(path: Path) -> dict[str, Any]:
 
 def config_of(*sources: Mapping[str, Any]) -> Config:
     """As `make_config`, but under the stored keys of the run that `resume` names, if any."""
-    config = make_config(*sources)
+    # The other keys may be valid only together with the stored ones.
+    given = {key: value for source in sources for key, value in normalised(source).items()}
+    config = make_config({key: given[key] for key in ("resume", "out") if key in given})
     if not config.resume:
-        return config
+        return make_config(*sources)
     if not Path(config.resume, "config.toml").is_file():
         raise ConfigError(f"{config.resume} holds no run to resume: it has no config.toml.")
     if config.out not in ("", config.resume):
