@@ -7,7 +7,8 @@ from typing import Any
 from flwr.app import ArrayRecord, Context, Message
 
 from bridge_flower.common import ConfigError, Packet
-from bridge_flower.devices.direct.overlay import DirectOverlay, Endpoint, LostError, Stopped
+from bridge_flower.devices.direct.overlay import DirectOverlay, LostError, Stopped
+from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.flower.grid import logger

@@ -9,7 +9,8 @@ from processes import free_ports
 
 from bridge_flower.common import Clock
 from bridge_flower.devices.direct.control import Greeting
-from bridge_flower.devices.direct.overlay import DirectOverlay, Endpoint
+from bridge_flower.devices.direct.overlay import DirectOverlay
+from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.transport import call, dial, serve
 from bridge_flower.devices.direct.wiring import WaitPolicy, run_id, wire_up
 from bridge_flower.devices.trust.authority import Authority

@@ -1,24 +1,21 @@
 """Who may call a peer, and the streams that each has open."""
 
-import threading
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import NoReturn
 
 import grpc
 
+from bridge_flower.devices.direct.own_end import OwnEnd
 from bridge_flower.devices.direct.transport import caller
 from bridge_flower.devices.notices import Notices
 from bridge_flower.devices.trust.identity import WATCHER
-from bridge_flower.devices.trust.roster import Roster
 
 
 class Callers:
     """A node has one stream of each method: a new one ends the one before."""
 
-    def __init__(
-        self, secure: bool, roster: Callable[[], Roster], changed: threading.Condition
-    ) -> None:
-        self._secure, self._roster, self._changed = secure, roster, changed
+    def __init__(self, own: OwnEnd, secure: bool) -> None:
+        self._secure, self._signed, self._changed = secure, own.signed, own.changed
         self._streams: dict[tuple[str, str], tuple[grpc.ServicerContext, list[str]]] = {}
         self._notices = Notices()
 
@@ -39,7 +36,7 @@ class Callers:
         who = names[-1] if provisional else names[0]
         key = who, method
         with self._changed:  # so that a roster cannot arrive between the check and the entry
-            revoked = self._roster().objection_to(names)
+            revoked = self._signed().roster.objection_to(names)
             objection = "" if provisional else revoked
             if not objection and allowed is not None and names[0] not in allowed:
                 objection = "a caller that is not a neighbour in the graph"
@@ -65,7 +62,7 @@ class Callers:
         return who
 
     def objection_to(self, context: grpc.ServicerContext) -> str:
-        return self._roster().objection_to(caller(context, self._secure))
+        return self._signed().roster.objection_to(caller(context, self._secure))
 
     def stream_of(self, who: str, method: str) -> grpc.ServicerContext | None:
         return self._streams.get((who, method), (None,))[0]
@@ -73,7 +70,7 @@ class Callers:
     def end_revoked(self) -> None:
         """End the streams that were opened with a certificate that is now revoked."""
         with self._changed:
-            objects = self._roster().objection_to
+            objects = self._signed().roster.objection_to
             keys = [key for key, (_, names) in self._streams.items() if objects(names)]
             ended = [self._streams.pop(key)[0] for key in keys]
             self._changed.notify_all()

@@ -1,7 +1,6 @@
 """What a peer serves beside its packets: a greeting, a way in for rosters, and its status."""
 
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
@@ -12,12 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.callers import Callers
 from bridge_flower.devices.direct.outbox import WAITS_KEPT, Outbox
-from bridge_flower.devices.direct.standing import Standing
+from bridge_flower.devices.direct.own_end import OwnEnd, Standing
+from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.direct.transport import Method
 from bridge_flower.devices.direct.wire import joined, pieces
 from bridge_flower.devices.monitoring.status import PeerStatus, Time
 from bridge_flower.devices.notices import printable
-from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import WATCHER
 from bridge_flower.devices.trust.roster import MAX_BYTES, Roster
 
@@ -51,6 +50,12 @@ class Greeting(BaseModel):
     packet_bytes: int = 0
     encoding: str = ""
 
+    @property
+    def profile(self) -> Profile:
+        return Profile(
+            own_data=bool(self.own_data), packet_bytes=self.packet_bytes, encoding=self.encoding
+        )
+
     def may_lack(self, ours: Roster) -> bool:
         """Say whether our roster could tell it anything."""
         differs = self.roster_digest not in ("", ours.digest)
@@ -73,20 +78,14 @@ class Greeting(BaseModel):
 class Control:
     def __init__(
         self,
-        run: bytes,
+        own: OwnEnd,
         callers: Callers,
         outbox: Outbox,
-        certs: CertsFolder | None,
-        settings: Mapping[str, str],
         progress: Callable[[], Mapping[str, Any]],
         status: Callable[[], PeerStatus],
-        changed: threading.Condition,
-        about: Callable[[], Mapping[str, Any]],
     ) -> None:
-        """`about` gives the fields of a greeting that describe the node itself."""
-        self._run, self._callers, self._outbox, self._certs = run, callers, outbox, certs
-        self._settings, self._progress, self._status = dict(settings), progress, status
-        self._changed, self._about = changed, about
+        self._own, self._callers, self._outbox = own, callers, outbox
+        self._progress, self._status = progress, status
         self._barred_until: dict[str, float] = {}
         self.stop_asked = False
 
@@ -96,52 +95,55 @@ class Control:
 
     def _greet(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         who = self._callers.admit(context, GREET)
-        held = self._certs.roster if self._certs else Roster()
+        own, held = self._own, self._own.signed().roster
         greeting = Greeting(
-            run=self._run.hex(),
+            run=own.run.hex(),
             round=self._outbox.clock.round,
             roster=held.version,
             roster_digest=held.digest,
             time=time.time(),
-            settings=self._settings,
+            settings=dict(own.settings),
             waits=self._outbox.waits_of(who),
-            **self._about(),
+            standing=own.standing,
+            own_data=own.profile.own_data,
+            packet_bytes=own.profile.packet_bytes,
+            encoding=own.profile.encoding,
         )
         yield greeting.model_dump_json().encode()
 
     def _offer(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """Take a roster from any holder, who may bring the one that names its certificate."""
-        callers = self._callers
+        callers, certs = self._callers, self._own.certs
         who = callers.admit(context, OFFER, provisional=True)
-        if not self._certs:
+        if not certs:
             callers.refuse(context, "a roster, which needs certificates")
         if time.monotonic() < self._barred_until.get(who, 0):
             too_soon = "a roster, so soon after a bad one"
             callers.refuse(context, callers.objection_to(context) or too_soon)
         malformed = ""
         try:
-            self._certs.accept(joined(requests, MAX_BYTES))
+            certs.accept(joined(requests, MAX_BYTES))
         except MalformedError as error:
             malformed = f"a roster: {error}"
         if problem := callers.objection_to(context) or malformed:
             self._barred_until[who] = time.monotonic() + _PAUSE_AFTER_BAD_ROSTER
             callers.refuse(context, problem)
-        yield str(self._certs.roster.version).encode()
+        yield str(certs.roster.version).encode()
 
     def _watch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._callers.admit(context, WATCH, [WATCHER])
         request = next(requests, b"")
-        run, order = request[: len(self._run)], request[len(self._run) :]
+        run, order = request[: len(self._own.run)], request[len(self._own.run) :]
         if order == ROSTER:  # it belongs to the authority, and not to one run
-            yield from pieces(self._certs.signed.data if self._certs else b"")
+            yield from pieces(self._own.signed().data)
             return
-        if run != self._run:
+        if run != self._own.run:
             self._callers.refuse(context, OTHER_WATCHER)
         if order == STATUS:
             yield from pieces(self._status().model_dump_json().encode())
             return
         if order == STOP:
-            with self._changed:
+            with self._own.changed:
                 self.stop_asked = True
-                self._changed.notify_all()
+                self._own.changed.notify_all()
         yield json.dumps(self._progress()).encode()

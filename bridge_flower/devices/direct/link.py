@@ -3,8 +3,6 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import grpc
 
@@ -14,8 +12,8 @@ from bridge_flower.devices.direct.control import Greeting
 from bridge_flower.devices.direct.diagnosis import SILENT, UNREACHABLE, reason_for
 from bridge_flower.devices.direct.greeter import Greeter
 from bridge_flower.devices.direct.outbox import FETCH
+from bridge_flower.devices.direct.own_end import NEAR, OwnEnd, Standing
 from bridge_flower.devices.direct.speed import Speed
-from bridge_flower.devices.direct.standing import NEAR, Standing
 from bridge_flower.devices.direct.transport import Route, call
 from bridge_flower.devices.direct.wire import (
     OTHER_RUN,
@@ -25,11 +23,9 @@ from bridge_flower.devices.direct.wire import (
     read_answer,
     request,
 )
-from bridge_flower.devices.direct.wiring import Neighbour, WaitPolicy
+from bridge_flower.devices.direct.wiring import Neighbour
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.devices.trust.identity import Credentials, tls_name
-from bridge_flower.devices.trust.signed_roster import SignedRoster
-from bridge_flower.runtime.channels.compression import Codec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _LONGEST_BAN = 64
@@ -40,23 +36,6 @@ _USUAL_AT_START = UNREACHABLE, SILENT, _NO_ANSWER, _LATE
 _MOST_SKEW = 300.0
 _LEAST_SLOW = 0.25
 """Seconds on the wire below which a late packet is not blamed on the link."""
-
-
-@dataclass
-class OwnEnd:
-    """What all the links of a host share."""
-
-    run: bytes
-    name: str
-    policy: WaitPolicy
-    codec: Codec | None
-    vector_bytes: int
-    end: Clock
-    settings: Mapping[str, str]
-    signed: Callable[[], SignedRoster]
-    changed: threading.Condition
-    base: str
-    standing: Standing = Standing.WITH_FEW
 
 
 class Link:
@@ -248,7 +227,7 @@ class Link:
     def _fetch(self, channel: grpc.Channel) -> None:
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         own = tls_name(self._own.name)
-        stream = call(channel, FETCH, iter(requests.get, b""), own, base=self._own.base)
+        stream = call(channel, FETCH, iter(requests.get, b""), own, base=self._own.profile.base)
         coder = Coder(self._own.codec)
         try:
             while wanted := self._next_wanted():

@@ -1,6 +1,5 @@
 """Serving a host's packets to its neighbours."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,12 +9,12 @@ import grpc
 from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.callers import Callers
+from bridge_flower.devices.direct.own_end import OwnEnd
 from bridge_flower.devices.direct.profile import other_base
 from bridge_flower.devices.direct.transport import base_of
 from bridge_flower.devices.direct.wire import Coder, frames, read_request
 from bridge_flower.devices.notices import printable
 from bridge_flower.devices.trust.identity import tls_name
-from bridge_flower.runtime.channels.compression import Codec
 
 FETCH = "Fetch"
 WAITS_KEPT = 8
@@ -31,19 +30,12 @@ Wait = tuple[int, int, float]
 class Outbox:
     """Nobody can push a packet to a node. It hands out its own, to those that ask and may."""
 
-    def __init__(
-        self,
-        run: bytes,
-        history: int,
-        codec: Codec | None,
-        callers: Callers,
-        changed: threading.Condition,
-        base: str,
-        may_lead: Callable[[str, int], bool],
-    ) -> None:
+    def __init__(self, own: OwnEnd, callers: Callers, may_lead: Callable[[str, int], bool]) -> None:
         """`may_lead` says whether a neighbour may be sent a later round than it asked for."""
-        self._run, self._history, self._callers, self._changed = run, history, callers, changed
-        self._codec, self._base, self._may_lead = codec, base, may_lead
+        self._own, self._changed = own, own.changed
+        self._callers, self._may_lead = callers, may_lead
+        # In step, a neighbour is at most one exchange behind. Out of step, it wants the latest.
+        self._history = 1 if own.policy.staleness else 2
         self._neighbours: dict[str, str] = {}
         self._packets: dict[Clock, Payloads] = {}
         self._served: dict[str, Clock] = {}
@@ -80,14 +72,15 @@ class Outbox:
         return self._served.get(who, Clock(-1)) >= clock and not self._callers.stream_of(who, FETCH)
 
     def fetch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        neighbours, coder = self._neighbours, Coder(self._codec)
+        neighbours, coder = self._neighbours, Coder(self._own.codec)
+        run, ours = self._own.run, self._own.profile.base
         who = self._callers.admit(context, FETCH, neighbours)
-        if (base := base_of(context)) not in (None, self._base):
-            self._callers.refuse(context, f"a node with {other_base(printable(base), self._base)}")
+        if (base := base_of(context)) not in (None, ours):
+            self._callers.refuse(context, f"a node with {other_base(printable(base), ours)}")
         try:
             for request in requests:
                 asked_at = time.monotonic()
-                if (found := self._await(read_request(self._run, request), who, context)) is None:
+                if (found := self._await(read_request(run, request), who, context)) is None:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "it has hung up")
                 clock, payload = found[0], coder.payload(found[1])
                 if clock <= self._served.get(who, Clock(-1)):
@@ -96,7 +89,7 @@ class Outbox:
                     self._served[who] = max(clock, self._served.get(who, clock))
                     wait = clock.round, clock.exchange, time.monotonic() - asked_at
                     self._waits.get(who, deque()).append(wait)
-                yield from frames(self._run, clock, payload)
+                yield from frames(run, clock, payload)
                 del found, payload
         except MalformedError as error:
             self._callers.refuse(context, f"node {neighbours[who]}: {error}")

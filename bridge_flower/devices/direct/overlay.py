@@ -11,13 +11,13 @@ from bridge_flower.common.gpu import download
 from bridge_flower.common.stopping import raise_if_stopped
 from bridge_flower.devices.direct.adoption import adopt
 from bridge_flower.devices.direct.connections import Connections
-from bridge_flower.devices.direct.connections import Endpoint as Endpoint
+from bridge_flower.devices.direct.own_end import NEAR, Endpoint, OwnEnd, Standing
 from bridge_flower.devices.direct.profile import Profile
-from bridge_flower.devices.direct.standing import NEAR, Standing
 from bridge_flower.devices.direct.wiring import Wiring, run_id
 from bridge_flower.devices.monitoring.status import LinkStatus, PeerStatus
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.devices.trust.roster import Roster
+from bridge_flower.runtime.channels.compression import CODECS
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
 
@@ -66,19 +66,20 @@ class DirectOverlay(Overlay):
         profile: Profile | None = None,
     ) -> None:
         self._name, self._policy, self._end = wiring.name, wiring.policy, Clock(rounds)
-        self._profile = profile = profile or Profile()
-        self._connections = connections = Connections(
-            wiring,
-            endpoint,
+        self._own = own = OwnEnd(
+            run_id(wiring.run),
+            wiring.name,
+            wiring.policy,
+            CODECS[wiring.compression],
             vector_bytes,
             self._end,
             settings or {},
-            progress,
-            self.status,
-            profile,
+            profile or Profile(),
+            endpoint.certs,
         )
+        self._connections = connections = Connections(own, wiring, endpoint, progress, self.status)
         self.outbox, self._links = connections.outbox, connections.links
-        self._changed, self._notices = connections.changed, Notices()
+        self._changed, self._notices = own.changed, Notices()
         self._state = "joining"
         self._waited_in_vain, self._round_began = 0.0, -math.inf
         self._cut_off = True
@@ -146,7 +147,7 @@ class DirectOverlay(Overlay):
     def status(self) -> PeerStatus:
         """Return what the overlay knows. Any thread may ask."""
         credentials, certs = self._connections.credentials, self._connections.certs
-        roster = self._connections.signed().roster
+        roster = self._own.signed().roster
         with self._changed:
             neighbours = {}
             for link in self._links:
@@ -239,11 +240,11 @@ class DirectOverlay(Overlay):
         """Refuse to start among neighbours that learn from other data, or another size of model."""
         if self._fits:
             return
-        run = run_id(self._connections.wiring.run).hex()
-        said = [greeting for link in self._links if (greeting := link.greeting)]
-        said = [each for each in said if each.run == run and each.own_data is not None]
+        run = self._own.run.hex()
+        greetings = [greeting for link in self._links if (greeting := link.greeting)]
+        said = [each.profile for each in greetings if each.run == run and each.own_data is not None]
         among = len(said) if heard_out else len(self._links)
-        self._profile.check_fits(said, among, self._policy.faults)
+        self._own.profile.check_fits(said, among, self._policy.faults)
         self._fits = heard_out and self._links.standing >= Standing.WITH_MOST
 
     def _wait(self, host: HostLike, timeout: float, grace: float) -> None:
@@ -382,7 +383,7 @@ class DirectOverlay(Overlay):
             self._sleep(host, self._policy.round_grace, self._roster_is_passed_on)
 
     def _roster_is_passed_on(self) -> bool:
-        data = self._connections.signed().data
+        data = self._own.signed().data
         return all(link.greeter.offered == data for link in self._links if link.heard)
 
     def _lost(self) -> LostError:

@@ -2,17 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from bridge_flower.common import ConfigError
-
-
-class Claims(Protocol):
-    """What a neighbour says of its own profile."""
-
-    own_data: bool | None
-    packet_bytes: int
-    encoding: str
 
 
 @dataclass(frozen=True)
@@ -27,9 +18,9 @@ class Profile:
     encoding: str = ""
     """A digest of the columns, classes and scaling that it has read from its copy of `dataset`."""
 
-    def check_fits(self, others: Sequence["Claims | Profile"], among: int, b: int) -> None:
+    def check_fits(self, others: Sequence["Profile"], among: int, b: int) -> None:
         """Refuse to start if most of `among` neighbours learn something else."""
-        if self.data_mend and _outvote(votes := [bool(o.own_data) for o in others], among, b):
+        if self.data_mend and _outvote(votes := [o.own_data for o in others], among, b):
             raise ConfigError(
                 f"{sum(votes)} of the other nodes have their own data, and this one was given "
                 f"none, so it would train on other samples than they do. {self.data_mend}"

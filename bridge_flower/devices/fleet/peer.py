@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from bridge_flower.common import ConfigError
-from bridge_flower.devices.direct.connections import Endpoint
 from bridge_flower.devices.direct.overlay import RemovedError
+from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.fleet.federation_file import Federation, read_federation
 from bridge_flower.devices.fleet.peer_overlay import EDITED, PeerOverlay
 from bridge_flower.devices.local.continuation import latest_folder, peer_folder

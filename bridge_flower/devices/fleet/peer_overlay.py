@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 
 from bridge_flower.defences.detector import opinions
-from bridge_flower.devices.direct.connections import Endpoint
 from bridge_flower.devices.direct.overlay import DirectOverlay
+from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.direct.wiring import Wiring
 from bridge_flower.devices.fleet.federation_file import Federation

@@ -12,7 +12,7 @@ from bridge_flower.common import ConfigError, spelled
 from bridge_flower.common.durable import make_folder
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.devices.addresses import checked_address, where_to_listen
-from bridge_flower.devices.direct.connections import Endpoint
+from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.trust.certs_folder import CertsFolder
