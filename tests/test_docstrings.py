@@ -3,6 +3,7 @@
 import inspect
 import re
 from dataclasses import dataclass, is_dataclass
+from functools import cached_property
 from importlib import import_module
 
 import pytest
@@ -51,7 +52,9 @@ def test_every_argument_is_described(path):
 def test_every_public_method_is_described_with_its_arguments(path):
     for name, member in inspect.getmembers(exported(path)):
         is_public = name == "__call__" or not name.startswith("_")
-        if is_public and (inspect.isfunction(member) or isinstance(member, property)):
+        if is_public and (
+            inspect.isfunction(member) or isinstance(member, property | cached_property)
+        ):
             assert inspect.getdoc(member), name
             assert undescribed(member) == [], name
 

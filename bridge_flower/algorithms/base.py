@@ -110,7 +110,7 @@ class Algorithm(ABC):
     @property
     def min_neighbours(self) -> int:
         """The fewest neighbours that a node needs. A run on a graph with fewer is refused."""
-        return int(self.communicates)
+        return self.defence.min_neighbours if self.defence else int(self.communicates)
 
     @property
     def tolerates_delay(self) -> bool:

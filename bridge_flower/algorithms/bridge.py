@@ -22,16 +22,11 @@ class ScreenFirst(Algorithm):
 
     defence: Defence
 
-    @property
-    def min_neighbours(self) -> int:
-        return self.defence.min_neighbours
-
     def start(self, w: Vector, turn: StepContext) -> State:
         return {"w": w} | self.defence.start(turn.objective.layout, turn.degree)
 
     def step(self, state: State, inbox: Inbox, turn: StepContext) -> State:
-        [(y, memory)] = screened(self.defence, [(state, inbox, turn)])
-        return memory | self.train(state, y, turn)
+        return self.step_all([(state, inbox, turn)])[0]
 
     def step_all(self, steps: Sequence[StepArguments]) -> list[State]:
         results = screened(self.defence, steps)

@@ -32,10 +32,6 @@ class RobustGossip(StepFirst):
     def defence(self) -> Defence:  # type: ignore[override]
         return RobustWithAxes(self.b)
 
-    @property
-    def min_neighbours(self) -> int:
-        return self.defence.min_neighbours
-
     def on_star(self) -> Algorithm:
         return _RobustOnStar(Robust(self.b), self)
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,33 +68,29 @@ class View:
     _insider: Insider | None = field(default=None, repr=False)
     """Only a `WhiteBox` attack has it."""
     _before_step: Callable[[], Vector] | None = field(default=None, repr=False)
-    _computed: dict[str, Vector] = field(
-        default_factory=dict, init=False, repr=False, compare=False
-    )
-    """The properties below, each from its first use for as long as the view lives."""
 
-    @property
+    @cached_property
     def honest(self) -> Vector:
         """The vectors of the receiver's honest neighbours, of shape (h, d).
 
         If none of them reached it, this holds the receiver's own vector alone.
         """
-        return self._once("honest", self._heard.matrix)
+        return self._heard.matrix()
 
-    @property
+    @cached_property
     def mean(self) -> Vector:
         """μ, the mean of the honest vectors, of shape (d,)."""
-        return self._once("mean", lambda: self._heard.mean()[0])
+        return self._heard.mean()[0]
 
-    @property
+    @cached_property
     def deviation(self) -> Vector:
         """σ, the standard deviation of the honest vectors in each coordinate, of shape (d,)."""
-        return self._once("deviation", lambda: self._heard.deviation_from([self.mean])[0])
+        return self._heard.deviation_from([self.mean])[0]
 
-    @property
+    @cached_property
     def _start(self) -> Vector:
         """`own` without the receiver's own step. The neighbours' steps are measured from it."""
-        return self._once("start", self._before_step) if self._before_step else self.own
+        return self._before_step() if self._before_step else self.own
 
     def distances(self, point: Vector) -> Vector:
         """Measure how far each honest vector is from a point.
@@ -115,13 +112,8 @@ class View:
     def _at_scale(self, scale: float) -> "View":
         """Return the view for a trial of another scale, with the same random numbers, μ and σ."""
         trial = replace(self, scale=scale, rng=copy.deepcopy(self.rng))
-        trial._computed.update(mean=self.mean, deviation=self.deviation)
+        vars(trial).update(mean=self.mean, deviation=self.deviation)  # fills their caches
         return trial
-
-    def _once(self, name: str, compute: Callable[[], Vector]) -> Vector:
-        if name not in self._computed:
-            self._computed[name] = compute()
-        return self._computed[name]
 
 
 @dataclass(frozen=True)

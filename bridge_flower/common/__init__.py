@@ -207,13 +207,9 @@ def os_errors(failure: str, mend: str = "") -> Iterator[None]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_TOML_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot read {path} ({error.strerror}). Give a TOML file, or keys as KEY=VALUE."
-        ) from None
+    mend = "Give a TOML file, or keys as KEY=VALUE."
+    with os_errors(f"Cannot read {path}", mend), path.expanduser().open("rb") as file:
+        data = file.read(MAX_TOML_BYTES + 1)
     if len(data) > MAX_TOML_BYTES:
         raise ConfigError(f"{path} is over {MAX_TOML_BYTES:,} bytes, too large for a config.")
     try:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import charset_normalizer
 import psutil
 
-from bridge_flower.common import ConfigError, parse_json
+from bridge_flower.common import ConfigError, os_errors, parse_json
 
 ABSENT = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 """What people write for a missing cell, in lower case."""
@@ -55,11 +55,8 @@ class Line(NamedTuple):
 def read_text(path: Path, limit: int) -> str:
     """Return a file of up to `limit` bytes, in UTF-8, UTF-16 or Windows-1252."""
     check_size(path, limit)
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
+    with os_errors(f"Cannot read {path}"), path.expanduser().open("rb") as file:
+        data = file.read(limit + 1)
     if len(data) > limit:  # a pipe tells no size beforehand
         raise _too_large(path, limit)
     data = data.removeprefix(codecs.BOM_UTF8)  # Windows-1252 would make three letters of it

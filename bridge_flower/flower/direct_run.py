@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from bridge_flower.common import ConfigError
 from bridge_flower.devices.direct.wiring import WaitPolicy
-from bridge_flower.devices.local.settings import credentials_from
+from bridge_flower.devices.local.settings import certs_folder
 from bridge_flower.flower.attempt import Attempt
 from bridge_flower.flower.direct_setup import DirectHosts
 from bridge_flower.flower.follower import Follower
@@ -122,7 +122,8 @@ def wait_out(
     grid: VerifiedGrid, attempt: Attempt, config: Config, faults: int, rounds: int
 ) -> None:
     """Follow the devices of an earlier Flower run to their end. Till then they take no message."""
-    credentials = credentials_from(config.certs, config.insecure, node=False)
+    certs = certs_folder(config.certs, config.insecure, node=False)
+    credentials = certs.credentials if certs else None
     policy, deadline, quiet = WaitPolicy.of(config, faults), math.inf, 0
     with Follower(grid, attempt.name, attempt.addresses, credentials, policy) as follower:
         while quiet < _QUIET_POLLS and time.monotonic() < deadline:

@@ -10,7 +10,7 @@ import grpc
 from testbed import SoakError, Testbed, address_of, wait_until
 
 from bridge_flower.devices.direct.greeter import greet
-from bridge_flower.devices.direct.transport import dial
+from bridge_flower.devices.direct.transport import Route
 from bridge_flower.devices.trust.identity import Credentials, tls_name
 
 BYZANTINE = "n1"
@@ -124,7 +124,7 @@ class Events:
                 raise SoakError(f"Node {other} still accepts the revoked certificate of {node}.")
 
     def _refuses(self, peer: str, caller: str, credentials: Credentials) -> bool:
-        with dial(address_of(peer), tls_name(peer), credentials) as channel:
+        with Route(address_of(peer), tls_name(peer), credentials).channel() as channel:
             try:
                 greet(channel, tls_name(caller), 30)
             except grpc.RpcError as error:

@@ -20,7 +20,7 @@ from bridge_flower.devices.direct import wire
 from bridge_flower.devices.direct.link import Link
 from bridge_flower.devices.direct.overlay import LostError, Stopped
 from bridge_flower.devices.direct.stopper import Stopper
-from bridge_flower.devices.direct.transport import call, dial
+from bridge_flower.devices.direct.transport import Route, call
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.direct.wiring import run_id
 from bridge_flower.devices.trust.authority import Authority
@@ -165,7 +165,7 @@ def test_a_flood_of_calls_does_not_stop_training(network):
     insider = net.authority.node("3")
 
     def flood():
-        with dial(net.addresses[0], tls_name("0"), insider) as channel:
+        with Route(net.addresses[0], tls_name("0"), insider).channel() as channel:
             while not over.is_set():
                 endless = itertools.repeat(wire.request(RUN, Clock()))
                 with suppress(grpc.RpcError):

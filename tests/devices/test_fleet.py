@@ -17,7 +17,7 @@ from bridge_flower.common import Clock
 from bridge_flower.devices.direct import wire
 from bridge_flower.devices.direct.greeter import offer
 from bridge_flower.devices.direct.overlay import RemovedError, Stopped
-from bridge_flower.devices.direct.transport import call, dial, serve
+from bridge_flower.devices.direct.transport import Route, call, serve
 from bridge_flower.devices.direct.wiring import run_id
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.fleet.peer import Peer
@@ -87,7 +87,7 @@ def test_a_replaced_certificate_can_neither_fetch_nor_serve(federation):
 
     thief = serve(peers.addresses["e"], stolen, {"Fetch": fetch}, 9)
     peers.await_hearing({"a": "bcde"})
-    with dial(peers.addresses["a"], tls_name("a"), stolen) as channel:
+    with Route(peers.addresses["a"], tls_name("a"), stolen).channel() as channel:
         requests = (wire.request(run, Clock(round)) for round in (0, 10**6))
         open_stream = call(channel, "Fetch", requests, "", 60)
         assert next(open_stream)
@@ -198,9 +198,9 @@ def test_an_older_or_forged_roster_changes_nothing(federation, monkeypatch):
     newest = json.loads(Path("certs/roster.json").read_text())
     edited = newest | {"roster": newest["roster"].replace('"version":2', '"version":9')}
     foreign = Roster(version=9).signed(Authority.new().key)
-    with dial(
+    with Route(
         peers.addresses["a"], tls_name("a"), Credentials.load(Path("certs/node-b"))
-    ) as insider:
+    ).channel() as insider:
         assert offer(insider, "", older, 30) == 2
         for data in (json.dumps(edited).encode(), foreign, b"[" * 50_000):
             with pytest.raises(grpc.RpcError, match="refused a roster: it is"):

@@ -11,7 +11,7 @@ from bridge_flower.common import Clock
 from bridge_flower.devices.direct.control import Greeting
 from bridge_flower.devices.direct.overlay import DirectOverlay
 from bridge_flower.devices.direct.own_end import Endpoint
-from bridge_flower.devices.direct.transport import call, dial, serve
+from bridge_flower.devices.direct.transport import Route, call, serve
 from bridge_flower.devices.direct.wiring import WaitPolicy, run_id, wire_up
 from bridge_flower.devices.trust.authority import Authority
 from bridge_flower.devices.trust.identity import tls_name
@@ -76,7 +76,7 @@ class Network:
         self.stack.callback(serve(self.addresses[node], credentials, methods, 9).stop, None)
 
     def ask(self, node, credentials, request, claim="1", method="Fetch"):
-        with dial(self.addresses[node], tls_name(str(node)), credentials) as channel:
+        with Route(self.addresses[node], tls_name(str(node)), credentials).channel() as channel:
             return next(call(channel, method, iter([request]), tls_name(claim), timeout=30))
 
 

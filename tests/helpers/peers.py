@@ -11,7 +11,7 @@ from processes import free_ports, wait_for
 from typer.testing import CliRunner
 
 from bridge_flower.cli import app
-from bridge_flower.devices.direct.transport import call, dial
+from bridge_flower.devices.direct.transport import Route, call
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings
@@ -77,7 +77,7 @@ class Federation:
         wait_for(lambda: all(self.rows[n] and self.rows[n][-1].round >= round for n in live), 120)
 
     def ask(self, name, credentials, method="Greet", request=b""):
-        with dial(self.addresses[name], tls_name(name), credentials) as channel:
+        with Route(self.addresses[name], tls_name(name), credentials).channel() as channel:
             return next(call(channel, method, iter([request]), "", 30))
 
     def stop(self):

@@ -18,7 +18,7 @@ from processes import free_ports
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock
 from bridge_flower.devices.direct import wire
-from bridge_flower.devices.direct.transport import call, dial
+from bridge_flower.devices.direct.transport import Route, call
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.trust.identity import tls_name
@@ -115,7 +115,7 @@ def test_a_stream_begins_whole_and_then_carries_only_codes_even_across_skipped_r
         net.wirings = [replace(wiring, compression="int4") for wiring in net.wirings]
         outbox = stack.enter_context(net.open(0)).outbox
         channel = stack.enter_context(
-            dial(net.addresses[0], tls_name("0"), net.authority.node("1"))
+            Route(net.addresses[0], tls_name("0"), net.authority.node("1")).channel()
         )
         for rounds in ([0, 1, 4], [5, 8]):  # the connection breaks between these
             for round in rounds:

@@ -28,13 +28,11 @@ _BOTH_ENDS = [
 ]
 
 
-def dial(address: str, expected: str, credentials: Credentials | None) -> grpc.Channel:
-    """Return a channel that, under TLS, talks only to the holder of the name `expected`."""
-    return _open(target_of(address), expected, credentials)
-
-
 class Route:
-    """A channel to a peer whose host name may come to mean another address. It is thread-safe."""
+    """A channel to a peer whose host name may come to mean another address. It is thread-safe.
+
+    Under TLS it talks only to the holder of the name `expected`.
+    """
 
     def __init__(self, address: str, expected: str, credentials: Credentials | None) -> None:
         self.address, self.expected, self.credentials = address, expected, credentials

@@ -1,6 +1,6 @@
 """One member of a federation, from its files to its result."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -59,9 +59,7 @@ class Peer:
         overlay = PeerOverlay(
             self.federation, self.settings, self.endpoint, host, recorder, profile, stay
         )
-        with ExitStack() as stack:
-            if metrics:
-                stack.enter_context(serving_metrics(metrics, overlay.status))
+        with serving_metrics(metrics, overlay.status) if metrics else nullcontext():
             run_rounds(host, overlay, recorder)
         return recorder.result
 

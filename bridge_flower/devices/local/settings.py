@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from bridge_flower.common import ConfigError, spelled
+from bridge_flower.common import ConfigError, os_errors, spelled
 from bridge_flower.common.durable import make_folder
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.devices.addresses import checked_address, where_to_listen
@@ -16,7 +16,6 @@ from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.trust.certs_folder import CertsFolder
-from bridge_flower.devices.trust.identity import Credentials
 from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import stored_keys
@@ -127,12 +126,8 @@ class DeviceSettings:
     def folder(self, run: str, node: str) -> RunFolder:
         """Return this device's folder for a run: the same one when it comes back to the run."""
         path = self.path_of(run, node)
-        try:
+        with os_errors(f"Cannot make {path}", "Choose another out."):
             make_folder(path)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot make {path} ({error.strerror}). Choose another out."
-            ) from None
         return RunFolder(path.absolute())
 
     def path_of(self, run: str, node: str) -> Path:
@@ -184,11 +179,6 @@ def check_fit_for_devices(plan: Plan, holds_app: bool = False) -> None:
             "topology=server is for simulations, and app is for simulations and peers. On real "
             "SuperNodes, run the app itself, with Screened or BridgeT as its strategy."
         )
-
-
-def credentials_from(certs: str, insecure: bool, node: bool) -> Credentials | None:
-    folder = certs_folder(certs, insecure, node)
-    return folder.credentials if folder else None
 
 
 def certs_folder(

@@ -1,6 +1,7 @@
 """A simulated network, whose edges come and go, and whose messages are lost or late."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +36,6 @@ class Network:
     edge_uptime: float = 1.0
     message_loss: float = 0.0
     max_delay: int = 0
-    _edges: tuple[Indices, Indices, Indices] | None = field(default=None, init=False, repr=False)
-    """What `_numbered_edges` returns, kept from the first draw to the end of the run."""
     _round_graph: _RoundGraph | None = field(default=None, init=False, repr=False)
     """The latest draw, kept for all the nodes until another round is asked for."""
 
@@ -47,12 +46,8 @@ class Network:
         rng = stream(self.seed, Purpose.DELIVERY, node, clock.round, clock.exchange)
         kept = rng.random(len(links.senders)) >= self.message_loss
         ages = rng.integers(0, self.max_delay + 1, len(kept))[kept]
-        senders, positions, weights = (
-            links.senders[kept],
-            links.positions[kept],
-            links.weights[kept],
-        )
-        return Links(senders, positions, weights, links.listeners, len(kept) - len(senders), ages)
+        chosen = links.senders[kept], links.positions[kept], links.weights[kept]
+        return Links(*chosen, links.listeners, len(kept) - len(ages), ages)
 
     def start(self, vector: Vector) -> State:
         return (
@@ -81,9 +76,7 @@ class Network:
         return Links(senders, np.flatnonzero(up[node]), weights, int(listeners[node]))
 
     def _draw(self, round: int) -> _RoundGraph:
-        if self._edges is None:
-            self._edges = self._numbered_edges()
-        senders, receivers, pairs = self._edges
+        senders, receivers, pairs = self._numbered_edges
         draws = stream(self.seed, Purpose.EDGES, 0, round).random(len(pairs))
         up = draws[pairs] < self.edge_uptime
         degrees, listeners = (
@@ -92,8 +85,9 @@ class Network:
         by_node = np.split(up, np.cumsum(self.topology.degrees)[:-1])
         return _RoundGraph(round, by_node, degrees, listeners)
 
+    @cached_property
     def _numbered_edges(self) -> tuple[Indices, Indices, Indices]:
-        """Return each edge's two ends, and a number that it shares with its reverse."""
+        """Each edge's two ends, and a number that it shares with its reverse."""
         nodes = len(self.topology)
         senders, receivers = self.topology.edges()
         keys = np.minimum(senders, receivers) * nodes + np.maximum(senders, receivers)

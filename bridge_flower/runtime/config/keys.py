@@ -321,7 +321,7 @@ class Config(BaseModel):
         description="The initial learning rate. `auto` chooses one that suits the data set and "
         "the model.",
     )
-    schedule: Annotated[str, AfterValidator(values.schedule)] = Field(
+    schedule: Annotated[str, _choice([AUTO, *SCHEDULES])] = Field(
         "auto",
         description=f"How the learning rate decays: {_listed(SCHEDULES)}. `auto` uses the "
         "algorithm's default, and in an unlimited run `inverse-floor` in place of `inverse`.",

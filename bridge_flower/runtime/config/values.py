@@ -19,7 +19,6 @@ from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import BY_COLUMN
 from bridge_flower.data.schema import is_inline
-from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.tasks.app.project import APP_FILE, app_config_in
 from bridge_flower.topology.families import FAMILIES
 
@@ -120,10 +119,6 @@ def partition(value: str) -> str:
             raise ValueError(f"Name the column, as in {BY_COLUMN}site.")
         return BY_COLUMN + column.strip()
     return users(value) if ":" in value else one_of(PARTITIONS, value)
-
-
-def schedule(value: str) -> str:
-    return one_of([AUTO, *SCHEDULES], value)
 
 
 def detect(value: object) -> object:

@@ -9,13 +9,13 @@ from typing import Any
 import networkx as nx
 import tomli_w
 
-from bridge_flower.common import ConfigError, read_toml
+from bridge_flower.common import read_toml
 from bridge_flower.common.durable import write_whole
 from bridge_flower.runtime.migrations.runs import refuse_mixed_search
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.results.checkpoint import check_same_run
 from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, RunFolder
+from bridge_flower.runtime.results.writing import check_can_run
 from bridge_flower.runtime.search.trials import ENTRY, Scale, ScaleSearch, Summary
 
 TRIALS = "trials"
@@ -28,17 +28,14 @@ def run_search(
     search: ScaleSearch, plan: Plan, folder: RunFolder, run: Runner, graph: nx.Graph | None = None
 ) -> dict[str, Any]:
     """Return the summary of the worst run, or of one that failed. `plan` has its data."""
-    if folder.finished:
-        raise ConfigError(f"The run in {folder.path} has ended. A new one needs another out.")
     asked = replace(
         plan, config=plan.config.model_copy(update={"attack_scale": search.requested()})
     )
+    check_can_run(asked, folder, asked.identity)
     if not plan.config.resume:
         folder.begin(asked)
     with folder.lock():
-        if stored := folder.summary().get("identity"):
-            check_same_run(folder.path, stored, asked.identity)
-            refuse_mixed_search(folder.path, stored, asked.identity)
+        refuse_mixed_search(folder.path, folder.summary().get("identity", {}), asked.identity)
         folder.update_summary(status="running", message=None, identity=asked.identity)
         try:
             while wanted := search.wanted():
