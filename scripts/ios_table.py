@@ -17,7 +17,7 @@ import numpy as np
 
 from bridge_flower.algorithms import Algorithm
 from bridge_flower.algorithms.catalogue import find_method
-from bridge_flower.algorithms.reordered import Reordered
+from bridge_flower.algorithms.step_first import Reordered
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Omniscient, View
 from bridge_flower.common import Vector

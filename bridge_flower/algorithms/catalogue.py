@@ -8,7 +8,6 @@ from bridge_flower import rules
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.baselines import Centralized, Dgd, Local
 from bridge_flower.algorithms.bridge import Bridge
-from bridge_flower.algorithms.reordered import Reordered, can_be_reordered
 from bridge_flower.algorithms.rivals.balance import Balance
 from bridge_flower.algorithms.rivals.brdso import Brdso
 from bridge_flower.algorithms.rivals.by_loss import Mozi, RdSvm
@@ -18,6 +17,7 @@ from bridge_flower.algorithms.rivals.kuwaranancharoen import Kuwaranancharoen
 from bridge_flower.algorithms.rivals.trackers import DGet, GtSarah, Next
 from bridge_flower.algorithms.rivals.trimming import Byrdie, Icwtm, Resist
 from bridge_flower.algorithms.robust import RobustGossip
+from bridge_flower.algorithms.step_first import Reordered, can_be_reordered
 from bridge_flower.common import ConfigError, load_users, spelled, suggest
 from bridge_flower.common.options import options_of
 from bridge_flower.defences.base import Defence

@@ -16,8 +16,8 @@ from bridge_flower.attacks.base import View
 from bridge_flower.attacks.layers import from_mean, layers_of, reach, size_of
 from bridge_flower.attacks.omniscient import dot, length, unit
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.common.blas import one_thread
 from bridge_flower.common.layout import Layer, Part
+from bridge_flower.common.threads import one_thread
 
 FIRST_LENGTH, OTHER_LENGTHS = 0.75, (1.0, 0.5)
 """Those tried, as shares of the scale. A rule that drops outliers passes only the shorter."""

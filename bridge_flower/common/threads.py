@@ -1,10 +1,13 @@
-"""Running compiled calls on several cores. No result depends on how many there are."""
+"""Threads for compiled calls and NumPy's products. No result depends on how many there are."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 Outcome = TypeVar("Outcome")
 
@@ -44,3 +47,15 @@ def cores() -> int:
     import joblib  # slow to import, and small models never ask
 
     return int(joblib.cpu_count())
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """The last bits of a product of matrices depend on how many threads share it."""
+    with _blas().limit(limits=1):
+        yield

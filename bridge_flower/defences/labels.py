@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.common.blas import one_thread
 from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
+from bridge_flower.common.threads import one_thread
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 MOST_ROWS = 10

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.common.blas import one_thread
 from bridge_flower.common.gpu import beside, download
+from bridge_flower.common.threads import one_thread
 
 INPUT_AXES, OUTPUT_AXES = 16, 32
 ITERATIONS = 2

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.common.blas import one_thread
 from bridge_flower.common.gpu import download, is_tensor, upload
 from bridge_flower.common.layout import Layout
+from bridge_flower.common.threads import one_thread
 from bridge_flower.data.samples import Labels, Samples
 from bridge_flower.tasks.models.base import Draw, cross_entropy
 
