@@ -234,7 +234,7 @@ def test_an_app_from_init_runs_by_the_components_that_it_names(monkeypatch, requ
 
 def test_a_long_answer_with_a_silent_node_has_the_same_frames():
     # Internal: a peer with a model this large would not fit among the stored files.
-    from bridge_flower.devices.direct import wire
+    from bridge_flower.devices.direct.protocol import wire
 
     run, clock, vector = bytes(range(16)), wire.Clock(7, 2), np.arange(300_000, dtype=np.float32)
     frames = list(wire.frames(run, clock, wire.bundle(map(wire.encode, [None, vector]))))

@@ -9,8 +9,8 @@ from pathlib import Path
 import grpc
 from testbed import SoakError, Testbed, address_of, wait_until
 
-from bridge_flower.devices.direct.greeter import greet
-from bridge_flower.devices.direct.transport import Route
+from bridge_flower.devices.direct.fetching.greeter import greet
+from bridge_flower.devices.direct.protocol.transport import Route
 from bridge_flower.devices.trust.identity import Credentials, tls_name
 
 BYZANTINE = "n1"

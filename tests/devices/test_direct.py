@@ -16,11 +16,11 @@ from processes import wait_for
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock
-from bridge_flower.devices.direct import wire
-from bridge_flower.devices.direct.link import Link
+from bridge_flower.devices.direct.fetching.link import Link
 from bridge_flower.devices.direct.overlay import LostError, Stopped
+from bridge_flower.devices.direct.protocol import wire
+from bridge_flower.devices.direct.protocol.transport import Route, call
 from bridge_flower.devices.direct.stopper import Stopper
-from bridge_flower.devices.direct.transport import Route, call
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.direct.wiring import run_id
 from bridge_flower.devices.trust.authority import Authority

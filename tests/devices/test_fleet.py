@@ -14,10 +14,10 @@ from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError
 from bridge_flower.common import Clock
-from bridge_flower.devices.direct import wire
-from bridge_flower.devices.direct.greeter import offer
+from bridge_flower.devices.direct.fetching.greeter import offer
 from bridge_flower.devices.direct.overlay import RemovedError, Stopped
-from bridge_flower.devices.direct.transport import Route, call, serve
+from bridge_flower.devices.direct.protocol import wire
+from bridge_flower.devices.direct.protocol.transport import Route, call, serve
 from bridge_flower.devices.direct.wiring import run_id
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.fleet.peer import Peer
@@ -187,7 +187,7 @@ def test_a_newcomer_with_too_few_neighbours_to_trim_takes_no_liars_model(federat
 
 
 def test_an_older_or_forged_roster_changes_nothing(federation, monkeypatch):
-    monkeypatch.setattr("bridge_flower.devices.direct.control._PAUSE_AFTER_BAD_ROSTER", 0)
+    monkeypatch.setattr("bridge_flower.devices.direct.serving.control._PAUSE_AFTER_BAD_ROSTER", 0)
     peers = federation("abcde")
     fleet("add", "f", peers.addresses["f"], "--offline")
     older = Path("certs/roster.json").read_bytes()
@@ -205,7 +205,9 @@ def test_an_older_or_forged_roster_changes_nothing(federation, monkeypatch):
         for data in (json.dumps(edited).encode(), foreign, b"[" * 50_000):
             with pytest.raises(grpc.RpcError, match="refused a roster: it is"):
                 offer(insider, "", data, 30)
-        monkeypatch.setattr("bridge_flower.devices.direct.control._PAUSE_AFTER_BAD_ROSTER", 600)
+        monkeypatch.setattr(
+            "bridge_flower.devices.direct.serving.control._PAUSE_AFTER_BAD_ROSTER", 600
+        )
         for data, words in (foreign, "not signed"), (older, "so soon after a bad one"):
             with pytest.raises(grpc.RpcError, match=words):
                 offer(insider, "", data, 30)

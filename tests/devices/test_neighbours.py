@@ -18,11 +18,12 @@ from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock
 from bridge_flower.devices import notices
 from bridge_flower.devices.addresses import where_to_listen
-from bridge_flower.devices.direct import link, wire
 from bridge_flower.devices.direct.adoption import adopt
-from bridge_flower.devices.direct.control import Greeting
+from bridge_flower.devices.direct.fetching import link
 from bridge_flower.devices.direct.overlay import LostError
-from bridge_flower.devices.direct.transport import serve
+from bridge_flower.devices.direct.protocol import wire
+from bridge_flower.devices.direct.protocol.transport import serve
+from bridge_flower.devices.direct.serving.control import Greeting
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.trust import authority, identity
 from bridge_flower.devices.trust.certs_folder import CertsFolder

@@ -15,8 +15,8 @@ from processes import wait_for
 
 from bridge_flower import ConfigError
 from bridge_flower.common import Clock
-from bridge_flower.devices.direct.greeter import Greeter
-from bridge_flower.devices.direct.link import Link
+from bridge_flower.devices.direct.fetching.greeter import Greeter
+from bridge_flower.devices.direct.fetching.link import Link
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.trust.identity import tls_name
 from bridge_flower.runtime.host import Host
@@ -102,7 +102,7 @@ def test_a_cut_too_short_for_a_new_greeting_does_not_move_the_majority(
     network, cut_off, monkeypatch
 ):
     monkeypatch.setattr(Link, "_troubled", lambda link: False)
-    monkeypatch.setattr("bridge_flower.devices.direct.greeter._SELDOM", 4)
+    monkeypatch.setattr("bridge_flower.devices.direct.fetching.greeter._SELDOM", 4)
     test_peers_that_were_cut_off_come_back_to_the_majoritys_round(network, cut_off, 5, 2, 3)
 
 

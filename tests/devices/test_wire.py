@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bridge_flower import ConfigError
 from bridge_flower.common import Clock
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct import wire
+from bridge_flower.devices.direct.protocol import wire
 
 RUN = bytes(range(16))
 

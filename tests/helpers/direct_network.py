@@ -8,10 +8,10 @@ import numpy as np
 from processes import free_ports
 
 from bridge_flower.common import Clock
-from bridge_flower.devices.direct.control import Greeting
 from bridge_flower.devices.direct.overlay import DirectOverlay
 from bridge_flower.devices.direct.own_end import Endpoint
-from bridge_flower.devices.direct.transport import Route, call, serve
+from bridge_flower.devices.direct.protocol.transport import Route, call, serve
+from bridge_flower.devices.direct.serving.control import Greeting
 from bridge_flower.devices.direct.wiring import WaitPolicy, run_id, wire_up
 from bridge_flower.devices.trust.authority import Authority
 from bridge_flower.devices.trust.identity import tls_name

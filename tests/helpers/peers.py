@@ -11,7 +11,7 @@ from processes import free_ports, wait_for
 from typer.testing import CliRunner
 
 from bridge_flower.cli import app
-from bridge_flower.devices.direct.transport import Route, call
+from bridge_flower.devices.direct.protocol.transport import Route, call
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings

@@ -17,8 +17,8 @@ from processes import free_ports
 
 from bridge_flower import ConfigError, simulate
 from bridge_flower.common import Clock
-from bridge_flower.devices.direct import wire
-from bridge_flower.devices.direct.transport import Route, call
+from bridge_flower.devices.direct.protocol import wire
+from bridge_flower.devices.direct.protocol.transport import Route, call
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.trust.identity import tls_name

@@ -6,13 +6,13 @@ from typing import Any
 import grpc
 
 from bridge_flower.common import ConfigError
-from bridge_flower.devices.direct.callers import Callers
-from bridge_flower.devices.direct.control import Control
-from bridge_flower.devices.direct.link import Link
-from bridge_flower.devices.direct.links import Links
-from bridge_flower.devices.direct.outbox import FETCH, Outbox
+from bridge_flower.devices.direct.fetching.link import Link
+from bridge_flower.devices.direct.fetching.links import Links
 from bridge_flower.devices.direct.own_end import Endpoint, OwnEnd
-from bridge_flower.devices.direct.transport import serve
+from bridge_flower.devices.direct.protocol.transport import serve
+from bridge_flower.devices.direct.serving.callers import Callers
+from bridge_flower.devices.direct.serving.control import Control
+from bridge_flower.devices.direct.serving.outbox import FETCH, Outbox
 from bridge_flower.devices.direct.wiring import Wiring
 from bridge_flower.devices.monitoring.status import PeerStatus
 

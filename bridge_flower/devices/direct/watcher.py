@@ -9,7 +9,11 @@ from pydantic import ValidationError
 
 from bridge_flower.common import parse_json
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct.control import (
+from bridge_flower.devices.direct.fetching.greeter import greet, offer
+from bridge_flower.devices.direct.protocol.diagnosis import diagnose
+from bridge_flower.devices.direct.protocol.transport import Route, call
+from bridge_flower.devices.direct.protocol.wire import joined
+from bridge_flower.devices.direct.serving.control import (
     OTHER_WATCHER,
     ROSTER,
     STATUS,
@@ -17,10 +21,6 @@ from bridge_flower.devices.direct.control import (
     WATCH,
     Greeting,
 )
-from bridge_flower.devices.direct.diagnosis import diagnose
-from bridge_flower.devices.direct.greeter import greet, offer
-from bridge_flower.devices.direct.transport import Route, call
-from bridge_flower.devices.direct.wire import joined
 from bridge_flower.devices.direct.wiring import run_id
 from bridge_flower.devices.monitoring import status
 from bridge_flower.devices.monitoring.status import PeerStatus

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct.control import FILE_DIFFERS
+from bridge_flower.devices.direct.serving.control import FILE_DIFFERS
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.fleet.federation_file import (
     Federation,

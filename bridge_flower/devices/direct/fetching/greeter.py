@@ -7,10 +7,10 @@ from collections.abc import Callable
 import grpc
 from pydantic import ValidationError
 
-from bridge_flower.devices.direct.control import GREET, MAX_GREETING, OFFER, Greeting
-from bridge_flower.devices.direct.diagnosis import REFUSES_US, UNREACHABLE, diagnose
-from bridge_flower.devices.direct.transport import Route, call
-from bridge_flower.devices.direct.wire import pieces
+from bridge_flower.devices.direct.protocol.diagnosis import REFUSES_US, UNREACHABLE, diagnose
+from bridge_flower.devices.direct.protocol.transport import Route, call
+from bridge_flower.devices.direct.protocol.wire import pieces
+from bridge_flower.devices.direct.serving.control import GREET, MAX_GREETING, OFFER, Greeting
 from bridge_flower.devices.trust.signed_roster import SignedRoster
 
 _OFTEN, _SELDOM = 1.0, 5.0

@@ -8,14 +8,12 @@ import grpc
 
 from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct.control import Greeting
-from bridge_flower.devices.direct.diagnosis import SILENT, UNREACHABLE, reason_for
-from bridge_flower.devices.direct.greeter import Greeter
-from bridge_flower.devices.direct.outbox import FETCH
+from bridge_flower.devices.direct.fetching.greeter import Greeter
+from bridge_flower.devices.direct.fetching.speed import Speed
 from bridge_flower.devices.direct.own_end import NEAR, OwnEnd, Standing
-from bridge_flower.devices.direct.speed import Speed
-from bridge_flower.devices.direct.transport import Route, call
-from bridge_flower.devices.direct.wire import (
+from bridge_flower.devices.direct.protocol.diagnosis import SILENT, UNREACHABLE, reason_for
+from bridge_flower.devices.direct.protocol.transport import Route, call
+from bridge_flower.devices.direct.protocol.wire import (
     OTHER_RUN,
     Answer,
     Coder,
@@ -23,6 +21,8 @@ from bridge_flower.devices.direct.wire import (
     read_answer,
     request,
 )
+from bridge_flower.devices.direct.serving.control import Greeting
+from bridge_flower.devices.direct.serving.outbox import FETCH
 from bridge_flower.devices.direct.wiring import Neighbour
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.devices.trust.identity import Credentials, tls_name

@@ -8,7 +8,7 @@ from statistics import median_low
 from rich.filesize import decimal
 
 from bridge_flower.common import Clock
-from bridge_flower.devices.direct.outbox import Wait
+from bridge_flower.devices.direct.serving.outbox import Wait
 
 _KEPT = 64
 

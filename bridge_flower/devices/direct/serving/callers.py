@@ -6,7 +6,7 @@ from typing import NoReturn
 import grpc
 
 from bridge_flower.devices.direct.own_end import OwnEnd
-from bridge_flower.devices.direct.transport import caller
+from bridge_flower.devices.direct.protocol.transport import caller
 from bridge_flower.devices.notices import Notices
 from bridge_flower.devices.trust.identity import WATCHER
 

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
 from bridge_flower.devices.addresses import split
-from bridge_flower.devices.direct.transport import Route
+from bridge_flower.devices.direct.protocol.transport import Route
 from bridge_flower.devices.notices import printable
 from bridge_flower.devices.trust.identity import host_names, time_problem, tls_name
 

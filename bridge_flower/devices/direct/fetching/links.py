@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bridge_flower.devices.direct.link import Link
+from bridge_flower.devices.direct.fetching.link import Link
 from bridge_flower.devices.direct.own_end import OwnEnd, Standing
 from bridge_flower.devices.direct.wiring import Neighbour
 from bridge_flower.devices.trust.identity import Credentials

@@ -9,7 +9,7 @@ import grpc
 
 from bridge_flower.common import ListenError
 from bridge_flower.devices.addresses import target_of
-from bridge_flower.devices.direct.wire import FRAME, MAX_REQUEST
+from bridge_flower.devices.direct.protocol.wire import FRAME, MAX_REQUEST
 from bridge_flower.devices.trust.identity import Credentials
 
 SERVICE = "bridge.Peer"

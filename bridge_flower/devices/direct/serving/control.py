@@ -9,12 +9,12 @@ import grpc
 from pydantic import BaseModel, ConfigDict, Field
 
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct.callers import Callers
-from bridge_flower.devices.direct.outbox import WAITS_KEPT, Outbox
 from bridge_flower.devices.direct.own_end import OwnEnd, Standing
 from bridge_flower.devices.direct.profile import Profile
-from bridge_flower.devices.direct.transport import Method
-from bridge_flower.devices.direct.wire import joined, pieces
+from bridge_flower.devices.direct.protocol.transport import Method
+from bridge_flower.devices.direct.protocol.wire import joined, pieces
+from bridge_flower.devices.direct.serving.callers import Callers
+from bridge_flower.devices.direct.serving.outbox import WAITS_KEPT, Outbox
 from bridge_flower.devices.monitoring.status import PeerStatus, Time
 from bridge_flower.devices.notices import printable
 from bridge_flower.devices.trust.identity import WATCHER

@@ -8,11 +8,11 @@ import grpc
 
 from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct.callers import Callers
 from bridge_flower.devices.direct.own_end import OwnEnd
 from bridge_flower.devices.direct.profile import other_base
-from bridge_flower.devices.direct.transport import base_of
-from bridge_flower.devices.direct.wire import Coder, frames, read_request
+from bridge_flower.devices.direct.protocol.transport import base_of
+from bridge_flower.devices.direct.protocol.wire import Coder, frames, read_request
+from bridge_flower.devices.direct.serving.callers import Callers
 from bridge_flower.devices.notices import printable
 from bridge_flower.devices.trust.identity import tls_name
 

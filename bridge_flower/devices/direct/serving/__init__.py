@@ -1,0 +1,1 @@
+"""What a peer answers, and to whom."""
