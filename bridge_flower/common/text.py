@@ -28,9 +28,8 @@ _SAMPLE_LINES, _SAMPLE_SIZE = 200, 2**19
 _END = "\0"
 """Put after the last line. If it turns up within a cell, a quote was left open."""
 _SMALL_FILE, _JSON_MEMORY_PER_BYTE = 10**6, 30
-_DUCKDBS_SHARE = 0.8
-"""Of the machine's or the container's memory, which DuckDB takes for its limit."""
-_UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+"""Where versions 2 and 1 of cgroups keep a container's limit, which psutil does not know."""
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
@@ -133,17 +132,14 @@ def read_json(path: Path) -> Any:
 
 
 def _free_memory() -> int:
-    import duckdb  # it knows a container's limit, which psutil does not
-
-    with duckdb.connect(config={"threads": 1}) as database:
-        [(allowed,)] = database.execute("select current_setting('memory_limit')").fetchall()
-    amount, unit = allowed.split()
-    total = int(float(amount) * _UNITS[unit] / _DUCKDBS_SHARE)
     used = psutil.Process().memory_info()
-    free = [psutil.virtual_memory().available, total - used.rss]
+    free = [psutil.virtual_memory().available]
     for kind, taken in (resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.rss):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free.append(limit - taken)
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            free.append(int(Path(file).read_text()) - used.rss)
     return max(0, min(free))
 
 

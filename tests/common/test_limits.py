@@ -9,7 +9,7 @@ import networkx as nx
 import pytest
 
 from bridge_flower import ConfigError
-from bridge_flower.common import read_toml
+from bridge_flower.common import read_toml, text
 from bridge_flower.data.schema import load_schema
 from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.lab.sweep.folder import SweepFolder
@@ -61,8 +61,8 @@ def test_a_number_too_long_to_print_is_refused():
 def test_dots_in_strings_comments_and_numbers_are_no_key():
     dots = "a." * 99
     lines = [f'a = "\\"{dots}"  # {dots}', f"b = '''\n'{dots}'''", f'c = """\n"{dots}\n""""']
-    Path("c.toml").write_text(text := "\n".join([*lines, f"d = {[0.5] * 99}"]))
-    assert read_toml(Path("c.toml")) == tomllib.loads(text)
+    Path("c.toml").write_text(toml := "\n".join([*lines, f"d = {[0.5] * 99}"]))
+    assert read_toml(Path("c.toml")) == tomllib.loads(toml)
 
 
 @pytest.mark.parametrize("name", JSON_READERS)
@@ -79,6 +79,16 @@ def test_graphml_with_too_many_edges_is_refused_before_it_is_parsed(monkeypatch)
     monkeypatch.delattr(nx, "read_graphml")
     with pytest.raises(ConfigError, match=r"^g\.graphml: it has 15 edges"):
         read_graph(Path("g.graphml"))
+
+
+def test_what_would_exhaust_a_container_is_refused_unread(monkeypatch):
+    monkeypatch.setattr(text, "_CONTAINER_LIMITS", ["memory.max"])
+    Path("g.json").write_bytes(bytes(2 * 10**6))
+    Path("memory.max").write_text("max\n")
+    text.check_memory(Path("g.json"), 30)
+    Path("memory.max").write_text(f"{50 * 10**6}\n")
+    with pytest.raises(ConfigError, match=r"g\.json has 2 MB"):
+        read_graph(Path("g.json"))
 
 
 CAPPED = """

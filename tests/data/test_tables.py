@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,14 @@ def test_what_a_spreadsheet_writes_is_read_back(separator, ending, encoding):
 def test_utf_8_is_never_taken_for_another_encoding(text):
     FILE.write_bytes(text.encode())
     assert read_text(FILE, 100) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_few_accented_names_keep_their_letters(encoding):
+    names = "é Zoë José Müller Øystein Åsa Ñuño Çelik Þórður Groß Œuvre Šárka Žofie João d’Été €"  # noqa: RUF001
+    for pair in itertools.product(names.split(), repeat=2):
+        FILE.write_bytes((text := ",".join(pair)).encode(encoding))
+        assert read_text(FILE, 100) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
