@@ -85,6 +85,16 @@ def plain_text(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
+def folded(name: str) -> str:
+    """Return the one form of a column's name."""
+    name = name[1:-1] if len(name) > 2 and name[0] == name[-1] == "'" else name
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
 def number_in(cell: str) -> float:
     """Read a number with a decimal point or comma. Anything else is a ValueError."""
     if "_" in cell:  # Python would read 1_2 as 12

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge_flower.common import ConfigError, Mask, Vector, suggest
-from bridge_flower.common.text import ABSENT
+from bridge_flower.common.text import ABSENT, folded
 from bridge_flower.data.reading import REFUSE, Reading
 from bridge_flower.data.schema import Schema, Statistics
 from bridge_flower.data.tables.columns import Column, has_decimal_comma
-from bridge_flower.data.tables.header import folded, position
+from bridge_flower.data.tables.header import position
 from bridge_flower.data.tables.ids import is_id
 from bridge_flower.data.tables.sentinels import emptied, holding, suspect_in
 from bridge_flower.data.tables.sheets import Sheet

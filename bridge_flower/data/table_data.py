@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask
+from bridge_flower.common.text import folded
 from bridge_flower.data.assembly import numbered, places_among
 from bridge_flower.data.own_data import MAX_BYTES, TRAIN
 from bridge_flower.data.reading import REFUSE, Reading
@@ -17,7 +18,6 @@ from bridge_flower.data.schema import MAX_VALUES, Schema
 from bridge_flower.data.selection import STRICT, check_sentinels, listed, select
 from bridge_flower.data.sites import by_site
 from bridge_flower.data.tables.columns import Column
-from bridge_flower.data.tables.header import folded
 from bridge_flower.data.tables.sheets import read_sheet
 
 Layout = dict[str, list[str] | None]

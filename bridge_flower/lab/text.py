@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
+from bridge_flower.common.text import shortened
 from bridge_flower.devices.notices import printable
 from bridge_flower.runtime.planning.plan import format_score, metric_label
 
@@ -14,10 +15,6 @@ _MOST_LISTED = 6
 
 def shown(name: object, most: int = 40) -> str:
     return shortened(printable(name, 1000) or "?", most)
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridge_flower.common import ConfigError, suggest
-from bridge_flower.common.text import ABSENT, Line, number_in
+from bridge_flower.common.text import ABSENT, Line, folded, number_in
 from bridge_flower.data.reading import Reading
 
 USUAL_LABELS = ("label", "target", "class", "y")
@@ -23,11 +23,6 @@ class Header(NamedTuple):
     ignored: dict[str, str]
     """The names in the key `ignore`, under their folded form. The file may lack some."""
     warnings: Sequence[str] = ()
-
-
-def folded(name: str) -> str:
-    name = name[1:-1] if len(name) > 2 and name[0] == name[-1] == "'" else name
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
 def find_header(path: Path, top: Sequence[Line], how: Reading) -> Header:

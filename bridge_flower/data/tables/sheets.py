@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask
-from bridge_flower.common.text import Line, NotTextError, read_text, split_table
+from bridge_flower.common.text import Line, NotTextError, folded, read_text, split_table
 from bridge_flower.data.reading import Reading
-from bridge_flower.data.tables.header import Header, find_header, folded
+from bridge_flower.data.tables.header import Header, find_header
 
 MAX_BYTES = 256 * 2**20
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")

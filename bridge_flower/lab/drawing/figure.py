@@ -8,8 +8,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from bridge_flower.common import Vector
+from bridge_flower.common.text import shortened
 from bridge_flower.lab.drawing.graph import Drawing, Tone
-from bridge_flower.lab.text import shortened
 
 _MARKS: dict[Tone, tuple[str, str]] = {
     "good": ("#1f8a80", "o"),

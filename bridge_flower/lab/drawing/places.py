@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike
 from bridge_flower.common import Indices, Vector
 
 _MOST_SPRUNG, _DENSE = 400, 0.3
+_SPRUNG_PAIRS = 10**6
+"""In all the steps together. From a good start, few steps are needed."""
 
 
 def places(nodes: int, edges: ArrayLike) -> list[list[float]]:
@@ -38,7 +40,9 @@ def _points(nodes: int, edges: Indices) -> Vector:
         return circle(nodes)
     # Springs would tangle from a random start, and cannot part nodes that start at one point.
     start = _averaged(edges, degrees) + np.random.default_rng(0).normal(0, 0.01, (nodes, 2))
-    return np.array([*nx.spring_layout(graph, pos=dict(enumerate(start / 2))).values()])
+    steps = min(50, _SPRUNG_PAIRS // nodes**2)
+    sprung = nx.spring_layout(graph, pos=dict(enumerate(start / 2)), iterations=steps)
+    return np.array([*sprung.values()])
 
 
 def _averaged(edges: Indices, degrees: Indices) -> Vector:

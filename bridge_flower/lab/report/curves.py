@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from bridge_flower.common import Vector
+from bridge_flower.common.text import shortened
 from bridge_flower.lab.report.measures import Metric, floor_of, mean
 from bridge_flower.lab.report.panels import Panel, Series, grouped
 from bridge_flower.lab.report.rates import losses_along, slope, slope_text
 from bridge_flower.lab.report.style import Looks, add_legend, log_ticks, sheet
-from bridge_flower.lab.text import shortened
 
 SCALAR_BYTES = 4
 _LOG_BEYOND = 20

@@ -12,12 +12,12 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from bridge_flower.common.text import shortened
 from bridge_flower.lab.report.measures import NOTHING, Metric, floor_of, mean, metric_of
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
 from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import wrapped
 from bridge_flower.lab.table import BACKDOOR, WORST_NODE
-from bridge_flower.lab.text import shortened
 
 WORST, WORST_FIXED = "Worst case", "Worst at fixed scales"
 _ACCURACY, _WORST_NODE = methodcaller("lowest", "accuracy"), methodcaller("lowest", "accuracy_min")

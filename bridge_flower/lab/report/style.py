@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import Formatter, LogLocator, MaxNLocator, NullLocator
 
 from bridge_flower.algorithms.catalogue import ALGORITHMS
+from bridge_flower.common.text import shortened
 from bridge_flower.lab.report.panels import Panel, Series
-from bridge_flower.lab.text import shortened
 
 WIDTH = 7.0
 """Inches: the text of a two-column paper."""

@@ -16,6 +16,7 @@ from bridge_flower.common import (
     spelled,
     stream,
 )
+from bridge_flower.common.text import folded
 from bridge_flower.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.data.datasets import DATASETS, load_dataset
 from bridge_flower.data.partitioners import partition_by
@@ -23,7 +24,6 @@ from bridge_flower.data.partitions import PARTITIONS, partition
 from bridge_flower.data.reading import BY_COLUMN, Reading
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import Schema, load_schema
-from bridge_flower.data.tables.header import folded
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.tasks.kinds import kind_of
 
