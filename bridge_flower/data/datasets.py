@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.data.samples import Dataset, Samples
 
 CACHE_FORMAT = 1
@@ -176,14 +176,10 @@ def _decoded(source: Source, files: list[Path]) -> Arrays:
     paths = [cache / f"{name}.npy" for name in _ARRAYS]
     with suppress(OSError, EOFError, ValueError):  # not made yet, or cut short
         return _mapped(paths)
-    try:
+    mend = "Point XDG_CACHE_HOME at a folder that you can write to."
+    with os_errors(f"Cannot write to the cache {cache}", mend):
         cache.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=cache)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write to the cache {cache} ({error.strerror}). "
-            "Point XDG_CACHE_HOME at a folder that you can write to."
-        ) from error
     with scratch as folder, (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(OSError, EOFError, ValueError):  # another host has made it meanwhile

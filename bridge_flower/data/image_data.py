@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.data.own_data import MAX_BYTES
 from bridge_flower.data.samples import Samples
 
@@ -16,10 +16,8 @@ _KINDS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 def entries(folder: Path) -> list[Path]:
     """Return what a folder holds, without what a file manager or an archive has left in it."""
-    try:
+    with os_errors(f"Cannot read {folder}"):
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__")))
-    except OSError as error:
-        raise ConfigError(f"Cannot read {folder} ({error.strerror}).") from None
 
 
 def read_images(folders: Mapping[str, Path], side: int, channels: int = 0) -> dict[str, Samples]:

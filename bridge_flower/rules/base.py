@@ -66,9 +66,9 @@ class Rule(ABC):
     def _least_neighbours(self, b: int) -> int:
         """Return the fewest neighbours with which a node can screen for `b` faults."""
 
-    @abstractmethod
     def _least_vectors(self, b: int) -> int:
         """Return the fewest vectors that a server can aggregate with `b` faults among them."""
+        return 2 * b + 1
 
     @abstractmethod
     def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
@@ -186,6 +186,16 @@ class Rule(ABC):
             raise ValueError(
                 f"{self!r} needs {least} {what}; got {given}. Lower b, or give it more {what}."
             )
+
+
+class Pooled(Rule):
+    """A node pools its own vector with its neighbours', as a server would. Most must be honest."""
+
+    def _least_neighbours(self, b: int) -> int:
+        return max(1, 2 * b)
+
+    def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
+        return self._aggregate(neighbours + own, b)
 
 
 def validated(

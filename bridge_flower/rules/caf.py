@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.rules.pooled import Pooled
+from bridge_flower.rules.base import Pooled
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 _TIE = 1e-5

@@ -14,9 +14,6 @@ class Centred(Rule):
     def _least_neighbours(self, b: int) -> int:
         return b + 1
 
-    def _least_vectors(self, b: int) -> int:
-        return 2 * b + 1
-
     def _aggregate(self, vectors: Stack, b: int) -> Layers:
         return self._screen(stack_of([vectors.median()]), vectors, b)
 

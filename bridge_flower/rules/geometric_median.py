@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common.options import option
-from bridge_flower.rules.pooled import Pooled
+from bridge_flower.rules.base import Pooled
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 

@@ -3,12 +3,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.rules.base import Rule
+from bridge_flower.rules.base import Pooled
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 
 @dataclass(frozen=True)
-class IOS(Rule):
+class IOS(Pooled):
     """The mean, after removing b times the neighbour farthest from the mean of those left.
 
     This is the iterative outlier scissor of Wu, Chen and Ling. The set S starts as the node and its
@@ -28,12 +28,6 @@ class IOS(Rule):
         >>> IOS(b=1)(np.array([0.0]), np.array([[4.0], [5.0], [-3.0]]))
         array([3.])
     """
-
-    def _least_neighbours(self, b: int) -> int:
-        return max(1, 2 * b)
-
-    def _least_vectors(self, b: int) -> int:
-        return 2 * b + 1
 
     def _screen(self, own: Stack, neighbours: Stack, b: int) -> Layers:
         pool = neighbours + own

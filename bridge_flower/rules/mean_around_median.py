@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from bridge_flower.rules.pooled import Pooled
+from bridge_flower.rules.base import Pooled
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
 

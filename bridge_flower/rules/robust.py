@@ -69,9 +69,6 @@ class Robust(Rule):
     def _least_neighbours(self, b: int) -> int:
         return 2 * b + 1
 
-    def _least_vectors(self, b: int) -> int:
-        return 2 * b + 1
-
     def _shaped(self, shapes: Shapes) -> Self:
         shaped = self._with_b(self.b)
         object.__setattr__(shaped, "_shapes", shapes)

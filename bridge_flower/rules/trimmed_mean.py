@@ -53,9 +53,6 @@ class TrimmedMean(Trimming):
     def _least_neighbours(self, b: int) -> int:
         return 2 * b + 1
 
-    def _least_vectors(self, b: int) -> int:
-        return 2 * b + 1
-
     def _trim(self, own: Stack, neighbours: Stack, b: int) -> Trim:
         return Trim(neighbours, b, exempt=own)
 

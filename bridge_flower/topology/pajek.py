@@ -63,9 +63,8 @@ def _label(graph: nx.Graph, lines: list[Line], reading: Reading) -> None:
         seen.add(id)
         try:
             for text in rest:  # networkx writes O'Brien with no quotes
-                graph.nodes[id]["label"] = (shlex.split(text) if text[0] == '"' else text.split())[
-                    0
-                ]
+                words = shlex.split(text) if text[0] == '"' else text.split()
+                graph.nodes[id]["label"] = words[0]
         except ValueError:
             raise reading.error(number, "a quote is never closed.") from None
 
