@@ -22,9 +22,8 @@ from bridge_flower.cli.peer import peer
 from bridge_flower.cli.report import report
 from bridge_flower.cli.run import run
 from bridge_flower.cli.schema import schema
-from bridge_flower.cli.status import status
 from bridge_flower.cli.sweep import sweep
-from bridge_flower.cli.watch import watch
+from bridge_flower.cli.watch import status, watch
 
 app = typer.Typer(
     cls=PlainErrors,

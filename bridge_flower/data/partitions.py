@@ -1,14 +1,13 @@
-"""How the training samples are shared among the nodes. Every sample goes to exactly one node."""
+"""How the training samples are shared among the nodes: by us, or by Flower Datasets."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Indices
-
-Labels = NDArray[np.int64]
+from bridge_flower.common import ConfigError, Indices, load_users, users_code
+from bridge_flower.data.samples import Labels
 
 
 def _iid(labels: Labels, nodes: int, alpha: float, rng: Generator) -> Indices:
@@ -58,7 +57,7 @@ PARTITIONS: dict[str, Callable[[Labels, int, float, Generator], Indices]] = {
     "two-class": lambda labels, nodes, alpha, rng: _by_class(2, labels, nodes, rng),
     "dirichlet": _dirichlet,
 }
-"""Each returns the node that owns each sample."""
+"""Each returns the node that owns each sample. Every sample goes to exactly one node."""
 
 
 def partition(name: str, labels: Labels, nodes: int, alpha: float, rng: Generator) -> list[Indices]:
@@ -71,3 +70,28 @@ def partition(name: str, labels: Labels, nodes: int, alpha: float, rng: Generato
     owners = PARTITIONS[name](labels, nodes, alpha, rng)
     ends = np.cumsum(np.bincount(owners, minlength=nodes))
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])
+
+
+def partition_by(name: str, labels: Labels, nodes: int) -> list[Indices]:
+    """Return each node's rows by a partitioner, which sees one column to use, `label`."""
+    try:
+        import datasets
+        from flwr_datasets.partitioner import Partitioner
+    except ImportError:
+        raise ConfigError(
+            "A partitioner needs Flower Datasets. Install bridge-flower with the extra [datasets]."
+        ) from None
+    found = load_users("partition", name)
+    with users_code(f"The partitioner {name}"):
+        # A partitioner takes a data set only once.
+        partitioner = copy.deepcopy(found) if isinstance(found, Partitioner) else found(nodes)
+        columns = {"label": labels, "row": np.arange(len(labels))}
+        # Some cut the data set as it stands, and a user's file may be sorted by class.
+        order = np.random.default_rng(0).permutation(len(labels))
+        partitioner.dataset = datasets.Dataset.from_dict({k: v[order] for k, v in columns.items()})
+        if (count := partitioner.num_partitions) != nodes:
+            raise ConfigError(f"{name} makes {count} partitions, for {nodes} nodes.")
+        shards = [partitioner.load_partition(node)[:]["row"] for node in range(nodes)]
+    if not all(shards):
+        raise ConfigError(f"{name} leaves a node without samples. Use fewer nodes.")
+    return [np.sort(np.array(rows, np.intp)) for rows in shards]

@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.text import folded, plain_text, read_text
 from bridge_flower.data.assembly import CLASSIFICATION, MAX_CLASSES, REGRESSION
-from bridge_flower.data.outliers import Bulk
-from bridge_flower.data.scaling import Moments, scaling_of
+from bridge_flower.data.scaling import Bulk, Moments, scaling_of
 
 FORMAT = 2
 """Format 1 knows nothing of outliers and sentinels."""

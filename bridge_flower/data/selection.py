@@ -1,5 +1,6 @@
 """Which columns, rows and cells of some tables are learnt from."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,30 @@ from bridge_flower.data.reading import REFUSE, Reading
 from bridge_flower.data.schema import Schema, Statistics
 from bridge_flower.data.tables.columns import Column, has_decimal_comma
 from bridge_flower.data.tables.header import position
-from bridge_flower.data.tables.ids import is_id
 from bridge_flower.data.tables.sentinels import emptied, holding, suspect_in
 from bridge_flower.data.tables.sheets import Sheet
 
 STRICT = "is missing, and missing=refuse. Fill it, or remove the row"
 _NEVER_A_CLASS = {"?", "nan", "n/a", "#n/a"}
+
+_ALWAYS_IDS = {
+    "id",
+    "ids",
+    "uid",
+    "uuid",
+    "guid",
+    "rowid",
+    "userid",
+    "identifier",
+    "mrn",
+    "unnamed",
+}
+_OFTEN_IDS = {
+    *("index", "idx", "key", "no", "nr", "num", "number", "serial", "seq", "#", "code"),
+    *("row", "record", "case", "sample", "patient", "subject", "participant", "customer", "user"),
+}
+_TIMES = {"year", "month", "week", "day", "date", "time", "hour", "minute", "second", "t", "age"}
+_MANY, _COUNTED = 100, 30
 
 
 class Selection(NamedTuple):
@@ -65,7 +84,7 @@ def select(
                 f"label is missing, set missing-values={f'{target.title}:{word}'!r}."
             )
 
-    ids = [c for c in columns if how.screens and not schema and c.name not in as_is and is_id(c)]
+    ids = [c for c in columns if how.screens and not schema and c.name not in as_is and _is_id(c)]
     if len(ids) == len(columns):
         raise ConfigError(
             f"{source} has no column to learn from: {ids[0].title!r:.40} looks like a row's id. "
@@ -103,6 +122,31 @@ def check_sentinels(
     if suspect.clear and how.screens:
         raise error
     warnings.append(str(error))
+
+
+def _is_id(column: Column) -> bool:
+    """Say whether a column of numbers names a row, and measures nothing.
+
+    Go by the name and the number of different values, or else by their counting the rows.
+    """
+    if not column.readings:
+        return False
+    # With a mark for thousands, only one reading gives whole numbers.
+    present = (numbers[~np.isnan(numbers)] for numbers in column.readings.values())
+    numbers = next((each for each in present if not (each % 1).any()), ())
+    if len(numbers) < 3:
+        return False
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.title).casefold()
+    words = re.findall(r"[^\W\d_]+|#", spaced) or [""]
+    different = len(np.unique(numbers))
+    if _ALWAYS_IDS & {words[0], words[-1]} and different > min(_MANY, len(numbers) / 2):
+        return True
+    if len(numbers) < _COUNTED or _TIMES & {word.removesuffix("s") for word in words}:
+        return False
+    if different == len(numbers) and (words[-1] in _OFTEN_IDS or np.ptp(numbers) < 1.5 * different):
+        return True
+    # Each file, or each site in a pooled table, may count its own rows.
+    return bool((np.diff(numbers) == 1).mean() >= 0.9 and different >= _COUNTED)
 
 
 def _named(sheet: Sheet, key: str, given: str, how: Reading, may_lack: bool = False) -> str:

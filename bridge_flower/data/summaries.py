@@ -13,10 +13,9 @@ from bridge_flower.common.text import ABSENT, folded, plain_text
 from bridge_flower.data.aligned import split_files
 from bridge_flower.data.assembly import MAX_CLASSES
 from bridge_flower.data.curvature import HEADROOM, row_limit, worst_curvature
-from bridge_flower.data.outliers import REACH, Bulk
 from bridge_flower.data.own_files import read_files
 from bridge_flower.data.reading import Reading
-from bridge_flower.data.scaling import Moments, moments, moments_of, rescaled, scale_of
+from bridge_flower.data.scaling import REACH, Bulk, Moments, moments, moments_of, rescaled, scale_of
 from bridge_flower.data.schema import MAX_VALUES, Schema, Statistics
 from bridge_flower.data.table_data import Table
 

@@ -1,5 +1,7 @@
 """Samples from tables: a feature for each column of numbers, and for each value of a text."""
 
+import difflib
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +12,12 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Mask
 from bridge_flower.common.text import folded
-from bridge_flower.data.assembly import numbered, places_among
+from bridge_flower.data.assembly import SITE, in_natural_order, numbered, places_among
 from bridge_flower.data.own_data import MAX_BYTES, TRAIN
 from bridge_flower.data.reading import REFUSE, Reading
 from bridge_flower.data.samples import Samples
 from bridge_flower.data.schema import MAX_VALUES, Schema
 from bridge_flower.data.selection import STRICT, check_sentinels, listed, select
-from bridge_flower.data.sites import by_site
 from bridge_flower.data.tables.columns import Column
 from bridge_flower.data.tables.sheets import read_sheet
 
@@ -99,7 +100,7 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
     pieces = zip(files, np.split(x, ends), np.split(y[:, None], ends), strict=True)
     parts = {name: Samples(x, y, 1) for name, x, y in pieces}
     if site:
-        parts |= by_site(parts.pop(TRAIN), site, markers, warnings)
+        parts |= _by_site(parts.pop(TRAIN), site, markers, warnings)
     ignored = sheets[0].ignored | {folded(title): title for title in left_out}
     return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings)
 
@@ -128,3 +129,40 @@ def _codes(
         remark = f"is not in the schema. Such cells count as missing: {unknown.sum():,}"
         warnings.append(str(column.error(unknown, remark)))
     return codes
+
+
+def _by_site(
+    rows: Samples, site: Column, markers: set[str], warnings: list[str]
+) -> dict[str, Samples]:
+    """Divide a table that pools several sites into the parts that a file for each would give."""
+    if (gaps := site.gaps(markers)).any():
+        raise site.error(gaps, "names no node. Fill it, or remove the row")
+    codes, names = numbered(site.cells)
+    if len(names) > len(rows) // 2:
+        raise ConfigError(
+            f"partition: column {site.title!r:.40} of {site.sheets[0].path} has {len(names):,} "
+            f"values in {len(rows):,} rows, too many to give each a node. Choose another column."
+        )
+    counts = np.bincount(codes)
+    if len(lone := np.flatnonzero(counts == 1)):
+        usual = [name for name, count in zip(names, counts, strict=True) if count > 1]
+        for code in lone[:100]:
+            if meant := _misspelt(names[code], usual):
+                raise site.error(codes == code, f"looks like a slip for {meant!r:.40}. Mend it")
+        problem = f"gets a node with one row. Such nodes: {len(lone):,}"
+        warnings.append(str(site.error(codes == lone[0], problem)))
+    places = dict(zip(names, np.split(codes.argsort(kind="stable"), counts.cumsum()), strict=False))
+    return {
+        SITE + name: Samples(rows.inputs[places[name]], rows.labels[places[name]], 1)
+        for name in sorted(names, key=in_natural_order)
+    }
+
+
+def _misspelt(name: str, usual: list[str]) -> str:
+    """`site7` is no slip for `site1`, and nor is `Ward B` for `Ward A`."""
+
+    def marks(text: str) -> list[str]:
+        return re.findall(r"\d+|(?<![^\W_])[^\W\d_]$", text.casefold())
+
+    alike = (other for other in usual if marks(other) == marks(name))
+    return next(iter(difflib.get_close_matches(name, alike, 1, 0.8)), "")

@@ -16,10 +16,9 @@ from bridge_flower.topology.families import MAX_EDGES
 from bridge_flower.topology.graph import Topology
 from bridge_flower.topology.matrix import check_side, matrix_graph, read_matrix
 from bridge_flower.topology.matrix_market import read_matrix_market
-from bridge_flower.topology.naming import labelled, simple
 from bridge_flower.topology.node_link import read_node_link
 from bridge_flower.topology.pajek import read_pajek
-from bridge_flower.topology.reading import SHEET_ERROR, Reading
+from bridge_flower.topology.reading import SHEET_ERROR, Reading, labelled, simple
 
 SUFFIX = ".graphml"
 """Of the graph in a run's folder."""

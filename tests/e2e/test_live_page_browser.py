@@ -13,8 +13,7 @@ from live_pages import SMALL, facts
 from playwright.sync_api import expect, sync_playwright
 
 from bridge_flower import simulate
-from bridge_flower.lab.drawing.graph import Drawing, Edge, Node
-from bridge_flower.lab.drawing.places import places
+from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, places
 from bridge_flower.lab.report.study import read_study
 from bridge_flower.lab.table import Table
 from bridge_flower.lab.watch.run import RunFollower

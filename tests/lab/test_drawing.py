@@ -4,8 +4,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from bridge_flower.lab.drawing.graph import Drawing, Node
-from bridge_flower.lab.drawing.places import places
+from bridge_flower.lab.drawing.graph import Drawing, Node, places
 
 
 def placed(graph):

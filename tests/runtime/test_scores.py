@@ -17,8 +17,7 @@ from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.flower.app import client_app
 from bridge_flower.lab.report.sections import sections_of
 from bridge_flower.lab.report.study import read_study
-from bridge_flower.lab.sweep.folder import SweepFolder
-from bridge_flower.lab.sweep.table import write_table
+from bridge_flower.lab.sweep.folder import SweepFolder, write_table
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder

@@ -29,7 +29,7 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.graph import Topology
-from bridge_flower.topology.naming import by_ids, ids_of
+from bridge_flower.topology.reading import by_ids, ids_of
 
 _DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts")
 

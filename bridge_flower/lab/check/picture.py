@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone
-from bridge_flower.lab.drawing.places import circle, places
+from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone, circle, places
 from bridge_flower.topology.condition.decide import Answer
 from bridge_flower.topology.condition.links import Links
 

@@ -4,8 +4,7 @@ import networkx as nx
 import numpy as np
 
 from bridge_flower.common import ConfigError
-from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone
-from bridge_flower.lab.drawing.places import places
+from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone, places
 from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS
 from bridge_flower.lab.text import shown

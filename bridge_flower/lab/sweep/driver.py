@@ -8,9 +8,8 @@ from typing import Any
 
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell
-from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder
+from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder, write_table
 from bridge_flower.lab.sweep.schedule import Schedule
-from bridge_flower.lab.sweep.table import write_table
 from bridge_flower.lab.sweep.worker import REFUSED, Files, failure
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.task import load_data

@@ -1,8 +1,10 @@
-"""The folder of a sweep: the list of its cells, and a small run's folder for each result."""
+"""The folder of a sweep: the list of its cells, their table, and a run's folder for each result."""
 
+import csv
 import fcntl
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +14,14 @@ from typing import Any
 from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.common.durable import write_whole
 from bridge_flower.common.text import read_json
-from bridge_flower.lab.sweep.cells import Cell, name_of
+from bridge_flower.lab.sweep.cells import Cell, name_of, with_defaults
 from bridge_flower.lab.sweep.worker import TRACEBACK, Files
 from bridge_flower.runtime.migrations import keys as formats
 from bridge_flower.runtime.migrations.runs import PathForms, path_forms, with_whole_paths
 from bridge_flower.runtime.results.folder import SUMMARY, RunFolder
+from bridge_flower.runtime.results.scores import means_in
+from bridge_flower.runtime.search.trials import ENTRY
+from bridge_flower.runtime.snapshot import TALLIES
 
 FORMAT = 1
 """The version of `sweep.json` and `results.csv`."""
@@ -24,6 +29,9 @@ FORMAT = 1
 LISTING, TABLE, LOG, _LOCK = "sweep.json", "results.csv", "workers.log", "sweep.lock"
 FINISHED = ("completed", "diverged")
 _KEYS_FORMAT = "config-format"
+
+_ALWAYS = {"algorithm", "b", "byzantine", "attack", "seed"}
+_FIGURES = ("loss", "consensus_distance", *TALLIES, "backdoor_success", "seconds")
 
 
 @dataclass(frozen=True)
@@ -120,3 +128,51 @@ class SweepFolder:
             with suppress(ConfigError):  # whoever needs that result will say why
                 identities.append(RunFolder(run).summary().get("identity", {}))
         return path_forms(identities)
+
+
+def write_table(
+    folder: SweepFolder, title: str, cells: list[Cell], summaries: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Write `results.csv`: a row for each cell, with its keys and its last figures."""
+    given = _ALWAYS.union(*(cell.keys for cell in cells)) - {"metric"}  # a result names it
+    means = [means_in(summaries[cell.run]) for cell in cells]
+    names = dict.fromkeys(name for scores in means for name in scores)
+    rows = [
+        {"format": FORMAT, "title": title, "run": folder.of(cell).path.name}
+        | {"baseline": cell.baseline}
+        | {key: value for key, value in with_defaults(cell.keys).items() if key in given}
+        | _results(summaries[cell.run], cell.keys.get("metric"))
+        | {f"score_{name}": scores.get(name) for name in names}
+        for cell, scores in zip(cells, means, strict=True)
+    ]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerows(rows[:1])  # its keys are the header. An audit starts with no rows.
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    write_whole(folder.path / TABLE, text.getvalue().encode(errors="replace"))
+
+
+def _results(summary: Mapping[str, Any], metric: str | None) -> dict[str, Any]:
+    accuracy = summary.get("accuracy", {})
+    return {
+        "status": summary["status"],
+        "last_round": summary.get("rounds"),
+        "metric": summary.get("metric", "accuracy") if accuracy else metric,
+        "accuracy": accuracy.get("mean"),
+        "accuracy_min": accuracy.get("min"),
+        **{name: summary.get(name) for name in _FIGURES},
+        "scale": summary.get("identity", {}).get("attack-scale"),
+        "scales_tried": " ".join(str(t["scale"]) for t in summary.get(ENTRY, {}).get("trials", [])),
+        "faulty_nodes": ", ".join(map(str, summary.get("byzantine", []))),
+        "message": summary.get("message"),
+        "warnings": " ".join(summary.get("warnings", [])),
+    }
+
+
+def _inert(value: object) -> object:
+    """Mark as text whatever a spreadsheet would take for a formula."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

@@ -3,20 +3,22 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from bridge_flower.common import ConfigError
 from bridge_flower.devices.fleet.operator import Fleet
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.lab import text
-from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone
-from bridge_flower.lab.drawing.places import places
-from bridge_flower.lab.watch.finished import FINISHED, FinishedPeers
+from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone, places
 from bridge_flower.lab.watch.history import History, chart, point
 from bridge_flower.lab.watch.problems import problems_in
 from bridge_flower.lab.watch.survey import UNREACHABLE, Link, Peer, Survey
 from bridge_flower.lab.watch.view import Chart, Curve, Fact, Note, View
+from bridge_flower.runtime.results.folder import RunFolder
 
 _MOST_NOTES, _MOST_TIPS = 100, 1000
 _MAY_HAVE_ENDED = (
@@ -38,11 +40,55 @@ _EDGE_LEGEND: dict[Tone, str] = {
 
 _places = lru_cache(maxsize=1)(places)
 
+FINISHED = "finished"
+
 
 class _Sample(NamedTuple):
     time: float
     accuracy: dict[str, float | None]
     loss: dict[str, float | None]
+
+
+class FinishedPeers:
+    """Tells a peer that has finished and exited from one that is down. Neither gives a status.
+
+    It knows of those that it saw finish, and of those whose results lie in `runs/` here.
+    """
+
+    def __init__(self, run: str) -> None:
+        self.run = run
+        self._seen: dict[str, Peer] = {}
+        """Each as it was when it had just finished, while its judges were still there."""
+
+    def fill_in(self, survey: Survey) -> Survey:
+        """Return the survey with each such peer as it ended."""
+        for peer in survey.answering:
+            if peer.state == FINISHED:
+                self._seen.setdefault(peer.name, peer)
+            else:
+                self._seen.pop(peer.name, None)
+        silent = (peer for peer in survey.peers if peer.state == UNREACHABLE)
+        ends = {peer.name: end for peer in silent if (end := self._end_of(peer))}
+        peers = [
+            replace(ends[peer.name], roster=survey.roster) if peer.name in ends else peer
+            for peer in survey.peers
+        ]
+        links = [
+            Link(link.sender, link.receiver) if link.sender in ends else link
+            for link in survey.links
+        ]
+        return replace(survey, peers=peers, links=links)
+
+    def _end_of(self, peer: Peer) -> Peer | None:
+        if seen := self._seen.get(peer.name):  # what was wrong with its model still is
+            return replace(seen, roster_differs=False, clock_offset=None, certificate_expiry=None)
+        with suppress(ConfigError, OSError, KeyError, TypeError, ValueError):
+            summary = RunFolder(DeviceSettings().path_of(self.run, peer.name)).summary()
+            if summary["status"] == "completed":
+                rounds, accuracy = int(summary["rounds"]), float(summary["accuracy"]["mean"])
+                ended = replace(peer, state=FINISHED, reason="")
+                return replace(ended, round=rounds, rounds=rounds, accuracy=accuracy)
+        return None
 
 
 class FederationFollower:

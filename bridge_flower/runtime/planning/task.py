@@ -19,8 +19,7 @@ from bridge_flower.common import (
 from bridge_flower.common.text import folded
 from bridge_flower.data.assembly import MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.data.datasets import DATASETS, load_dataset
-from bridge_flower.data.partitioners import partition_by
-from bridge_flower.data.partitions import PARTITIONS, partition
+from bridge_flower.data.partitions import PARTITIONS, partition, partition_by
 from bridge_flower.data.reading import BY_COLUMN, Reading
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import Schema, load_schema
