@@ -65,6 +65,12 @@ def unpack_all(packets: Mapping[int, ArrayRecord]) -> dict[int, Packet]:
     return {sender: unpack(record) for sender, record in packets.items()}
 
 
+def running_ray() -> Any:
+    """Return Ray, if this process is part of one. Nothing else need load it."""
+    ray = sys.modules.get("ray")
+    return ray if ray and ray.is_initialized() else None
+
+
 def _introduce(hello: Hello, context: Context) -> Introduction:
     claim = context.node_config.get("partition-id")
     place = int(claim) if isinstance(claim, int) else None
@@ -81,7 +87,7 @@ def _introduce(hello: Hello, context: Context) -> Introduction:
 
 def _slots() -> int | None:
     """Return how many ClientApps Flower's simulation has actors for."""
-    if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
+    if not (ray := running_ray()):
         return None
     each = ray.get_runtime_context().get_assigned_resources()
     kinds = [kind for kind in ("CPU", "GPU") if each.get(kind)]

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+
+from flwr.app import ArrayRecord
 
 from bridge_flower.common import Clock
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
 from bridge_flower.topology.graph import Topology
-
-Encoded = TypeVar("Encoded")
 
 
 @dataclass
@@ -29,7 +28,7 @@ class RelayOverlay(Overlay):
         return received
 
 
-class Relay(Generic[Encoded]):
+class Relay:
     """The server's end: the packets of one exchange, on their way between hosts."""
 
     def __init__(self, topology: Topology, placement: Sequence[Sequence[int]]) -> None:
@@ -39,7 +38,7 @@ class Relay(Generic[Encoded]):
             for own in placement
         ]
         self._needed = {sender for senders in self._needs for sender in senders}
-        self._packets: dict[int, Encoded] = {}
+        self._packets: dict[int, ArrayRecord] = {}
 
     @property
     def idle(self) -> bool:
@@ -56,11 +55,11 @@ class Relay(Generic[Encoded]):
         heard = ([node for node in own if node in needs] for own in self.placement)
         return {other: nodes for other, nodes in enumerate(heard) if nodes}
 
-    def post(self, host: int, packets: Mapping[int, Encoded]) -> None:
+    def post(self, host: int, packets: Mapping[int, ArrayRecord]) -> None:
         """Take a host's packets. It can speak for its own nodes only."""
         self._packets |= {node: packets[node] for node in self.exports(host) if node in packets}
 
-    def deliver(self) -> list[dict[int, Encoded]]:
+    def deliver(self) -> list[dict[int, ArrayRecord]]:
         """Return what each host needs, once for all its nodes, and start the next exchange."""
         packets, self._packets = self._packets, {}
         return [{node: packets[node] for node in needs if node in packets} for needs in self._needs]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from flwr.app import ArrayRecord, Message, MessageType
+from flwr.app import Message, MessageType
 
 from bridge_flower.flower.direct_setup import DirectHosts, set_up_direct
 from bridge_flower.flower.grid import PendingMessages
@@ -27,7 +27,7 @@ class Router:
         self, topology: Topology, placement: Sequence[Sequence[int]], node_ids: Sequence[int]
     ) -> None:
         self._topology, self.node_ids = topology, node_ids
-        self.relay = Relay[ArrayRecord](topology, placement)
+        self.relay = Relay(topology, placement)
         self.pending = PendingMessages()
         self.direct: DirectHosts | None = None
         self.failures: list[str] = []

@@ -90,7 +90,10 @@ def reals_of(record: Mapping[str, Array]) -> Reals:
     reals = Reals()
     for key, array in record.items():
         if (values := view_npy(array.data)).dtype.kind == "c":
-            reals[key,] = np.stack([values.real, values.imag], -1)
+            try:
+                reals[key,] = np.stack([values.real, values.imag], -1)
+            except (IndexError, ValueError):  # it has all the axes that NumPy allows
+                raise MalformedError("its shape is impossible") from None
         else:
             reals[key] = values
     return reals

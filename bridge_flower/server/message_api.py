@@ -18,18 +18,12 @@ from bridge_flower.server.forms import Reals, reals_of, record_from
 from bridge_flower.server.models import screen_models
 from bridge_flower.server.reports.barring import barred
 from bridge_flower.server.reports.columns import common_names
-from bridge_flower.server.reports.records import Report, content_of, report_of
+from bridge_flower.server.reports.records import Report, content_of
 from bridge_flower.server.reports.round import Reports, enough
 from bridge_flower.server.screening import Screening, quorum
 from bridge_flower.server.step import Round, Step, in_form
 from bridge_flower.server.strategies import is_fedavgs, setting, with_setting
-from bridge_flower.server.tally import (
-    Tally,
-    check_any_usable,
-    commonest_reason,
-    counting_replies,
-    logger,
-)
+from bridge_flower.server.tally import commonest_reason, counting_replies, logger
 
 Aggregator = Callable[[list[RecordDict], str], MetricRecord]
 Method = Callable[[int, list[Message]], Any]
@@ -70,16 +64,15 @@ def aggregate_evaluate(
     strategy: object, method: Method, number: int, rule: Rule, least: int, replies: list[Message]
 ) -> MetricRecord | None:
     """Run the method on the true reports, if there are at least `least`."""
-    metrics_of = _metrics(strategy, _EVALUATE, rule, least)
+    sent, metrics_of = [r.content for r in replies], _metrics(strategy, _EVALUATE, rule, least)
     if is_fedavgs(method):
-        return metrics_of([reply.content for reply in replies])
+        return metrics_of(sent)
     if not enough(len(replies), least):
         return None
 
     def aggregate(given: list[Report]) -> MetricRecord | None:
         return method(number, list(map(_holding, replies, map(content_of, given))))  # type: ignore[no-any-return]
 
-    sent = [report_of(reply.content) for reply in replies]
     with with_setting(strategy, _EVALUATE, lambda given, _: metrics_of(given) or MetricRecord()):
         return Reports.of_records(sent, rule, weight_key(strategy)).aggregated(aggregate)
 
@@ -101,7 +94,7 @@ def aggregate_metrics(
             for c in contents
         ]
         return MetricRecord(Reports(merged, rule, weight_key).medians())
-    reports = Reports.of_records(list(map(report_of, contents)), rule, weight_key)
+    reports = Reports.of_records(contents, rule, weight_key)
     return reports.aggregated(lambda given: aggregator(list(map(content_of, given)), weight_key))
 
 
@@ -125,9 +118,7 @@ def weight_key(strategy: object) -> str:
     return str(setting(strategy, "weighted_by_key", "num-examples"))
 
 
-def last_model(result: Result, initial: ArrayRecord, replies: Tally) -> ArrayRecord:
-    """Return a run's model. Given its `counting_replies`, fail if it could use none of them."""
-    check_any_usable(replies)
+def last_model(result: Result, initial: ArrayRecord) -> ArrayRecord:
     if not result.arrays:
         logger.error("No round had enough good replies, so the model is the initial one.")
     return result.arrays or initial
@@ -168,7 +159,7 @@ def _safe_reports(
 ) -> tuple[list[dict[str, Any]], list[Any]]:
     """Return each reply's metric and config records, screened, and the keys that this changed."""
     others = [{k: v for k, v in c.items() if not isinstance(v, ArrayRecord)} for c in contents]
-    reports = Reports.of_records(list(map(report_of, others)), rule, weight_key)
+    reports = Reports.of_records(others, rule, weight_key)
     screened, unscreened, changed = reports.screened()
     return [
         {

@@ -1,6 +1,5 @@
 """Making one model of named arrays that cannot be trusted."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridge_flower.common import Indices, Vector
+from bridge_flower.common import Indices
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memory import following
@@ -92,7 +91,7 @@ def screen_models(
     tally.count(tally.USABLE, len(usable))
     layers, changes, heard = outcome
     good = {nodes[row]: usable[nodes[row]] for row in heard.positions}
-    faulty = [nodes[row] for row in heard.rejected]
+    faulty, kept = [nodes[row] for row in heard.rejected], carried | changes
     if layers is None:
         tally.logger.warning(
             "Kept the last model: %d good replies of %d are too few, and %d would do.",
@@ -103,22 +102,14 @@ def screen_models(
         good,
         [sender for sender in models if sender not in usable],
         faulty,
-        carried | changes | {"nodes": nodes} if carried and form else memory,
+        kept | {"nodes": nodes} if kept and form else memory,
     )
 
 
 def model_of(form: Parts, layers: Layers, good: Sequence[Parts]) -> Any:
     """Make a model of a screened vector, with the buffers and the tied weights of its senders."""
-    layers = layers if len(layers) != 1 else split(layers[0], form)
+    layers = layers if len(layers) != 1 else Layout.of(form.shapes).split(layers[0])
     return rebuilt(form, layers, good, common_ties(good))
-
-
-def split(vector: Vector, form: Parts) -> Layers:
-    """Return a form's layers, as views of one flat vector."""
-    pieces = np.split(
-        vector, np.cumsum([math.prod(shape) for shape in form.shapes[:-1]], dtype=int)
-    )
-    return [piece.reshape(shape) for piece, shape in zip(pieces, form.shapes, strict=True)]
 
 
 def _joined(layers: Layers) -> Layers:

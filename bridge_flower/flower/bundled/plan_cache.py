@@ -6,7 +6,8 @@ from functools import partial
 
 import networkx as nx
 
-from bridge_flower.flower.bundled.state_store import running_ray, stored
+from bridge_flower.flower.bundled.state_store import stored
+from bridge_flower.flower.client import running_ray
 from bridge_flower.flower.protocol import PlanSpec
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import plan_without_data

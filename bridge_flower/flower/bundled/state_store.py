@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord
 
+from bridge_flower.flower.client import running_ray
 from bridge_flower.flower.records import record_of, views_of
 from bridge_flower.runtime.snapshot import Snapshot
 
@@ -41,12 +42,6 @@ class _Index:
         if make and name not in self._references:
             self._references[name] = [sys.modules["ray"].put(make())]
         return self._references[name]
-
-
-def running_ray() -> Any:
-    """Return Ray, if this process is part of one. Nothing else need load it."""
-    ray = sys.modules.get("ray")
-    return ray if ray and ray.is_initialized() else None
 
 
 def stored(name: str, make: Callable[[], object] | None = None) -> Any:

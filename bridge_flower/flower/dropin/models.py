@@ -26,10 +26,10 @@ def model_in(content: RecordDict, usual: str) -> ArrayRecord | MalformedError:
     return content.array_records[key]
 
 
-def local_keys(patterns: str | Iterable[str], model: Mapping[str, Array]) -> list[str]:
+def local_keys(patterns: Iterable[str], model: Mapping[str, Array]) -> list[str]:
     """Return the keys that `keep_local` names, by name or with wildcards."""
     local: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         if not (matches := {key for key in model if key == pattern or fnmatchcase(key, pattern)}):
             raise ConfigError(
                 f"keep_local names {pattern!r}, which matches no key of the model. Its keys "

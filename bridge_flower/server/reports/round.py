@@ -9,7 +9,7 @@ import numpy as np
 from bridge_flower.rules import Rule
 from bridge_flower.server.middle import Numbers
 from bridge_flower.server.reports.columns import Column, columns
-from bridge_flower.server.reports.records import Report, named, place_of
+from bridge_flower.server.reports.records import Report, named, place_of, report_of
 from bridge_flower.server.tally import logger
 
 Outcome = TypeVar("Outcome")
@@ -36,7 +36,8 @@ class Reports:
         self._idle = [row for row, n in enumerate(self._weights) if not n and any(self._weights)]
 
     @classmethod
-    def of_records(cls, reports: Sequence[Report], rule: Rule, weight_key: str) -> Self:
+    def of_records(cls, contents: Iterable[Mapping[str, Any]], rule: Rule, weight_key: str) -> Self:
+        reports = list(map(report_of, contents))
         return cls(reports, rule, place_of(weight_key, reports))
 
     def medians(self) -> Report:

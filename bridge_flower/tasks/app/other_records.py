@@ -12,11 +12,12 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from bridge_flower.algorithms.star import TO_SERVER
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.common import Clock, ConfigError, Vector
+from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Defence
 from bridge_flower.rules.base import usable_b
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.server.forms import form_of, reals_of, record_from, well_formed
-from bridge_flower.server.models import model_of, split
+from bridge_flower.server.models import model_of
 from bridge_flower.server.reports.columns import common_names
 from bridge_flower.server.screening import Outcome, Screening
 from bridge_flower.server.step import Round
@@ -114,10 +115,10 @@ def _as_parts(
     form: Parts, vectors: Mapping[int, Vector], buffers: Mapping[int, ArrayRecord]
 ) -> list[Parts]:
     """Return the clients' models as named arrays, which are views of their vectors."""
-    unscreened = form.buffers
+    unscreened, split = form.buffers, Layout.of(form.shapes).split
     keys = [key for key in form.arrays if key not in unscreened]
     models = {
-        node: dict(zip(keys, split(vectors[node], form), strict=True)) | reals_of(record)
+        node: dict(zip(keys, split(vectors[node]), strict=True)) | reals_of(record)
         for node, record in buffers.items()
     }
     with counting_replies() as reasons:

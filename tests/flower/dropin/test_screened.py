@@ -237,7 +237,7 @@ def test_what_cannot_be_wrapped_is_named():
         Screened(BridgeT(nx.complete_graph, 1), Median())
     with pytest.raises(ConfigError, match="detect"):
         Screened(FedAvg(), Median(), detect="expel")
-    with pytest.raises(ConfigError, match='detect_window needs detect="rank"'):
+    with pytest.raises(ConfigError, match='detect_window is an option of detect="rank"'):
         Screened(FedAvg(), Median(), detect_window=1)
 
 

@@ -11,11 +11,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from bridge_flower.common import ConfigError
-from bridge_flower.defences.detector import Detector
 from bridge_flower.flower.dropin.graph.choice import Choice, of_rule
 from bridge_flower.flower.dropin.graph.evidence import warn_of_negative_variances
 from bridge_flower.flower.dropin.graph.graph_run import GraphRun, Settings
-from bridge_flower.flower.dropin.graph.strategy_options import config_of, consensus_steps_of
+from bridge_flower.flower.dropin.graph.strategy_options import (
+    config_of,
+    consensus_steps_of,
+    detector_of,
+)
 from bridge_flower.flower.dropin.models import without
 from bridge_flower.flower.grid import logger, wait_for_nodes
 from bridge_flower.flower.protocol import AppReport
@@ -28,7 +31,7 @@ from bridge_flower.server.message_api import (
 )
 from bridge_flower.server.privacy import check_privacy
 from bridge_flower.server.screening import least_sample, quorum
-from bridge_flower.server.tally import counting_replies
+from bridge_flower.server.tally import check_any_usable, counting_replies
 from bridge_flower.topology.graph import Topology
 
 Graph: TypeAlias = nx.Graph | Callable[[int], nx.Graph]
@@ -212,7 +215,8 @@ class Decentralised(Strategy):
             for metrics in (result.evaluate_metrics_clientapp, result.evaluate_metrics_serverapp):
                 if 1 in metrics:
                     metrics[num_rounds] = metrics.pop(1)
-        result.arrays = last_model(result, initial_arrays, replies)
+        check_any_usable(replies)
+        result.arrays = last_model(result, initial_arrays)
         warn_of_negative_variances(result.arrays)
         holders = zip(run.topology.names, run.router.node_ids, strict=True)
         return DecentralisedResult(
@@ -275,13 +279,10 @@ class Decentralised(Strategy):
     def _begin(
         self, grid: Grid, arrays: ArrayRecord, config: ConfigRecord, timeout: float, rounds: int
     ) -> GraphRun:
-        keys, detector = self._config, None
-        if keys.detect != "off":
-            detector = Detector(keys.detect_window, keys.detect_threshold, keys.excludes)
         settings = Settings(
             choice=self._choice,
-            config=keys,
-            detector=detector,
+            config=self._config,
+            detector=detector_of(self._config),
             topology=self._topology,
             grows=callable(self.graph),
             sample_size=lambda n: max(int(self.fraction_train * n), self.min_train_nodes, 1),

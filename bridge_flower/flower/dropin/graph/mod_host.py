@@ -20,11 +20,12 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memory import following
+from bridge_flower.flower.client import unpack_all
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import AppReport, NodeSetup
-from bridge_flower.flower.records import record_of, unpack, views_of
+from bridge_flower.flower.records import record_of, views_of
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
 from bridge_flower.runtime.channels.base import Channel
@@ -129,7 +130,7 @@ class ModHost(Training):
     def packets(self, relayed: Mapping[int, ArrayRecord]) -> dict[int, Packet]:
         """Flatten the neighbours' models. An empty one is one that the strategy has dropped."""
         if not sends_its_model(self.algorithm):
-            return {sender: unpack(record) for sender, record in relayed.items()}
+            return unpack_all(relayed)
         good = well_formed(
             self._shared, {sender: model for sender, model in relayed.items() if model}
         )

@@ -1,14 +1,32 @@
 """Flower strategies with no global model. Each needs `bridge_mod` on the ClientApp."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import wraps
+from typing import Any, ClassVar, TypeVar
 
 from bridge_flower.algorithms.base import Algorithm
+from bridge_flower.common import spelled, suggest
 from bridge_flower.flower.dropin.graph.choice import Choice, choose, of_rule
 from bridge_flower.flower.dropin.graph.decentralised import Decentralised
-from bridge_flower.flower.dropin.graph.strategy_options import accepts_config_spelling
 from bridge_flower.rules import Bulyan, Krum, Median, Rule, TrimmedMean
+
+Kind = TypeVar("Kind", bound=type[Any])
+
+
+def accepts_config_spelling(kind: Kind) -> Kind:
+    """Let a dataclass take an option as a run config spells it, and name any that it lacks."""
+    init, known = kind.__init__, [field.name for field in fields(kind)]
+
+    @wraps(init)
+    def respelled_init(self: Any, *args: Any, **given: Any) -> None:
+        options = {spelled(name).replace("-", "_"): value for name, value in given.items()}
+        for name in options.keys() - known:
+            raise TypeError(f"The strategy has no option {name}. {suggest(name, known)}")
+        init(self, *args, **options)
+
+    kind.__init__ = respelled_init
+    return kind
 
 
 @accepts_config_spelling

@@ -1,14 +1,12 @@
-"""The options of a decentralised strategy that are also keys of the config."""
+"""The options of a strategy that are also keys of the config."""
 
 from collections.abc import Mapping
-from dataclasses import fields
-from functools import wraps
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
-from bridge_flower.common import ConfigError, spelled, suggest
-from bridge_flower.defences.detector import APP_WINDOW
+from bridge_flower.common import ConfigError
+from bridge_flower.defences.detector import APP_WINDOW, Detector
 from bridge_flower.runtime.config.keys import Config, make_config
 
 OVERLAY_OPTIONS = [
@@ -27,12 +25,12 @@ DETECTOR_OPTIONS = ["detect", "detect_window", "detect_threshold"]
 _APP_DEFAULTS = {"detect_window": APP_WINDOW}
 """An app has few rounds, each of which already averages over many batches."""
 
-Kind = TypeVar("Kind", bound=type[Any])
-
 
 def config_of(options: Mapping[str, Any]) -> Config:
     """Validate the options of the overlay and the detector. None stands for one not given."""
-    given = {name for name in [*OVERLAY_OPTIONS, *DETECTOR_OPTIONS] if options[name] is not None}
+    given = {
+        name for name in [*OVERLAY_OPTIONS, *DETECTOR_OPTIONS] if options.get(name) is not None
+    }
     config = make_config(_APP_DEFAULTS, {name: options[name] for name in sorted(given)})
     for needed, is_on, (_, *dependents) in [
         ('overlay="direct"', config.overlay == "direct", OVERLAY_OPTIONS),
@@ -41,6 +39,12 @@ def config_of(options: Mapping[str, Any]) -> Config:
         if not is_on and (idle := given.intersection(dependents)):
             raise ConfigError(f"{min(idle)} is an option of {needed}. Add that, or remove it.")
     return config
+
+
+def detector_of(config: Config) -> Detector | None:
+    if config.detect == "off":
+        return None
+    return Detector(config.detect_window, config.detect_threshold, config.excludes)
 
 
 def consensus_steps_of(given: object, config: Config) -> int:
@@ -52,18 +56,3 @@ def consensus_steps_of(given: object, config: Config) -> int:
     if given and config.staleness:
         raise ConfigError("consensus_steps needs nodes that keep in step. Remove it, or staleness.")
     return int(given)
-
-
-def accepts_config_spelling(kind: Kind) -> Kind:
-    """Let a dataclass take an option as a run config spells it, and name any that it lacks."""
-    init, known = kind.__init__, [field.name for field in fields(kind)]
-
-    @wraps(init)
-    def respelled_init(self: Any, *args: Any, **given: Any) -> None:
-        options = {spelled(name).replace("-", "_"): value for name, value in given.items()}
-        for name in options.keys() - known:
-            raise TypeError(f"The strategy has no option {name}. {suggest(name, known)}")
-        init(self, *args, **options)
-
-    kind.__init__ = respelled_init
-    return kind

@@ -57,7 +57,7 @@ class MessageScreen(Screen, Strategy):
         if isinstance(result, Result):  # a user's own `start` may return anything
             if self._obstacle and not result.arrays:
                 raise ConfigError(f"Nothing was trained. {self._obstacle}")
-            result.arrays = message_api.last_model(result, initial_arrays, self._tally)
+            result.arrays = message_api.last_model(result, initial_arrays)
             vars(result)["suspects"] = self.suspects
         return result
 

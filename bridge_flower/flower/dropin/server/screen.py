@@ -1,5 +1,6 @@
 """What a screening strategy keeps between rounds, under either of Flower's strategy APIs."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,8 +10,9 @@ from flwr.app import ArrayRecord
 
 from bridge_flower.common import ConfigError
 from bridge_flower.defences.base import Defence
+from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memoryless import as_defence
-from bridge_flower.flower.dropin.server import detection
+from bridge_flower.flower.dropin.graph.strategy_options import config_of, detector_of
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
@@ -42,7 +44,8 @@ class Screen:
         self.rule = rule if isinstance(rule, Defence) else checked_rule(rule)
         _refuse_trees(self)
         self._max_share = checked_share(max_share, rule)
-        self._detector = detection.make_detector(detect, detect_window, detect_threshold)
+        tuning = {"detect_window": detect_window, "detect_threshold": detect_threshold}
+        self._detector = detector_of(config_of({"detect": detect, **tuning}))
         self._form: Parts | None = None
         self._forget()
 
@@ -65,8 +68,15 @@ class Screen:
     @property
     def suspects(self) -> list[dict[str, Any]]:
         """The nodes that the detector has scored, with the most suspicious first."""
-        memory = self._detector_scores
-        return detection.suspects(memory) if self._detector and memory else []
+        if not (self._detector and (memory := self._detector_scores)):
+            return []
+        verdicts = zip(memory["nodes"], opinions(memory).tolist(), strict=True)
+        ranking = [  # as in a run's summary, with the server as the only judge
+            {"node": node, "score": score, "flagged_by": int(flagged), "judges": 1}
+            for node, (score, flagged) in verdicts
+            if not math.isnan(score)
+        ]
+        return sorted(ranking, key=lambda entry: -entry["score"])
 
     def _screen_round(
         self, server_round: int, models: Mapping[Who, Any], claims: Mapping[Who, Any], asked: int
