@@ -17,8 +17,7 @@ if TYPE_CHECKING:
         BridgeM,
         BridgeT,
     )
-    from bridge_flower.flower.dropin.server.screened import Screened
-    from bridge_flower.flower.dropin.server.screened_fedavg import ScreenedFedAvg
+    from bridge_flower.flower.dropin.server.screened import Screened, ScreenedFedAvg
     from bridge_flower.lab.check.verdict import check
     from bridge_flower.runtime.results.saved_model import load_model
     from bridge_flower.runtime.simulate import simulate
@@ -34,7 +33,7 @@ _HOMES = {
     "BridgeT": "flower.dropin.graph.strategies",
     "DGD": "flower.dropin.graph.strategies",
     "Screened": "flower.dropin.server.screened",
-    "ScreenedFedAvg": "flower.dropin.server.screened_fedavg",
+    "ScreenedFedAvg": "flower.dropin.server.screened",
     "TorchTask": "tasks.torch_task",
     "attack_mod": "flower.dropin.attack_mod",
     "bridge_mod": "flower.dropin.graph.bridge_mod",

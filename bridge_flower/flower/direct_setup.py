@@ -6,9 +6,13 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.durable import write_whole
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.addresses import checked_address
 from bridge_flower.devices.direct.wiring import WaitPolicy, check_all_at_once, wire_up
@@ -16,19 +20,62 @@ from bridge_flower.devices.local.settings import certs_folder
 from bridge_flower.devices.trust.authority import Authority
 from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.devices.trust.identity import Credentials
-from bridge_flower.flower.attempt import Attempt
-from bridge_flower.flower.grid import is_deployment
+from bridge_flower.flower.grid import is_deployment, logger
 from bridge_flower.flower.handshake import Handshake, assign_nodes, hosts_at_once, statement_to_sign
 from bridge_flower.flower.protocol import DirectSetup, Introduction
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.topology.graph import Topology
 
+ATTEMPT_FILE = "devices.json"
 OWN_RAY = "BRIDGE_FLOWER_OWN_RAY"
 """The launcher sets this variable when `RAY_ADDRESS` names its own Ray, on this machine."""
 ONE_MACHINE = (
     "overlay=direct cannot be honoured on a Ray cluster, where a simulated host has no fixed "
     "address. Use overlay=relay."
 )
+
+
+class Attempt(BaseModel):
+    """One start of the devices. The last is stored, so that a later Flower run can find them."""
+
+    format: Literal[1] = 1
+    name: str
+    """What the devices call it when they talk to each other, and to the watcher."""
+    addresses: dict[str, str]
+    run: str
+    """What they name their folders by. It is the same in every attempt."""
+    identity: dict[str, Any] = {}
+    """What a resumed run must agree on, unless the folder's summary holds that."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / ATTEMPT_FILE
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else None
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path} ({error.strerror}).") from None
+        except ValidationError:
+            raise ConfigError(
+                f"{path} is damaged, or a later release wrote it. Restore it, or upgrade."
+            ) from None
+
+    def save(self, folder: Path) -> None:
+        """The run can do without the file, so a failure is only a warning."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_whole(folder / ATTEMPT_FILE, self.model_dump_json(indent=2).encode())
+        except OSError as error:
+            logger.warning(
+                "Cannot write to %s (%s), so no later run can take these devices over.",
+                folder,
+                error.strerror,
+            )
+        else:
+            logger.info(
+                'If an outage ends this Flower run, the devices go on. Give resume="%s" to '
+                "follow them again and collect their results.",
+                folder,
+            )
 
 
 @dataclass(frozen=True)

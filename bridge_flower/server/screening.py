@@ -1,21 +1,25 @@
 """How a server makes one vector of those that its clients sent."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from typing import NamedTuple
 
 import numpy as np
 
-from bridge_flower.common import Clock, ConfigError, State
+from bridge_flower.common import Clock, ConfigError, Indices, State
+from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Chain, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import Median, Rule, TrimmedMean
-from bridge_flower.rules.stacks.stack import Layers
+from bridge_flower.rules.stacks.stack import Layers, Stack
 from bridge_flower.rules.tolerance import any_minority
-from bridge_flower.server.order import content_order
 
 _NOBODY = np.empty(0, np.intp)
+_SAMPLE = 64
+"""About how many values of each layer are hashed. Hashing all would cost more than screening."""
 
 
 class Outcome(NamedTuple):
@@ -116,3 +120,30 @@ def _rule_of(defence: Defence | None) -> Rule:
     if isinstance(defence, ByRule):
         return defence.rule
     return TrimmedMean(0) if defence and not defence.screens else Median(getattr(defence, "b", 0))
+
+
+def content_order(vectors: Stack) -> Indices:
+    """Order the rows by their contents alone. Equal vectors stay in the order given.
+
+    Krum's ties, Bucketing's groups and the rounding of a sum all depend on the order, and Flower's
+    node ids are drawn afresh for each run. Sorting by a value or a hash of each model would let an
+    attacker choose its place. So each place depends on a hash of all the models together, which a
+    node cannot compute without seeing the others' replies.
+    """
+    samples = [_sample(vectors[row]) for row in range(len(vectors))]
+    counts = Counter(samples)
+    marks = [
+        sample if counts[sample] == 1 else _digest(vectors[row])
+        for row, sample in enumerate(samples)
+    ]
+    salt = sha256(b"".join(sorted(marks))).digest()
+    places = [sha256(salt + mark).digest() for mark in marks]
+    return np.array(sorted(range(len(places)), key=places.__getitem__), np.intp)
+
+
+def _sample(vector: Layers) -> bytes:
+    return b"".join([download(layer[:: len(layer) // _SAMPLE or 1]).tobytes() for layer in vector])
+
+
+def _digest(vector: Layers) -> bytes:
+    return b"".join(sha256(download(layer).tobytes()).digest() for layer in vector)

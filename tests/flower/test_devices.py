@@ -15,7 +15,7 @@ from bridge_flower.devices.local.recorder import DeviceRecorder
 from bridge_flower.devices.trust.authority import load_authority
 from bridge_flower.devices.trust.roster import Roster
 from bridge_flower.flower import direct_run
-from bridge_flower.flower.bundled.misfits import Misfits
+from bridge_flower.flower.bundled.device_pool import Misfits
 from bridge_flower.flower.protocol import DeviceReport, Introduction
 from bridge_flower.flower.records import read_reply, to_records
 from bridge_flower.runtime.host import Host

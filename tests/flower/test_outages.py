@@ -20,7 +20,7 @@ from processes import free_ports, wait_for
 
 from bridge_flower import BridgeT, ConfigError, bridge_mod
 from bridge_flower.devices.direct import stopper
-from bridge_flower.flower import direct_run, follower, routing
+from bridge_flower.flower import direct_run, routing
 from bridge_flower.flower.app import client_app as bundled_client
 from bridge_flower.flower.app import server_app
 from bridge_flower.runtime.host import Host
@@ -84,7 +84,7 @@ class Run:
             return SimpleNamespace(**{n: lambda *_, n=n: seen.append(n) for n in names})
 
         monkeypatch.setattr(Host, "step", held_step)
-        monkeypatch.setattr(follower, "Stopper", make_stopper)
+        monkeypatch.setattr(direct_run, "Stopper", make_stopper)
 
     def start(self, **keys):
         """Start the server, and wait until the devices are held."""
@@ -179,7 +179,7 @@ def test_a_resumed_run_follows_devices_that_still_train_and_collects_their_resul
 def test_the_server_gives_up_on_devices_out_of_reach_and_leaves_them_running(run, monkeypatch):
     server = run.start(join_timeout=5)
     with monkeypatch.context() as patch:
-        patch.setattr(follower.Watcher, "progress", lambda watcher: {})
+        patch.setattr(direct_run.Watcher, "progress", lambda watcher: {})
         run.link.cut = True
         assert "4 of the 4 nodes have been out of reach" in str(server.exception(60))
     assert "cancel" in run.stoppers[0]

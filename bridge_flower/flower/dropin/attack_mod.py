@@ -1,4 +1,7 @@
-"""Make chosen nodes of your own app Byzantine."""
+"""Make chosen nodes of your own app Byzantine.
+
+An attacker forges a record of any type as arrays of real numbers, which are then encoded again.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
@@ -6,18 +9,21 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.app import Array, ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
+from numpy.typing import NDArray
 
 from bridge_flower.attacks import ATTACKS, find_attack
 from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View, WhiteBox
 from bridge_flower.common import ConfigError, Purpose, Vector, stream
-from bridge_flower.flower.dropin.payload import encoded_as, opaque_in, reals_in
+from bridge_flower.common.npy import MalformedError, view_npy
+from bridge_flower.flower.dropin.models import is_quantised
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.tasks.app.forging import in_type_of
 from bridge_flower.tasks.app.hook import poisoning
-from bridge_flower.tasks.app.layout import RecordLayout
+from bridge_flower.tasks.app.layout import RecordLayout, as_reals
 
 Reals = Mapping[str, Vector]
 
@@ -74,12 +80,12 @@ def attack_mod(
         if found is None or node not in attackers or not training:
             return call_next(message, context)
         # Read first, since the app may empty the records that it is given.
-        given = {name: reals_in(record) for name, record in message.content.items()}
+        given = {name: _reals_in(record) for name, record in message.content.items()}
         with poisoning(found) if isinstance(found, Poison) else nullcontext():
             reply = call_next(message, context)
         if reply.has_error():
             return reply
-        targets = {name: reals for name, r in reply.content.items() if (reals := reals_in(r))}
+        targets = {name: reals for name, r in reply.content.items() if (reals := _reals_in(r))}
         if HEADER not in message.content:
             _check_attacked(reply.content, bool(targets))
         elif targets and not isinstance(found, Broadcast):
@@ -99,7 +105,7 @@ def attack_mod(
                 # Flower waits for a reply, so an error is the nearest to silence.
                 return Message(Error(0, "attack_mod: silent"), reply_to=message)
             record: Any = reply.content[name]
-            changes = {key: encoded_as(record[key], packet) for key, packet in forged.items()}
+            changes = {key: _encoded_as(record[key], packet) for key, packet in forged.items()}
             reply.content[name] = type(record)({**record, **changes})
         return reply
 
@@ -132,7 +138,7 @@ def _check_attacked(content: RecordDict, has_numbers: bool) -> None:
     """An attack that changes nothing would make the app look immune."""
     if not has_numbers:
         raise ConfigError("attack_mod found no arrays in the reply. Send the update as arrays.")
-    if opaque := [key for record in content.values() for key in opaque_in(record)]:
+    if opaque := [key for record in content.values() for key in _opaque_in(record)]:
         logger.warning("attack_mod cannot read the bytes in %s, and left them honest.", opaque)
 
 
@@ -175,3 +181,50 @@ def _count(context: Context) -> int:
     sent: Any = context.state[_COUNT]["sent"] if _COUNT in context.state else 0
     context.state[_COUNT] = ConfigRecord({"sent": sent + 1})
     return int(sent)
+
+
+def _reals_in(record: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """Return a record's arrays, apart from the counters and masks beside a model's weights.
+
+    In other records, they are the lists of floats and the bytes that `np.save` wrote. A complex
+    array gets a last axis, for its two parts.
+    """
+    found = {key: values for key, value in record.items() if (values := _array(value)) is not None}
+    weights = {key for key, values in found.items() if values.dtype.kind in "fc"}
+    return {
+        key: _real(values)
+        for key, values in found.items()
+        if key in weights or not weights or is_quantised(values)
+    }
+
+
+def _opaque_in(record: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the bytes whose format is unknown."""
+    return [key for key, v in record.items() if isinstance(v, bytes) and _array(v) is None]
+
+
+def _encoded_as(like: Any, forged: NDArray[Any] | bytes) -> Any:
+    """Return what `_reals_in` gave, or junk in its place, in the form of the value that it was."""
+    if isinstance(like, bytes):
+        return _encoded_as(Array(view_npy(like)), forged).data
+    if not isinstance(forged, bytes) and forged.shape == _real(_array(like)).shape:
+        with np.errstate(invalid="ignore"):  # NaN, as an integer
+            return in_type_of(like, forged)
+    if isinstance(like, list):
+        return []
+    if isinstance(forged, bytes):
+        return Array(like.dtype, like.shape, like.stype, forged)
+    return Array(np.asarray(forged))
+
+
+def _array(value: Any) -> NDArray[Any] | None:
+    if isinstance(value, list):
+        return np.array(value) if value and isinstance(value[0], float) else None
+    try:
+        return view_npy(value.data if isinstance(value, Array) else value)
+    except MalformedError:  # the older API pads an empty model with such an array
+        return None
+
+
+def _real(values: Any) -> NDArray[Any]:
+    return as_reals(values if values.dtype.kind in "fc" else values.astype(np.float64))

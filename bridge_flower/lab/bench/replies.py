@@ -9,7 +9,7 @@ from flwr.app import Array, ArrayRecord, Message, Metadata, MetricRecord, Record
 from flwr.serverapp.strategy import FedMedian, FedTrimmedAvg, Strategy
 
 from bridge_flower.common import ConfigError
-from bridge_flower.flower.dropin.server.screened_fedavg import ScreenedFedAvg
+from bridge_flower.flower.dropin.server.screened import ScreenedFedAvg
 from bridge_flower.lab.bench.timing import OURS, Contests, check_memory, race
 from bridge_flower.rules import Median, TrimmedMean
 

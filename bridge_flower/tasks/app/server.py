@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.server import message_api, older_api
-from bridge_flower.server.order import content_order
+from bridge_flower.server.screening import content_order
 from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import nested, setting, with_setting
 from bridge_flower.tasks.app.attributes import (

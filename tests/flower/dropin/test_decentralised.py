@@ -36,7 +36,7 @@ from bridge_flower import (
     load_model,
     simulate,
 )
-from bridge_flower.flower.dropin.graph import strategy_options
+from bridge_flower.flower.dropin import options as strategy_options
 from bridge_flower.flower.protocol import AppReport
 from bridge_flower.flower.records import read_reply
 from bridge_flower.rules import TrimmedMean

@@ -36,9 +36,10 @@ from toy_defence import Grudge
 
 import bridge_flower
 from bridge_flower import BridgeT, ConfigError, Screened, ScreenedFedAvg
+from bridge_flower.defences.base import Combined, Defence
 from bridge_flower.rules import Bucketing, Bulyan, Median, TrimmedMean
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.server.order import content_order
+from bridge_flower.server.screening import content_order
 
 pytestmark = pytest.mark.usefixtures("server")
 
@@ -228,6 +229,16 @@ def test_a_defence_remembers_a_node_by_name_through_sampling_and_a_checkpoint():
 
     assert by_hand(resumed, grid, first, [3])["w"].numpy()[0] == (0 + 4) / 2
     assert by_hand(Screened(FedAvg(), Grudge(1)), grid, first, [3])["w"].numpy()[0] == (0 + 1) / 2
+
+
+def test_a_defence_that_starts_with_no_memory_keeps_what_it_returns():
+    class Counting(Defence):
+        def combine(self, memory, inbox, setting):
+            calls = memory.get("calls", np.zeros(3)) + 1
+            return Combined([calls], {"calls": calls})
+
+    result = Screened(FedAvg(), Counting()).start(LocalGrid([towards(float)] * 3), record(ZEROS), 4)
+    assert result.arrays["w"].numpy().tolist() == [4, 4, 4]
 
 
 def test_what_cannot_be_wrapped_is_named():

@@ -359,8 +359,9 @@ def test_every_array_record_is_screened_and_keeps_its_place():
     assert on_a_graph.arrays["w"].numpy()[0] == 0.75
 
 
-def test_a_complex_record_is_screened_whatever_one_node_sends():
-    client = app(more=lambda node: {"control": record({"c": [2j] if node else [[0.0, 1e6]]})})
+@pytest.mark.parametrize("odd", [[[0.0, 1e6]], np.ones([1] * 64, complex)], ids=["real", "64 axes"])
+def test_a_complex_record_is_screened_whatever_one_node_sends(odd):
+    client = app(more=lambda node: {"control": record({"c": [2j] if node else odd})})
     reading = Reading(lambda content: content["control"]["c"].numpy().imag)
     assert run(Screened(reading, RULE), client).arrays["w"].numpy()[0] == 2
 

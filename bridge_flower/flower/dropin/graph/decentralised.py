@@ -14,12 +14,12 @@ from bridge_flower.common import ConfigError
 from bridge_flower.flower.dropin.graph.choice import Choice, of_rule
 from bridge_flower.flower.dropin.graph.evidence import warn_of_negative_variances
 from bridge_flower.flower.dropin.graph.graph_run import GraphRun, Settings
-from bridge_flower.flower.dropin.graph.strategy_options import (
+from bridge_flower.flower.dropin.models import without
+from bridge_flower.flower.dropin.options import (
     config_of,
     consensus_steps_of,
     detector_of,
 )
-from bridge_flower.flower.dropin.models import without
 from bridge_flower.flower.grid import logger, wait_for_nodes
 from bridge_flower.flower.protocol import AppReport
 from bridge_flower.rules import Rule

@@ -14,8 +14,8 @@ from bridge_flower.common import Clock, ConfigError, users_code
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import Detector
 from bridge_flower.defences.memoryless import ByRule
-from bridge_flower.flower.attempt import NAME, Attempt
 from bridge_flower.flower.direct_run import DirectGrid, wait_out
+from bridge_flower.flower.direct_setup import ATTEMPT_FILE, Attempt
 from bridge_flower.flower.dropin.graph.choice import Choice
 from bridge_flower.flower.dropin.graph.evidence import Evidence
 from bridge_flower.flower.dropin.graph.mod_host import ModHost, sends_its_model
@@ -88,7 +88,9 @@ class GraphRun:
         if resume := settings.config.resume:
             self._folder, self.earlier = Path(resume), Attempt.read(Path(resume))
             if not self.earlier:
-                raise ConfigError(f"{resume} holds no direct run to resume: it has no {NAME}.")
+                raise ConfigError(
+                    f"{resume} holds no direct run to resume: it has no {ATTEMPT_FILE}."
+                )
             self._id = self.earlier.run
         self._local_keys = local_keys([*settings.keep_local, *map(str, form.exempt)], arrays)
         shared = Parts.of(without(arrays, self._local_keys))

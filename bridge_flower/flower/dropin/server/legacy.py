@@ -1,16 +1,153 @@
-"""`Screened` and `ScreenedFedAvg` for Flower's older strategy API."""
+"""`Screened` and `ScreenedFedAvg`: screening in front of a strategy of Flower's older API."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+from flwr.common import (
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    GetParametersIns,
+    Parameters,
+    Scalar,
+    ndarrays_to_parameters,
+)
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, Strategy
+from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.defences.base import Defence
-from bridge_flower.flower.dropin.server.legacy_screen import LegacyScreen, decoded
-from bridge_flower.flower.dropin.server.screen import Wrapper
+from bridge_flower.flower.dropin.server.screen import Screen, Wrapper
+from bridge_flower.flower.grid import printable
 from bridge_flower.rules import Rule
-from bridge_flower.server.forms import form_of
+from bridge_flower.rules.models.parts import Parts
+from bridge_flower.rules.tolerance import tolerated
+from bridge_flower.server import older_api, tally
+from bridge_flower.server.forms import form_of, well_formed
 from bridge_flower.server.privacy import check_privacy
+from bridge_flower.server.reports.round import enough
+from bridge_flower.server.screening import quorum
+from bridge_flower.server.strategies import setting
+from bridge_flower.server.tally import log_dropped, logger
+
+Res = TypeVar("Res", FitRes, EvaluateRes)
+
+_ROUNDS_WITHOUT_A_REPLY = 3
+"""The older API never tells a strategy that the run is over, so it gives up in this round."""
+
+
+class LegacyScreen(Screen, Strategy):
+    """Screens the results, and then lets `_inner` aggregate copies of the screened model."""
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        """Without `initial_parameters` Flower would trust one client. Ask several instead."""
+        check_privacy(self)
+        self._forget()
+        if (given := self._inner.initialize_parameters(client_manager)) is not None:
+            return given  # type: ignore[no-any-return]
+        logger.warning("The first model comes from a client. Set initial_parameters to be safe.")
+        client_manager.wait_for(setting(self, "min_available_clients", 1), timeout=86400)
+        offers: dict[str, Any] = {}
+        faults = tolerated(self._screening.rule, client_manager.num_available())
+        for client in client_manager.sample(2 * faults + 1):
+            try:
+                offer = client.get_parameters(GetParametersIns({}), timeout=None, group_id=0)
+                offers[client.cid] = decoded(offer.parameters)
+            except Exception as error:  # Flower raises whatever reading a hostile reply causes
+                log_dropped(client.cid, f"{error!r:.200}")
+        # One whole model of a middling size: an average of random ones would be too small.
+        good = sorted(well_formed(None, offers).values(), key=_size)
+        return ndarrays_to_parameters(good[len(good) // 2].source if good else [])
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        check_privacy(self)
+        self._form = form_of(decoded(parameters))
+        with self._sampling_enough("min_fit_clients", client_manager.num_available()):
+            return list(self._inner.configure_fit(server_round, parameters, client_manager))
+
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, FitRes]],
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        replies = _one_each(results)
+        models = {name: decoded(res.parameters) for name, (_, res) in replies.items()}
+        claims = {name: res.num_examples for name, (_, res) in replies.items()}
+        asked = len(replies) + len(failures)
+        with tally.counting_replies(self._tally):
+            for failure in failures:
+                tally.count(_reason(failure))
+            round, good = self._screen_round(server_round, models, claims, asked)
+        if server_round >= _ROUNDS_WITHOUT_A_REPLY:
+            tally.check_any_usable(self._tally)
+        if round is None:
+            return None, {}
+        if failures and not setting(self, "accept_failures", True):
+            logger.warning("Kept the last model: a client failed, and accept_failures is off.")
+            return None, {}
+        kept = [replies[name] for name in good]
+        step = older_api.aggregate_fit(self, self._inner.aggregate_fit, round, kept, failures)
+        self._warn_of_changes(step.changed)
+        return None if step.model is None else older_api.parameters_of(step.model), step.metrics
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        with self._sampling_enough("min_evaluate_clients", client_manager.num_available()):
+            return list(self._inner.configure_evaluate(server_round, parameters, client_manager))
+
+    def aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float | None, dict[str, Scalar]]:
+        replies, rule = _one_each(results), self._screening.rule
+        kept, method = self._not_excluded(replies), self._inner.aggregate_evaluate
+        least = quorum(rule, len(replies) + len(failures), len(replies) - len(kept))
+        refused = failures and not setting(self, "accept_failures", True)
+        if refused or not enough(len(kept), least):
+            return None, {}
+        return older_api.aggregate_evaluate(self, method, server_round, rule, kept, failures)
+
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        return self._inner.evaluate(server_round, parameters)  # type: ignore[no-any-return]
+
+
+def decoded(parameters: Parameters) -> list[NDArray[Any]] | MalformedError:
+    try:
+        return [view_npy(tensor) for tensor in parameters.tensors]
+    except MalformedError as error:
+        return MalformedError(f"an array is unusable: {error}")
+
+
+def _one_each(results: list[tuple[ClientProxy, Res]]) -> dict[str, tuple[ClientProxy, Res]]:
+    """Return each client's first result, in an order that owes nothing to arrival or ids."""
+    replies: dict[str, tuple[ClientProxy, Res]] = {}
+    for place, (client, res) in enumerate(results):
+        name = str(client.cid if client else place)
+        if name in replies:
+            log_dropped(name, "it is the node's second")
+        replies.setdefault(name, (client, res))
+    return dict(sorted(replies.items(), key=lambda reply: older_api.reported(reply[1])))
+
+
+def _reason(failure: tuple[ClientProxy, FitRes] | BaseException) -> str:
+    text = failure if isinstance(failure, BaseException) else failure[1].status.message
+    return f"it is an error ({printable(text)})"
+
+
+def _size(model: Parts) -> float:
+    return sum(float(np.abs(layer).sum(dtype=np.float64)) for layer in model.layers)
 
 
 class Screened(Wrapper, LegacyScreen):

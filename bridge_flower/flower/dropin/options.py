@@ -28,9 +28,7 @@ _APP_DEFAULTS = {"detect_window": APP_WINDOW}
 
 def config_of(options: Mapping[str, Any]) -> Config:
     """Validate the options of the overlay and the detector. None stands for one not given."""
-    given = {
-        name for name in [*OVERLAY_OPTIONS, *DETECTOR_OPTIONS] if options.get(name) is not None
-    }
+    given = {name for name in OVERLAY_OPTIONS + DETECTOR_OPTIONS if options.get(name) is not None}
     config = make_config(_APP_DEFAULTS, {name: options[name] for name in sorted(given)})
     for needed, is_on, (_, *dependents) in [
         ('overlay="direct"', config.overlay == "direct", OVERLAY_OPTIONS),
