@@ -49,8 +49,8 @@ def test_merged_schemas_give_each_device_the_features_of_the_pooled_table(wards)
     train = [plan.task.data.train for plan in (ann, bob)]
     assert np.vstack([part.inputs for part in train]) == pytest.approx(expected)
     assert [part.labels.tolist() for part in train] == [[0, 2, 0], [1, 0]]
-    assert ann.legend == bob.legend
-    assert bob.legend == {
+    assert ann.task.legend == bob.task.legend
+    assert bob.task.legend == {
         "classes": ["home", "moved", "stay"],
         "features": ["age", "dose", "ward=east", "ward=north", "ward=west"],
     }
@@ -64,7 +64,7 @@ def test_new_rows_change_neither_the_features_nor_the_split(wards):
     before = device("ann.csv")
     Path("ann.csv").write_text(ANN + rows + "70,9,south,moved\n" * 9)
     after = device("ann.csv")
-    assert (after.legend, after.config) == (before.legend, before.config)
+    assert (after.task.legend, after.config) == (before.task.legend, before.config)
     for name in ("train", "test"):
         old, new = (getattr(plan.task.data, name).inputs for plan in (before, after))
         assert len(new) > len(old)
