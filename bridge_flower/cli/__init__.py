@@ -10,20 +10,20 @@ from typing import Annotated
 
 import typer
 
-from bridge_flower.cli.audit import audit
-from bridge_flower.cli.bench import bench
-from bridge_flower.cli.certs import certs
-from bridge_flower.cli.check import check
+from bridge_flower.cli.devices.certs import certs
+from bridge_flower.cli.devices.fleet import fleet
+from bridge_flower.cli.devices.peer import peer
+from bridge_flower.cli.devices.schema import schema
+from bridge_flower.cli.devices.watch import status, watch
 from bridge_flower.cli.exits import PlainErrors
-from bridge_flower.cli.fleet import fleet
 from bridge_flower.cli.init import init
+from bridge_flower.cli.lab.audit import audit
+from bridge_flower.cli.lab.bench import bench
+from bridge_flower.cli.lab.check import check
+from bridge_flower.cli.lab.report import report
+from bridge_flower.cli.lab.sweep import sweep
 from bridge_flower.cli.listing import list_
-from bridge_flower.cli.peer import peer
-from bridge_flower.cli.report import report
 from bridge_flower.cli.run import run
-from bridge_flower.cli.schema import schema
-from bridge_flower.cli.sweep import sweep
-from bridge_flower.cli.watch import status, watch
 
 app = typer.Typer(
     cls=PlainErrors,

@@ -10,15 +10,15 @@ import numpy as np
 
 from bridge_flower.common import ConfigError
 from bridge_flower.common.text import check_memory, check_size, parsing, read_text, split_table
-from bridge_flower.topology import dot
-from bridge_flower.topology.edge_list import header_in, read_edge_list
 from bridge_flower.topology.families import MAX_EDGES
+from bridge_flower.topology.formats import dot
+from bridge_flower.topology.formats.edge_list import header_in, read_edge_list
+from bridge_flower.topology.formats.matrix import check_side, matrix_graph, read_matrix
+from bridge_flower.topology.formats.matrix_market import read_matrix_market
+from bridge_flower.topology.formats.node_link import read_node_link
+from bridge_flower.topology.formats.pajek import read_pajek
+from bridge_flower.topology.formats.reading import SHEET_ERROR, Reading, labelled, simple
 from bridge_flower.topology.graph import Topology
-from bridge_flower.topology.matrix import check_side, matrix_graph, read_matrix
-from bridge_flower.topology.matrix_market import read_matrix_market
-from bridge_flower.topology.node_link import read_node_link
-from bridge_flower.topology.pajek import read_pajek
-from bridge_flower.topology.reading import SHEET_ERROR, Reading, labelled, simple
 
 SUFFIX = ".graphml"
 """Of the graph in a run's folder."""

@@ -17,8 +17,8 @@ from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.tasks.app.project import Project
-from bridge_flower.topology import reading
 from bridge_flower.topology.files import read_graph
+from bridge_flower.topology.formats import reading
 
 DOTTED = "a." * 30_000 + "b = 1"
 TOML = {

@@ -14,7 +14,6 @@ from bridge_flower import simulate
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.monitoring.status import PeerStatus
-from bridge_flower.lab.watch import finished
 from bridge_flower.lab.watch.federation import FederationFollower
 from bridge_flower.lab.watch.run import RunFollower
 from bridge_flower.runtime.host import Host
@@ -49,7 +48,8 @@ def test_a_fleet_that_has_finished_is_no_outage(federation, monkeypatch):
     early = FederationFollower(Path("f.toml"), "certs", insecure=False)
     peers.start("abcd")
     with monkeypatch.context() as patch:  # as on a machine that has none of the peers' folders
-        patch.setattr(finished, "DeviceSettings", partial(DeviceSettings, out="elsewhere"))
+        elsewhere = partial(DeviceSettings, out="elsewhere")
+        patch.setattr("bridge_flower.lab.watch.federation.DeviceSettings", elsewhere)
         wait_for(lambda: early.view() and all(run.done() for run in peers.runs.values()), 120)
         seen, late = early.view(), FederationFollower(Path("f.toml"), "certs", insecure=False)
         assert "may have finished" in late.view().notes[0].text

@@ -16,9 +16,10 @@ from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
 from bridge_flower.runtime.planning.make import plan_without_data
-from bridge_flower.topology import files, reading
+from bridge_flower.topology import files
 from bridge_flower.topology.files import read_graph
-from bridge_flower.topology.reading import remarks_on
+from bridge_flower.topology.formats import reading
+from bridge_flower.topology.formats.reading import remarks_on
 
 
 def listed(form, names=NAMES):

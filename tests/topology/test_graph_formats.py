@@ -14,7 +14,7 @@ from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.topology.files import read_graph
-from bridge_flower.topology.reading import remarks_on
+from bridge_flower.topology.formats.reading import remarks_on
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

@@ -1,1 +1,1 @@
-"""A table's file, as a header and columns of cells."""
+"""A table's file: from its header and its cells to features."""

@@ -28,8 +28,8 @@ from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import read_graph
+from bridge_flower.topology.formats.reading import by_ids, ids_of
 from bridge_flower.topology.graph import Topology
-from bridge_flower.topology.reading import by_ids, ids_of
 
 _DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts")
 

@@ -24,7 +24,7 @@ from bridge_flower.runtime.planning.graph import cautions, named_graph, numbered
 from bridge_flower.topology.condition.decide import answers_for_other_b, decide, share
 from bridge_flower.topology.condition.links import Links
 from bridge_flower.topology.condition.mend import mend
-from bridge_flower.topology.reading import remarks_on
+from bridge_flower.topology.formats.reading import remarks_on
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_SECONDS = 1e6

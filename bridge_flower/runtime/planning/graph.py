@@ -15,8 +15,8 @@ from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.adversary import names_only
 from bridge_flower.topology.families import FAMILIES, Shape, draw_graph
 from bridge_flower.topology.files import read_graph
+from bridge_flower.topology.formats.reading import by_ids, described, ids_of
 from bridge_flower.topology.graph import Topology, source_components
-from bridge_flower.topology.reading import by_ids, described, ids_of
 
 DENSER = "use a denser graph"
 

@@ -38,8 +38,8 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.planning.task import settled_by_schema, with_nodes_of_data
 from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.topology.families import FAMILIES
+from bridge_flower.topology.formats.reading import remarks_on
 from bridge_flower.topology.graph import Topology
-from bridge_flower.topology.reading import remarks_on
 
 
 def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:

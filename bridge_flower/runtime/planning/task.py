@@ -42,7 +42,7 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
     if config.data_schema:
         return _by_schema(config, own_data)
     if own_data:
-        from bridge_flower.data.own_files import read_unaligned
+        from bridge_flower.data.files.paths import read_unaligned
 
         return read_unaligned(Path(own_data), 0 if config.problem == REGRESSION else config.classes)
     if config.classes != DEFAULTS.classes:
@@ -52,7 +52,7 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
             raise ConfigError(f"Task {config.task} has data of its own. Leave dataset out.")
         return read()
     if config.dataset not in DATASETS:
-        from bridge_flower.data.own_files import read_dataset
+        from bridge_flower.data.files.paths import read_dataset
 
         return read_dataset(Path(config.dataset), reading_of(config))
     if config.problem == REGRESSION:
@@ -78,7 +78,7 @@ def _owners(config: Config) -> int:
     """Return how many files or sites the data has for nodes, if it has any and is at hand."""
     if config.dataset in DATASETS:
         return 0
-    from bridge_flower.data.own_files import node_files
+    from bridge_flower.data.files.paths import node_files
 
     if not (path := Path(config.dataset)).exists() or not config.partition.startswith(BY_COLUMN):
         return node_files(path)
@@ -164,7 +164,7 @@ def node_rows(
 
 
 def _by_schema(config: Config, own_data: str) -> Dataset:
-    from bridge_flower.data.aligned import read_aligned
+    from bridge_flower.data.files.aligned import read_aligned
 
     if not own_data and config.dataset in DATASETS:
         raise ConfigError(

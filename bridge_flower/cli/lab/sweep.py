@@ -28,7 +28,7 @@ def sweep(
     Exits with 0 if every cell completed or diverged, 1 if any failed, 2 on bad input, and 130 if
     it was interrupted.
     """
-    from bridge_flower.cli import sweep_display
+    from bridge_flower.cli.lab import sweep_display
     from bridge_flower.lab.sweep.cells import make_cells
     from bridge_flower.lab.sweep.cluster import check_address
     from bridge_flower.lab.sweep.driver import Sweep

@@ -7,7 +7,7 @@ from typing import Any
 
 import networkx as nx
 
-from bridge_flower.topology.reading import Reading, labelled
+from bridge_flower.topology.formats.reading import Reading, labelled
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 5

@@ -21,9 +21,9 @@ def schema(
     Each PATH is data in any form that `dataset` takes, or the .json schema of one device. Several
     are merged. The keys are those for reading data, such as label and ignore.
     """
+    from bridge_flower.data.files.summaries import merge, summarise
     from bridge_flower.data.reading import Reading
     from bridge_flower.data.schema import load_schema
-    from bridge_flower.data.summaries import merge, summarise
     from bridge_flower.runtime.config.keys import make_config
     from bridge_flower.runtime.config.reading import parse_assignments
     from bridge_flower.runtime.planning.task import check_agrees, reading_of

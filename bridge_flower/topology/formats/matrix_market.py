@@ -6,8 +6,8 @@ import re
 import networkx as nx
 
 from bridge_flower.common import require
-from bridge_flower.topology.matrix import check_side, entries_graph
-from bridge_flower.topology.reading import ZERO, Reading
+from bridge_flower.topology.formats.matrix import check_side, entries_graph
+from bridge_flower.topology.formats.reading import ZERO, Reading
 
 _NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][+-]?\d++)?+"
 _NOT_NUMBERS = re.compile(rf"(?ma)^(?![ \t]*+(?:%|(?:{_NUMBER}(?:[ \t]++|$)){{0,3}}$)).+")

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
 from bridge_flower.common.text import ABSENT, folded, plain_text
-from bridge_flower.data.aligned import split_files
 from bridge_flower.data.assembly import MAX_CLASSES
 from bridge_flower.data.curvature import HEADROOM, row_limit, worst_curvature
-from bridge_flower.data.own_files import read_files
+from bridge_flower.data.files.aligned import split_files
+from bridge_flower.data.files.paths import read_files
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.scaling import REACH, Bulk, Moments, moments, moments_of, rescaled, scale_of
 from bridge_flower.data.schema import MAX_VALUES, Schema, Statistics
-from bridge_flower.data.table_data import Table
+from bridge_flower.data.tables.features import Table
 
 _ALIKE = ("kind", "problem", "header", "standardise", "white", "outputs", "image_size")
 _JOINED = ("ignore", "as_is", "missing_values")

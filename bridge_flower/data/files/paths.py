@@ -10,13 +10,13 @@ import numpy as np
 from bridge_flower.common import ConfigError
 from bridge_flower.data.assembly import SITE, assemble, in_natural_order
 from bridge_flower.data.curvature import row_limit
-from bridge_flower.data.image_data import entries, read_images
+from bridge_flower.data.files.images import entries, read_images
 from bridge_flower.data.own_data import TEST, TRAIN, read_npz, read_own_data
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.scaling import moments, moments_of, rescaled, scaling_of
 from bridge_flower.data.schema import Schema
-from bridge_flower.data.table_data import Table, read_tables
+from bridge_flower.data.tables.features import Table, read_tables
 from bridge_flower.data.tables.sheets import OTHER_WORKBOOKS, PARQUET, WORKBOOKS
 
 ARRAYS, TEXT_TABLES = ".npz", (".csv", ".tsv")

@@ -42,7 +42,7 @@ def audit(
     not pass --fail-under, and 130 if it was interrupted.
     """
     started = time.monotonic()
-    from bridge_flower.cli import audit_display
+    from bridge_flower.cli.lab import audit_display
     from bridge_flower.lab.audit.document import document_of
     from bridge_flower.lab.audit.driver import Audit, RunFailedError
     from bridge_flower.lab.audit.page import write_audit

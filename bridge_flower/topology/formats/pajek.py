@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import networkx as nx
 
 from bridge_flower.common.text import Line
-from bridge_flower.topology.reading import WEIGHTED, ZERO, Reading, simple, weight_in
+from bridge_flower.topology.formats.reading import WEIGHTED, ZERO, Reading, simple, weight_in
 
 _LINKS = ("*edges", "*arcs", "*edgeslist", "*arcslist", "*matrix")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge_flower.common import ConfigError, Mask
 from bridge_flower.data.assembly import joined_labels, labels_of, places_among, split
-from bridge_flower.data.own_files import Files, read_files
+from bridge_flower.data.files.paths import Files, read_files
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.scaling import rescaled, scale_of

@@ -5,7 +5,7 @@ from typing import Any
 import networkx as nx
 
 from bridge_flower.common import parse_json
-from bridge_flower.topology.reading import Reading, labelled
+from bridge_flower.topology.formats.reading import Reading, labelled
 
 _LAYOUT = 'Write {"nodes": [{"id": "a"}, ...], "edges": [{"source": "a", "target": "b"}, ...]}.'
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from bridge_flower.common.text import Line, number_in
-from bridge_flower.topology.reading import MAX_TITLE_LINES, ZERO, Reading, weight_in
+from bridge_flower.topology.formats.reading import MAX_TITLE_LINES, ZERO, Reading, weight_in
 
 _SOURCE = {"source", "src", "from", "sender", "origin", "start", "tail", "parent"}
 _TARGET = {"target", "dst", "dest", "destination", "to", "receiver", "end", "head", "child"}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import Indices
 from bridge_flower.common.text import Line
-from bridge_flower.topology.reading import (
+from bridge_flower.topology.formats.reading import (
     LOOP,
     MAX_TITLE_LINES,
     REPEAT,

@@ -17,8 +17,8 @@ from bridge_flower.data.own_data import MAX_BYTES, TRAIN
 from bridge_flower.data.reading import REFUSE, Reading
 from bridge_flower.data.samples import Samples
 from bridge_flower.data.schema import MAX_VALUES, Schema
-from bridge_flower.data.selection import STRICT, check_sentinels, listed, select
 from bridge_flower.data.tables.columns import Column
+from bridge_flower.data.tables.selection import STRICT, check_sentinels, listed, select
 from bridge_flower.data.tables.sheets import read_sheet
 
 Layout = dict[str, list[str] | None]

@@ -1,0 +1,1 @@
+"""A reader for each form of a graph's file. `topology/files.py` chooses among them."""
