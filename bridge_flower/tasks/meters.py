@@ -90,3 +90,9 @@ class AucMeter:
         ]
         undefined = np.isnan(negatives[:, -1]) | np.isnan(positives[:, -1])  # NaN sorts last
         return {"auc": np.where(undefined, np.nan, np.array(twice) / (2 * pairs))}
+
+
+def class_meters(models: int, classes: int) -> list[Meter]:
+    """Return new meters of the named scores, for a group of so many models."""
+    meters: list[Meter] = [ClassMeter(models, classes)] if classes else []
+    return [*meters, AucMeter()] if classes == 2 else meters

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.base import Scores
-from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
+from bridge_flower.tasks.meters import class_meters
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
 
 LEAST_R2 = -1e6
@@ -115,48 +116,23 @@ class Trainer:
             return None
         with np.errstate(all="ignore"):
             trainer = replace(self, data=replace(self.data, test=trial), metric="")
-            return float(trainer.evaluate(ws, 0, nodes)[1].mean())
+            return float(trainer.evaluate(ws, 0, nodes).accuracies.mean())
 
     def evaluate(
-        self, ws: Sequence[Vector], samples: int = 0, nodes: Sequence[int] = ()
-    ) -> tuple[Vector, Vector]:
+        self, ws: Sequence[Vector], samples: int = 0, nodes: Sequence[int] = (), named: bool = False
+    ) -> Scores:
         """Return each model's loss, and accuracy or R², on the test set or a fixed sample of it.
 
-        `nodes` says whose the models are. By default they are those of the first nodes.
+        `nodes` says whose the models are. By default they are those of the first nodes. With
+        `named`, the same pass gives the named scores too.
         """
-        return self._evaluate(ws, nodes or range(len(ws)), samples, named=False)[:2]
-
-    def evaluate_fully(self, ws: Sequence[Vector], nodes: Sequence[int] = ()) -> Scores:
-        """As `evaluate` on the whole test set, with named scores from the same pass."""
-        return self._evaluate(ws, nodes or range(len(ws)), 0, named=True)
-
-    def mean_losses(self, ws: Vector, rows: Indices, draw: Draw) -> Vector:
-        """Return each model's mean loss on some of a node's training samples."""
-        total = np.zeros(len(ws))
-        for x, y in self.data.train.batches(rows):
-            total += self.model.losses(self.model.scores(ws, x), y).sum(axis=1)
-        return total / len(rows)
-
-    def _test_rows(self, samples: int) -> Indices:
-        order = stream(self.seed, Purpose.TEST_SAMPLE).permutation(len(self.data.test))
-        return order[: samples or None]
-
-    def _meters(self, models: int) -> list[Meter]:
-        """Return new meters for a group of so many models. Each adds its named scores."""
-        classes = self.data.classes
-        meters: list[Meter] = [ClassMeter(models, classes)] if classes else []
-        return [*meters, AucMeter()] if classes == 2 else meters
-
-    def _evaluate(
-        self, ws: Sequence[Vector], nodes: Sequence[int], samples: int, named: bool
-    ) -> Scores:
         test, rows = self.data.test, self._test_rows(samples)
         loss, correct, error = np.zeros((3, len(ws)))
         found: list[dict[str, float]] = []
         for start in range(0, len(ws), _MODELS_AT_ONCE):
             group = slice(start, start + _MODELS_AT_ONCE)
             stacked = library_of(ws[start]).stack(ws[group])
-            meters = self._meters(len(stacked)) if named else []
+            meters = class_meters(len(stacked), self.data.classes) if named else []
             for x, y in test.batches(np.sort(rows)):
                 scores = self.model.scores(stacked, x)
                 loss[group] += self.model.losses(scores, y).sum(axis=1, dtype=np.float64)
@@ -174,6 +150,22 @@ class Trainer:
         spread = test.labels[rows].var(axis=0, dtype=np.float64).sum() * len(rows)
         return Scores(loss / len(rows), np.fmax(1 - error / spread, LEAST_R2), found)
 
+    def mean_losses(self, ws: Vector, rows: Indices, draw: Draw) -> Vector:
+        """Return each model's mean loss on some of a node's training samples."""
+        total = np.zeros(len(ws))
+        for x, y in self.data.train.batches(rows):
+            total += self.model.losses(self.model.scores(ws, x), y).sum(axis=1)
+        return total / len(rows)
+
+    def _test_rows(self, samples: int) -> Indices:
+        order = stream(self.seed, Purpose.TEST_SAMPLE).permutation(len(self.data.test))
+        return order[: samples or None]
+
+
+class Gradient(NamedTuple):
+    w: Vector
+    total: Vector
+
 
 @dataclass(eq=False, repr=False)
 class Batch(Objective):
@@ -185,10 +177,10 @@ class Batch(Objective):
     """Which of the node's batches it is, or None for all its samples."""
     _chosen_rows: Indices | None = field(default=None, init=False)
     """The batch's rows, kept from their first use. Many batches are made and never used."""
-    _precomputed: tuple[Vector, Vector] | None = field(default=None, init=False)
-    """A vector and its gradient, kept from when it is taken early until the next `gradient`."""
-    _kept: tuple[Vector, Vector | None] | None = field(default=None, init=False)
-    """The vector of `keep_gradient`, and its gradient from the first use on."""
+    _known: Any = field(default=None, init=False)
+    """A `Gradient` that was taken early, until it is used, or else that of `_kept`."""
+    _kept: Vector | None = field(default=None, init=False)
+    """The vector of `keep_gradient`."""
 
     @property
     def _rows(self) -> Indices:
@@ -209,13 +201,10 @@ class Batch(Objective):
         return self._node, self._number or 0
 
     def whole(self) -> "Batch":
-        return self._numbered(None)
+        return replace(self, _number=None)
 
     def following(self, batches: int) -> "Batch":
-        return self if self._number is None else self._numbered(self._number + batches)
-
-    def _numbered(self, number: int | None) -> "Batch":
-        return replace(self, _number=number)
+        return self if self._number is None else replace(self, _number=self._number + batches)
 
     def precompute_gradients(self, cases: Sequence[tuple["Batch", Vector]]) -> None:
         """On one thread, a gradient is better taken in its step, while its vector is cached."""
@@ -232,32 +221,34 @@ class Batch(Objective):
     def _gradient_call(self, w: Vector) -> Callable[[], None]:
         trainer, total = self._trainer, self._trainer.weight_decay * w
         assert isinstance(trainer.model, CompiledModel)
-        self._precomputed = w, total
+        self._known = Gradient(w, total)
         return trainer.model.gradient_call(w, trainer.data.train, self._rows, total)
 
     def take_gradient_early(self, w: Vector) -> None:
-        self._precomputed = w, self._gradient(w)
+        self._known = self._taken(w)
 
     def _has_gradient(self, w: Vector) -> bool:
-        known = self._precomputed or self._kept
-        return known is not None and known[0] is w and known[1] is not None
+        return self._known is not None and self._known.w is w
 
     def keep_gradient(self, w: Vector) -> None:
-        self._kept = self._kept or (w, None)
+        self._kept = w
 
     def gradient(self, w: Vector) -> Vector:
-        if not self._kept or self._kept[0] is not w:
-            return self._gradient(w)
-        kept = self._gradient(w) if self._kept[1] is None else self._kept[1]
-        self._kept = w, kept
-        return 1 * kept  # a copy, in NumPy or in torch
+        return self._used(self._known if self._has_gradient(w) else self._taken(w))
 
-    def _gradient(self, w: Vector) -> Vector:
-        precomputed, self._precomputed = self._precomputed, None
-        if precomputed and precomputed[0] is w:
-            return precomputed[1]
+    def _taken(self, w: Vector) -> Any:
         total = self._trainer.weight_decay * w
         self._trainer.model.add_gradient(w, self._trainer.data.train, self._rows, total, self.draw)
+        return Gradient(w, total)
+
+    def _used(self, gradient: Any) -> Vector:
+        """The caller may write to the result, so a gradient is forgotten or else copied."""
+        total: Vector = gradient.total
+        if gradient.w is self._kept:
+            self._known = gradient
+            return 1 * total  # a copy, in NumPy or in torch
+        if gradient is self._known:
+            self._known = None
         return total
 
     def loss(self, w: Vector) -> float:

@@ -61,7 +61,7 @@ def plan_of(**keys):
 def train(rounds=ROUNDS, **keys):
     plan = plan_of(**keys)
     host = plan.host(plan.nodes)
-    _, accuracies = plan.task.trainer.evaluate(list(advance(host, rounds)))
+    accuracies = plan.task.trainer.evaluate(list(advance(host, rounds))).accuracies
     return host, accuracies
 
 

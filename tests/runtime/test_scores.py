@@ -77,7 +77,7 @@ def test_each_models_scores_are_those_of_scikit_learn(shares):
     x, y = rng.integers(-2, 3, (700, 3)), rng.choice(classes, 700, p=shares)
     ws = rng.integers(-2, 3, (70, 4 * classes)).astype(np.float32)
     ws[0] = 0
-    *_, found = task_of(x, y, classes).evaluate_fully(list(ws))
+    *_, found = task_of(x, y, classes).evaluate(list(ws), named=True)
     assert len(found) == len(ws)
     for at in (0, 1, 2, 63, 64, 69):
         assert found[at] == pytest.approx(by_sklearn(ws[at], x, y, classes))
@@ -85,7 +85,7 @@ def test_each_models_scores_are_those_of_scikit_learn(shares):
 
 def test_a_model_that_is_not_finite_gets_nothing_right():
     task = task_of(np.ones((4, 3)), np.array([0, 0, 0, 1]), 2)
-    [found] = task.evaluate_fully([np.full(8, np.nan, np.float32)])[2]
+    [found] = task.evaluate([np.full(8, np.nan, np.float32)], named=True)[2]
     assert np.isnan(found.pop("auc"))
     assert found == {"balanced_accuracy": 0, "macro_f1": 0, "minority_recall": 0}
 

@@ -115,7 +115,7 @@ def test_evaluation_matches_torch_for_each_model(name, count):
     losses, _, accuracies = zip(
         *(in_torch(name, w, task.data.test, slice(None)) for w in ws), strict=True
     )
-    np.testing.assert_allclose(task.evaluate(ws), [losses, accuracies], rtol=1e-5)
+    np.testing.assert_allclose(task.evaluate(ws)[:2], [losses, accuracies], rtol=1e-5)
 
 
 def test_a_model_that_is_not_finite_is_never_right():

@@ -171,7 +171,7 @@ def _from_own_step(
         return views_of(layout.record(start + scale * (end - start), last))
     # Two vectors whose mean is the trained model, and whose deviation is the size of the step.
     estimate = stack_of([[start], [2 * end - start]])
-    shapes = [tuple(shape) for shape in layout.shapes.values()]
+    shapes = list(layout.parts.shapes)
     view = View(start, 1, count, rng, scale, np.asarray, dict, _heard=estimate, shapes=shapes)
     return views_of(layout.record(attack.craft(view), last))
 

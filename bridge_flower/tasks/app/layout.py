@@ -60,14 +60,12 @@ class RecordLayout:
         self._dtype = np.result_type(np.float32, *(slot.real for slot in self._slots.values()))
         self._dtype_names = {key: str(slot.dtype) for key, slot in self._slots.items()}
         self._size, self._key_set = size, set(self.keys)
-        self.parts = Layout.named(self.shapes)
+        self.parts = Layout.named(
+            {key: [*slot.shape, *[2] * slot.is_complex] for key, slot in self._slots.items()}
+        )
 
     def __len__(self) -> int:
         return self._size
-
-    @property
-    def shapes(self) -> dict[str, list[int]]:
-        return {key: [*slot.shape, *[2] * slot.is_complex] for key, slot in self._slots.items()}
 
     def place(self, key: str) -> slice:
         return self._slots[key].place

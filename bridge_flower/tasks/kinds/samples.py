@@ -83,10 +83,9 @@ class SampleTask(Task):
         """Until the last round, only on a fixed sample of the test set."""
         nodes, trainer = self.reported(states), self.trainer.at(states)
         ws = [states[node]["w"] for node in nodes]
+        is_last = round == self.config.rounds
         with np.errstate(all="ignore"):
-            if round == self.config.rounds:
-                return trainer.evaluate_fully(ws, nodes)
-            return Scores(*trainer.evaluate(ws, self.config.eval_samples, nodes), [])
+            return trainer.evaluate(ws, 0 if is_last else self.config.eval_samples, nodes, is_last)
 
     def backdoor_success(self, attack: Poison, states: States) -> float | None:
         assert attack.aim

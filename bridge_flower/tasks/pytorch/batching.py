@@ -174,7 +174,7 @@ def predict_together(
             with NodeOperations(next(iter(tensors.values())), [lambda: model.seed] * len(ws)):
                 return _forward(model, tensors, *args, **kwargs)
 
-        return model.call(forward, batch, torch.device("cpu"))
+        return model.call(forward, batch)
 
     with model.running(ws[0], model.seed), torch.no_grad():
         model.module.eval()

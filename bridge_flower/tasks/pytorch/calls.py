@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from bridge_flower.tasks.pytorch.batches import LABEL_KEYS, TorchBatch, mapped
+
+CPU = torch.device("cpu")
 
 
 class Call:
@@ -23,8 +26,10 @@ class Call:
         self._required = [p.name for p in named if p.default is p.empty]
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
 
-    def __call__(self, module: Callable[..., Any], batch: TorchBatch, device: torch.device) -> Any:
-        place = self._placer(device)
+    def __call__(
+        self, module: Callable[..., Any], batch: TorchBatch, device: torch.device = CPU
+    ) -> Any:
+        place = partial(self._placed, device)
         arguments, label_name = mapped(batch.inputs, place), self.label_name(batch)
         keywords = {label_name: place(batch.labels)} if label_name else {}
         first, needed = arguments[0], [name for name in self._required if name != label_name]
@@ -32,7 +37,7 @@ class Call:
             if first.keys() & self._names or (self._takes_any and not needed):
                 fields = {k: v for k, v in first.items() if self._takes_any or k in self._names}
                 return module(**fields, **keywords)
-            if len(first) == 1 and not self._wants_batch:
+            if len(first) == 1 and self._required != ["batch"]:
                 arguments = first.values()
             elif batch.label_key:
                 first[batch.label_key] = place(batch.labels)
@@ -48,20 +53,13 @@ class Call:
         names = [name for name in (batch.label_key, *LABEL_KEYS) if name in offered]
         return names[0] if names else "labels" * (self._takes_any and batch.label_key == "labels")
 
-    @property
-    def _wants_batch(self) -> bool:
-        return self._required == ["batch"]
-
-    def _placer(self, device: torch.device) -> Callable[[Any], Any]:
-        def place(value: Any) -> Any:
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                value = torch.tensor(value)
-            if not isinstance(value, torch.Tensor):
-                return value
-            value = value.to(self._dtype) if value.is_floating_point() else value
-            return value.to(device, non_blocking=True)
-
-        return place
+    def _placed(self, device: torch.device, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.tensor(value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        value = value.to(self._dtype) if value.is_floating_point() else value
+        return value.to(device, non_blocking=True)
 
 
 def input_dtype(module: nn.Module) -> torch.dtype:

@@ -9,14 +9,23 @@ from torch import Tensor
 
 from bridge_flower.common.gpu import as_tensor
 from bridge_flower.tasks.pytorch.batches import TorchBatch
-from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
+from bridge_flower.tasks.pytorch.calls import logits_in, loss_in
 from bridge_flower.tasks.pytorch.targets import Targets
 
 
 class Loss:
     """The task's loss, or else the module's own, or else the usual one for the labels."""
 
-    def __init__(self, users: Callable[[Any, Any], Any] | None, targets: Targets) -> None:
+    def __init__(
+        self,
+        users: Callable[[Any, Any], Any] | None,
+        targets: Targets,
+        batch: TorchBatch,
+        saw_labels: bool,
+        trained: Any,
+        evaluated: Any,
+    ) -> None:
+        """Learn the forms from the outputs that a batch gives in both modes."""
         self._users, self._targets = users, targets
         self._is_bare: dict[bool, bool] = {}
         """By mode: whether a lone number in the output is the module's own loss."""
@@ -24,12 +33,6 @@ class Loss:
         """That of a sample's logits, if the output in training does not show it."""
         self._takes_whole: dict[tuple[type, bool], bool] = {}
         self._evaluates_by_users = True
-        self.in_evaluation = True
-        """Whether a loss can be had from the output in evaluation mode."""
-
-    def settle(self, call: Call, batch: TorchBatch, trained: Any, evaluated: Any) -> None:
-        """Learn the forms from the outputs that a batch gives in both modes."""
-        saw_labels = batch.labels is None or bool(call.label_name(batch))
         for training, output in ((True, trained), (False, evaluated)):
             bare = saw_labels and batch.count > 1 and loss_in(output, True) is not None
             self._is_bare[training] = bare
@@ -41,10 +44,14 @@ class Loss:
             if isinstance(evaluated, Tensor) and evaluated.ndim and labels is not None:
                 # It would take a tensor's rows for several outputs, and fails if there is one.
                 evaluated, labels = evaluated[:1], labels[:1]
-            self._evaluates_by_users = _works(lambda: self._by_users(evaluated, labels, False))
+            try:
+                self._by_users(evaluated, labels, False)
+            except Exception:
+                self._evaluates_by_users = False
         has_own = loss_in(evaluated, self._is_bare[False]) is not None
         by_users = bool(self._users) and self._evaluates_by_users
         self.in_evaluation = by_users or has_own or bool(self._targets.problem)
+        """Whether a loss can be had from the output in evaluation mode."""
 
     def __call__(self, output: Any, batch: TorchBatch, training: bool) -> Tensor:
         logits = logits_in(output)
@@ -108,11 +115,3 @@ def _form(output: Any) -> tuple[Any, ...]:
 
 def _device_of(output: Any) -> torch.device:
     return next((tensor.device for tensor in tensors_in(output)), torch.device("cpu"))
-
-
-def _works(call: Callable[[], object]) -> bool:
-    try:
-        call()
-    except Exception:
-        return False
-    return True

@@ -1,11 +1,9 @@
 """Making a task's module, so that it starts the same in every process."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from bridge_flower.common import users_code
@@ -48,16 +46,16 @@ class Maker:
         with seeding, users_code(f"The task's model, on samples of shape {shape},"):
             module: nn.Module = task.module(shape, outputs_for(self.data, self.batch)).cpu()
             LoneSamples.on(module)
-            _build(module, lambda: Call(module)(module.eval(), self.batch, torch.device("cpu")))
+            _build(module, self.batch)
         return module
 
 
-def _build(module: nn.Module, forward: Callable[[], object]) -> None:
+def _build(module: nn.Module, batch: TorchBatch) -> None:
     """Let lazy layers take their shapes. Whatever else the pass changes is undone."""
     layers = dict(module.named_modules())
     parts, drawn = {path: _parts_of(layer) for path, layer in layers.items()}, generator_states()
     baseline = Baseline(layers, [p for p in module.parameters() if p.requires_grad])
-    forward()
+    Call(module)(module.eval(), batch)
     built = baseline.built(drew=drawn != generator_states())
     built |= {path for path, layer in layers.items() if _parts_of(layer) != parts[path]}
     baseline.undo(baseline.changes(), kept=built)

@@ -16,7 +16,7 @@ from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays, frozen_parameters, with_base
 from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array
-from bridge_flower.tasks.pytorch.calls import Call, logits_in, loss_in
+from bridge_flower.tasks.pytorch.calls import CPU, Call, logits_in, loss_in
 from bridge_flower.tasks.pytorch.changes import BUFFER, Baseline, Changes, layer_of, name_of
 from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm
 from bridge_flower.tasks.pytorch.losses import Loss
@@ -32,8 +32,6 @@ FORWARD, READING, STEPPING = 1, 2, 3
 
 LOSS = "(loss)"
 """Stands before the names of a loss that is a module too."""
-
-_CPU = torch.device("cpu")
 
 
 class Prediction(NamedTuple):
@@ -68,7 +66,7 @@ class TorchModel:
         self.task = task = find_task(name)
         if task.collate_fn and not isinstance(data.train, Streamed):
             raise ConfigError("The task's collate_fn needs the task's own data. Leave it out.")
-        self.seed, self.on_device, self._device = seed, on_device, _CPU
+        self.seed, self.on_device, self._device = seed, on_device, CPU
         self.trial_rows = stream(seed, Purpose.MODULE).permutation(len(data.train))[:2]
         batch = batch_of(data.train, self.trial_rows, seed)
         self.maker = Maker(name, task, data, batch, seed)
@@ -84,10 +82,10 @@ class TorchModel:
         with self.running(self._initial, seed), users_code("The task's model, in training,"):
             layers = self.training().named_modules()
             self._norms = {path: m for path, m in layers if is_norm(m) and m.training}
-            trained = self.call(self.module, batch, _CPU)
+            trained = self.call(self.module, batch)
         with self.running(self._initial, seed):
             with Sizes() as sizes:
-                evaluated = self.call(self.module.eval(), batch, _CPU)
+                evaluated = self.call(self.module.eval(), batch)
             self._settle_loss(data, problem, batch, trained, evaluated)
         measured = {name for name, key in self.keys.items() if self.is_statistic(key)}
         fixed = fixed_arrays(self.module)
@@ -207,7 +205,7 @@ class TorchModel:
 
         The user may hold the module too, and give it to another run.
         """
-        device, effects = w.device if is_tensor(w) else _CPU, Effects()
+        device, effects = w.device if is_tensor(w) else CPU, Effects()
         with seeded(seed, device), torch.enable_grad():
             if device != self._device:
                 self.module.to(device)
@@ -257,8 +255,7 @@ class TorchModel:
         trial = Trial(batch, logits, in_training if own is None else own, self.task.loss)
         self.data = widened(data, trial)
         self.targets = targets_of(self.data, problem, trial)
-        self.loss = Loss(self.task.loss, self.targets)
-        self.loss.settle(self.call, batch, trained, evaluated)
+        self.loss = Loss(self.task.loss, self.targets, batch, saw_labels, trained, evaluated)
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:

@@ -26,22 +26,17 @@ class ModuleBatch(Batch):
     _trainer: Any
     """A `ModuleTrainer`."""
     _progress: _Progress = field(default_factory=_Progress)
-    _first: Job | None = field(default=None, init=False)
-    """A step's first gradient, where it is taken early or kept."""
 
     @property
     def effects(self) -> Effects:
         return self._progress.latest or Effects()
 
     def gradient(self, w: Vector) -> Vector:
+        """Only a step's first can be known, since each leaves other buffers for the next."""
         is_first = self._progress.latest is None
-        job = self._first if self._first and is_first and self._has_gradient(w) else self._done(w)
+        job: Job = self._known if is_first and self._has_gradient(w) else self._taken(w)
         self._progress.latest = job.effects
-        if is_first and self._kept and self._kept[0] is w:
-            self._first = job
-            return 1 * job.total  # a copy, in NumPy or in torch
-        self._first = None if job is self._first else self._first
-        return job.total
+        return self._used(job) if is_first else job.total
 
     def start_from(self, state: Mapping[str, Vector]) -> None:
         self._progress.state, self._progress.latest = state, None
@@ -53,12 +48,6 @@ class ModuleBatch(Batch):
     def shifted(self, y: Vector) -> Vector:
         return y if (shift := self.effects.shift) is None else y + shift
 
-    def take_gradient_early(self, w: Vector) -> None:
-        self._first = self._done(w)
-
-    def _has_gradient(self, w: Vector) -> bool:
-        return self._first is not None and self._first.w is w
-
     def precompute_gradients(self, cases: Sequence[tuple[Any, Vector]]) -> None:
         if is_tensor(cases[0][1]) or not self._trainer.batcher.applies:
             return
@@ -66,7 +55,7 @@ class ModuleBatch(Batch):
         for batch, w in cases:
             if not batch._has_gradient(w):
                 jobs.append(job := batch._job(w))
-                batch._first = job
+                batch._known = job
         self._trainer.batcher.add_gradients(jobs)
 
     def _mean_losses(self, ws: Vector) -> Vector:
@@ -74,7 +63,7 @@ class ModuleBatch(Batch):
         losses: Vector = trainer.mean_losses(ws, self._rows, self.draw)
         return losses
 
-    def _done(self, w: Vector) -> Job:
+    def _taken(self, w: Vector) -> Job:
         self._trainer.model.add_gradient(*(job := self._job(w)))
         return job
 

@@ -63,20 +63,15 @@ class TasksOptimiser(Adaptive):
 
     def check(self) -> None:
         """Refuse an optimiser that cannot step, or whose steps a `state_dict` cannot carry on."""
-        kept = self._rehearsed(self._takes_sparse, steps := self._trial_steps, rebuilt=False)
-        if steps > 1 and not np.allclose(
-            kept, self._rehearsed(self._takes_sparse, steps, rebuilt=True), 1e-5, 1e-7, True
-        ):
+        is_torchs = type(make_optimiser(self.model)).__module__.startswith("torch.optim")
+        rehearsed = partial(self._rehearsed, self._takes_sparse, 1 if is_torchs else _TRIAL_STEPS)
+        kept = rehearsed(rebuilt=False)
+        if not (is_torchs or np.allclose(kept, rehearsed(rebuilt=True), 1e-5, 1e-7, True)):
             raise ConfigError(
                 "The task's optimizer does not take the same steps when it is made again from its "
                 "state_dict, which is all that a node keeps of it. Have it remember everything "
                 "in self.state, and draw from torch's global generator."
             )
-
-    @property
-    def _trial_steps(self) -> int:
-        is_torchs = type(make_optimiser(self.model)).__module__.startswith("torch.optim")
-        return 1 if is_torchs else _TRIAL_STEPS
 
     @cached_property
     def _takes_sparse(self) -> bool:

@@ -108,7 +108,7 @@ def _needed(model: TorchModel, w: Vector, changes: Changes) -> Changes:
 
     def outputs(changes: Changes) -> list[Tensor]:
         with model.running(w, 0, changes), torch.no_grad():
-            return tensors_in(model.call(model.module.eval(), batch, torch.device("cpu")))
+            return tensors_in(model.call(model.module.eval(), batch))
 
     with suppress(Exception):  # a pass that computes with one of them fails on a text
         spoilt = outputs(changes | dict.fromkeys(doubtful, "unread"))

@@ -13,7 +13,7 @@ from bridge_flower.common.gpu import download, is_tensor
 from bridge_flower.data.assembly import MULTI_LABEL
 from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.base import Scores
-from bridge_flower.tasks.meters import AucMeter, ClassMeter, Meter
+from bridge_flower.tasks.meters import Meter, class_meters
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.batching import Batcher
 from bridge_flower.tasks.pytorch.changes import Changes, median_of
@@ -116,11 +116,11 @@ class ModuleTrainer(Trainer):
 
         return train.changed(rows, change)
 
-    def _evaluate(
-        self, ws: Sequence[Vector], nodes: Sequence[int], samples: int, named: bool
+    def evaluate(
+        self, ws: Sequence[Vector], samples: int = 0, nodes: Sequence[int] = (), named: bool = False
     ) -> Scores:
         model: TorchModel = self.model
-        rows = np.sort(self._test_rows(samples))
+        rows, nodes = np.sort(self._test_rows(samples)), nodes or range(len(ws))
         fitting = _NUMBERS_AT_ONCE // (model.input_size + model.width)
         size = min(_MOST_AT_ONCE, max(self.batch_size, fitting, 1))
         models = [(w, self.changes(w, node)) for w, node in zip(ws, nodes, strict=True)]
@@ -184,7 +184,6 @@ def _meters(targets: Targets, named: bool) -> list[Meter]:
         return [R2Meter()]
     if targets.problem == MULTI_LABEL:
         return [MultiLabelMeter()]
-    meters: list[Meter] = [AccuracyMeter(), ClassMeter(1, targets.classes), AucMeter()]
+    others = class_meters(1, targets.classes) if named else []
     # The AUC keeps every output, which is too much where each pixel has one.
-    has_auc = targets.classes == 2 and not isinstance(targets, Positions)
-    return meters[: 2 + has_auc if named else 1]
+    return [AccuracyMeter(), *(others[:1] if isinstance(targets, Positions) else others)]

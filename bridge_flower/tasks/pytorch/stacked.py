@@ -46,15 +46,15 @@ class NodeOperations(TorchFunctionMode):
             raise RuntimeError("the module keeps a reference to a parameter, which no node has")
         if self._copied_a_view and (func.__name__ in _IN_PLACE or kwargs.get("inplace")):
             raise RuntimeError("a change in place might not show in a view")
-        if func.__name__ in _EXACT or _is_idle(func, args):
+        if func.__name__ in _EXACT or (func is Tensor.mean and not args[0].ndim):
             return func(*args, **kwargs)
         if _is_plain_loss(func, args, kwargs):
-            return _unmapped(partial(_cross_entropy, kwargs["ignore_index"]), self._like, args)
-        if func is functional.linear and not kwargs and _is_worth_stacking(*args):
-            return _unmapped(_linear, self._like, args)
-        return _unmapped(
-            lambda *stacked: self._for_each_node(func, *stacked), self._like, (args, kwargs)
-        )
+            call: Any = partial(_cross_entropy, kwargs["ignore_index"])
+        elif func is functional.linear and not kwargs and _is_worth_stacking(*args):
+            call = _linear
+        else:
+            call, args = partial(self._for_each_node, func), (args, kwargs)
+        return _Unmapped.apply(call, self._like, args)
 
     def _for_each_node(self, func: Any, args: Any, kwargs: Any) -> Any:
         given = [t for t in leaves((args, kwargs)) if isinstance(t, Tensor)]
@@ -100,10 +100,6 @@ def _cross_entropy(ignored: int, logits: Tensor, y: Tensor) -> Tensor:
         logits.flatten(0, 1), y.flatten(), ignore_index=ignored, reduction="none"
     )
     return each.view(y.shape).sum(dim=1) / (y != ignored).sum(dim=1)
-
-
-def _is_idle(func: Any, args: Any) -> bool:
-    return func is Tensor.mean and not args[0].ndim
 
 
 def _is_worth_stacking(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -156,13 +152,11 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _unmapped(call: Callable[..., Any], like: Tensor, arguments: Any) -> Any:
-    """Call a function outside `vmap`, where each tensor has a first axis for the nodes."""
-    return _Unmapped.apply(call, like, arguments)
-
-
 class _Unmapped(torch.autograd.Function):
-    """Only its rule for `vmap` runs, and autograd records what that does."""
+    """Calls a function outside `vmap`, where each tensor has a first axis for the nodes.
+
+    Only its rule for `vmap` runs, and autograd records what that does.
+    """
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -10,7 +10,6 @@ from bridge_flower.tasks.pytorch.model import TorchModel
 from bridge_flower.tasks.pytorch.norms import LoneSamples
 from bridge_flower.tasks.pytorch.stream import batch_of
 
-_CPU = torch.device("cpu")
 _UNREPEATABLE = (
     "The task gave two different losses for one batch and seed, so this run cannot be repeated. "
     "Draw from the global generator of torch, NumPy or Python, and keep counters in the module."
@@ -54,7 +53,7 @@ def _check_outputs_count(model: TorchModel) -> list[str]:
     batch, reached = batch_of(model.data.train, model.trial_rows, 0), {}
     for training in (True, False):
         with model.running(model.initial(), model.seed_of((0, 0), 0)):
-            output = model.call(model.training() if training else model.module.eval(), batch, _CPU)
+            output = model.call(model.training() if training else model.module.eval(), batch)
             if training and model.loss.sees_all_of(output):
                 return []
             if others := [t.sum().abs() for t in tensors_in(output)[1:] if t.requires_grad]:

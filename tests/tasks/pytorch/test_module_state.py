@@ -348,7 +348,8 @@ def test_a_generator_that_the_nodes_would_share_gets_a_warning(named):
 def test_a_metric_that_the_samples_cannot_give_is_undefined_and_not_the_least(named):
     task = named(network, data=points, metrics={"auc": lambda *_: np.nan})
     plan = planned(task, {"metric": "auc"})
-    _, [undefined, diverged] = plan.task.trainer.evaluate([plan.initial(), np.nan * plan.initial()])
+    ws = [plan.initial(), np.nan * plan.initial()]
+    undefined, diverged = plan.task.trainer.evaluate(ws).accuracies
     assert plan.format_accuracy(undefined) == "auc undefined"
     assert diverged < -1e5
 
