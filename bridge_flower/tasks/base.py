@@ -33,7 +33,6 @@ class Keys(Protocol):
     dataset: str
     device: str
     eval_samples: int
-    hosts: int
     init_model: str
     l1: float
     learning_rate: float | Literal["auto"]
@@ -117,6 +116,11 @@ class Task(ABC):
     def implied_keys(config: Keys) -> dict[str, object]:
         """Return the keys that a simulation takes from the user's code, before any are checked."""
         return {}
+
+    @staticmethod
+    def refused_keys(config: Keys) -> dict[str, str]:
+        """Return the keys that must keep their defaults, each with the reason."""
+        return {"app_config": "it needs app=FOLDER"}
 
     @staticmethod
     def own_reader(config: Keys) -> Callable[[], Dataset] | None:

@@ -13,9 +13,8 @@ from bridge_flower.lab.report.measures import Metric, metric_of
 from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
-from bridge_flower.runtime.config.conflicts import THE_APPS_OWN
 from bridge_flower.runtime.config.keys import DEFAULTS
-from bridge_flower.tasks.app.project import app_config_in
+from bridge_flower.tasks.app.project import THE_APPS_OWN, app_config_in
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from bridge_flower.common import ConfigError, read_toml, spelled, suggest
-from bridge_flower.runtime.config.conflicts import THE_APPS_OWN
 from bridge_flower.runtime.config.keys import FIELDS, normalised
 from bridge_flower.runtime.config.reading import changed_keys, declared_keys, parse_assignments
 from bridge_flower.runtime.config.values import absolute
@@ -21,7 +20,7 @@ from bridge_flower.runtime.migrations.keys import (
     true_names,
     with_successors,
 )
-from bridge_flower.tasks.app.project import APP_FILE
+from bridge_flower.tasks.app.project import APP_FILE, THE_APPS_OWN
 
 MAX_CELLS = 10_000
 

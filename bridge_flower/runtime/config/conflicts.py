@@ -6,19 +6,11 @@ from pathlib import Path
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
 from bridge_flower.common import ConfigError, spelled
-from bridge_flower.data.assembly import MULTI_LABEL, MULTI_OUTPUT
 from bridge_flower.data.datasets import DATASETS, SOURCES
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED, SERVER
+from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.topology.families import FAMILIES
-
-THE_APPS_OWN = [
-    *("task", "model", "device", "dataset", "label", "ignore", "standardise", "image_size"),
-    *("data_schema", "categorical", "header", "missing", "missing_values", "as_is"),
-    *("problem", "test_share", "classes", "partition", "local_samples", "dirichlet_alpha"),
-    *("batch_size", "learning_rate", "schedule", "decay_rounds", "weight_decay", "eval_samples"),
-    *sorted(OPTIMISER_KEYS),
-]
 
 
 def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
@@ -29,12 +21,8 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
     name = config.algorithm
     for key in sorted(OPTIMISER_KEYS - algorithm.honours):
         refuse(key, f"{name} has a step of its own")
-    for key in THE_APPS_OWN if config.app else ["app_config"]:
-        refuse(key, "that is the app's own affair" if config.app else "it needs app=FOLDER")
-    if not (config.app or config.task):
-        refuse("metric", "it needs app=FOLDER, or a task")
-    if config.problem in (MULTI_LABEL, MULTI_OUTPUT) and not config.task:
-        refuse("problem", f"{config.problem} needs a task")
+    for key, reason in kind_of(config).refused_keys(config).items():
+        refuse(key, reason)
     if config.topology == SERVER:
         for key in ("edge_uptime", "message_loss", "max_delay", "faulty_links", "directed"):
             refuse(key, "a star's links are not simulated")
@@ -43,8 +31,6 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
             raise ConfigError(
                 f"{name} cannot run on a server. Choose a graph, or another algorithm."
             )
-        if config.app and config.hosts > 1:
-            refuse("hosts", "an app's server and its clients share one host")
     if config.consensus_steps and (config.topology == SERVER or not algorithm.communicates):
         refuse("consensus_steps", "the nodes exchange no models with each other")
     if config.staleness and config.consensus_steps:
@@ -56,8 +42,6 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
             refuse("consensus_steps", "an unlimited run has no last round")
         if "balance" in name.split("+"):
             raise ConfigError("balance narrows its radius over the run. Give a number of rounds.")
-    if config.task:
-        refuse("model", "the task has a model of its own")
     if not algorithm.takes_tensors:
         refuse("device", f"{name} is written for NumPy's arrays")
     if config.optimizer != SGD:
@@ -65,8 +49,6 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
             refuse(key, "it is for optimizer=sgd")
     if config.optimizer == FROM_TASK:
         refuse("weight_decay", "the task's optimiser has its own")
-        if not config.task:
-            refuse("optimizer", "the run has no task")
     if not config.momentum:
         refuse("nesterov", "it needs a momentum above 0")
     if not config.decay_rounds and config.schedule != "constant":

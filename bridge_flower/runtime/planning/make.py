@@ -52,6 +52,11 @@ def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
     if config.unlimited:
         raise ConfigError(ONLY_PEERS_ARE_UNLIMITED)
     plan = plan_without_data(with_tasks_optimiser(config), graph).with_data()
+    if config.hosts > 1 and plan.task.needs_one_host:
+        raise ConfigError(
+            "hosts cannot be honoured: the server needs its clients' states, so they share one "
+            "host. Leave it out."
+        )
     _ = plan.fitted
     return plan
 

@@ -11,10 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
 from bridge_flower.common import ConfigError, read_toml, spelled, suggest
 
 APP_FILE = "pyproject.toml"
 MAX_SOURCE_FILES = 10_000
+THE_APPS_OWN = [
+    *("task", "model", "device", "dataset", "label", "ignore", "standardise", "image_size"),
+    *("data_schema", "categorical", "header", "missing", "missing_values", "as_is"),
+    *("problem", "test_share", "classes", "partition", "local_samples", "dirichlet_alpha"),
+    *("batch_size", "learning_rate", "schedule", "decay_rounds", "weight_decay", "eval_samples"),
+    *sorted(OPTIMISER_KEYS),
+]
+"""The keys of a run that an app decides for itself."""
 
 _loaded: dict[Path, set[str]] = {}
 """The folder of each app that this process has imported, and the names of its top modules."""

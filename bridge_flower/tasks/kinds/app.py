@@ -19,7 +19,7 @@ from bridge_flower.server.privacy import refuse_central_noise, within_reach
 from bridge_flower.tasks.app.flower_internals import read_node_config
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.other_records import OtherRecords
-from bridge_flower.tasks.app.project import Project, app_config_in
+from bridge_flower.tasks.app.project import THE_APPS_OWN, Project, app_config_in
 from bridge_flower.tasks.app.scores import (
     SERVER,
     Metrics,
@@ -33,7 +33,7 @@ from bridge_flower.tasks.app.scores import (
 from bridge_flower.tasks.app.server import is_users
 from bridge_flower.tasks.app.task import App, Device, NodeTraining
 from bridge_flower.tasks.app.without_server import check_needs_no_server
-from bridge_flower.tasks.base import Scores, Settled, States, Task
+from bridge_flower.tasks.base import Keys, Scores, Settled, States, Task
 from bridge_flower.tasks.saved.init_model import read_init_model
 from bridge_flower.tasks.saved.module_file import write_parts
 
@@ -59,6 +59,10 @@ class AppTask(Task):
         if self.server is not None:
             others = OtherRecords(self.adversary, self.server, self.algorithm.on_star().defence)
         return App(self.project, nodes, config.seed, others, device)
+
+    @staticmethod
+    def refused_keys(config: Keys) -> dict[str, str]:
+        return dict.fromkeys(THE_APPS_OWN, "that is the app's own affair")
 
     def usual_keys(self) -> dict[str, object]:
         steps = APP_CONSENSUS_STEPS * self._mixes

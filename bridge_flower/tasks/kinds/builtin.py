@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from bridge_flower.algorithms.optimiser import SGD
+from bridge_flower.algorithms.optimiser import FROM_TASK, SGD
 from bridge_flower.common import AUTO, ConfigError, Vector
-from bridge_flower.data.assembly import CLASSIFICATION, REGRESSION
+from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.data.curvature import Curvature
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import load_schema
-from bridge_flower.tasks.base import Settled, States
+from bridge_flower.tasks.base import Keys, Settled, States
 from bridge_flower.tasks.kinds.samples import SampleTask
 from bridge_flower.tasks.models.base import Model
 from bridge_flower.tasks.models.catalogue import MODELS
@@ -41,6 +41,15 @@ class BuiltinTask(SampleTask):
     @property
     def reads_users_data(self) -> bool:
         return self.config.dataset not in DATASETS or bool(self.config.data_schema)
+
+    @staticmethod
+    def refused_keys(config: Keys) -> dict[str, str]:
+        refused = SampleTask.refused_keys(config) | {"metric": "it needs app=FOLDER, or a task"}
+        if config.problem in (MULTI_LABEL, MULTI_OUTPUT):
+            refused["problem"] = f"{config.problem} needs a task"
+        if config.optimizer == FROM_TASK:
+            refused["optimizer"] = "the run has no task"
+        return refused
 
     def settle(self) -> Settled:
         if not self.reads_users_data:

@@ -37,6 +37,10 @@ class ModuleTask(SampleTask):
         return {"optimizer": FROM_TASK} if has_own else {}
 
     @staticmethod
+    def refused_keys(config: Keys) -> dict[str, str]:
+        return SampleTask.refused_keys(config) | {"model": "the task has a model of its own"}
+
+    @staticmethod
     def own_reader(config: Keys) -> Callable[[], Dataset] | None:
         if not find_task(config.task).data:
             return None
@@ -49,11 +53,6 @@ class ModuleTask(SampleTask):
         from bridge_flower.tasks.pytorch.trials import check_training, needs_two_samples
 
         self._check_attacks(model)
-        if self.server is not None and config.hosts > 1 and model.keeps_state:
-            raise ConfigError(
-                f"hosts={config.hosts} cannot be honoured: the server takes its module's buffers "
-                "from its clients, so they share one host. Leave it out."
-            )
         if config.batch_size == 1 and needs_two_samples(model):
             raise ConfigError("The task's BatchNorm cannot learn from batch-size=1. Raise it.")
         keys, warnings = self._own_rate(model), [*model.data.warnings, *check_training(model)]
