@@ -19,10 +19,16 @@ from bridge_flower.tasks.pytorch.norms import LoneSamples
 _LAYERS = frozenset(
     getattr(nn, name)
     for name in """
-    Module Sequential ModuleList ModuleDict Identity Flatten Unflatten Linear GRUCell LSTMCell
-    Conv1d Conv2d MaxPool1d MaxPool2d AvgPool1d AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d
-    ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish Tanh Sigmoid Softplus Softmax LogSoftmax
-    Dropout Dropout1d Dropout2d BatchNorm1d BatchNorm2d LayerNorm GroupNorm
+    Module Sequential ModuleList ModuleDict Identity Flatten Unflatten Linear Bilinear
+    RNNCell GRUCell LSTMCell Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d
+    MaxPool1d MaxPool2d MaxPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d
+    AvgPool1d AvgPool2d AvgPool3d AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d
+    ConstantPad1d ConstantPad2d ZeroPad1d ZeroPad2d ReflectionPad1d ReflectionPad2d
+    ReplicationPad1d ReplicationPad2d PixelShuffle PixelUnshuffle Upsample
+    ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU GLU SiLU Mish Tanh Sigmoid LogSigmoid
+    Hardtanh Hardsigmoid Hardswish Hardshrink Softshrink Tanhshrink Softplus Softsign Threshold
+    Softmax Softmax2d Softmin LogSoftmax Dropout Dropout1d Dropout2d Dropout3d AlphaDropout
+    BatchNorm1d BatchNorm2d BatchNorm3d LayerNorm GroupNorm RMSNorm LocalResponseNorm
     CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss
     """.split()  # noqa: SIM905
 )
@@ -30,8 +36,10 @@ _OPERATIONS = frozenset(
     """
     nn functional shape ndim size dim view reshape flatten squeeze unsqueeze permute transpose T
     contiguous float long cat stack sum mean abs square pow exp log sqrt sin cos matmul linear
-    relu leaky_relu elu gelu silu tanh sigmoid softplus softmax log_softmax max_pool1d max_pool2d
-    avg_pool1d avg_pool2d dropout randn randn_like
+    relu relu6 leaky_relu elu celu selu gelu glu silu mish tanh sigmoid logsigmoid clamp
+    hardtanh hardsigmoid hardswish hardshrink softshrink tanhshrink softplus softsign
+    softmax softmin log_softmax normalize layer_norm pad dropout randn randn_like
+    max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d
     cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
     binary_cross_entropy_with_logits
     """.split()  # noqa: SIM905

@@ -322,6 +322,41 @@ def test_known_layers_and_plain_code_between_them_are_batched(name):
     assert Batcher(jobs_of(name)[0]).applies
 
 
+class Functions(nn.Module):
+    def forward(self, x):
+        x = functional.hardtanh(functional.mish(x)) + functional.selu(x).clamp(-1, 1)
+        return functional.pad(functional.glu(functional.layer_norm(x, (24,))), (6, 6))
+
+
+def shaped(shape, *layers):
+    return around(nn.Unflatten(1, shape), *layers, nn.Flatten(), nn.AdaptiveMaxPool1d(24))
+
+
+activations = around(
+    *(nn.Hardtanh(), nn.Hardswish(), nn.CELU(), nn.Softsign(), nn.RReLU(), nn.RMSNorm(24)),
+    *(nn.Hardshrink(0.1), nn.Softshrink(0.1), nn.Tanhshrink(), nn.Threshold(-1, 0), nn.Softmin(1)),
+    *(nn.AlphaDropout(0.2), nn.LogSigmoid(), nn.Hardsigmoid(), nn.RNNCell(24, 48), nn.GLU()),
+)
+planes = shaped(
+    (4, 2, 3),
+    *(nn.PixelShuffle(2), nn.ReflectionPad2d(1), nn.ReplicationPad2d(1), nn.ZeroPad2d(1)),
+    *(nn.ConvTranspose2d(1, 2, 1), nn.Upsample(scale_factor=2), nn.LocalResponseNorm(2)),
+    *(nn.Softmax2d(), nn.PixelUnshuffle(2), nn.AdaptiveMaxPool2d(3)),
+)
+volumes = shaped(
+    (1, 2, 3, 4), nn.Conv3d(1, 4, 1), nn.BatchNorm3d(4), nn.Dropout3d(0.2), nn.MaxPool3d((1, 1, 2))
+)
+functions = around(Functions())
+
+
+@pytest.mark.parametrize("name", ["activations", "planes", "volumes", "functions"])
+def test_torchs_stateless_layers_are_batched_and_keep_their_gradients(name):
+    model, jobs = jobs_of(name)
+    assert Batcher(model).applies
+    add_together(model, jobs)
+    assert_plain(model, jobs, tolerance=1e-6)
+
+
 def test_each_node_keeps_its_own_statistics_in_one_pass(passes, monkeypatch):
     keys = KEYS | {"task": "test_batching:reused", "algorithm": "robust", "partition": "dirichlet"}
     batched = trained(keys)[1].snapshot().arrays()
