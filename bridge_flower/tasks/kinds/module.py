@@ -160,7 +160,7 @@ class ModuleTask(SampleTask):
         return TorchModel(config.task, data, config.seed, config.problem, on_device)
 
     def _trainer_class(self) -> type[Trainer]:
-        from bridge_flower.tasks.pytorch.scoring import ModuleTrainer
+        from bridge_flower.tasks.pytorch.trainer import ModuleTrainer
 
         return ModuleTrainer
 

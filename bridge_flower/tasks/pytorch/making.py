@@ -11,7 +11,7 @@ from bridge_flower.data.samples import Dataset
 from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.calls import Call
 from bridge_flower.tasks.pytorch.changes import Baseline
-from bridge_flower.tasks.pytorch.norms import LoneSamples
+from bridge_flower.tasks.pytorch.modes import LoneSamples
 from bridge_flower.tasks.pytorch.problem import outputs_for
 from bridge_flower.tasks.task_import import following_import, imported_again
 from bridge_flower.tasks.torch_state import generator_states, seeded

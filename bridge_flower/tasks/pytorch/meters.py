@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 from bridge_flower.common import Vector, users_code
+from bridge_flower.data.assembly import MULTI_LABEL
 from bridge_flower.data.samples import Labels
-from bridge_flower.tasks.pytorch.model import Prediction
+from bridge_flower.tasks.meters import Meter, class_meters
+from bridge_flower.tasks.pytorch.model import Prediction, TorchModel
+from bridge_flower.tasks.pytorch.targets import Numbers, Positions, Targets
 from bridge_flower.tasks.torch_state import seeded
 
 MAIN = ""
@@ -95,3 +98,39 @@ class UsersMetrics:
         for number, (name, metric) in enumerate(self._metrics.items()):
             with seeded(self._seed), users_code(f"The task's metric {name!r}"):
                 self._sums[number] += weight * float(metric(logits, labels))
+
+
+class Scoresheet:
+    """All that is measured of one model."""
+
+    def __init__(self, model: TorchModel, named: bool) -> None:
+        self._targets, self._loss, self._weight = model.targets, 0.0, 0
+        self._meters = _meters(model.targets, named)
+        self._users = UsersMetrics(model.task.metrics or {}, model.unless_on_device(0))
+
+    def add(self, prediction: Prediction, weight: int) -> None:
+        if self._meters:
+            outputs, y = self._targets.measured(prediction.logits, prediction.labels)
+            if not (weight := len(y)):  # tokens or pixels count, where those have the labels
+                return
+            for meter in self._meters:
+                meter.add(outputs[None], y)
+        self._users.add(prediction, weight)
+        self._loss += weight * prediction.loss.item()
+        self._weight += weight
+
+    def scores(self) -> dict[str, float]:
+        found = {k: float(v[0]) for meter in self._meters for k, v in meter.scores().items()}
+        return found | self._users.scores() | {"loss": self._loss / max(1, self._weight)}
+
+
+def _meters(targets: Targets, named: bool) -> list[Meter]:
+    if not targets.problem:
+        return []
+    if type(targets) is Numbers:
+        return [R2Meter()]
+    if targets.problem == MULTI_LABEL:
+        return [MultiLabelMeter()]
+    others = class_meters(1, targets.classes) if named else []
+    # The AUC keeps every output, which is too much where each pixel has one.
+    return [AccuracyMeter(), *(others[:1] if isinstance(targets, Positions) else others)]

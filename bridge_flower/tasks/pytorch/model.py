@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, users_code
 from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
@@ -15,14 +16,13 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays, frozen_parameters, with_base
-from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array
+from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array, leaves
 from bridge_flower.tasks.pytorch.calls import CPU, Call, logits_in, loss_in
 from bridge_flower.tasks.pytorch.changes import BUFFER, Baseline, Changes, layer_of, name_of
-from bridge_flower.tasks.pytorch.frozen import frozen_layers, is_norm
 from bridge_flower.tasks.pytorch.losses import Loss
 from bridge_flower.tasks.pytorch.making import Maker
+from bridge_flower.tasks.pytorch.modes import frozen_layers, is_norm
 from bridge_flower.tasks.pytorch.problem import Trial, targets_of, widened
-from bridge_flower.tasks.pytorch.sizes import Sizes
 from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
 from bridge_flower.tasks.torch_state import seeded
 from bridge_flower.tasks.torch_task import find_task
@@ -32,6 +32,8 @@ FORWARD, READING, STEPPING = 1, 2, 3
 
 LOSS = "(loss)"
 """Stands before the names of a loss that is a module too."""
+_UNSEEN = 32
+"""TorchScript cannot be watched, so its tensors count as so many times its input."""
 
 
 class Prediction(NamedTuple):
@@ -84,7 +86,7 @@ class TorchModel:
             self._norms = {path: m for path, m in layers if is_norm(m) and m.training}
             trained = self.call(self.module, batch)
         with self.running(self._initial, seed):
-            with Sizes() as sizes:
+            with _Sizes() as sizes:
                 evaluated = self.call(self.module.eval(), batch)
             self._settle_loss(data, problem, batch, trained, evaluated)
         measured = {name for name, key in self.keys.items() if self.is_statistic(key)}
@@ -260,3 +262,23 @@ class TorchModel:
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+
+
+class _Sizes(TorchFunctionMode):
+    """Notes how much memory a sample takes, by the largest tensor computed while it is entered."""
+
+    _largest = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for each in leaves(result) if func is not torch.tensor else ():  # that is the input
+            if isinstance(each, Tensor) and each._base is None and not (args and each is args[0]):
+                self._largest = max(self._largest, each.numel())
+        return result
+
+    def of_a_sample(self, module: nn.Module, batch: TorchBatch) -> tuple[int, int]:
+        """Return how many numbers a sample had in that pass's input, and in its largest tensor."""
+        given = sum(array.size for array in batch.arrays)
+        is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+        made = _UNSEEN * (given + self._largest) if is_scripted else self._largest
+        return given // batch.count, max(1, made // batch.count)

@@ -7,7 +7,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.tasks.pytorch.base import checksum, frozen_parameters
 from bridge_flower.tasks.pytorch.losses import tensors_in
 from bridge_flower.tasks.pytorch.model import TorchModel
-from bridge_flower.tasks.pytorch.norms import LoneSamples
+from bridge_flower.tasks.pytorch.modes import LoneSamples
 from bridge_flower.tasks.pytorch.stream import batch_of
 
 _UNREPEATABLE = (

@@ -463,7 +463,7 @@ def test_a_wide_layer_bounds_the_samples_and_the_models_of_a_pass(monkeypatch):
 
     monkeypatch.setattr(batching, "predict_together", noted)
     monkeypatch.setattr(batching, "_NUMBERS_AT_ONCE", 500 * 20 * 3)
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.scoring._NUMBERS_AT_ONCE", (4 + 500) * 20)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.trainer._NUMBERS_AT_ONCE", (4 + 500) * 20)
     plan, host = trained(KEYS | {"task": "test_batching:wide"})
     plan.task.evaluate(host.states, 3)
     assert set(passes) == {(3, 20)}

@@ -57,7 +57,7 @@ def test_the_loss_is_the_tasks_or_else_the_outputs_own(name, smoothing):
 
 @pytest.mark.parametrize("name", ["next_token", "next_token_by_logits", "next_token_in_pairs"])
 def test_next_tokens_are_learnt_and_scored_without_the_padding(name, monkeypatch):
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.scoring._MOST_AT_ONCE", 7)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.trainer._MOST_AT_ONCE", 7)
     summary, module = finished(name, own_tasks.Bigram())
     texts = own_tasks.counting()[1]
     logits = torch.cat([module(text[:-1])["logits"] for text in texts])
@@ -99,7 +99,7 @@ def test_one_next_token_is_numbered_as_the_vocabulary_is(named):
 
 @pytest.mark.parametrize("kept", [2**26, 0])
 def test_pixels_are_learnt_and_scored(monkeypatch, kept):
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.scan._MOST_LABEL_BYTES", kept)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.data._MOST_LABEL_BYTES", kept)
     summary, module = finished("segmentation", nn.Conv2d(3, 3, 1))
     x, y = own_tasks.pictures()[1]
     pairs = y.ravel(), module(x).argmax(1).ravel()
@@ -128,7 +128,7 @@ def test_multi_label_targets_get_their_own_loss_and_scores(name, make):
 
 
 def test_a_users_metric_sees_the_whole_test_set_and_may_stand_for_the_accuracy(monkeypatch):
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.scoring._MOST_AT_ONCE", 7)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.trainer._MOST_AT_ONCE", 7)
     summary, module = finished("tagged", network(), metric="-worst_tag", rounds=3)
     x, y = own_tasks.tags()[1]
     assert summary["metric"] == "-worst_tag"
@@ -136,7 +136,7 @@ def test_a_users_metric_sees_the_whole_test_set_and_may_stand_for_the_accuracy(m
 
 
 def test_the_same_labels_are_a_regression_if_the_key_says_so(monkeypatch):
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.scoring._MOST_AT_ONCE", 7)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.trainer._MOST_AT_ONCE", 7)
     summary, module = finished("tagged", network(), problem="regression", rounds=3)
     x, y = own_tasks.tags()[1]
     r2 = metrics.r2_score(y.double(), module(x).double(), multioutput="variance_weighted")

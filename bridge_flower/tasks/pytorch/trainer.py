@@ -1,4 +1,4 @@
-"""The `Trainer` of a user's module, whose models are scored a batch at a time."""
+"""The `Trainer` of a user's module, whose models are scored a batch at a time, and its `Batch`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,26 +10,20 @@ import numpy as np
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, is_tensor
-from bridge_flower.data.assembly import MULTI_LABEL
 from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.base import Scores
-from bridge_flower.tasks.meters import Meter, class_meters
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.pytorch.batching import Batcher
+from bridge_flower.tasks.pytorch.batching import Batcher, Job
 from bridge_flower.tasks.pytorch.changes import Changes, median_of
 from bridge_flower.tasks.pytorch.meters import (
     MAIN,
-    AccuracyMeter,
-    MultiLabelMeter,
-    R2Meter,
-    UsersMetrics,
+    Scoresheet,
 )
-from bridge_flower.tasks.pytorch.model import READING, Prediction, TorchModel
-from bridge_flower.tasks.pytorch.node_state import MEASURES, changes_in
-from bridge_flower.tasks.pytorch.objective import ModuleBatch
+from bridge_flower.tasks.pytorch.model import READING, Effects, TorchModel
+from bridge_flower.tasks.pytorch.node_state import MEASURES, changes_in, entries_of
 from bridge_flower.tasks.pytorch.stream import batch_of
-from bridge_flower.tasks.pytorch.targets import Numbers, OneHot, Positions, Targets
-from bridge_flower.tasks.trainer import LEAST_R2, Trainer
+from bridge_flower.tasks.pytorch.targets import OneHot, Positions
+from bridge_flower.tasks.trainer import LEAST_R2, Batch, Trainer
 
 CALIBRATION = 256
 """How many of a node's training samples give running statistics to a model that has none."""
@@ -53,7 +47,7 @@ class ModuleTrainer(Trainer):
     def __post_init__(self) -> None:
         self.batcher = self.batcher or Batcher(self.model)
 
-    def objective(self, node: int, round: int) -> ModuleBatch:
+    def objective(self, node: int, round: int) -> "ModuleBatch":
         return ModuleBatch(self, node, round * self.steps)
 
     def at(self, states: Mapping[int, State]) -> "ModuleTrainer":
@@ -124,7 +118,7 @@ class ModuleTrainer(Trainer):
         fitting = _NUMBERS_AT_ONCE // (model.input_size + model.width)
         size = min(_MOST_AT_ONCE, max(self.batch_size, fitting, 1))
         models = [(w, self.changes(w, node)) for w, node in zip(ws, nodes, strict=True)]
-        sheets = [_Scoresheet(model, named) for _ in ws]
+        sheets = [Scoresheet(model, named) for _ in ws]
         for start in range(0, len(rows), size):
             seed = model.unless_on_device(self.seed + start)
             if (batch := batch_of(self.data.test, rows[start : start + size], seed)).count:
@@ -145,28 +139,66 @@ class ModuleTrainer(Trainer):
         return max(value, LEAST_R2) if math.isfinite(value) else LEAST_R2
 
 
-class _Scoresheet:
-    """All that is measured of one model."""
+@dataclass
+class _Progress:
+    """How far a node has come in one step. All its batches in that step share it."""
 
-    def __init__(self, model: TorchModel, named: bool) -> None:
-        self._targets, self._loss, self._weight = model.targets, 0.0, 0
-        self._meters = _meters(model.targets, named)
-        self._users = UsersMetrics(model.task.metrics or {}, model.unless_on_device(0))
+    state: Mapping[str, Vector] = field(default_factory=dict)
+    latest: Effects | None = None
+    """Those of its last gradient."""
 
-    def add(self, prediction: Prediction, weight: int) -> None:
-        if self._meters:
-            outputs, y = self._targets.measured(prediction.logits, prediction.labels)
-            if not (weight := len(y)):  # tokens or pixels count, where those have the labels
-                return
-            for meter in self._meters:
-                meter.add(outputs[None], y)
-        self._users.add(prediction, weight)
-        self._loss += weight * prediction.loss.item()
-        self._weight += weight
 
-    def scores(self) -> dict[str, float]:
-        found = {k: float(v[0]) for meter in self._meters for k, v in meter.scores().items()}
-        return found | self._users.scores() | {"loss": self._loss / max(1, self._weight)}
+@dataclass(eq=False, repr=False)
+class ModuleBatch(Batch):
+    """A node's loss through a user's module. Each gradient advances the node's own buffers."""
+
+    _trainer: ModuleTrainer
+    _progress: _Progress = field(default_factory=_Progress)
+
+    @property
+    def effects(self) -> Effects:
+        return self._progress.latest or Effects()
+
+    def gradient(self, w: Vector) -> Vector:
+        """Only a step's first can be known, since each leaves other buffers for the next."""
+        is_first = self._progress.latest is None
+        job: Job = self._known if is_first and self._has_gradient(w) else self._taken(w)
+        self._progress.latest = job.effects
+        return self._used(job) if is_first else job.total
+
+    def start_from(self, state: Mapping[str, Vector]) -> None:
+        self._progress.state, self._progress.latest = state, None
+
+    def state_changes(self) -> State:
+        state, latest = self._progress.state, self._progress.latest
+        return entries_of(latest.changes, state["w"]) if latest else {}
+
+    def shifted(self, y: Vector) -> Vector:
+        return y if (shift := self.effects.shift) is None else y + shift
+
+    def precompute_gradients(self, cases: Sequence[tuple[Any, Vector]]) -> None:
+        if is_tensor(cases[0][1]) or not self._trainer.batcher.applies:
+            return
+        jobs = []
+        for batch, w in cases:
+            if not batch._has_gradient(w):
+                jobs.append(job := batch._job(w))
+                batch._known = job
+        self._trainer.batcher.add_gradients(jobs)
+
+    def _mean_losses(self, ws: Vector) -> Vector:
+        trainer = self._trainer.at({self._node: dict(self._progress.state)})
+        return trainer.mean_losses(ws, self._rows, self.draw)
+
+    def _taken(self, w: Vector) -> Job:
+        self._trainer.model.add_gradient(*(job := self._job(w)))
+        return job
+
+    def _job(self, w: Vector) -> Job:
+        trainer, progress = self._trainer, self._progress
+        changes = progress.latest.changes if progress.latest else changes_in(progress.state)
+        total = trainer.weight_decay * w
+        return Job(w, trainer.data.train, self._rows, total, self.draw, changes, Effects())
 
 
 def _are_equal(w: Vector, other: Vector) -> bool:
@@ -175,15 +207,3 @@ def _are_equal(w: Vector, other: Vector) -> bool:
 
 def _is_finite(value: Any) -> bool:
     return not is_tensor(value) or bool(value.isfinite().all())
-
-
-def _meters(targets: Targets, named: bool) -> list[Meter]:
-    if not targets.problem:
-        return []
-    if type(targets) is Numbers:
-        return [R2Meter()]
-    if targets.problem == MULTI_LABEL:
-        return [MultiLabelMeter()]
-    others = class_meters(1, targets.classes) if named else []
-    # The AUC keeps every output, which is too much where each pixel has one.
-    return [AccuracyMeter(), *(others[:1] if isinstance(targets, Positions) else others)]

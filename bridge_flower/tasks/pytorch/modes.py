@@ -1,10 +1,42 @@
-"""BatchNorm on a batch of one sample, which has no variance, and which torch refuses."""
+"""The layers that stay in evaluation mode while the rest of a user's module trains.
 
+They are the frozen ones, and BatchNorm on a batch of one sample, which has no variance, and which
+torch refuses.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def is_norm(layer: nn.Module) -> bool:
+    """Say whether a layer keeps running statistics."""
+    return bool(getattr(layer, "track_running_stats", False))
+
+
+def frozen_layers(layer: nn.Module, parent_trains: bool = False) -> Iterator[nn.Module]:
+    """Find the layers that stay in evaluation mode, in a module that is as the user made it.
+
+    That mode alone does not freeze a layer, since pretrained models come in it as a whole.
+    """
+    trained = [parameter.requires_grad for parameter in layer.parameters()]
+    singled_out, fixed = parent_trains and not layer.training, bool(trained) and not any(trained)
+    if is_norm(layer):
+        frozen = singled_out or (fixed and (not layer.training or _is_pretrained(layer)))
+    else:
+        frozen = not layer.training and (fixed or (singled_out and not trained))
+    if frozen:
+        yield layer
+        return
+    for child in layer.children():
+        yield from frozen_layers(child, layer.training)
+
+
+def _is_pretrained(norm: Any) -> bool:
+    return bool(norm.running_mean.any() or (norm.running_var != 1).any())
 
 
 class LoneSamples:
