@@ -51,8 +51,9 @@ class CompiledModel(ABC):
 
 
 def affine(ws: Vector, x: Vector, outputs: int) -> Vector:
+    x = beside(x, ws)
     weights, biases = ws[:, :-outputs], ws[:, -outputs:]
-    products = weights.reshape(len(ws) * outputs, -1) @ beside(x, ws).reshape(len(x), -1).T
+    products = weights.reshape(len(ws) * outputs, -1) @ x.reshape(len(x), -1).T
     return download(products.reshape(len(ws), outputs, -1) + biases[:, :, None])
 
 

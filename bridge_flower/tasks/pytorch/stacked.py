@@ -23,7 +23,7 @@ _IN_PLACE = frozenset({"add_", "relu_"})
 _EXACT = _IN_PLACE | frozenset(
     {"__get__", "__len__", "dim", "numel", "size", "is_floating_point"}
     | {"contiguous", "flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"}
-    | {"cpu", "detach", "float", "long", "to", "relu"}
+    | {"cpu", "detach", "float", "long", "to", "relu", "unflatten"}
 )
 _LEAST_PRODUCT = 400
 """With fewer multiplications, `bmm` leaves BLAS for a loop of its own, which rounds differently."""
