@@ -39,7 +39,7 @@ def keys(case, monkeypatch):
     if case.tiny:
         np.savez("tiny.npz", x=np.linspace(0, 1, 80)[:, None], y=np.arange(80) // 40)
         data = read_own_data(Path("tiny.npz"), 2)
-        monkeypatch.setattr("bridge_flower.runtime.planning.task.load_dataset", lambda *_: data)
+        monkeypatch.setattr("bridge_flower.runtime.planning.data.load_dataset", lambda *_: data)
     nx.write_graphml(GRAPH, "graph.graphml")
     keys = {"algorithm": case.name, "options": case.text, "topology": "graph.graphml", "b": 1}
     return keys | {"byzantine": 1, "attack-scale": 0.01, "batch-size": 8, "eval-samples": 50}

@@ -10,8 +10,8 @@ from sklearn.linear_model import LinearRegression
 
 from bridge_flower import ConfigError, load_model, simulate
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.data import load_data
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.runtime.planning.task import load_data
 
 TABLE = """width,depth,colour,kind
 1.5,1200,red,fir

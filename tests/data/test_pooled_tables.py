@@ -14,8 +14,8 @@ from bridge_flower import ConfigError, simulate
 from bridge_flower.cli import app
 from bridge_flower.lab.sweep.users_files import users_names
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.data import load_data
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.runtime.planning.task import load_data
 
 COUNT = 200
 RNG = np.random.default_rng(0)

@@ -26,7 +26,7 @@ def schema(
     from bridge_flower.data.schema import load_schema
     from bridge_flower.runtime.config.keys import make_config
     from bridge_flower.runtime.config.reading import parse_assignments
-    from bridge_flower.runtime.planning.task import check_agrees, reading_of
+    from bridge_flower.runtime.planning.data import check_agrees, reading_of
 
     paths = [word for word in arguments if "=" not in word or Path(word).exists()]
     keys = parse_assignments(word for word in arguments if word not in paths)

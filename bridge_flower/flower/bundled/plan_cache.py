@@ -10,9 +10,9 @@ from bridge_flower.flower.bundled.state_store import stored
 from bridge_flower.flower.client import running_ray
 from bridge_flower.flower.protocol import PlanSpec
 from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.data import load_data
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.planning.task import load_data
 
 
 def spec_of(plan: Plan, shares_data: bool = False) -> PlanSpec:

@@ -22,8 +22,8 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.server.screening import least_sample
 from bridge_flower.server.strategies import is_screened
-from bridge_flower.tasks.app.legacy import LegacyStrategy
 from bridge_flower.tasks.app.project import APP_FILE
+from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.kinds.app import AppTask
 
 KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "rounds", "seed")

@@ -12,7 +12,7 @@ from bridge_flower.lab.sweep.folder import FINISHED, LOG, SweepFolder, write_tab
 from bridge_flower.lab.sweep.schedule import Schedule
 from bridge_flower.lab.sweep.worker import REFUSED, Files, failure
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.planning.task import load_data
+from bridge_flower.runtime.planning.data import load_data
 from bridge_flower.runtime.search.ladder import MOST_AT_ONCE
 
 _TABLE_SECONDS = 5

@@ -23,6 +23,7 @@ from bridge_flower.runtime.planning.adversary import (
     searched_attacks,
     settled_scales,
 )
+from bridge_flower.runtime.planning.data import settled_by_schema, with_nodes_of_data
 from bridge_flower.runtime.planning.graph import (
     DENSER,
     cautions,
@@ -35,7 +36,6 @@ from bridge_flower.runtime.planning.graph import (
 )
 from bridge_flower.runtime.planning.models_only import check_needs_only_models
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.runtime.planning.task import settled_by_schema, with_nodes_of_data
 from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.formats.reading import remarks_on

@@ -27,9 +27,9 @@ from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.planning.data import load_data, node_rows
 from bridge_flower.runtime.planning.graph import check_degrees
 from bridge_flower.runtime.planning.identity import identifying_keys
-from bridge_flower.runtime.planning.task import load_data, node_rows
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.tasks.base import Scores, Task

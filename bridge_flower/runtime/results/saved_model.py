@@ -36,7 +36,7 @@ def load_model(
             `Sequential` around the module, which takes and gives numbers in the table's own units.
             If the table had missing cells, or a schema, it takes NaN for a missing cell.
     """
-    from bridge_flower.tasks.pytorch.loading import by_position, fill, unscaled
+    from bridge_flower.tasks.pytorch.state.loading import by_position, fill, unscaled
 
     if consensus and node is not None:
         raise ConfigError("load_model takes either a node or consensus=True. Leave one out.")

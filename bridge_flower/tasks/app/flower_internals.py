@@ -1,6 +1,6 @@
 """All that running an app needs of Flower and that Flower's public API does not offer.
 
-`tests/test_flower_internals.py` checks each of these against the installed release.
+`tests/tasks/app/test_flower_internals.py` checks each of these against the installed release.
 """
 
 import uuid

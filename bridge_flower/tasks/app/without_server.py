@@ -11,10 +11,10 @@ from flwr.app import ArrayRecord, Message
 
 from bridge_flower.common import AppError, ConfigError
 from bridge_flower.common.npy import MalformedError
+from bridge_flower.tasks.app.app import App
 from bridge_flower.tasks.app.clients import copy_of
 from bridge_flower.tasks.app.packing import pack
-from bridge_flower.tasks.app.server import Server
-from bridge_flower.tasks.app.task import App
+from bridge_flower.tasks.app.strategy.server import Server
 
 _MEND = "A graph has no server to do that. Use topology=server."
 

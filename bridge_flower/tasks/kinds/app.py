@@ -16,9 +16,9 @@ from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
 from bridge_flower.server.privacy import refuse_central_noise, within_reach
+from bridge_flower.tasks.app.app import App, Device, NodeTraining
 from bridge_flower.tasks.app.flower_internals import read_node_config
 from bridge_flower.tasks.app.hook import poisoning
-from bridge_flower.tasks.app.other_records import OtherRecords
 from bridge_flower.tasks.app.project import THE_APPS_OWN, Project, app_config_in
 from bridge_flower.tasks.app.scores import (
     SERVER,
@@ -30,8 +30,8 @@ from bridge_flower.tasks.app.scores import (
     loss_name,
     numbers,
 )
-from bridge_flower.tasks.app.server import is_users
-from bridge_flower.tasks.app.task import App, Device, NodeTraining
+from bridge_flower.tasks.app.strategy.other_records import OtherRecords
+from bridge_flower.tasks.app.strategy.server import is_users
 from bridge_flower.tasks.app.without_server import check_needs_no_server
 from bridge_flower.tasks.base import Keys, Scores, Settled, States, Task
 from bridge_flower.tasks.saved.init_model import read_init_model

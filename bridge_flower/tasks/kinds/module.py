@@ -19,7 +19,7 @@ from bridge_flower.tasks.torch_task import find_task
 from bridge_flower.tasks.trainer import Trainer
 
 if TYPE_CHECKING:
-    from bridge_flower.tasks.pytorch.model import TorchModel
+    from bridge_flower.tasks.pytorch.module.model import TorchModel
 
 
 class ModuleTask(SampleTask):
@@ -44,13 +44,13 @@ class ModuleTask(SampleTask):
     def own_reader(config: Keys) -> Callable[[], Dataset] | None:
         if not find_task(config.task).data:
             return None
-        from bridge_flower.tasks.pytorch.data import load_tasks_data
+        from bridge_flower.tasks.pytorch.data.reading import load_tasks_data
 
         return partial(load_tasks_data, config.task, config.problem, config.test_share)
 
     def settle(self) -> Settled:
         config, model = self.config, self._new_model(self.read())
-        from bridge_flower.tasks.pytorch.trials import check_training, needs_two_samples
+        from bridge_flower.tasks.pytorch.module.trials import check_training, needs_two_samples
 
         self._check_attacks(model)
         if config.batch_size == 1 and needs_two_samples(model):
@@ -79,7 +79,7 @@ class ModuleTask(SampleTask):
         return self._first_state
 
     def completed(self, state: State) -> State:
-        from bridge_flower.tasks.pytorch.node_state import completed
+        from bridge_flower.tasks.pytorch.state.node_state import completed
 
         return completed(self.model, state)
 
@@ -95,8 +95,8 @@ class ModuleTask(SampleTask):
         return self.server is not None and self.model.keeps_state
 
     def save(self, folder: Path, models: Mapping[int, Vector], states: States) -> None:
-        from bridge_flower.tasks.pytorch.node_state import check_base
-        from bridge_flower.tasks.pytorch.saving import saved_base, untrained
+        from bridge_flower.tasks.pytorch.state.node_state import check_base
+        from bridge_flower.tasks.pytorch.state.saving import saved_base, untrained
 
         model = self.model
         for state in states.values():  # another process has made the hosts' modules
@@ -118,7 +118,7 @@ class ModuleTask(SampleTask):
             parts = read_parts(folder)
         except ConfigError:  # the run writes it anew
             return {}
-        from bridge_flower.tasks.pytorch.saving import state_of
+        from bridge_flower.tasks.pytorch.state.saving import state_of
 
         try:
             return state_of(self.model, parts.untrained, parts.base)
@@ -138,8 +138,8 @@ class ModuleTask(SampleTask):
 
     @cached_property
     def _first_state(self) -> State:
-        from bridge_flower.tasks.pytorch.node_state import entries_of, measuring
-        from bridge_flower.tasks.pytorch.saving import state_of
+        from bridge_flower.tasks.pytorch.state.node_state import entries_of, measuring
+        from bridge_flower.tasks.pytorch.state.saving import state_of
 
         if not (path := self.config.init_model):
             return entries_of({}, self.model.initial()) | measuring(False)
@@ -155,7 +155,7 @@ class ModuleTask(SampleTask):
     def _new_model(self, data: Dataset) -> "TorchModel":
         config, on_device = self.config, self.device_node is not None
         require("torch", f"task={config.task}")
-        from bridge_flower.tasks.pytorch.model import TorchModel
+        from bridge_flower.tasks.pytorch.module.model import TorchModel
 
         return TorchModel(config.task, data, config.seed, config.problem, on_device)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bridge_flower.tasks.pytorch.batches import LABEL_KEYS, TorchBatch, mapped
+from bridge_flower.tasks.pytorch.data.batches import LABEL_KEYS, TorchBatch, mapped
 
 CPU = torch.device("cpu")
 

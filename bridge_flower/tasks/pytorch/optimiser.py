@@ -16,8 +16,8 @@ from bridge_flower.algorithms.optimiser import Adaptive
 from bridge_flower.common import ConfigError, State, Vector, users_code
 from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
 from bridge_flower.common.layout import Layout
-from bridge_flower.tasks.pytorch.model import STEPPING, Effects, TorchModel
-from bridge_flower.tasks.pytorch.packing import packed, unpacked
+from bridge_flower.tasks.pytorch.module.model import STEPPING, Effects, TorchModel
+from bridge_flower.tasks.pytorch.state.packing import packed, unpacked
 from bridge_flower.tasks.pytorch.trainer import ModuleBatch
 from bridge_flower.tasks.torch_state import seeded
 

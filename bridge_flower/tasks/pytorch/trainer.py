@@ -13,16 +13,16 @@ from bridge_flower.common.gpu import download, is_tensor
 from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.base import Scores
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.pytorch.batching import Batcher, Job
-from bridge_flower.tasks.pytorch.changes import Changes, median_of
-from bridge_flower.tasks.pytorch.meters import (
+from bridge_flower.tasks.pytorch.batched.batching import Batcher, Job
+from bridge_flower.tasks.pytorch.data.stream import batch_of
+from bridge_flower.tasks.pytorch.loss.targets import OneHot, Positions
+from bridge_flower.tasks.pytorch.module.changes import Changes, median_of
+from bridge_flower.tasks.pytorch.module.model import READING, Effects, TorchModel
+from bridge_flower.tasks.pytorch.scoring import (
     MAIN,
     Scoresheet,
 )
-from bridge_flower.tasks.pytorch.model import READING, Effects, TorchModel
-from bridge_flower.tasks.pytorch.node_state import MEASURES, changes_in, entries_of
-from bridge_flower.tasks.pytorch.stream import batch_of
-from bridge_flower.tasks.pytorch.targets import OneHot, Positions
+from bridge_flower.tasks.pytorch.state.node_state import MEASURES, changes_in, entries_of
 from bridge_flower.tasks.trainer import LEAST_R2, Batch, Trainer
 
 CALIBRATION = 256

@@ -8,9 +8,9 @@ from bridge_flower import ConfigError
 from bridge_flower.attacks import ATTACKS
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
+from bridge_flower.tasks.app.app import REPLY
 from bridge_flower.tasks.app.packing import pack
 from bridge_flower.tasks.app.replies import LastReply
-from bridge_flower.tasks.app.task import REPLY
 
 pytestmark = pytest.mark.usefixtures("server")
 

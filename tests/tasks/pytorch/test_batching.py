@@ -15,10 +15,15 @@ from torch.nn import functional
 from bridge_flower import TorchTask, load_model, simulate
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
-from bridge_flower.tasks.pytorch import batching
-from bridge_flower.tasks.pytorch.batching import Batcher, Job, add_together, predict_together
-from bridge_flower.tasks.pytorch.model import Effects
-from bridge_flower.tasks.pytorch.stream import batch_of
+from bridge_flower.tasks.pytorch.batched import batching
+from bridge_flower.tasks.pytorch.batched.batching import (
+    Batcher,
+    Job,
+    add_together,
+    predict_together,
+)
+from bridge_flower.tasks.pytorch.data.stream import batch_of
+from bridge_flower.tasks.pytorch.module.model import Effects
 
 KEYS = {
     "algorithm": "bridge-t",
@@ -431,7 +436,7 @@ clipping = TorchTask(lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 3
 )
 def test_a_models_prediction_has_the_same_bits_in_any_group(name, monkeypatch):
     monkeypatch.setattr(batching, "MOST_NODES", 3)
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.stacked._ROWS_OF_A_CALL", 30)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.batched.stacked._ROWS_OF_A_CALL", 30)
     monkeypatch.setattr("bridge_flower.common.threads._WORTH_A_THREAD", 1)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     model, models = models_of(name)

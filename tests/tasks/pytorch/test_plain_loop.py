@@ -13,7 +13,7 @@ from bridge_flower import load_model, simulate
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results import writing
-from bridge_flower.tasks.pytorch.model import FORWARD
+from bridge_flower.tasks.pytorch.module.model import FORWARD
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDS, LOCAL_STEPS, RATE = 4, 2, 0.2

@@ -99,7 +99,7 @@ def test_one_next_token_is_numbered_as_the_vocabulary_is(named):
 
 @pytest.mark.parametrize("kept", [2**26, 0])
 def test_pixels_are_learnt_and_scored(monkeypatch, kept):
-    monkeypatch.setattr("bridge_flower.tasks.pytorch.data._MOST_LABEL_BYTES", kept)
+    monkeypatch.setattr("bridge_flower.tasks.pytorch.data.reading._MOST_LABEL_BYTES", kept)
     summary, module = finished("segmentation", nn.Conv2d(3, 3, 1))
     x, y = own_tasks.pictures()[1]
     pairs = y.ravel(), module(x).argmax(1).ravel()

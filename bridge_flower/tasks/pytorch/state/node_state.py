@@ -7,10 +7,10 @@ import numpy as np
 
 from bridge_flower.common import ConfigError, State, Vector
 from bridge_flower.common.gpu import download
-from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays
-from bridge_flower.tasks.pytorch.changes import Changes
-from bridge_flower.tasks.pytorch.model import TorchModel
-from bridge_flower.tasks.pytorch.packing import packed, unpacked
+from bridge_flower.tasks.pytorch.module.base import digest_of, fixed_arrays
+from bridge_flower.tasks.pytorch.module.changes import Changes
+from bridge_flower.tasks.pytorch.module.model import TorchModel
+from bridge_flower.tasks.pytorch.state.packing import packed, unpacked
 
 LAYOUT, TENSORS = "module.layout", "module.tensors"
 """The node's `Changes`."""

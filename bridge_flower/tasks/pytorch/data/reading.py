@@ -20,7 +20,7 @@ from bridge_flower.common import ConfigError, Indices, Mask, users_code
 from bridge_flower.data.assembly import REGRESSION, assemble, held_out, joined_labels
 from bridge_flower.data.own_data import MAX_BYTES, TEST, TRAIN, checked_samples
 from bridge_flower.data.samples import Dataset, Samples
-from bridge_flower.tasks.pytorch.batches import (
+from bridge_flower.tasks.pytorch.data.batches import (
     TorchBatch,
     as_array,
     collate,
@@ -28,7 +28,7 @@ from bridge_flower.tasks.pytorch.batches import (
     leaves,
     parsed,
 )
-from bridge_flower.tasks.pytorch.stream import LabelRange, Read, Streamed, checked_inputs
+from bridge_flower.tasks.pytorch.data.stream import LabelRange, Read, Streamed, checked_inputs
 from bridge_flower.tasks.task_import import following_import
 from bridge_flower.tasks.torch_state import seeded_outside_torch
 from bridge_flower.tasks.torch_task import find_task

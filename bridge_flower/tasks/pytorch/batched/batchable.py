@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules import module as every_module
 
-from bridge_flower.tasks.pytorch.modes import LoneSamples
+from bridge_flower.tasks.pytorch.module.modes import LoneSamples
 
 _LAYERS = frozenset(
     getattr(nn, name)

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.pytorch.base import checksum, frozen_parameters
-from bridge_flower.tasks.pytorch.losses import tensors_in
-from bridge_flower.tasks.pytorch.model import TorchModel
-from bridge_flower.tasks.pytorch.modes import LoneSamples
-from bridge_flower.tasks.pytorch.stream import batch_of
+from bridge_flower.tasks.pytorch.data.stream import batch_of
+from bridge_flower.tasks.pytorch.loss.losses import tensors_in
+from bridge_flower.tasks.pytorch.module.base import checksum, frozen_parameters
+from bridge_flower.tasks.pytorch.module.model import TorchModel
+from bridge_flower.tasks.pytorch.module.modes import LoneSamples
 
 _UNREPEATABLE = (
     "The task gave two different losses for one batch and seed, so this run cannot be repeated. "

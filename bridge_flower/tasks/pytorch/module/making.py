@@ -8,11 +8,11 @@ from torch import nn
 
 from bridge_flower.common import users_code
 from bridge_flower.data.samples import Dataset
-from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.calls import Call
-from bridge_flower.tasks.pytorch.changes import Baseline
-from bridge_flower.tasks.pytorch.modes import LoneSamples
-from bridge_flower.tasks.pytorch.problem import outputs_for
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.pytorch.loss.problem import outputs_for
+from bridge_flower.tasks.pytorch.module.changes import Baseline
+from bridge_flower.tasks.pytorch.module.modes import LoneSamples
 from bridge_flower.tasks.task_import import following_import, imported_again
 from bridge_flower.tasks.torch_state import generator_states, seeded
 from bridge_flower.tasks.torch_task import TorchTask, as_task

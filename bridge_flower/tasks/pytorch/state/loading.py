@@ -9,10 +9,10 @@ from torch import nn
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.layout import Layout
-from bridge_flower.tasks.pytorch.base import checksum, with_globals
 from bridge_flower.tasks.pytorch.calls import input_dtype
-from bridge_flower.tasks.pytorch.changes import Baseline, name_of
-from bridge_flower.tasks.pytorch.saving import split
+from bridge_flower.tasks.pytorch.module.base import checksum, with_globals
+from bridge_flower.tasks.pytorch.module.changes import Baseline, name_of
+from bridge_flower.tasks.pytorch.state.saving import split
 
 
 class Rescale(nn.Module):

@@ -16,8 +16,8 @@ from bridge_flower.server.strategies import nested
 from bridge_flower.tasks.app.calls import app_code, quiet_strategy
 from bridge_flower.tasks.app.clients import Clients
 from bridge_flower.tasks.app.flower_internals import RUN_ID, SERVER_ID, diverted_start
-from bridge_flower.tasks.app.legacy import LegacyStrategy
-from bridge_flower.tasks.app.server import Server
+from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
+from bridge_flower.tasks.app.strategy.server import Server
 
 _LEAST_NODES = [
     f"min_{what}"

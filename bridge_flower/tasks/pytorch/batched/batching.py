@@ -17,12 +17,12 @@ from bridge_flower.common import Indices, Vector
 from bridge_flower.common.gpu import is_tensor
 from bridge_flower.data.samples import Samples
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.pytorch.batchable import is_batchable
-from bridge_flower.tasks.pytorch.batches import TorchBatch, mapped
-from bridge_flower.tasks.pytorch.changes import Changes
-from bridge_flower.tasks.pytorch.model import FORWARD, Effects, Prediction, TorchModel
-from bridge_flower.tasks.pytorch.stacked import NodeOperations
-from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
+from bridge_flower.tasks.pytorch.batched.batchable import is_batchable
+from bridge_flower.tasks.pytorch.batched.stacked import NodeOperations
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch, mapped
+from bridge_flower.tasks.pytorch.data.stream import Streamed, batch_of
+from bridge_flower.tasks.pytorch.module.changes import Changes
+from bridge_flower.tasks.pytorch.module.model import FORWARD, Effects, Prediction, TorchModel
 
 MOST_NODES, MOST_PARAMETERS = 64, 2**20
 SLOW_SECONDS = 0.005

@@ -15,15 +15,20 @@ from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
 from bridge_flower.common.layout import Layout
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
-from bridge_flower.tasks.pytorch.base import digest_of, fixed_arrays, frozen_parameters, with_base
-from bridge_flower.tasks.pytorch.batches import TorchBatch, as_array, leaves
 from bridge_flower.tasks.pytorch.calls import CPU, Call, logits_in, loss_in
-from bridge_flower.tasks.pytorch.changes import BUFFER, Baseline, Changes, layer_of, name_of
-from bridge_flower.tasks.pytorch.losses import Loss
-from bridge_flower.tasks.pytorch.making import Maker
-from bridge_flower.tasks.pytorch.modes import frozen_layers, is_norm
-from bridge_flower.tasks.pytorch.problem import Trial, targets_of, widened
-from bridge_flower.tasks.pytorch.stream import Streamed, batch_of
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch, as_array, leaves
+from bridge_flower.tasks.pytorch.data.stream import Streamed, batch_of
+from bridge_flower.tasks.pytorch.loss.losses import Loss
+from bridge_flower.tasks.pytorch.loss.problem import Trial, targets_of, widened
+from bridge_flower.tasks.pytorch.module.base import (
+    digest_of,
+    fixed_arrays,
+    frozen_parameters,
+    with_base,
+)
+from bridge_flower.tasks.pytorch.module.changes import BUFFER, Baseline, Changes, layer_of, name_of
+from bridge_flower.tasks.pytorch.module.making import Maker
+from bridge_flower.tasks.pytorch.module.modes import frozen_layers, is_norm
 from bridge_flower.tasks.torch_state import seeded
 from bridge_flower.tasks.torch_task import find_task
 

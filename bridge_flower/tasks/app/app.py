@@ -20,12 +20,10 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.server.screening import Outcome
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
-from bridge_flower.tasks.app.capture import capture_server
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Model, RecordLayout
-from bridge_flower.tasks.app.other_records import OtherRecords
 from bridge_flower.tasks.app.packing import NOTHING, pack
 from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.replies import (
@@ -35,7 +33,9 @@ from bridge_flower.tasks.app.replies import (
     without_model,
 )
 from bridge_flower.tasks.app.scores import TRAIN, Metrics, metrics_in
-from bridge_flower.tasks.app.server import unsaved_state
+from bridge_flower.tasks.app.strategy.capture import capture_server
+from bridge_flower.tasks.app.strategy.other_records import OtherRecords
+from bridge_flower.tasks.app.strategy.server import unsaved_state
 
 CONTEXT, REPLY, SERVER_STATE = "app.context", "app.reply", "app.server"
 """A node's state holds its `context.state`, its `LastReply` and, on a server, `Server.save`."""

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bridge_flower.tasks.pytorch.batches import as_array, leaves
-from bridge_flower.tasks.pytorch.changes import Baseline, name_of
+from bridge_flower.tasks.pytorch.data.batches import as_array, leaves
+from bridge_flower.tasks.pytorch.module.changes import Baseline, name_of
 
 MOST_SAVED_BYTES = 2**20
 """Frozen parameters up to this size are saved with every run."""

@@ -15,18 +15,18 @@ from bridge_flower.server import message_api, older_api
 from bridge_flower.server.screening import content_order
 from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import nested, setting, with_setting
-from bridge_flower.tasks.app.attributes import (
+from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
+from bridge_flower.tasks.app.clients import Clients, node_of
+from bridge_flower.tasks.app.flower_internals import give_id
+from bridge_flower.tasks.app.layout import Model
+from bridge_flower.tasks.app.packing import pack, unpack
+from bridge_flower.tasks.app.strategy.attributes import (
     completed,
     load_attributes,
     save_attributes,
     unsaved_digests,
 )
-from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
-from bridge_flower.tasks.app.clients import Clients, node_of
-from bridge_flower.tasks.app.flower_internals import give_id
-from bridge_flower.tasks.app.layout import Model
-from bridge_flower.tasks.app.legacy import LegacyStrategy, reported
-from bridge_flower.tasks.app.packing import pack, unpack
+from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy, reported
 
 Records = Mapping[str, Any]
 

@@ -10,8 +10,8 @@ from bridge_flower.common import Vector, users_code
 from bridge_flower.data.assembly import MULTI_LABEL
 from bridge_flower.data.samples import Labels
 from bridge_flower.tasks.meters import Meter, class_meters
-from bridge_flower.tasks.pytorch.model import Prediction, TorchModel
-from bridge_flower.tasks.pytorch.targets import Numbers, Positions, Targets
+from bridge_flower.tasks.pytorch.loss.targets import Numbers, Positions, Targets
+from bridge_flower.tasks.pytorch.module.model import Prediction, TorchModel
 from bridge_flower.tasks.torch_state import seeded
 
 MAIN = ""

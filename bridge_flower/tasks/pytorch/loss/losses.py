@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from bridge_flower.common.gpu import as_tensor
-from bridge_flower.tasks.pytorch.batches import TorchBatch
 from bridge_flower.tasks.pytorch.calls import logits_in, loss_in
-from bridge_flower.tasks.pytorch.targets import Targets
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.pytorch.loss.targets import Targets
 
 
 class Loss:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from bridge_flower.common import ConfigError, State, Vector
-from bridge_flower.tasks.pytorch.base import checksum, frozen_parameters, other_arrays
-from bridge_flower.tasks.pytorch.batches import as_array, is_array, leaves
-from bridge_flower.tasks.pytorch.changes import ATTRIBUTE, PARAMETER, Changes, name_of
-from bridge_flower.tasks.pytorch.losses import tensors_in
-from bridge_flower.tasks.pytorch.model import LOSS, TorchModel
-from bridge_flower.tasks.pytorch.node_state import entries_of, measuring
-from bridge_flower.tasks.pytorch.packing import packed, unpacked
-from bridge_flower.tasks.pytorch.stream import batch_of
+from bridge_flower.tasks.pytorch.data.batches import as_array, is_array, leaves
+from bridge_flower.tasks.pytorch.data.stream import batch_of
+from bridge_flower.tasks.pytorch.loss.losses import tensors_in
+from bridge_flower.tasks.pytorch.module.base import checksum, frozen_parameters, other_arrays
+from bridge_flower.tasks.pytorch.module.changes import ATTRIBUTE, PARAMETER, Changes, name_of
+from bridge_flower.tasks.pytorch.module.model import LOSS, TorchModel
+from bridge_flower.tasks.pytorch.state.node_state import entries_of, measuring
+from bridge_flower.tasks.pytorch.state.packing import packed, unpacked
 
 UNLISTED = "(unlisted).layout", "(unlisted).tensors"
 """The two arrays that hold what a `state_dict` of real numbers cannot, such as attributes."""

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from bridge_flower.common.threads import run_in_threads
-from bridge_flower.tasks.pytorch.batches import leaves, mapped
+from bridge_flower.tasks.pytorch.data.batches import leaves, mapped
 
 _IN_PLACE = frozenset({"add_", "relu_"})
 _EXACT = _IN_PLACE | frozenset(

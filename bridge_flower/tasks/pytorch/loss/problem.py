@@ -12,9 +12,9 @@ from torch import Tensor
 from bridge_flower.common import ConfigError
 from bridge_flower.data.assembly import MULTI_LABEL, REGRESSION
 from bridge_flower.data.samples import Dataset, Samples
-from bridge_flower.tasks.pytorch.batches import TorchBatch
-from bridge_flower.tasks.pytorch.stream import LabelRange, Streamed
-from bridge_flower.tasks.pytorch.targets import (
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.pytorch.data.stream import LabelRange, Streamed
+from bridge_flower.tasks.pytorch.loss.targets import (
     Classes,
     MultiLabel,
     Numbers,

@@ -23,10 +23,10 @@ from bridge_flower.server.screening import Outcome, Screening
 from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import is_screened
 from bridge_flower.server.tally import commonest_reason, counting_replies
-from bridge_flower.tasks.app.forging import Forger, unforged
 from bridge_flower.tasks.app.layout import RecordLayout
 from bridge_flower.tasks.app.replies import LastReply, changed_buffers
-from bridge_flower.tasks.app.server import Server
+from bridge_flower.tasks.app.strategy.forging import Forger, unforged
+from bridge_flower.tasks.app.strategy.server import Server
 
 Contents = dict[int, dict[str, Any]]
 """Each node's records, by name. The model's record has only its buffers."""

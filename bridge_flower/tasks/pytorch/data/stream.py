@@ -11,7 +11,7 @@ from bridge_flower.common import ConfigError, Indices, users_code
 from bridge_flower.data.assembly import places_among
 from bridge_flower.data.own_data import checked_samples
 from bridge_flower.data.samples import Change, Samples
-from bridge_flower.tasks.pytorch.batches import TorchBatch
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.torch_state import seeded
 
 Read = Callable[[Indices], TorchBatch]

@@ -1,0 +1,1 @@
+"""Many nodes' gradients or predictions from one pass through a module."""

@@ -1,0 +1,1 @@
+"""A task's samples, and the batches in which they reach its module."""

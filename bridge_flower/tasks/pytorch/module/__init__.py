@@ -1,0 +1,1 @@
+"""Making a user's module, and running it for one node after another."""
