@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.common.gpu import beside, download
+from bridge_flower.common.gpu import download, is_tensor, upload
 from bridge_flower.data.samples import Labels, Samples
 
 Draw = tuple[int, int]
@@ -51,7 +51,8 @@ class CompiledModel(ABC):
 
 
 def affine(ws: Vector, x: Vector, outputs: int) -> Vector:
-    x = beside(x, ws)
+    if is_tensor(ws):
+        x = upload(x, ws.device)
     weights, biases = ws[:, :-outputs], ws[:, -outputs:]
     products = weights.reshape(len(ws) * outputs, -1) @ x.reshape(len(x), -1).T
     return download(products.reshape(len(ws), outputs, -1) + biases[:, :, None])
