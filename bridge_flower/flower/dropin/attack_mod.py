@@ -21,9 +21,9 @@ from bridge_flower.flower.dropin.models import is_quantised
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.tasks.app.forging import in_type_of
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import RecordLayout, as_reals
+from bridge_flower.tasks.app.strategy.forging import in_type_of
 
 Reals = Mapping[str, Vector]
 
