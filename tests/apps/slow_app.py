@@ -48,6 +48,7 @@ def main(grid, context):
         overlay="direct",
         insecure=True,
         round_grace=30,
+        round_timeout=keys["round-timeout"],
         resume=keys["resume"],
     )
     result = strategy.start(grid, ArrayRecord([np.zeros(1)]), keys["rounds"])

@@ -13,6 +13,8 @@ from bridge_flower.devices.direct import stopper
 
 PAIR = {"nodes": 2, "b": 0}
 """Neither can be spared."""
+BRIEF = {"round-timeout": 30}
+"""A finished device that is asked again may stay this long, and its message must outlive that."""
 
 
 def flower_keys(keys):
@@ -38,7 +40,7 @@ def test_a_run_outlives_its_time_to_live_and_five_minutes_without_a_superlink(
     # The app under simulations/ has another algorithm by default than `simulate` has.
     keys = KEYS | PAIR | {"rounds": 700, "algorithm": "bridge-t"}
     with Fleet(tmp_path, app, nodes=2, ttl=90) as fleet:
-        output = fleet.submit(started := flower_keys(keys | DIRECT))
+        output = fleet.submit(started := flower_keys(keys | DIRECT | BRIEF))
         wait_for(lambda: "has lost node" in output.read_text() and min(fleet.steps()), 600)
         with getattr(fleet, outage)():
             before = min(fleet.steps())
