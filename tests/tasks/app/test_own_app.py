@@ -418,6 +418,11 @@ def test_the_attack_mod_estimates_from_its_own_step_or_poisons(attack, scale, ex
     assert result.arrays["w"].numpy().tolist() == expected
 
 
+def test_a_star_cannot_have_several_hosts():
+    with pytest.raises(ConfigError, match="they share one host"):
+        run(topology="server", hosts=2)
+
+
 def test_a_run_does_not_resume_with_other_code():
     out = run(changed(), checkpoint_every=2).out
     RunFolder(out).update_summary(status="interrupted")
