@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 from repository import HELPERS
 from typer.testing import CliRunner
 
@@ -14,6 +15,9 @@ pytest.register_assert_rewrite(
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+# Hypothesis also draws the constants of whichever of our modules happen to be imported, which
+# would make a test's examples depend on the tests that ran before it. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(autouse=True, scope="session")

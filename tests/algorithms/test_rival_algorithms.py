@@ -188,7 +188,7 @@ def test_byrdie_is_the_trimmed_mean_and_a_step_for_one_coordinate_after_another(
 
 @pytest.mark.parametrize("model", ["linear", "softmax"])
 def test_the_linear_models_quick_sweep_is_the_plain_one(model):
-    objective = plan_of(model=model, weight_decay=0.1).objective(0, 0)
+    objective = plan_of(model=model, weight_decay=0.1).task.objective(0, 0)
     w, y = np.random.default_rng(0).normal(0, 0.2, (2, 650)).astype(np.float32)
     swept = objective.sweep(w, y, 0.3)
     np.testing.assert_allclose(swept, Objective.sweep(objective, w, y, 0.3), atol=1e-5)

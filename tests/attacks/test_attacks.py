@@ -247,7 +247,7 @@ def test_dissensus_cancels_the_honest_pull_under_a_plain_mean():
 def test_label_flip_trains_on_the_mirrored_labels_of_its_own_samples():
     plan, sound = plan_of(attack="label-flip", model="softmax"), plan_of(model="softmax")
     w = np.zeros(650, np.float32)
-    flipped, true = (each.objective(3, 0).gradient(w) for each in (plan, sound))
+    flipped, true = (each.task.objective(3, 0).gradient(w) for each in (plan, sound))
     np.testing.assert_allclose(
         flipped[:640].reshape(10, 64), true[:640].reshape(10, 64)[::-1], atol=1e-6
     )

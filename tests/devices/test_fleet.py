@@ -92,7 +92,8 @@ def test_a_replaced_certificate_can_neither_fetch_nor_serve(federation):
         open_stream = call(channel, "Fetch", requests, "", 60)
         assert next(open_stream)
         fleet("rotate", "e")
-        with pytest.raises(grpc.RpcError, match="CANCELLED"):
+        # The roster's thread or the stream's own may be the first to end it.
+        with pytest.raises(grpc.RpcError, match=r"CANCELLED|it has hung up"):
             next(open_stream)
     peers.await_hearing({"a": "bcd"})
     wait_for(lambda: "that was replaced" in peers.status()["a"].neighbours["e"].problem, 60)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from bridge_flower import ConfigError
 from bridge_flower.common import Clock
 from bridge_flower.common.npy import MalformedError
+from bridge_flower.devices.addresses import checked_address
 from bridge_flower.devices.direct.protocol import wire
 
 RUN = bytes(range(16))
@@ -66,4 +67,4 @@ def test_no_payload_raises(payload):
 @pytest.mark.parametrize("address", ["unix:/tmp/x", "host", "h:0", "h:65536", "a/b:1", "a,b:1", 7])
 def test_only_host_and_port_is_an_address(address):
     with pytest.raises(ConfigError, match="host:port"):
-        wire.checked_address(address)
+        checked_address(address)

@@ -35,7 +35,7 @@ from bridge_flower.lab.watch.server import serving_page
 
 
 def listening(port):
-    return [c.laddr.ip for c in psutil.Process().net_connections() if c.laddr.port == port]
+    return [c.laddr.ip for c in psutil.Process().net_connections("tcp") if c.laddr.port == port]
 
 
 def scraped(port):

@@ -44,10 +44,9 @@ def torch_path(monkeypatch):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(
-        "bridge_flower.runtime.planning.plan.open_gpu",
-        lambda name: None if name == "cpu" else DEVICE,
-    )
+    for module in ("runtime.planning.plan", "tasks.kinds.samples"):
+        target = f"bridge_flower.{module}.open_gpu"
+        monkeypatch.setattr(target, lambda name: None if name == "cpu" else DEVICE)
     return PretendGpu()
 
 

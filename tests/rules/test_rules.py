@@ -68,6 +68,8 @@ def test_agrees_with_up_to_b_rows_that_are_huge_or_not_finite(
     kind, form, dtype, b, spare, length, rng
 ):
     count = max(least(kind(b), form), 2 * b + 3) + spare
+    if form == "node" and kind in (Krum, Bulyan):
+        length = max(length, 2)  # on a line, sums of distances tie, and rounding picks the winner
     rows = spread(rng, (1 + count, length)).astype(dtype)
     corrupt(rows[1:], rng.integers(min(b, 1), b + 1), rng)
     assert_agrees(kind(b), form, rows[0], rows[1:])
