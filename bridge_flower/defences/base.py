@@ -14,6 +14,7 @@ import numpy as np
 
 from bridge_flower.common import Clock, Mask, State
 from bridge_flower.common.layout import Layout
+from bridge_flower.common.options import check_options
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.rules.stacks.stack import Layers
 
@@ -49,6 +50,9 @@ class Defence(ABC):
 
     screens = True
     """False for a plain mean, in whose place an app's strategy gets its clients' own models."""
+
+    def __post_init__(self) -> None:
+        check_options(self)
 
     @property
     def takes_tensors(self) -> bool:

@@ -21,6 +21,8 @@ class Grudge(Defence):
         return {"grudge.pairs": np.zeros((senders, senders))}
 
     def combine(self, memory, inbox, setting):
+        if len(inbox) <= self.b:
+            return Combined(None, {})
         pairs, heard = memory["grudge.pairs"].copy(), np.ix_(inbox.positions, inbox.positions)
         pairs[heard] += inbox.neighbours.squared_distances()
         kept = np.sort(pairs[heard].sum(axis=1).argsort()[: len(inbox) - self.b])

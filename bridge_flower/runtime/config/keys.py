@@ -173,7 +173,7 @@ class Config(BaseModel):
     compression: Annotated[str, _choice(CODECS)] = Field(
         NONE,
         description="How a node codes the change in its vector since the last one that it sent: "
-        "`none`, `float16`, `int8` or `int4`.",
+        f"{', '.join(f'`{name}`' for name in CODECS)}.",
     )
     app: Annotated[str, AfterValidator(values.app)] = Field(
         "",
@@ -370,7 +370,13 @@ class Config(BaseModel):
         description="The number of test samples in each evaluation except the last, which uses "
         "them all. 0 always uses them all.",
     )
-    seed: int = Field(0, ge=0, lt=2**32, description="The seed of every random choice in the run.")
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**32,
+        description="The seed of the run's random choices, except for the test split of your own "
+        "data and what your code draws on a real device.",
+    )
     device: Annotated[str, AfterValidator(values.device)] = Field(
         "cpu",
         description="Where a host stores and screens the models: `cpu`, `cuda` or `cuda:N`.",
@@ -434,7 +440,8 @@ class Config(BaseModel):
     resume: Location = Field(
         "",
         description="The results folder of a run to continue. The run keeps the keys that it was "
-        "started with, except that `rounds` may be raised.",
+        "started with, except that you may raise `rounds`, "
+        "change `hosts` and `overlay`, and give the new paths of files that have moved.",
     )
     out: Location = Field(
         "",

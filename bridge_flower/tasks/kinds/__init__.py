@@ -9,10 +9,10 @@ KINDS = {
     "task": "bridge_flower.tasks.kinds.module:ModuleTask",
     "model": "bridge_flower.tasks.kinds.builtin:BuiltinTask",
 }
-"""A run has the kind of the first key that is set. Only that is imported: an app's loads Flower."""
+"""By the key that selects each. Only a run's own kind is imported, since an app's loads Flower."""
 
 
 def kind_of(config: Keys) -> type[Task]:
-    name = next(name for key, name in KINDS.items() if getattr(config, key))
-    kind: type[Task] = pkgutil.resolve_name(name)
+    key = next((key for key in KINDS if key != "model" and getattr(config, key)), "model")
+    kind: type[Task] = pkgutil.resolve_name(KINDS[key])
     return kind
