@@ -80,6 +80,7 @@ def test_a_run_uses_both_machines_and_gives_the_same_models(address):
 
 
 @pytest.mark.flower
+@pytest.mark.slow
 def test_a_sweep_uses_both_machines(address):
     Path("mine.py").write_text(ATTACK)
     Path("s.toml").write_text(f'seed = [0, 1, 2, 3]\nattack = "{Path.cwd()}/mine.py:lie"')

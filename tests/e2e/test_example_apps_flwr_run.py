@@ -11,7 +11,7 @@ from bridge_flower.flower.bundled.launcher import federation, flwr_run
 @pytest.mark.flower
 @pytest.mark.parametrize(
     ("name", "diff"),
-    [("pytorch", KEEP_SERVER), ("sklearn", DROP_SERVER)],
+    [pytest.param("pytorch", KEEP_SERVER, marks=pytest.mark.slow), ("sklearn", DROP_SERVER)],
     ids=["server", "peers"],
 )
 def test_the_changed_apps_run_under_flwr_run(name, diff):

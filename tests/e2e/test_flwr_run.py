@@ -46,6 +46,7 @@ def test_direct_hosts_that_cannot_run_at_once_are_refused():
 
 
 @pytest.mark.flower
+@pytest.mark.slow
 def test_flwr_run_takes_a_preset_on_one_supernode_for_each_node():
     keys = (ROOT / "strategies/bridge-m.toml").read_text() + "rounds = 5\n"
     Path("keys.toml").write_text(keys)

@@ -24,7 +24,7 @@ def attack(view):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--in-process"], pytest.param(["--flower"], marks=pytest.mark.flower)],
+    [["--in-process"], pytest.param(["--flower"], marks=[pytest.mark.flower, pytest.mark.slow])],
 )
 def test_a_killed_command_leaves_no_process_and_resumes_bit_identical(flags):
     Path("gated.py").write_text(GATED)

@@ -10,6 +10,7 @@ from bridge_flower import simulate
 
 
 @pytest.mark.flower
+@pytest.mark.slow
 def test_a_search_under_flower_is_that_in_process():
     keys = WORST | {"algorithm": "dgd", "attack": "gaussian"}  # it soon diverges, which ends it
     arguments = [f"{key}={value}" for key, value in keys.items()]

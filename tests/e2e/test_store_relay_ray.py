@@ -36,7 +36,7 @@ def run(keys):
     ("fault", "words"),
     [
         ("raise ValueError('my bug')", "my bug"),
-        ("os._exit(1)", "failed"),
+        pytest.param("os._exit(1)", "failed", marks=pytest.mark.slow),
     ],
 )
 def test_a_host_that_fails_ends_the_run_and_is_the_one_reported(fault, words):
@@ -58,6 +58,7 @@ def test_a_host_that_fails_ends_the_run_and_is_the_one_reported(fault, words):
     ],
     ids=["malformed packets", "many exchanges", "delay"],
 )
+@pytest.mark.slow
 def test_the_run_is_that_of_one_process(keys):
     done = run(KEYS | keys)
     assert done.returncode == 0, done.stderr
