@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,11 @@ settings.load_profile("repeatable")
 # Hypothesis also draws the constants of whichever of our modules happen to be imported, which
 # would make a test's examples depend on the tests that ran before it. It has no setting for that.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection would go through torch, Flower and every test."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

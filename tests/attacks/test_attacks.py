@@ -253,7 +253,7 @@ def test_label_flip_trains_on_the_mirrored_labels_of_its_own_samples():
     )
     np.testing.assert_allclose(flipped[640:], true[640:][::-1], atol=1e-6)
     np.testing.assert_array_equal(
-        plan.task.objective(4, 0).gradient(w), sound.objective(4, 0).gradient(w)
+        plan.task.objective(4, 0).gradient(w), sound.task.objective(4, 0).gradient(w)
     )
 
 
