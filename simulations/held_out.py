@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from bridge_flower.rules.axes import principal_axes
+from simulations.axes import principal_axes
 
 VICTIM = 8
 

@@ -51,7 +51,7 @@ class StepContext:
     @property
     def setting(self) -> Setting:
         """What a defence is told of this exchange."""
-        return Setting(self.clock, self.objective.layout, self.key)
+        return Setting(self.clock, self.objective.layout, self.key, self.objective.trusted)
 
     def descend(self, state: State, y: Vector) -> State:
         """Take the gradient step w ← y − ρ g(w), with the run's optimiser, local steps and L1 term.

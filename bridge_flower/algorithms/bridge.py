@@ -13,7 +13,7 @@ from bridge_flower.algorithms.optimiser import OPTIMISER_KEYS
 from bridge_flower.common import State, Vector
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.memoryless import as_defence
+from bridge_flower.defences.robust import as_defence
 from bridge_flower.rules import Bulyan, Rule
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from bridge_flower.common import Vector
 from bridge_flower.common.layout import Layout
+from bridge_flower.defences.trusted import Trusted
 
 
 class Objective(ABC):
@@ -24,6 +25,11 @@ class Objective(ABC):
     @property
     def layout(self) -> Layout:
         return Layout()
+
+    @property
+    def trusted(self) -> Trusted | None:
+        """The loss on the samples that the node's defence may trust, if it has any."""
+        return None
 
     def start_from(self, state: Mapping[str, Vector]) -> None:  # noqa: B027
         """Take up what the task keeps in a node's state, and forget any gradients taken so far."""

@@ -81,7 +81,8 @@ class Star(Wrapper):
     def _serve(self, state: State, inbox: Inbox, turn: StepContext) -> State:
         defence, round = self.algorithm.defence, turn.clock.round
         replies = replace(inbox, weights=np.ones(len(inbox))) if defence else inbox
-        outcome = self.screening.screen(state, replies, round + 1, turn.objective.layout)
+        layout, trusted = turn.objective.layout, turn.objective.trusted
+        outcome = self.screening.screen(state, replies, round + 1, layout, trusted)
         model, changes, heard = outcome
         if not defence and len(heard):  # the algorithm needs a model of its own to judge by
             changes |= step_without_training(self.algorithm, state, heard, turn)

@@ -16,6 +16,7 @@ from bridge_flower.common import Clock, Mask, State
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.options import check_options
 from bridge_flower.defences.inbox import Inbox
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules.stacks.stack import Layers
 
 
@@ -26,6 +27,7 @@ class Setting(NamedTuple):
     layout: Layout
     key: Sequence[int] = ()
     """A seed for whatever it draws at random."""
+    trusted: Trusted | None = None
 
 
 Case = tuple[State, Inbox, Setting]
@@ -50,6 +52,8 @@ class Defence(ABC):
 
     screens = True
     """False for a plain mean, in whose place an app's strategy gets its clients' own models."""
+    takes_trusted = False
+    """Whether it uses `Setting.trusted`. Trusted samples for one that does not are refused."""
 
     def __post_init__(self) -> None:
         check_options(self)

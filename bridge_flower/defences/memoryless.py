@@ -56,7 +56,3 @@ class Mean(Defence):
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         pool = inbox.neighbours + inbox.own if len(inbox.own) else inbox.neighbours
         return Combined(pool.mean() if len(pool) else None, {})
-
-
-def as_defence(given: Rule | Defence) -> Defence:
-    return ByRule(given) if isinstance(given, Rule) else given

@@ -1,73 +1,61 @@
-"""`rules.Robust` at a node, which remembers the rule's axes between rounds."""
+"""`rules.Robust` with its memory, at a node or a server. docs/robust.md gives the reasons."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.common import State, Vector
+from bridge_flower.common import State
 from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
-from bridge_flower.defences.base import Combined, Defence, Setting
+from bridge_flower.defences.base import Case, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.rules.axes import Axes, axes_shapes
-from bridge_flower.rules.robust import Robust, clipped_mean, matrices
+from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.rules import Rule
+from bridge_flower.rules.robust import Robust, weigh
+from bridge_flower.rules.stacks.stack import flattened, split_like
 
-EARLY_ROUNDS, AXES_ROUNDS = 16, 16
-"""The axes are found in each of the early rounds, and after those once in so many."""
+LAST, SPREAD, RECORD = "robust.last", "robust.spread", "robust.record"
+"""Its last result, the widest spread so far, and the senders' records."""
 
 
 @dataclass(frozen=True)
-class RobustWithAxes(Defence):
-    """Finding the axes costs more than using them, and they change slowly."""
-
-    b: int
-    takes_tensors = True
-
-    @property
-    def min_neighbours(self) -> int:
-        return Robust(self.b).min_neighbours
+class RobustWithMemory(ByRule):
+    takes_trusted = True
 
     def start(self, layout: Layout, senders: int) -> State:
-        return {"axes": np.zeros(_size(_axes_places(layout)), np.float32)}
+        return {LAST: np.zeros(0, np.float32), SPREAD: np.zeros(1), RECORD: np.zeros((senders, 3))}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
-        if (b := inbox.faults(self.b, lambda b: Robust(b).min_neighbours)) is None:
+        from bridge_flower.defences import records  # numba loads at first use
+
+        if (b := inbox.faults(self.rule.b, self.rule._least_neighbours)) is None:
             return Combined(None, {})
-        kept, places = download(memory["axes"]), _axes_places(setting.layout)
-        round = setting.clock.round
-        is_known = _holds_axes(kept) and kept.size == _size(places)
-        due = round < EARLY_ROUNDS or round % AXES_ROUNDS == 0 or not is_known
-        axes = {} if due else _unpacked(kept, places)
-        model = clipped_mean(inbox.neighbours + inbox.own, len(inbox), b, setting.layout, axes)
-        if not (due and axes):
-            return Combined(model, {})
-        packed = np.concatenate([side.ravel() for two in axes.values() for side in two])
-        return Combined(model, {"axes": packed})
+        pool = inbox.neighbours + inbox.own if len(inbox.own) else inbox.neighbours
+        has_last = len(memory[LAST]) == sum(map(len, pool[0]))
+        origin = split_like(memory[LAST], pool[0]) if has_last else pool.trimmed_mean(b)
+        everyone = download(memory[RECORD]).copy()
+        record = everyone[inbox.positions].T.copy()
+        if setting.trusted and has_last:
+            records.add_help(record, setting.trusted.rises(origin, inbox.neighbours))
+
+        standing = np.ones(len(pool))  # a node never doubts itself
+        standing[: len(inbox)] = records.standing_of(record, b)
+        widest = float(memory[SPREAD][0])
+        weights, spread, *distances = weigh(pool, origin, setting.layout, b, standing, widest)
+        if has_last:
+            records.add_work(record, standing, weights, *distances, b)
+        everyone[inbox.positions], model = record.T, pool.mean(weights)
+        return Combined(
+            model, {LAST: flattened(model), SPREAD: np.array([spread]), RECORD: everyone}
+        )
+
+    def combine_all(self, cases: Sequence[Case]) -> list[Combined]:
+        return Defence.combine_all(self, cases)
 
 
-def _holds_axes(packed: Vector) -> bool:
-    """They are zeros until they are first found. The first entry nearly always settles it."""
-    return bool(packed.size and (packed[0] or packed.any()))
-
-
-def _axes_places(layout: Layout) -> dict[int, list[tuple[int, int]]]:
-    return {
-        number: axes_shapes(matrix.outputs, matrix.inputs)
-        for number, matrix in enumerate(matrices((layout.size,), layout))
-        if matrix.has_axes
-    }
-
-
-def _size(places: dict[int, list[tuple[int, int]]]) -> int:
-    return sum(math.prod(shape) for shapes in places.values() for shape in shapes)
-
-
-def _unpacked(packed: Vector, places: dict[int, list[tuple[int, int]]]) -> dict[int, Axes]:
-    axes, start = {}, 0
-    for number, shapes in places.items():
-        sides = []
-        for shape in shapes:
-            sides.append(packed[start : (start := start + math.prod(shape))].reshape(shape))
-        axes[number] = Axes(*sides)
-    return axes
+def as_defence(given: Rule | Defence) -> Defence:
+    """Return the defence that a rule stands for where there is somewhere to keep a memory."""
+    if type(given) is Robust:
+        return RobustWithMemory(given)
+    return ByRule(given) if isinstance(given, Rule) else given

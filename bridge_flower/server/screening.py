@@ -13,6 +13,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Chain, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules import Median, Rule, TrimmedMean
 from bridge_flower.rules.stacks.stack import Layers, Stack
 from bridge_flower.rules.tolerance import any_minority
@@ -54,12 +55,19 @@ class Screening:
         then = _WithQuorum(self.defence)
         return Chain(self.judge, then) if self.judge else then
 
-    def screen(self, memory: State, inbox: Inbox, number: int, layout: Layout) -> Outcome:
+    def screen(
+        self,
+        memory: State,
+        inbox: Inbox,
+        number: int,
+        layout: Layout,
+        trusted: Trusted | None = None,
+    ) -> Outcome:
         """Screen a round, whose `number` counts from 1 as a strategy's does."""
         if self.judge and len(inbox) < quorum(self.rule, inbox.asked, len(inbox.rejected)):
             # A score is relative, so it says nothing when the attackers could be the majority.
             inbox = inbox.take(_NOBODY)
-        inbox, setting = self._ordered(inbox), Setting(Clock(number - 1), layout, [number])
+        inbox, setting = self._ordered(inbox), Setting(Clock(number - 1), layout, [number], trusted)
         untrusted = replace(inbox, own=inbox.own.take(_NOBODY))
         model, changes, excluded = self.chain.combine(memory, untrusted, setting)
         heard = inbox if excluded is None else self._ordered(inbox.without(excluded))

@@ -12,14 +12,13 @@ from bridge_flower.algorithms.base import StepArguments, screened
 from bridge_flower.algorithms.bridge import Bridge
 from bridge_flower.common import Vector
 from bridge_flower.defences.inbox import share_distances
-from bridge_flower.defences.robust import AXES_ROUNDS, EARLY_ROUNDS
 from bridge_flower.lab.bench.timing import OURS, Contests, Cost, host_of, later_rounds, race, timed
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.tasks.kinds.builtin import BuiltinTask
 
-_ROUNDS = 300
+_ROUNDS, _FIRST_ROUNDS, _TIMED_ROUNDS = 300, 4, 16
 
 
 def bench_host(data: dict[str, Any], repeats: int) -> Contests:
@@ -34,8 +33,7 @@ def bench_host(data: dict[str, Any], repeats: int) -> Contests:
     for model in ("linear", "mlp", "cnn"):
         hosts = {n: host_of(data, {"model": model, "algorithm": n}) for n in ("bridge-t", "robust")}
         steps = {name: partial(host.step, {}) for name, host in hosts.items()}
-        # `robust` finds its axes in one of the rounds that are counted.
-        yield f"A round of the {model} model", later_rounds(steps, EARLY_ROUNDS, AXES_ROUNDS)
+        yield f"A round of the {model} model", later_rounds(steps, _FIRST_ROUNDS, _TIMED_ROUNDS)
 
 
 def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:

@@ -9,10 +9,9 @@ import numpy as np
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.threads import run_in_threads
-from bridge_flower.rules.axes import Axes, axes_shapes
 from bridge_flower.rules.kernels import pairs, ranking, sums
+from bridge_flower.rules.kernels.columns import column_peaks
 from bridge_flower.rules.kernels.lanes import LINE
-from bridge_flower.rules.kernels.moments import moments
 from bridge_flower.rules.kernels.networks import sorting_network, trimming_network
 from bridge_flower.rules.stacks.calls import Call, cut_into_calls, pieces
 from bridge_flower.rules.stacks.distances import Distances, all_strips, strips_within
@@ -20,7 +19,6 @@ from bridge_flower.rules.stacks.shortlist import LEAST_VALUES, LEAST_VECTORS, sh
 from bridge_flower.rules.stacks.stack import (
     VAST,
     Layers,
-    Moments,
     NotFiniteError,
     Stack,
     check_trims,
@@ -85,12 +83,6 @@ class ArrayStack(Stack):
         vectors = _View(self._vectors.__getitem__, indices.tolist())
         addresses = self._addresses.take(indices, axis=1)
         return type(self)(vectors, addresses, self._layout, self._unchecked, self._shared_distances)
-
-    def part(self, layer: int, place: slice) -> Self:
-        vectors = _View(lambda vector: [vector[layer][place]], self._vectors)
-        itemsize = self._layout[layer][1]
-        addresses = self._addresses[layer : layer + 1] + place.start * itemsize
-        return type(self)(vectors, addresses, _layout_of(vectors[0]), self._unchecked)
 
     def copy_of(self, index: int) -> Layers:
         return [layer.copy() for layer in self[index]]
@@ -195,11 +187,12 @@ class ArrayStack(Stack):
             sums.add_inner_products(addresses, layers[0], layers[1], layers[2], products)
         return products
 
-    def moments(self, centre: Vector, scale: float, axes: Axes) -> Moments:
-        [flat] = self._alike([centre])
-        if axes.outputs.size and [side.shape for side in axes] != axes_shapes(*centre.shape):
-            raise ValueError("the axes are not those of this matrix")
-        return Moments(*moments(self._addresses[0], flat.reshape(centre.shape), scale, *axes))
+    def column_peaks(
+        self, centre: Layers, matrices: Sequence[Indices], scale: float, floor: float, b: int
+    ) -> tuple[Vector, Vector]:
+        layers = zip(self._addresses, self._alike(centre), matrices, strict=True)
+        peaks, totals = zip(*(column_peaks(*each, scale, floor, b) for each in layers), strict=True)
+        return np.concatenate(peaks), np.add.reduce(totals)
 
     def max_differences_from(self, point: Layers) -> Vector:
         largest = np.zeros(len(self))

@@ -11,13 +11,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bridge_flower.common import Indices, Vector
-from bridge_flower.rules.axes import Axes
+from bridge_flower.common.gpu import beside, joined, typed_as
 
 Layers = list[Vector]
 """One vector, as the flat floating-point arrays or tensors that it is stored in."""
 
 VAST = 1e300
 """A squared distance between float64 vectors is cut off here, so that sums of them stay finite."""
+MOST_SQUARE = 1e30
+"""A column's squared length is cut off here, so that an overflow gives no NaN."""
 
 
 class NotFiniteError(ArithmeticError):
@@ -31,21 +33,6 @@ class Trim(NamedTuple):
     trim: int
     exempt: "Stack | None" = None
     """Vectors that are not ranked, and so always count."""
-
-
-class Moments(NamedTuple):
-    """Sums over the offset Z of each vector from a centre, both seen as matrices.
-
-    U is the axes on the input side, and V those on the output side. Each field has a row for each
-    vector, and is a NumPy array.
-    """
-
-    columns: Vector
-    """The squared length of each column of Z, in float32."""
-    within: Vector
-    """The squared length of Z U."""
-    on_axes: Vector
-    """The entries of V Z U, in float32."""
 
 
 class Stack(ABC):
@@ -82,10 +69,6 @@ class Stack(ABC):
 
     @abstractmethod
     def take(self, indices: Indices) -> Self: ...
-
-    @abstractmethod
-    def part(self, layer: int, place: slice) -> Self:
-        """Return the stack of one range of values in one layer."""
 
     @abstractmethod
     def copy_of(self, index: int) -> Layers: ...
@@ -125,9 +108,9 @@ class Stack(ABC):
         """Return the root mean square difference from a vector, in each coordinate."""
         raise NotImplementedError("only attacks ask for this, and they see arrays")
 
+    @abstractmethod
     def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
         """Return z·z, z·u and z·v for each z = vector − centre, and a last row u·u, u·v, v·v."""
-        raise NotImplementedError("only attacks ask for this, and they see arrays")
 
     @abstractmethod
     def squared_distances(self) -> Vector:
@@ -138,15 +121,18 @@ class Stack(ABC):
         """Return each vector's Euclidean distance from a point, or infinity if it overflows."""
 
     @abstractmethod
-    def moments(self, centre: Vector, scale: float, axes: Axes) -> Moments:
-        """Sum over `scale` times the offsets of vectors of one layer from a matrix."""
+    def column_peaks(
+        self, centre: Layers, matrices: Sequence[Indices], scale: float, floor: float, b: int
+    ) -> tuple[Vector, Vector]:
+        """Measure the columns of Z = scale (matrix − centre), in each matrix of each vector.
 
-    @classmethod
-    def all_moments(
-        cls, cases: Sequence[tuple["Stack", Vector, Axes]], scale: float
-    ) -> Iterable[Moments]:
-        """Take the `moments` of several stacks, each with its centre and its axes."""
-        return (stack.moments(centre, scale, axes) for stack, centre, axes in cases)
+        `matrices` has a table for each layer. Its rows are a matrix's start, height and width, and
+        whether it is stored column by column. A column's scale is its (b + 1)-th largest squared
+        length among the vectors, plus `floor` times its height.
+
+        Return Σ (squared length / scale)² over the columns, with a row for each matrix, and each
+        vector's sum of all its squared lengths.
+        """
 
     @abstractmethod
     def max_differences_from(self, point: Layers) -> Vector:
@@ -172,3 +158,16 @@ def check_trims(trims: Sequence[Trim]) -> None:
     for ranked, trim, exempt in trims:
         if not 0 <= 2 * trim <= len(ranked._vectors) - (not exempt):
             raise ValueError(f"cannot trim {trim} from each end of {len(ranked)} vectors")
+
+
+def flattened(layers: Layers) -> Vector:
+    return layers[0] if len(layers) == 1 else joined(*layers)
+
+
+def split_like(vector: Vector, like: Layers) -> Layers:
+    """Cut a flat vector into layers of these lengths, types and devices."""
+    ends = np.cumsum([len(layer) for layer in like]).tolist()
+    return [
+        typed_as(beside(vector[end - len(layer) : end], layer), layer)
+        for end, layer in zip(ends, like, strict=True)
+    ]

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.gpu import upload
-from bridge_flower.rules.axes import Axes
 from bridge_flower.rules.stacks.stack import (
+    MOST_SQUARE,
     VAST,
     Layers,
-    Moments,
     NotFiniteError,
     Stack,
     check_trims,
@@ -28,14 +27,11 @@ _WHOLE = slice(None)
 class TensorStack(Stack):
     """Sums over coordinates are taken in float64, where no square of a float32 is lost."""
 
-    __slots__ = ("_gathered", "_unchecked")
+    __slots__ = ("_unchecked",)
     _vectors: list[Any]
-    _gathered: dict[int, Tensor]
-    """A small stack's layers, each as one tensor, once `part` has needed them. Slicing that costs
-    one call of torch, where slicing the vectors costs one for each."""
 
     def __init__(self, vectors: list[list[Tensor]], unchecked: bool) -> None:
-        self._vectors, self._unchecked, self._gathered = vectors, unchecked, {}
+        self._vectors, self._unchecked = vectors, unchecked
 
     @classmethod
     def of(cls, vectors: Iterable[Any], *, unchecked: bool = False) -> Self:
@@ -55,16 +51,6 @@ class TensorStack(Stack):
 
     def take(self, indices: Indices) -> Self:
         return type(self)([self._vectors[index] for index in indices.tolist()], self._unchecked)
-
-    def part(self, layer: int, place: slice) -> Self:
-        if len(self) * sum(map(len, self._vectors[0])) > _VALUES_AT_ONCE:
-            return type(self)([[vector[layer][place]] for vector in self._vectors], self._unchecked)
-        if layer not in self._gathered:
-            self._gathered[layer] = self._block(layer, _WHOLE)
-        block = self._gathered[layer][:, place]
-        part = type(self)([[row] for row in block.unbind()], self._unchecked)
-        part._gathered[0] = block
-        return part
 
     def copy_of(self, index: int) -> Layers:
         return [layer.clone() for layer in self._vectors[index]]
@@ -117,28 +103,29 @@ class TensorStack(Stack):
     def distances_to(self, point: Layers) -> Vector:
         return np.sqrt(self._over_coordinates(lambda x, p: (x - p).square().sum(dim=1), point))
 
-    def moments(self, centre: Any, scale: float, axes: Axes) -> Moments:
-        return self.all_moments([(self, centre, axes)], scale)[0]
+    def inner_products(self, centre: Layers, u: Layers, v: Layers) -> Vector:
+        def of(block: Tensor, c: Tensor, p: Tensor, q: Tensor) -> Tensor:
+            z = block - c
+            rows = torch.stack([z.square().sum(dim=1), z @ p, z @ q], dim=1)
+            return torch.cat([rows, torch.stack([p @ p, p @ q, q @ q])[None]])
 
-    @classmethod
-    def all_moments(cls, cases: Sequence[Any], scale: float) -> list[Moments]:
+        return self._over_coordinates(of, centre, u, v)
+
+    def column_peaks(
+        self, centre: Any, matrices: Sequence[Indices], scale: float, floor: float, b: int
+    ) -> tuple[Vector, Vector]:
         """They come to the CPU in one copy, since each copy waits for the device."""
-        sums = [each for stack, centre, axes in cases for each in stack._sums(centre, scale, axes)]
-        flat = torch.cat([each.flatten() for each in sums]).cpu().numpy()
-        pieces = np.split(flat, np.cumsum([each.numel() for each in sums[:-1]]))
-        held = [piece.reshape(each.shape) for piece, each in zip(pieces, sums, strict=True)]
-        return [
-            Moments(columns, within.astype(np.float64), on_axes)
-            for columns, within, on_axes in zip(held[::3], held[1::3], held[2::3], strict=True)
-        ]
-
-    def _sums(self, centre: Tensor, scale: float, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
-        z = (self._block(0, _WHOLE).view(len(self), *centre.shape) - centre).mul_(scale).float()
-        if not len(axes.outputs):
-            return z.square().sum(dim=1), z.new_zeros(len(z)), z.new_empty(len(z), 0)
-        projected = z @ upload(axes.inputs, z.device)
-        on_axes = (upload(axes.outputs, z.device) @ projected).flatten(1)
-        return z.square().sum(dim=1), projected.square().sum(dim=(1, 2)), on_axes
+        sums = []
+        for layer, table in enumerate(matrices):
+            for start, height, width, by_column in table.tolist():
+                span = slice(start, start + height * width)
+                z = (self._block(layer, span) - centre[layer][span]).mul_(scale).square_()
+                shape = (width, height) if by_column else (height, width)
+                squares = z.view(-1, *shape).sum(dim=1 + by_column).double().clamp(max=MOST_SQUARE)
+                scales = squares.topk(b + 1, dim=0).values[b] + floor * height
+                sums += [(squares / scales).square().sum(dim=1), squares.sum(dim=1)]
+        found = torch.stack(sums).cpu().numpy() if sums else np.zeros((0, len(self)))
+        return found[::2], found[1::2].sum(axis=0)
 
     def max_differences_from(self, point: Layers) -> Vector:
         def of(block: Tensor, p: Tensor) -> Tensor:
@@ -175,8 +162,6 @@ class TensorStack(Stack):
             raise NotFiniteError
 
     def _block(self, layer: int, span: slice) -> Tensor:
-        if layer in self._gathered:
-            return self._gathered[layer][:, span]
         rows = [
             vector[layer] if span is _WHOLE else vector[layer][span] for vector in self._vectors
         ]

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord
 from bridge_flower.common import ConfigError
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.detector import opinions
-from bridge_flower.defences.memoryless import as_defence
+from bridge_flower.defences.robust import as_defence
 from bridge_flower.flower.dropin.options import config_of, detector_of
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
