@@ -42,9 +42,10 @@ class RobustWithMemory(ByRule):
         standing = np.ones(len(pool))  # a node never doubts itself
         standing[: len(inbox)] = records.standing_of(record, b)
         widest = float(memory[SPREAD][0])
-        weights, spread, *distances = weigh(pool, origin, setting.layout, b, standing, widest)
+        weighed = weigh(pool, origin, setting.layout, b, standing, widest)
+        weights, spread, from_mean, from_origin = weighed
         if has_last:
-            records.add_work(record, standing, weights, *distances, b)
+            records.add_work(record, standing, weights, from_mean, from_origin, b)
         everyone[inbox.positions], model = record.T, pool.mean(weights)
         return Combined(
             model, {LAST: flattened(model), SPREAD: np.array([spread]), RECORD: everyone}

@@ -56,6 +56,5 @@ class TrustedLoss(Trusted):
         if not np.isfinite(before := self.loss(origin)):
             raise ConfigError(f"The trusted loss is {before}. It must be a finite number.")
         start, rows = stack_of([origin]), np.arange(len(vectors))[:, None]
-        return (
-            np.array([self.loss(moved(start, vectors.take(r), shares[r])) for r in rows]) - before
-        )
+        losses = [self.loss(moved(start, vectors.take(row), shares[row])) for row in rows]
+        return np.array([loss - before for loss in losses])

@@ -5,3 +5,6 @@ A kernel takes its rows as a table of addresses, so it reads each vector in plac
 type. The inner loops run without branching, which lets the compiler vectorise them. A kernel
 releases the interpreter's lock, and its machine code is kept on disk.
 """
+
+MOST_SQUARE = 1e30
+"""A column's squared length is cut off here, so that an overflow gives no NaN."""

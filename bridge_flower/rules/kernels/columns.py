@@ -1,13 +1,14 @@
 """How unusual the columns of each vector's weight matrices are."""
 
+from typing import Any
+
 import numpy as np
 from numba import carray  # type: ignore[attr-defined]
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.compiling import compiled, compiled_sum
-from bridge_flower.rules.kernels import lanes
+from bridge_flower.rules.kernels import MOST_SQUARE, lanes
 from bridge_flower.rules.kernels.blocks import inlined
-from bridge_flower.rules.stacks.stack import MOST_SQUARE
 
 _AT_ONCE = 1024
 
@@ -37,7 +38,7 @@ def column_peaks(
 
 
 @compiled_sum
-def _square(values: Vector, centre: Vector, factor: float) -> float:
+def _square(values: Vector, centre: Vector, factor: Any) -> float:
     total = centre.dtype.type(0)
     for k in range(len(centre)):
         offset = (values[k] - centre[k]) * factor
@@ -46,7 +47,7 @@ def _square(values: Vector, centre: Vector, factor: float) -> float:
 
 
 @inlined
-def _add_squares(values: Vector, centre: Vector, factor: float, squares: Vector) -> None:
+def _add_squares(values: Vector, centre: Vector, factor: Any, squares: Vector) -> None:
     for k in range(len(squares)):
         offset = (values[k] - centre[k]) * factor
         squares[k] += offset * offset

@@ -18,8 +18,6 @@ Layers = list[Vector]
 
 VAST = 1e300
 """A squared distance between float64 vectors is cut off here, so that sums of them stay finite."""
-MOST_SQUARE = 1e30
-"""A column's squared length is cut off here, so that an overflow gives no NaN."""
 
 
 class NotFiniteError(ArithmeticError):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.gpu import upload
+from bridge_flower.rules.kernels import MOST_SQUARE
 from bridge_flower.rules.stacks.stack import (
-    MOST_SQUARE,
     VAST,
     Layers,
     NotFiniteError,
