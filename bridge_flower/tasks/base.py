@@ -33,6 +33,7 @@ class Keys(Protocol):
     dataset: str
     device: str
     eval_samples: int
+    fraction: float
     init_model: str
     l1: float
     learning_rate: float | Literal["auto"]
@@ -50,6 +51,7 @@ class Keys(Protocol):
     seed: int
     task: str
     test_share: float
+    trusted: int | str
     weight_decay: float
 
     @property

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import oracles
 import pytest
+from bridge_flower.rules.axes import principal_axes
 from hosts import final_accuracy, trained
 from hosts import models as honest
 from repository import ROOT
@@ -14,7 +15,6 @@ from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.common import Clock
 from bridge_flower.rules import ARC, Robust
-from bridge_flower.rules.axes import principal_axes
 
 SHAPES = [(6, 2, 3, 3), (6,), (41, 30), (41,), (5, 7), (5,)]
 """With too few inputs for all the axes, and with more inputs and outputs than there are axes."""

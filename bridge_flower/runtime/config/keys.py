@@ -74,6 +74,12 @@ class Config(BaseModel):
     b: Count = Field(
         2, description="The number of Byzantine neighbours that each node is set to tolerate."
     )
+    trusted: Annotated[Count | str, BeforeValidator(values.trusted)] = Field(
+        0,
+        description="The samples by which `robust` also judges the updates: a number of training "
+        "samples to set aside, the path of your own, or `own` for each node's training data on a "
+        "graph. With `app`, it is your function, as `module:name` or `file.py:name`.",
+    )
     nodes: int = Field(
         50,
         ge=1,
@@ -87,6 +93,13 @@ class Config(BaseModel):
         description=f"The graph: {_listed(FAMILIES)}, or the path of an edge list, an adjacency "
         "matrix, a GraphML file or a GML file. `server` is a star, as in federated "
         "learning, whose server screens the nodes' models.",
+    )
+    fraction: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="The fraction of its clients that a server asks in each round, which the seed "
+        "then chooses. `b` remains the number of attackers among all the clients.",
     )
     directed: bool = Field(
         False,

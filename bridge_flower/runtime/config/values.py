@@ -19,6 +19,7 @@ from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import BY_COLUMN
 from bridge_flower.data.schema import is_inline
+from bridge_flower.data.trusted import OWN, names_a_function
 from bridge_flower.tasks.app.project import APP_FILE, app_config_in
 from bridge_flower.topology.families import FAMILIES
 
@@ -34,6 +35,7 @@ ONLY_PEERS_ARE_UNLIMITED = (
     "Give a number of rounds."
 )
 
+_TRUSTED = f"It must be a number of samples, {OWN}, a path, or for an app module:name."
 _OTHER_NAMES = {
     "ubar": "mozi",
     "1/t": "inverse",
@@ -110,6 +112,23 @@ def users(value: str) -> str:
     if value and not (module and name):
         raise ValueError("Write it as module:name, or as file.py:name.")
     return value and f"{absolute(module) if module.endswith('.py') else module}:{name}"
+
+
+def trusted(value: object) -> object:
+    """Return a number of samples, `own`, an app's function, or else a path."""
+    if type(value) is int:
+        return value
+    if not isinstance(value, str):
+        raise ValueError(_TRUSTED)
+    if re.fullmatch(r"-?[0-9]*", text := value.strip()):
+        return int(text or 0)
+    if spelled(text) == OWN:
+        return OWN
+    if names_a_function(text):
+        return users(text)
+    if not (re.search("[/.]", text) or Path(text).exists()):
+        raise ValueError(_TRUSTED)
+    return absolute(text)
 
 
 def partition(value: str) -> str:
