@@ -63,6 +63,8 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",
         }
+        if plan.config.trusted:
+            lines["Trusted"] = plan.describe_trusted()
         if summary.get("backdoor_success") is not None:
             lines["Backdoor"] = f"{summary['backdoor_success']:.1%} of the marked images fooled"
             if ENTRY not in summary and plan.adversary.active:

@@ -75,6 +75,9 @@ class Participants:
     senders: Collection[int] | None = None
     """The nodes that are listened to."""
 
+    def __contains__(self, node: int) -> bool:
+        return any(nodes is None or node in nodes for nodes in (self.steppers, self.senders))
+
 
 class ConfigError(ValueError):
     """A run cannot be set up as asked. The message is one line, and says what to change."""
@@ -107,6 +110,8 @@ class Purpose(IntEnum):
     DELIVERY = 9
     LINKS = 10
     MODULE = 11
+    TRUSTED = 12
+    CLIENTS = 13
 
 
 def stream(

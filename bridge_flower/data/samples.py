@@ -89,6 +89,8 @@ class Dataset:
     warnings: Sequence[str] = ()
     row_limit: float = math.inf
     """See `row_weights`."""
+    trusted: Samples | None = None
+    """Those of the user's own file, which are neither trained nor tested on."""
 
     @property
     def shape(self) -> tuple[int, ...]:

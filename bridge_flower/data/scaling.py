@@ -120,7 +120,7 @@ def scale_of(deviation: float, bulk: Bulk | None) -> float:
     return max(deviation, bulk.deviation) if bulk and bulk.outliers == "clipped" else deviation
 
 
-def rescaled(data: Dataset, scaling: dict[str, Vector]) -> Dataset:
+def rescaled(data: Dataset, scaling: Mapping[str, Vector]) -> Dataset:
     """Put `x.fill` in the missing cells, clip and standardise, as far as `scaling` has entries."""
 
     def scaled(name: str, values: NDArray[Any]) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
-from bridge_flower.common import Clock, Indices, Participants, State, Vector
+from bridge_flower.common import Clock, Indices, Participants, Purpose, State, Vector, stream
 from bridge_flower.data.samples import Dataset
 
 States = Mapping[int, State]
@@ -57,6 +57,11 @@ class Keys(Protocol):
     @property
     def model_fields_set(self) -> set[str]:
         """Those that the user has given."""
+
+
+def sample_size(config: Keys) -> int:
+    """Return how many clients a server asks in a round. As in Flower, it is rounded down."""
+    return max(1, int(round(config.fraction * config.nodes, 6)))
 
 
 class Settled(NamedTuple):
@@ -175,7 +180,14 @@ class Task(ABC):
         """Return who takes part in the coming exchange."""
         if self.server is None:
             return Participants()
-        return Participants([self.server] if clock.exchange == TO_SERVER else range(self.server))
+        server, clients = [self.server], self.server
+        if (count := sample_size(self.config)) == clients:
+            return Participants(server if clock.exchange == TO_SERVER else range(clients))
+        rng = stream(self.config.seed, Purpose.CLIENTS, round=clock.round)
+        sample = set(rng.choice(clients, count, replace=False).tolist())
+        if clock.exchange == TO_SERVER:
+            return Participants(steppers=server, senders=sample)
+        return Participants(steppers=sample, senders=server)
 
     def server_strategy(self) -> ServerStrategy | None:
         """Return how a server makes its next model from the screened ones, if not as their mean."""
@@ -239,6 +251,11 @@ class Task(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """What decides the result, beside the keys and the graph."""
+
+    @property
+    def trusted(self) -> int | str:
+        """How many samples are trusted or, where that is not one known number, the key's value."""
+        return self.config.trusted
 
     @property
     def base_digest(self) -> str:

@@ -14,6 +14,8 @@ from bridge_flower.common.gpu import download, is_tensor, library_of, zeros_like
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
+from bridge_flower.data.trusted import TrustedSamples
+from bridge_flower.defences.trusted import Trusted, TrustedGradient
 from bridge_flower.tasks.base import Scores
 from bridge_flower.tasks.meters import class_meters
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
@@ -38,6 +40,8 @@ class Trainer:
     """How many batches a node takes in a round."""
     metric: str = ""
     """For a user's module: the score that stands for the accuracy. A minus negates it."""
+    trusted: TrustedSamples | None = None
+    """They are kept apart from `data`, which a poisoning node replaces."""
     _shuffled: dict[int, tuple[int, Indices]] = field(default_factory=dict, init=False, repr=False)
     """Each node's latest epoch, and its rows in that epoch's order. Kept until its next epoch."""
     _poisoned: dict[int, "Trainer"] = field(default_factory=dict, init=False, repr=False)
@@ -91,6 +95,12 @@ class Trainer:
         if poison:
             samples, rows = self._poisoned_samples(rows, poison), np.arange(len(rows))
         self._add_gradient(w, samples, rows, total, draw)
+        return total
+
+    def trusted_gradient(self, w: Vector, draw: Draw) -> Vector:
+        assert self.trusted
+        rows, total = self.trusted.batch(self.seed, *draw), zeros_like(w)
+        self._add_gradient(w, self.trusted.samples, rows, total, draw)
         return total
 
     def _add_gradient(
@@ -181,6 +191,8 @@ class Batch(Objective):
     """A `Gradient` that was taken early, until it is used, or else that of `_kept`."""
     _kept: Vector | None = field(default=None, init=False)
     """The vector of `keep_gradient`."""
+    _on_trusted: Gradient | None = field(default=None, init=False)
+    """The latest on the trusted samples. An attacker's trials ask for it again and again."""
 
     @property
     def _rows(self) -> Indices:
@@ -191,6 +203,20 @@ class Batch(Objective):
     @property
     def layout(self) -> Layout:
         return self._trainer.layout
+
+    @property
+    def trusted(self) -> Trusted | None:
+        return TrustedGradient(self._trusted_gradient) if self._trainer.trusted else None
+
+    def _trusted_gradient(self, w: Vector) -> Vector:
+        if self._on_trusted is None or not (self._on_trusted.w == w).all():
+            self._on_trusted = Gradient(w, self._at_node.trusted_gradient(w, self.draw))
+        return self._on_trusted.total
+
+    @property
+    def _at_node(self) -> Trainer:
+        """The trainer for passes that are no part of the node's step."""
+        return self._trainer
 
     @property
     def samples(self) -> int:
@@ -255,13 +281,10 @@ class Batch(Objective):
         return float(self.losses(w[None])[0])
 
     def losses(self, ws: Vector) -> Vector:
-        means = self._mean_losses(ws)
+        means = self._at_node.mean_losses(ws, self._rows, self.draw)
         squares = download(library_of(ws).einsum("ik,ik->i", ws, ws))
         losses: Vector = means + self._trainer.weight_decay * squares / 2
         return losses
-
-    def _mean_losses(self, ws: Vector) -> Vector:
-        return self._trainer.mean_losses(ws, self._rows, self.draw)
 
     def sweep(self, w: Vector, y: Vector, rate: float) -> Vector:
         trainer = self._trainer

@@ -1,14 +1,14 @@
 """Files read by a schema, so that their features and classes are those of every other device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bridge_flower.common import ConfigError, Mask
+from bridge_flower.common import ConfigError, Mask, Vector
 from bridge_flower.data.assembly import joined_labels, labels_of, places_among, split
 from bridge_flower.data.files.paths import Files, read_files
 from bridge_flower.data.reading import Reading
@@ -20,7 +20,10 @@ _GOLDEN = (5**0.5 - 1) / 2
 _FAR = 10
 
 
-def read_aligned(path: Path, how: Reading, schema: Schema) -> Dataset:
+def read_aligned(
+    path: Path, how: Reading, schema: Schema, scaling: Mapping[str, Vector] | None = None
+) -> Dataset:
+    """A table's `scaling` is by default the schema's."""
     if len(schema.classes) == 1:
         raise ConfigError("The schema has one class. Make it from data that has all the classes.")
     files = read_files(path, reading_by(schema, how), schema)
@@ -30,7 +33,8 @@ def read_aligned(path: Path, how: Reading, schema: Schema) -> Dataset:
         if not files.table.features:
             raise ConfigError("Every column of the schema is empty. Make it from other data.")
         warnings = [*data.warnings, *_far_off(path, data, schema)]
-        return replace(rescaled(data, schema.scaling()), warnings=warnings)
+        scaling = schema.scaling() if scaling is None else scaling
+        return replace(rescaled(data, scaling), warnings=warnings)
     found = _form(list(data.shape), data.train.white, 1 if data.classes else data.outputs)
     if found != (wanted := _form(schema.shape, schema.white, schema.outputs)):
         mend = " Make the schema with image-size, such as 64." * (schema.kind == "images")

@@ -12,7 +12,7 @@ BASELINES = ("local", "dgd")
 ATTACK_KEYS = frozenset(["attack", "attack-scale", "attack-start"])
 _DEFENCE_AND_FAULTS = ATTACK_KEYS | {
     *("algorithm", "options", "b", "detect", "detect-window", "detect-threshold", "staleness"),
-    *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay"),
+    *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay", "trusted"),
 }
 _GRAPH = {"topology", "directed", *(spelled(key) for f in FAMILIES.values() for key in f.keys)}
 _MANY_NODES = 1000
@@ -24,6 +24,7 @@ def baseline_keys(name: str, keys: Mapping[str, Any], nodes: int) -> dict[str, A
     kept = {key: value for key, value in keys.items() if key not in _DEFENCE_AND_FAULTS}
     if name == "local":
         kept.pop("consensus-steps", None)
+        kept.pop("fraction", None)
         if nodes <= _MANY_NODES:
             kept = {key: value for key, value in kept.items() if key not in _GRAPH}
             kept["nodes"] = nodes

@@ -36,7 +36,8 @@ def fingerprints(keys: Mapping[str, Any]) -> list[str]:
     modules = (name.rpartition(":")[0] for name in users_names([keys]))
     paths = [Path(name if name.endswith(".py") else _origin(name)) for name in modules]
     paths += sorted({file for path in paths for file in _imports(path)} - {*paths})
-    paths += filter(Path.is_absolute, (Path(keys.get(k, "")) for k in ("dataset", "init-model")))
+    files = (Path(str(keys.get(key, ""))) for key in ("dataset", "init-model", "trusted"))
+    paths += filter(Path.is_absolute, files)
     return list(map(_digest, paths))
 
 

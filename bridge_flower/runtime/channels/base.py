@@ -65,7 +65,9 @@ class Channel:
         """Yield the arguments of each node's step, given the packets from other hosts."""
         choose, round = self.participants, nodes.clock.round
         present = choose(nodes.states, nodes.clock) if choose else Participants()
-        vectors = {node: self.vector(nodes, node) for node in nodes.states}
+        vectors = {node: self.vector(nodes, node) for node in nodes.states if node in present}
+        if not vectors:
+            return
         mail = self._mail(nodes, vectors, remote)
         for node, own in vectors.items():
             if self.learns(node, round) and (present.steppers is None or node in present.steppers):

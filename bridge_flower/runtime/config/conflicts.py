@@ -7,6 +7,7 @@ from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.data.datasets import DATASETS, SOURCES
+from bridge_flower.data.trusted import OWN, names_a_function
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED, SERVER
 from bridge_flower.tasks.kinds import kind_of
@@ -23,7 +24,12 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         refuse(key, f"{name} has a step of its own")
     for key, reason in kind_of(config).refused_keys(config).items():
         refuse(key, reason)
-    if config.topology == SERVER:
+    check_trusted(config, algorithm)
+    if config.app:
+        refuse("fraction", "an app's own strategy samples its clients")
+    if config.topology != SERVER:
+        refuse("fraction", "it is for topology=server")
+    else:
         for key in ("edge_uptime", "message_loss", "max_delay", "faulty_links", "directed"):
             refuse(key, "a star's links are not simulated")
         refuse("compression", "it is for the links of a graph")
@@ -66,6 +72,27 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         refuse(key, "it is for real devices with overlay=direct")
     if config.staleness and config.overlay != "direct":
         raise ConfigError("staleness needs overlay=direct: the relay keeps the nodes in step.")
+
+
+def takes_trusted(config: Config, algorithm: Algorithm) -> bool:
+    defence = (algorithm.on_star() if config.topology == SERVER else algorithm).defence
+    return bool(defence and defence.takes_trusted)
+
+
+def check_trusted(config: Config, algorithm: Algorithm) -> None:
+    if not (trusted := config.trusted):
+        return
+    if not takes_trusted(config, algorithm):
+        reason = f"{config.algorithm} has no use for it. Leave it out, or set algorithm=robust"
+    elif config.app and not names_a_function(trusted):
+        reason = "an app finds its own data. Name a function that gives a loss, as module:name"
+    elif names_a_function(trusted) and not config.app:
+        reason = "a function is for an app. Give a number of samples, or a file of them"
+    elif trusted == OWN and config.topology == SERVER:
+        reason = "a server has no data of its own. Give a number of samples, or a file of them"
+    else:
+        return
+    raise ConfigError(f"trusted={trusted} cannot be honoured: {reason}.")
 
 
 def idle_keys(

@@ -19,7 +19,7 @@ from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import BY_COLUMN
 from bridge_flower.data.schema import is_inline
-from bridge_flower.data.trusted import OWN, names_a_function
+from bridge_flower.data.trusted import OWN, names_a_function, names_a_path
 from bridge_flower.tasks.app.project import APP_FILE, app_config_in
 from bridge_flower.topology.families import FAMILIES
 
@@ -120,12 +120,10 @@ def trusted(value: object) -> object:
         return value
     if not isinstance(value, str):
         raise ValueError(_TRUSTED)
-    if re.fullmatch(r"-?[0-9]*", text := value.strip()):
-        return int(text or 0)
-    if spelled(text) == OWN:
-        return OWN
-    if names_a_function(text):
+    if names_a_function(text := value.strip()):
         return users(text)
+    if not names_a_path(text):
+        return OWN if spelled(text) == OWN else int(text or 0)
     if not (re.search("[/.]", text) or Path(text).exists()):
         raise ValueError(_TRUSTED)
     return absolute(text)

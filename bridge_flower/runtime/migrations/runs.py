@@ -25,7 +25,7 @@ _BEGUN_UNDER = "begun_under"
 """The entry of a summary that names the removed methods which made the run's first rounds."""
 
 _VERSIONS = {"algorithm": "algorithm-version", "detect": "detector-version"}
-_PATH_KEYS = ("dataset", "app", "task", "partition", "algorithm", "attack")
+_PATH_KEYS = ("dataset", "app", "task", "partition", "algorithm", "attack", "trusted")
 _USERS_FILE = re.compile(r"[^,+:]*/(?=[^/]+\.py:)")
 _DROP_IN_TEXTS = {
     ", exchange=0)": ")",

@@ -23,6 +23,7 @@ from bridge_flower.data.partitions import PARTITIONS, partition, partition_by
 from bridge_flower.data.reading import BY_COLUMN, Reading
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import Schema, load_schema
+from bridge_flower.data.trusted import names_a_path
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.tasks.kinds import kind_of
 
@@ -34,9 +35,25 @@ _FOR_READING = [field.name for field in fields(Reading)]
 
 
 def load_data(config: Config, own_data: str = "") -> Dataset:
-    """Load a device's own files, or else the task's data, or else the config's data set."""
+    """Load the samples to train and to test on, and those of a trusted file."""
     if config.problem in (MULTI_LABEL, MULTI_OUTPUT):  # each sample has a row of labels
         config = config.model_copy(update={"problem": REGRESSION})
+    data = _train_and_test(config, own_data)
+    if not names_a_path(config.trusted):
+        return data
+    from bridge_flower.data.files.summaries import summarise
+    from bridge_flower.data.files.trusted import with_trusted
+
+    how, schema = reading_of(config), None
+    if config.data_schema:
+        schema = load_schema(config.data_schema)
+    elif "features" in data.legend:  # a table
+        schema, _ = summarise(Path(config.dataset), how)
+    return with_trusted(data, Path(str(config.trusted)), how, schema)
+
+
+def _train_and_test(config: Config, own_data: str) -> Dataset:
+    """Load a device's own files, or else the task's data, or else the config's data set."""
     if config.partition.startswith(BY_COLUMN) and config.dataset in DATASETS and not own_data:
         raise ConfigError(f"partition={config.partition} needs a table of your own as dataset.")
     if config.data_schema:

@@ -18,6 +18,7 @@ from bridge_flower.common import State, Vector
 from bridge_flower.common.gpu import open_gpu
 from bridge_flower.data.assembly import REGRESSION
 from bridge_flower.data.samples import Dataset
+from bridge_flower.data.trusted import BATCH, OWN
 from bridge_flower.defences.detector import Detector, LabelDetector
 from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.channels.compression import CODECS
@@ -32,7 +33,7 @@ from bridge_flower.runtime.planning.graph import check_degrees
 from bridge_flower.runtime.planning.identity import identifying_keys
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
-from bridge_flower.tasks.base import Scores, Task
+from bridge_flower.tasks.base import Scores, Task, sample_size
 from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.tasks.saved.module_file import MODULE
 from bridge_flower.topology.graph import Topology
@@ -179,10 +180,21 @@ class Plan:
         faults = f"{faults} ({config.attack})" if faults else "none faulty"
         screening = f" with b={config.b}" if self.method.takes_b else ""
         server = " and a server" * (self.server is not None)
+        server += f" that asks {sample_size(config)} in a round" * (config.fraction < 1)
+        trusted = f"; trusting {self.describe_trusted()}" * bool(config.trusted)
         return (
             f"{config.algorithm}{screening}: {config.nodes} nodes{server}, {faults}; "
-            f"{self.task.describe()}"
+            f"{self.task.describe()}{trusted}"
         )
+
+    def describe_trusted(self) -> str:
+        key, count = self.config.trusted, self.task.trusted
+        if key == OWN:
+            return f"each node's own samples, up to {BATCH} in a round"
+        if isinstance(count, str):
+            return Path(count).name
+        source = Path(key).name if isinstance(key, str) else Path(self.own_data).name
+        return f"{count:,} sample{'s' * (count != 1)} of {source or 'the training set'}"
 
     def rate(self, round: int) -> float:
         if not self.task.takes_gradients:

@@ -76,6 +76,7 @@ def heading(plan: Plan, folder: RunFolder, identity: Entries) -> Entries:
         "algorithm": plan.config.algorithm,
         "nodes": plan.config.nodes,
         "byzantine": [plan.topology.names[node] for node in sorted(plan.adversary.faulty)],
+        "trusted": plan.task.trusted,
         "warnings": plan.warnings,
         "identity": identity,
         **origin(folder.path, folder.summary(), identity),

@@ -14,6 +14,7 @@ from bridge_flower.data.curvature import Curvature
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import load_schema
+from bridge_flower.data.trusted import names_a_path
 from bridge_flower.tasks.base import Keys, Settled, States
 from bridge_flower.tasks.kinds.samples import SampleTask
 from bridge_flower.tasks.models.base import Model
@@ -52,9 +53,11 @@ class BuiltinTask(SampleTask):
         return refused
 
     def settle(self) -> Settled:
-        if not self.reads_users_data:
+        if not (self.reads_users_data or names_a_path(self.config.trusted)):
             return Settled()
         config, data = self.config, self.read()
+        if not self.reads_users_data:
+            return Settled({}, data.warnings, data)
         keys: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
         warnings = list(data.warnings)
         if config.optimizer != SGD:

@@ -14,7 +14,8 @@ from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import AUTO, Indices, Vector
 from bridge_flower.common.gpu import download, open_gpu, upload
-from bridge_flower.data.samples import Dataset
+from bridge_flower.data.samples import Dataset, Samples
+from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
 from bridge_flower.tasks.base import Scores, States, Task
 from bridge_flower.tasks.trainer import Trainer
 
@@ -28,7 +29,8 @@ class SampleTask(Task):
     @cached_property
     def trainer(self) -> Trainer:
         config, data = self.config, self.data
-        shards = self.split(data) * (config.nodes if self.own_data else 1)
+        shards, trusted = self._apart(self.split(data))
+        shards = shards * (config.nodes if self.own_data else 1)
         batch_size = config.batch_size
         if self.algorithm.pools_data:
             honest = [rows for node, rows in enumerate(shards) if node not in self.adversary.faulty]
@@ -36,7 +38,7 @@ class SampleTask(Task):
             batch_size *= len(honest)  # as many samples a round as they would see together
         decay = config.weight_decay if config.optimizer in (SGD, ADAM) else 0.0
         parts = shards, batch_size, decay, config.seed, config.local_steps, config.metric
-        return self._trainer_class()(data, self.model, *parts)
+        return self._trainer_class()(data, self.model, *parts, trusted)
 
     @property
     def shards(self) -> Sequence[Indices] | Mapping[int, Indices]:
@@ -95,7 +97,13 @@ class SampleTask(Task):
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"data": self.data.train.digest()} if self.own_data or self.loaded else {}
+        is_users = self.own_data or (self.loaded and self.reads_users_data)
+        identity = {"data": self.data.train.digest()} if is_users else {}
+        return identity | ({"trusted": file.digest()} if (file := self._trusted_file) else {})
+
+    @property
+    def trusted(self) -> int | str:
+        return len(file) if (file := self._trusted_file) else super().trusted
 
     @property
     def legend(self) -> dict[str, Any]:
@@ -115,6 +123,24 @@ class SampleTask(Task):
     @abstractmethod
     def _usual_rate(self) -> float | None:
         """Return SGD's learning rate, unless it depends on the data."""
+
+    def _apart(self, shards: list[Indices]) -> tuple[list[Indices], TrustedSamples | None]:
+        """Return the rows that each node trains on, and the samples that it trusts."""
+        data, count = self.data, self.config.trusted
+        if data.trusted:
+            return shards, TrustedSamples(data.trusted, [np.arange(len(data.trusted))])
+        if count == OWN:
+            return shards, TrustedSamples(data.train, shards)
+        if not count:
+            return shards, None
+        rows = set_aside(data, shards, int(count), self.config.seed)
+        rest = [shard[~np.isin(shard, rows)] for shard in shards]
+        return rest, TrustedSamples(data.train, [rows])
+
+    @property
+    def _trusted_file(self) -> Samples | None:
+        """None until it is loaded, which on the server of real devices is never."""
+        return self.loaded.trusted if self.loaded else None
 
     def _for_algorithm(self, rate: float) -> float:
         return float(f"{rate * self.algorithm.rate_factor:.3g}")

@@ -186,9 +186,9 @@ class ModuleBatch(Batch):
                 batch._known = job
         self._trainer.batcher.add_gradients(jobs)
 
-    def _mean_losses(self, ws: Vector) -> Vector:
-        trainer = self._trainer.at({self._node: dict(self._progress.state)})
-        return trainer.mean_losses(ws, self._rows, self.draw)
+    @property
+    def _at_node(self) -> Trainer:
+        return self._trainer.at({self._node: dict(self._progress.state)})
 
     def _taken(self, w: Vector) -> Job:
         self._trainer.model.add_gradient(*(job := self._job(w)))

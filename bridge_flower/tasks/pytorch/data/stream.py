@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Indices, users_code
+from bridge_flower.common import ConfigError, Indices, Vector, users_code
 from bridge_flower.data.assembly import places_among
 from bridge_flower.data.own_data import checked_samples
-from bridge_flower.data.samples import Change, Samples
+from bridge_flower.data.samples import Change, Labels, Samples
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.torch_state import seeded
 
@@ -61,6 +61,16 @@ class Streamed(Samples):
 
     def changed(self, rows: Indices, change: Change) -> Self:
         return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], change=change)
+
+    def take(self, rows: Indices) -> tuple[Vector, Labels]:
+        """Only a trusted file is held against these samples as arrays."""
+        batch = self.batch(rows, 0)
+        if batch.array is None or batch.labels is None:
+            raise ConfigError(
+                "The task's batches are not pairs of arrays, as a file's are. Set trusted to a "
+                "number of its samples."
+            )
+        return batch.array, batch.labels
 
     def batch(self, rows: Indices, seed: int | None) -> TorchBatch:
         """Read some rows. Whatever the data set draws at random depends on the seed alone."""

@@ -68,6 +68,7 @@ def widened(data: Dataset, trial: Trial) -> Dataset:
         data,
         train=train,
         test=train if data.test is data.train else renumbered(data.test),
+        trusted=data.trusted and renumbered(data.trusted),
         classes=width,
         legend={**data.legend, "classes": list(map(str, range(width)))},
         warnings=[
