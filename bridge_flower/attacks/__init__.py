@@ -1,10 +1,22 @@
 """What a Byzantine node sends."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from bridge_flower.attacks import broadcast, omniscient, poison, tailored, white_box
+from bridge_flower.attacks import (
+    broadcast,
+    cancel,
+    disguises,
+    erase,
+    fang,
+    omniscient,
+    poison,
+    poisonedfl,
+    tailored,
+    white_box,
+)
 from bridge_flower.attacks.adaptive import adaptive
 from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View, WhiteBox
 from bridge_flower.common import ConfigError, load_users, suggest
@@ -14,7 +26,6 @@ __all__ = ["View"]
 _SHRINK = Omniscient(omniscient.shrink, scale=1.5)
 _LABEL_FLIP = Poison(poison.label_flip, scale=1.0)
 _TRIGGERED = Poison(poison.all_triggered, poison.backdoor_trial)
-ADAPTIVE = "adaptive+"
 ASCENT_IN_LAYER = re.compile("ascent-([1-9][0-9]{0,5})")
 
 ATTACKS: dict[str, Attack | None] = {
@@ -42,6 +53,13 @@ ATTACKS: dict[str, Attack | None] = {
     "sidestep": Omniscient(tailored.sidestep, scale=1.0),
     "graft": Omniscient(tailored.graft, scale=1.0),
     "starve": Omniscient(tailored.starve, scale=1.0),
+    "erase": Omniscient(erase.erase, scale=1.0, needs_start=True, notes=(erase.TEACHERS,)),
+    "cancel": Omniscient(cancel.cancel, scale=1.0, needs_start=True, must_arrive_whole=True),
+    "fang-krum": Omniscient(fang.fang_krum, scale=1.0, needs_start=True),
+    "fang-trim": Omniscient(fang.fang_trim, scale=1.0, needs_start=True),
+    "poisonedfl": Omniscient(
+        poisonedfl.poisonedfl, scale=8.0, needs_start=True, notes=poisonedfl.NOTES
+    ),
     "ascent": WhiteBox(white_box.ascent, scale=1.0),
     "ascent-first": WhiteBox(white_box.ascent_first, scale=1.0),
     "ascent-last": WhiteBox(white_box.ascent_last, scale=1.0),
@@ -52,8 +70,16 @@ ATTACKS: dict[str, Attack | None] = {
 
 def find_attack(name: str, scale: float | None = None, start: int = 0) -> Attack | None:
     """Return a built-in attack or a user's `module:callable`, with `scale` if it takes one."""
-    if name.startswith(ADAPTIVE):
-        attack: Attack | None = _adapted(name.removeprefix(ADAPTIVE))
+    prefix, plus, rest = name.partition("+")
+    if plus and prefix in PREFIXES:
+        attack: Attack | None = PREFIXES[prefix](rest)
+        if prefix in rest.split("+"):
+            raise ConfigError(f"{name} has {prefix}+ twice. Leave one out.")
+    elif name in PREFIXES.keys() - ATTACKS.keys() or (plus and prefix in ATTACKS):
+        raise ConfigError(
+            f"{name} is no attack. Write {', '.join(f'{each}+' for each in PREFIXES)} before one, "
+            "as in turns+alie, and commas between several."
+        )
     elif ":" in name:
         attack = _users_attack(name)
     elif name in ATTACKS:
@@ -72,10 +98,39 @@ def find_attack(name: str, scale: float | None = None, start: int = 0) -> Attack
 def _adapted(name: str) -> Omniscient:
     attack = find_attack(name)
     if isinstance(attack, WhiteBox):
-        raise ConfigError(f"{name} already searches against each receiver. Leave out {ADAPTIVE}.")
+        raise ConfigError(f"{name} already searches against each receiver. Leave out adaptive+.")
     if not isinstance(attack, Broadcast | Omniscient) or attack.scale is None or "adaptive" in name:
-        raise ConfigError(f"{name} has no scale to search in each round. Try {ADAPTIVE}alie.")
-    return adaptive(attack)
+        raise ConfigError(f"{name} has no scale to search in each round. Try adaptive+alie.")
+    return adaptive(_crafted(name))
+
+
+def _crafted(name: str) -> Omniscient:
+    """Return an attack as one whose updates are made for each receiver."""
+    attack = find_attack(name)
+    if isinstance(attack, Broadcast) and attack.scale is not None:
+        return attack.at_receivers()
+    if not isinstance(attack, Omniscient):
+        raise ConfigError(
+            f"{name} crafts no update that a prefix could alter. Choose an attack such as alie, "
+            "relabel or backdoor-projected."
+        )
+    return attack
+
+
+def _in_turns(name: str) -> Attack:
+    if (attack := find_attack(name)) is None:
+        raise ConfigError(f"turns+{name} attacks in no turn. Name an attack, as in turns+alie.")
+    return replace(attack, takes_turns=True)
+
+
+PREFIXES: dict[str, Callable[[str], Attack]] = {
+    "adaptive": _adapted,
+    "turns": _in_turns,
+    "scatter": lambda name: disguises.scatter(_crafted(name)),
+    "level": lambda name: disguises.level(_crafted(name)),
+    "flatter": lambda name: disguises.flatter(_crafted(name)),
+}
+"""What `PREFIX+NAME` makes of the attack of that name, which may have prefixes itself."""
 
 
 def _users_attack(name: str) -> Omniscient:

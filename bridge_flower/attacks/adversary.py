@@ -20,6 +20,7 @@ from bridge_flower.attacks.base import (
 )
 from bridge_flower.common import Clock, Packet, Purpose, Vector, stream
 from bridge_flower.common.gpu import download
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules.stacks.backends import stack_of
 
 MaliciousUpdates = dict[int, Packet]
@@ -47,9 +48,14 @@ class Victim:
     trial: Callable[[MaliciousUpdates], Vector] | None = None
     """A cheaper `outcome` that leaves out its training, where that is a user's own."""
     notes: dict[str, Vector] = field(default_factory=dict)
-    """What white-box attacks remember of it between exchanges. They replace the entries."""
+    """What attacks remember of it between exchanges. They replace the entries."""
     before_step: Callable[[], Vector] | None = None
     """Returns `own` without the receiver's own step."""
+    aggregate: Callable[[MaliciousUpdates], Vector] | None = None
+    """Returns the model from which it would train, if it received these."""
+    positions: Mapping[int, int] = field(default_factory=dict)
+    """Each sender's index among all its neighbours."""
+    trusted: Trusted | None = None
 
 
 @dataclass
@@ -70,17 +76,15 @@ class Adversary:
     """Whether any node or link runs an attack."""
     acts_at_receivers: bool = field(init=False)
     """Whether any malicious update is made at the receiver's host."""
-    _attack_index: dict[int, int] = field(init=False, repr=False)
-    """Each faulty node's index in `attacks`."""
+    _ranks: dict[int, int] = field(init=False, repr=False)
+    """Each faulty node's index in `order`."""
 
     def __post_init__(self) -> None:
         omniscient = any(isinstance(attack, Omniscient) for attack in self.attacks)
         self.faulty = frozenset(self.order)
         self.active = any(self.attacks) and bool(self.order or self.links)
         self.acts_at_receivers = self.active and (omniscient or self.links > 0)
-        self._attack_index = {
-            node: rank % len(self.attacks) for rank, node in enumerate(self.order)
-        }
+        self._ranks = {node: rank for rank, node in enumerate(self.order)}
 
     @property
     def backdoors(self) -> list[Poison]:
@@ -91,13 +95,16 @@ class Adversary:
         return self.active and any(isinstance(attack, WhiteBox) for attack in self.attacks)
 
     def blank_notes(self, w: Vector) -> dict[str, Vector]:
-        """Return a receiver's `Victim.notes` before any search."""
-        kept = [i for i, attack in enumerate(self.attacks) if isinstance(attack, WhiteBox)]
-        return {f"{NOTE}{index}": download(w[:0]).copy() for index in kept if self.active}
+        """Return a receiver's `Victim.notes` before any is written."""
+        keys = [key for index in range(len(self.attacks)) for key in self._notes(index).values()]
+        return {key: download(w[:0]).copy() for key in keys if self.active}
 
-    def attack_of(self, node: int, round: float = np.inf) -> Attack | None:
-        attack = self.attacks[self._attack_index[node]] if node in self._attack_index else None
-        return attack if attack and round >= attack.start else None
+    def attack_of(self, node: int, round: int | None = None) -> Attack | None:
+        """Return what a node runs in a round, or without one, in any."""
+        return self._attack_at(self._ranks[node], round) if node in self._ranks else None
+
+    def takes_turns(self, node: int) -> bool:
+        return bool((attack := self.attack_of(node)) and attack.takes_turns)
 
     def learns(self, node: int, round: int) -> bool:
         """Whether a node follows the algorithm, even if on poisoned samples."""
@@ -142,7 +149,7 @@ class Adversary:
         rng: np.random.Generator,
     ) -> MaliciousUpdates:
         """Run one omniscient attack. `earlier` has the updates of those before it."""
-        attack, note, insider = self.attacks[index], f"{NOTE}{index}", None
+        attack, keys, insider = self.attacks[index], self._notes(index), None
         assert isinstance(attack, Omniscient)
 
         def by_sender(crafted: Any) -> MaliciousUpdates:
@@ -155,26 +162,31 @@ class Adversary:
             query = Query(w, attack.poison, attackers[0], clock.round, rng, victim.state)
             return victim.gradient(query)
 
+        def tried(trial: Callable[[MaliciousUpdates], Vector]) -> Callable[[Any], Vector]:
+            return lambda crafted: trial(earlier | by_sender(crafted)).copy()
+
         if isinstance(attack, WhiteBox):
-            offset, trial = victim.notes[note], victim.trial or victim.outcome
-            due = not (len(offset) and clock.round % self.search_every)
-            insider = Insider(gradient, lambda each: trial(earlier | by_sender(each)), offset, due)
+            insider = Insider(gradient, tried(victim.trial or victim.outcome), self.search_every)
+        notes = {name: victim.notes.get(key, victim.own[:0]) for name, key in keys.items()}
         view = View(
             own=victim.own.copy(),
             count=len(attackers),
             round=clock.round,
             rng=rng,
             scale=1.0 if attack.scale is None else attack.scale,
-            outcome=lambda crafted: victim.outcome(earlier | by_sender(crafted)).copy(),
+            outcome=tried(victim.outcome),
             memory=lambda: {name: array.copy() for name, array in victim.state.items()},
             _heard=stack_of([vector] for vector in honest or [victim.own]),
             shapes=tuple(victim.shapes),
+            trusted=victim.trusted,
             _insider=insider,
             _before_step=victim.before_step,
+            _aggregate=victim.aggregate and tried(victim.aggregate),
+            _positions=[victim.positions.get(sender, sender) for sender in attackers],
+            _notes={name: note for name, note in notes.items() if len(note)},
         )
         updates = by_sender(attack.craft(view))
-        if insider and self.search_every > 1:
-            victim.notes[note] = insider.offset
+        victim.notes.update({keys[name]: note for name, note in view._notes.items()})
         return updates
 
     def _attackers(self, victim: Victim, round: int) -> dict[int, list[int]]:
@@ -182,15 +194,24 @@ class Adversary:
         groups = defaultdict(list)
         for sender in victim.senders:
             if sender in self.faulty and isinstance(self.attack_of(sender, round), Omniscient):
-                groups[self._attack_index[sender]].append(sender)
+                groups[self._ranks[sender] % len(self.attacks)].append(sender)
         if self.links:
             honest = [sender for sender in victim.senders if sender not in self.faulty]
             drawn = stream(self.seed, Purpose.LINKS, victim.node, round).permutation(honest)
             for rank, sender in enumerate(drawn[: self.links].tolist()):
-                attack = self.attacks[index := rank % len(self.attacks)]
-                if attack and round >= attack.start:
-                    groups[index].append(sender)
+                if self._attack_at(rank, round):
+                    groups[rank % len(self.attacks)].append(sender)
         return groups
+
+    def _attack_at(self, rank: int, round: int | None) -> Attack | None:
+        place, index = divmod(rank, len(self.attacks))
+        attack = self.attacks[index]
+        return attack if attack and (round is None or attack.acts(place, round)) else None
+
+    def _notes(self, index: int) -> dict[str, str]:
+        """Return the key in `Victim.notes` of each note of one attack."""
+        names = attack.notes if (attack := self.attacks[index]) else ()
+        return {name: f"{NOTE}{index}.{name}".removesuffix(".") for name in names}
 
     def _rng(self, node: int, clock: Clock) -> np.random.Generator:
         return stream(self.seed, Purpose.ATTACK, node, clock.round, clock.exchange)

@@ -10,14 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Packet, Vector
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Stack
 
 Labelled = tuple[NDArray[Any], NDArray[np.int64]]
 """Images, of shape (samples, channels, height, width), and their labels."""
 
+LONGEST_TURN = 16
+FOUND = ""
+"""The note of what a white-box attack's last search found, which stored runs have under no name."""
 
-@dataclass
+
+@dataclass(frozen=True)
 class Insider:
     """What a white-box attacker has beyond the view of one receiver."""
 
@@ -25,10 +30,8 @@ class Insider:
     """Returns the gradient of the attack's loss at some parameters."""
     trial: Callable[[Any], Vector]
     """As `View.outcome`, but it may leave out the receiver's training."""
-    offset: Vector
-    """What the last search against this receiver found. A search replaces it."""
-    searches: bool
-    """Whether the search is due in this exchange."""
+    search_every: int
+    """It repeats its search once in so many rounds."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class View:
     An attack of your own is a function that takes a view, and returns the malicious updates that
     the receiver gets from its Byzantine neighbours. It returns an array of shape (count, d), or
     one vector of shape (d,) for all of them. The view holds only copies, so an attack cannot
-    change a node by writing to it.
+    change a node by writing to it. Every attack knows the defence, its memory and its trusted
+    samples, by `outcome`, `memory` and `trusted`.
 
     Args:
         own: The vector that the receiver sends in this exchange, of shape (d,).
@@ -53,6 +57,8 @@ class View:
             parameters.
         shapes: The shapes of the model's arrays, which lie end to end in its parameters. If the
             method sends auxiliary vectors, they follow the parameters in `own` and `honest`.
+        trusted: The receiver's loss on its trusted samples, or None if it has none. It has
+            `gradient(w)` or else, as an app's has, `loss([w])`.
     """
 
     own: Vector
@@ -65,9 +71,16 @@ class View:
     _heard: Stack = field(repr=False)
     """The vectors of the honest neighbours, not copied."""
     shapes: Sequence[tuple[int, ...]] = ()
+    trusted: Trusted | None = field(default=None, repr=False)
     _insider: Insider | None = field(default=None, repr=False)
     """Only a `WhiteBox` attack has it."""
     _before_step: Callable[[], Vector] | None = field(default=None, repr=False)
+    _aggregate: Callable[[Any], Vector] | None = field(default=None, repr=False)
+    """As `outcome`, but it returns the model from which the receiver would train."""
+    _positions: Sequence[int] = field(default=(), repr=False)
+    """Each attacker's index among the receiver's neighbours, and so in its defence's memory."""
+    _notes: dict[str, Vector] = field(default_factory=dict, repr=False)
+    """Those of `Attack.notes` that were written for this receiver. An attack replaces them."""
 
     @cached_property
     def honest(self) -> Vector:
@@ -111,9 +124,23 @@ class View:
 
     def _at_scale(self, scale: float) -> "View":
         """Return the view for a trial of another scale, with the same random numbers, μ and σ."""
-        trial = replace(self, scale=scale, rng=copy.deepcopy(self.rng))
+        trial = replace(self, scale=scale, rng=copy.deepcopy(self.rng), _notes={**self._notes})
         vars(trial).update(mean=self.mean, deviation=self.deviation)  # fills their caches
         return trial
+
+    def _through(self, sent: Callable[[Any], Vector]) -> "View":
+        """Return the view of an attack whose updates are altered on their way, in trials too."""
+
+        def altered(trial: Callable[[Any], Vector]) -> Callable[[Any], Vector]:
+            return lambda crafted: trial(sent(crafted))
+
+        insider, inner = self._insider, copy.copy(self)  # with all that is cached
+        vars(inner).update(
+            outcome=altered(self.outcome),
+            _aggregate=self._aggregate and altered(self._aggregate),
+            _insider=insider and replace(insider, trial=altered(insider.trial)),
+        )
+        return inner
 
 
 @dataclass(frozen=True)
@@ -125,6 +152,20 @@ class Attack:
     """Before this round, the attacker behaves."""
     needs_start: bool = False
     """Whether it reads `View._start`, for which an app's nodes must keep one more model."""
+    takes_turns: bool = False
+    """Whether half of its nodes behave, while the others attack."""
+    notes: tuple[str, ...] = ()
+    """The names of the flat arrays that it remembers of each receiver, in `View._notes`."""
+
+    def acts(self, place: int, round: int) -> bool:
+        """Say whether one of its nodes attacks in a round.
+
+        The turns start short and double, so they suit a run of any length, or one that is extended.
+        """
+        if (elapsed := round - self.start) < 0 or not self.takes_turns:
+            return elapsed >= 0
+        turn = min(1 << max(elapsed.bit_length() - 2, 0), LONGEST_TURN)
+        return (elapsed // turn + place) % 2 == 0
 
     @property
     def backdoor(self) -> "Poison | None":
@@ -141,12 +182,22 @@ class Broadcast(Attack):
     def packet(self, like: Vector, rng: np.random.Generator) -> Packet:
         return self.forge(like, self.scale or 0.0, rng)
 
+    def at_receivers(self) -> "Omniscient":
+        """Return it with fresh packets for each receiver, which a prefix can then adapt to it."""
+
+        def craft(view: View) -> Any:
+            return [self.forge(view.own, view.scale, view.rng) for _ in range(view.count)]
+
+        return Omniscient(craft, scale=self.scale, takes_turns=self.takes_turns)
+
 
 @dataclass(frozen=True)
 class Omniscient(Attack):
     """The faulty neighbours of each receiver see its inbox, and craft their updates for it."""
 
     craft: Callable[[View], Any]
+    must_arrive_whole: bool = field(default=False, kw_only=True)
+    """Whether a shorter offset would fail. Its scale is then a limit, in median distances."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +220,7 @@ class WhiteBox(Omniscient):
 
     poison: Poison | None = None
     """How the samples of its loss are altered. Without it, the loss is the honest nodes' own."""
+    notes: tuple[str, ...] = field(default=(FOUND,), kw_only=True)
 
     @property
     def backdoor(self) -> Poison | None:

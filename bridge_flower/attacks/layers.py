@@ -1,5 +1,6 @@
 """The layers of the model, as an attack sees them."""
 
+import statistics
 from collections.abc import Sequence
 
 from bridge_flower.attacks.base import View
@@ -26,6 +27,11 @@ def size_of(layers: Sequence[Layer]) -> int:
 def reach(view: View, place: slice) -> float:
     """Return how far the farthest honest vector is from μ, in some of the coordinates."""
     return float(view._within(place).distances_to([view.mean[place]]).max())
+
+
+def median_distance(view: View) -> float:
+    """Return how far a typical honest vector is from μ."""
+    return float(statistics.median(view.distances(view.mean).tolist()))
 
 
 def from_mean(view: View, offset: Vector) -> Vector:

@@ -71,6 +71,10 @@ def unit(vector: Vector) -> Vector:
     return vector / (length(vector) or 1)
 
 
+def clipped(vector: Vector, limit: float) -> Vector:
+    return vector * (limit / norm) if (norm := length(vector)) > limit else vector
+
+
 def length(vector: Vector) -> float:
     return math.sqrt(dot(vector, vector))
 

@@ -27,7 +27,7 @@ def sidestep(view: View) -> Any:
 
 def graft(view: View) -> Any:
     """μ plus one fixed random pattern, at right angles to the receiver's model."""
-    return _at_the_edge(view, _sideways(view, _pattern(size_of(layers_of(view)))))
+    return _at_the_edge(view, _sideways(view, pattern(size_of(layers_of(view)))))
 
 
 def starve(view: View) -> Any:
@@ -49,7 +49,7 @@ def _rotation(view: View) -> Vector:
 
 
 @lru_cache(maxsize=1)
-def _pattern(size: int) -> Vector:
+def pattern(size: int) -> Vector:
     return np.random.default_rng(0).standard_normal(size, np.float32)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.attacks.base import View
+from bridge_flower.attacks.base import FOUND, View
 from bridge_flower.attacks.layers import from_mean, layers_of, reach, size_of
-from bridge_flower.attacks.omniscient import dot, length, unit
+from bridge_flower.attacks.omniscient import clipped, dot, unit
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.layout import Layer, Part
 from bridge_flower.common.threads import one_thread
@@ -69,23 +69,24 @@ def _follow(view: View, sign: int, layers: Sequence[Layer], projected: bool = Fa
     radius = reach(view, slice(size))
     if not 0 < radius < np.inf:
         return view.mean
-    parts = [part for layer in layers for part in layer] if projected or insider.searches else []
+    found = view._notes.get(FOUND) if view.round % insider.search_every else None
+    parts = [part for layer in layers for part in layer] if projected or found is None else []
     spreads = {part.place.start: reach(view, part.place) / radius for part in parts}
 
     def update(offset: Vector) -> Vector:
         """An offset is in units of the radius."""
         offset = offset.copy()
         for part in parts if projected else ():
-            offset[part.place] = _clipped(offset[part.place], spreads[part.place.start])
+            offset[part.place] = clipped(offset[part.place], spreads[part.place.start])
         return from_mean(view, view.scale * radius * offset)
 
     def by_array(direction: Vector) -> Vector:
         offset = np.zeros_like(direction)
         for part in parts:
             offset[part.place] = spreads[part.place.start] * unit(direction[part.place])
-        return _clipped(offset, 1)
+        return clipped(offset, 1)
 
-    if insider.searches:
+    if found is None:
         whole, slope = sign * insider.gradient(view.mean[:size]), np.zeros(size, view.mean.dtype)
         for part in parts:
             slope[part.place] = whole[part.place]
@@ -97,8 +98,10 @@ def _follow(view: View, sign: int, layers: Sequence[Layer], projected: bool = Fa
             return dot(goal, insider.trial(update(offset))[:size] - view.mean[:size])
 
         shapings = first, by_array(slope), by_array(_in_metric(view, slope, parts))
-        insider.offset = _most_harmful(shapings, harm)
-    return update(insider.offset)
+        found = _most_harmful(shapings, harm)
+        if insider.search_every > 1:
+            view._notes[FOUND] = found
+    return update(found)
 
 
 def _most_harmful(shapings: Sequence[Vector], harm: Callable[[Vector], float]) -> Vector:
@@ -133,7 +136,3 @@ def _lasting(view: View, slope: Vector, parts: Sequence[Part]) -> Vector:
         floor = QUIET * variance.mean() or 1
         lasting[part.place] *= floor / (floor + variance)
     return lasting
-
-
-def _clipped(vector: Vector, limit: float) -> Vector:
-    return vector * (limit / norm) if (norm := length(vector)) > limit else vector

@@ -14,7 +14,7 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from numpy.typing import NDArray
 
 from bridge_flower.attacks import ATTACKS, find_attack
-from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View, WhiteBox
+from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View
 from bridge_flower.common import ConfigError, Purpose, Vector, stream
 from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower.dropin.models import is_quantised
@@ -28,10 +28,11 @@ from bridge_flower.tasks.app.strategy.forging import in_type_of
 Reals = Mapping[str, Vector]
 
 _COUNT = "bridge.attack"
+_NEED_THE_INBOX = "mimic", "adaptive", "starve", "cancel", "fang-krum", "fang-trim"
 _OFFERED = [
     name
     for name, attack in ATTACKS.items()
-    if name not in ("mimic", "adaptive", "starve") and not isinstance(attack, WhiteBox)
+    if name not in _NEED_THE_INBOX and not (attack and attack.notes)
 ]
 
 
@@ -126,8 +127,8 @@ def _find(attack: str | Callable[[Vector], Any], scale: float | None) -> Attack 
         found = find_attack(attack, scale)
         if attack not in _OFFERED:
             raise ConfigError(
-                f"{attack} must see its victim's inbox, which no real node can. Simulate it with "
-                f"`bridge-flower run FOLDER`, or choose from {', '.join(_OFFERED)}."
+                f"{attack} is simulated with a view of its victim's inbox, which no real node can "
+                f"have. Use `bridge-flower run FOLDER`, or choose from {', '.join(_OFFERED)}."
             )
     if scale is not None and (found is None or found.scale is None):
         raise ConfigError(f"The attack {attack!r} has no scale. Leave it out.")

@@ -11,8 +11,9 @@ from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.adversary import NOTE, Adversary, MaliciousUpdates, Victim
 from bridge_flower.attacks.base import Query
 from bridge_flower.common import Packet, State, Vector
-from bridge_flower.common.gpu import download
+from bridge_flower.common.gpu import beside, download
 from bridge_flower.defences.inbox import Inbox
+from bridge_flower.defences.trusted import Trusted, TrustedGradient, TrustedLoss
 from bridge_flower.runtime.channels.base import Channel, Nodes
 from bridge_flower.runtime.channels.mail import Links, Mail
 from bridge_flower.runtime.channels.network import SENT, Network
@@ -40,7 +41,8 @@ class SimulatedChannel(Channel):
         return notes
 
     def learns(self, node: int, round: int) -> bool:
-        return self.adversary.learns(node, round)
+        """A node that takes turns always learns, or it would come back with an old model."""
+        return self.adversary.learns(node, round) or self.adversary.takes_turns(node)
 
     def is_honest(self, node: int) -> bool:
         return node not in self.adversary.faulty
@@ -108,7 +110,7 @@ class SimulatedChannel(Channel):
 
         def screened(malicious: MaliciousUpdates) -> Vector:
             inbox = mail.inbox(node, own, links, malicious)
-            return (state | step_without_training(algorithm, state, inbox, context))["w"]
+            return download((state | step_without_training(algorithm, state, inbox, context))["w"])
 
         def before_step() -> Vector:
             return download(algorithm.send(state | algorithm.boosted(state, context, -1), context))
@@ -125,7 +127,19 @@ class SimulatedChannel(Channel):
             screened if isinstance(context.objective, Training) else None,
             nodes.notes[node],
             before_step,
+            screened,
+            dict(zip(links.senders.tolist(), links.positions.tolist(), strict=True)),
+            _on_arrays(context.objective.trusted, own),
         )
+
+
+def _on_arrays(trusted: Trusted | None, like: Vector) -> Trusted | None:
+    """Return a trusted loss that takes arrays, and moves them to where a node's vectors are."""
+    if isinstance(trusted, TrustedGradient):
+        return TrustedGradient(lambda w: download(trusted.gradient(beside(w, like))))
+    if isinstance(trusted, TrustedLoss):
+        return TrustedLoss(lambda layers: trusted.loss([beside(each, like) for each in layers]))
+    return trusted
 
 
 def _held(packet: Packet, like: Vector) -> Vector:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from bridge_flower.algorithms.catalogue import ALGORITHMS
-from bridge_flower.attacks import ASCENT_IN_LAYER, ATTACKS
+from bridge_flower.attacks import ASCENT_IN_LAYER, ATTACKS, PREFIXES
 from bridge_flower.common import AUTO as AUTO
 from bridge_flower.common import spelled, suggest
 from bridge_flower.data.datasets import DATASETS
@@ -149,7 +149,8 @@ def algorithm(value: str) -> str:
 def attacks(value: str) -> str:
     if spelled(value) == AUTO:
         return AUTO
-    known = [*ATTACKS, *(layer[0] for layer in ASCENT_IN_LAYER.finditer(spelled(value)))]
+    layers = (layer[0] for layer in ASCENT_IN_LAYER.finditer(spelled(value)))
+    known = dict.fromkeys([*ATTACKS, *PREFIXES, *layers])
     return ",".join(_chain(known, name.strip("'\"")) for name in _items(value) or [""])
 
 

@@ -8,7 +8,7 @@ one far larger scale, and then closes in on the worst.
 import math
 from collections.abc import Callable, Iterator
 
-from bridge_flower.attacks import ADAPTIVE, find_attack
+from bridge_flower.attacks import find_attack
 
 MOST_RUNS, MOST_AT_ONCE = 9, 3
 _REFINEMENTS = 2
@@ -67,7 +67,7 @@ def scale_steps(
 def _ladder(name: str) -> tuple[float, float] | None:
     if (attack := find_attack(name)) is None or attack.scale is None:
         return None
-    return _LADDERS.get(name.removeprefix(ADAPTIVE), (attack.scale, _USUAL_FACTOR))
+    return _LADDERS.get(name.rpartition("+")[2], (attack.scale, _USUAL_FACTOR))
 
 
 def _scale(ladder: tuple[float, float], place: float) -> float:

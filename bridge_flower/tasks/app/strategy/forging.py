@@ -80,7 +80,12 @@ class Forger:
     def _without_gradients(self) -> Adversary:
         """Only the model has a gradient. Elsewhere a white-box attacker keeps as near the rest."""
         attacks = [
-            Omniscient(omniscient.min_sum, scale=attack.scale, start=attack.start)
+            Omniscient(
+                omniscient.min_sum,
+                scale=attack.scale,
+                start=attack.start,
+                takes_turns=attack.takes_turns,
+            )
             if isinstance(attack, WhiteBox)
             else attack
             for attack in self.adversary.attacks
