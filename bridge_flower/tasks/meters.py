@@ -7,12 +7,13 @@ import numpy as np
 from bridge_flower.common import Vector
 from bridge_flower.data.samples import Labels
 
-MINORITY_RECALL = "minority_recall"
+MINORITY_RECALL, WORST_RECALL = "minority_recall", "worst_recall"
 LABELS = {
     "balanced_accuracy": "balanced accuracy",
     "macro_f1": "macro F1",
     "auc": "AUC",
     MINORITY_RECALL: "minority recall",
+    WORST_RECALL: "worst recall",
 }
 """How the built-in scores are shown, in order. Each lies between 0 and 1."""
 
@@ -31,7 +32,7 @@ class Meter(Protocol):
 
 
 class ClassMeter:
-    """Balanced accuracy, macro F1 and the minority's recall. No finite output is a wrong answer."""
+    """Balanced accuracy, macro F1 and two recalls. An output that is not finite is wrong."""
 
     def __init__(self, models: int, classes: int) -> None:
         self._true = np.zeros(classes, np.int64)
@@ -54,9 +55,10 @@ class ClassMeter:
     def scores(self) -> dict[str, Vector]:
         true, right = self._true, self._right
         present, either = true > 0, true + self._predicted
-        f1 = 2 * right / np.maximum(either, 1)
+        recalls, f1 = right[:, present] / true[present], 2 * right / np.maximum(either, 1)
         found = {
-            "balanced_accuracy": (right[:, present] / true[present]).mean(axis=1),
+            "balanced_accuracy": recalls.mean(axis=1),
+            WORST_RECALL: recalls.min(axis=1),
             # As in scikit-learn, a class that is neither present nor predicted is left out.
             "macro_f1": f1.sum(axis=1) / (either > 0).sum(axis=1),
         }

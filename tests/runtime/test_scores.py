@@ -46,6 +46,7 @@ def by_sklearn(w, x, y, classes=2):
     found = {
         "balanced_accuracy": metrics.balanced_accuracy_score(y, guesses),
         "macro_f1": metrics.f1_score(y, guesses, average="macro"),
+        "worst_recall": metrics.recall_score(y, guesses, labels=np.unique(y), average=None).min(),
     }
     if classes == 2 and others.any():
         found["auc"] = metrics.roc_auc_score(y, outputs[:, 1] - outputs[:, 0])
@@ -87,7 +88,7 @@ def test_a_model_that_is_not_finite_gets_nothing_right():
     task = task_of(np.ones((4, 3)), np.array([0, 0, 0, 1]), 2)
     [found] = task.evaluate([np.full(8, np.nan, np.float32)], named=True)[2]
     assert np.isnan(found.pop("auc"))
-    assert found == {"balanced_accuracy": 0, "macro_f1": 0, "minority_recall": 0}
+    assert found == {"balanced_accuracy": 0, "macro_f1": 0, "minority_recall": 0, "worst_recall": 0}
 
 
 def test_with_three_percent_positives_a_useless_model_is_exposed(capsys):
