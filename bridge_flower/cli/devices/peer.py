@@ -25,6 +25,7 @@ def peer(
     listen: Annotated[str, _text("HOST:PORT", "Where to listen, if not at its address.")] = "",
     data: Annotated[str, _text("PATH", "This node's own samples.")] = "",
     data_dir: Annotated[str, _text("DIR", "Where the named data set is on this machine.")] = "",
+    trusted: Annotated[str, _text("PATH", "This node's own value of the key trusted.")] = "",
     node_config: Annotated[str, _text("'KEY=VALUE ...'", "The app's context.node_config.")] = "",
     out: Annotated[str, _text("DIR", "Where to make the run's folder; runs by default.")] = "",
     stay: Annotated[
@@ -42,7 +43,7 @@ def peer(
     from bridge_flower.devices.notices import logger
 
     _start_log(logger)
-    settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out)
+    settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out, trusted)
     member = Peer.open(federation, settings, node, node_config)
     display.introduce(member.plan)
     try:

@@ -12,6 +12,7 @@ import networkx as nx
 
 from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.data.schema import is_inline
+from bridge_flower.data.trusted import names_a_path
 from bridge_flower.devices.addresses import checked_address
 from bridge_flower.devices.direct.wiring import WaitPolicy, Wiring, wire_up
 from bridge_flower.devices.trust.roster import Members, Roster
@@ -132,6 +133,8 @@ def _federation(path: Path, given: Keys) -> Federation:
             keys[key] = path.parent / Path(file).expanduser()
     if isinstance(file := keys.get("data-schema"), str) and file and not is_inline(file):
         keys["data-schema"] = path.parent / Path(file).expanduser()
+    if isinstance(file := keys.get("trusted"), str) and names_a_path(file):
+        keys["trusted"] = path.parent / Path(file).expanduser()
     config = make_config({"overlay": "direct", "nodes": len(addresses), "byzantine": 0}, keys)
     if config.overlay != "direct" or config.nodes != len(addresses):
         raise ConfigError(

@@ -15,7 +15,7 @@ from bridge_flower.runtime.results.folder import METRICS, RunFolder
 
 MEMBERSHIP_KEYS = frozenset(
     {"nodes", "topology", "directed", "edge-probability", "degree", "rewire-probability", "radius"}
-    | {"b", "data"}
+    | {"b", "data", "trusted"}
 )
 """The entries of an identity that say who takes part, and with what samples."""
 TUNING_KEYS = frozenset(

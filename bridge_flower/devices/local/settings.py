@@ -17,7 +17,8 @@ from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.runtime.channels.compression import NONE
-from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.config.conflicts import check_trusted
+from bridge_flower.runtime.config.keys import Config, make_config
 from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.plan import Plan
@@ -40,6 +41,8 @@ class DeviceSettings:
     data: str = ""
     data_dir: str = ""
     out: str = ""
+    trusted: str = ""
+    """It takes the place of the run's key. What a device trusts concerns no other."""
 
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> Self:
@@ -75,7 +78,7 @@ class DeviceSettings:
         keys = {"hosts": 0, "data_dir": data_dir or plan.config.data_dir}
         own = replace(
             plan,
-            config=plan.config.model_copy(update=keys),
+            config=self._own_config(plan).model_copy(update=keys),
             nodes=[node],
             on_device=True,
             warnings=_warnings_for(plan, node),
@@ -102,7 +105,14 @@ class DeviceSettings:
                 "that it reads from context.node_config, with --node-config."
             )
         own = replace(plan, nodes=[node], on_device=True, warnings=_warnings_for(plan, node))
-        return replace(own, node_config=node_config).with_data()
+        return replace(own, config=self._own_config(plan), node_config=node_config).with_data()
+
+    def _own_config(self, plan: Plan) -> Config:
+        if not self.trusted:
+            return plan.config
+        trusted = make_config({"trusted": self.trusted}).trusted
+        check_trusted(config := plan.config.model_copy(update={"trusted": trusted}), plan.algorithm)
+        return config
 
     def profile(self, plan: Plan, packet_bytes: int, node_config: str = "") -> Profile:
         """`node_config` is what a peer was given for its app, which finds its data by that."""

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.common import ConfigError, load_users
 from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, BASELINES, baseline_keys
 from bridge_flower.lab.sweep.users_files import app_digest, fingerprints, users_names
 from bridge_flower.runtime.config.attackers import settled_attackers
+from bridge_flower.runtime.config.conflicts import takes_trusted
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
-from bridge_flower.runtime.config.values import AUTO
+from bridge_flower.runtime.config.values import AUTO, options_in
 from bridge_flower.runtime.planning.make import plan_without_data, with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.search.trials import ScaleSearch
@@ -47,7 +49,8 @@ class Cell:
 
 
 def make_cells(grid: Iterable[Mapping[str, Any]], baselines: bool) -> list[Cell]:
-    distinct = {name_of(with_defaults(keys)): keys for keys in map(_checked, grid)}.values()
+    sets = _with_rivals_trusting_nothing(list(map(_checked, grid)))
+    distinct = {name_of(with_defaults(keys)): keys for keys in sets}.values()
     for name, key in users_names(distinct).items():
         load_users(key, name)
     cells: list[Cell] = []
@@ -130,6 +133,23 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
         if keys[key] != DEFAULTS.keys()[key] and not harmless:
             raise ConfigError(f"{key} cannot be honoured in a sweep. {reason}. Leave it out.")
     return {key: value for key, value in keys.items() if key in given}
+
+
+def _with_rivals_trusting_nothing(sets: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Beside a method that takes trusted samples, the others run with none, as their keys say."""
+
+    def is_rival(keys: dict[str, Any]) -> bool:
+        try:
+            config = make_config(keys)
+            method = find_method(config.algorithm, options_in(config.options))
+            return not takes_trusted(method.make(config.b))
+        except ConfigError:  # its cell will say why
+            return False
+
+    rivals = {place: is_rival(keys) for place, keys in enumerate(sets) if keys.get("trusted")}
+    if all(rivals.values()):
+        return sets
+    return [keys | {"trusted": 0} if rivals.get(at) else keys for at, keys in enumerate(sets)]
 
 
 def _identity(plan: Plan) -> dict[str, Any]:

@@ -74,15 +74,14 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
         raise ConfigError("staleness needs overlay=direct: the relay keeps the nodes in step.")
 
 
-def takes_trusted(config: Config, algorithm: Algorithm) -> bool:
-    defence = (algorithm.on_star() if config.topology == SERVER else algorithm).defence
-    return bool(defence and defence.takes_trusted)
+def takes_trusted(algorithm: Algorithm) -> bool:
+    return bool(algorithm.defence and algorithm.defence.takes_trusted)
 
 
 def check_trusted(config: Config, algorithm: Algorithm) -> None:
     if not (trusted := config.trusted):
         return
-    if not takes_trusted(config, algorithm):
+    if not takes_trusted(algorithm.on_star() if config.topology == SERVER else algorithm):
         reason = f"{config.algorithm} has no use for it. Leave it out, or set algorithm=robust"
     elif config.app and not names_a_function(trusted):
         reason = "an app finds its own data. Name a function that gives a loss, as module:name"

@@ -1,5 +1,6 @@
 """The client's half of a decentralised strategy."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -20,28 +21,40 @@ from bridge_flower.runtime.results.recorder import Intervals, Recorder
 _MODEL, _MEMORY, _RUN = "bridge.model", "bridge.memory", "bridge.run"
 
 
-def bridge_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+Loss = Callable[[ArrayRecord, Context], float]
+
+
+def bridge_mod(
+    message: Message, context: Context, call_next: ClientAppCallable, trusted: Loss | None = None
+) -> Message:
     """Give a ClientApp a model of its own, which it screens against its neighbours' and trains.
 
     Use it as `ClientApp(mods=[bridge_mod])`, with `Bridge` or another decentralised strategy on
     the server. Any other strategy's messages pass through untouched.
 
     Args:
-        message: The server's message. Flower passes all three arguments.
+        message: The server's message. Flower passes the first three arguments.
         context: The node's context, in whose `state` the model and the algorithm's own state are
             kept between messages.
         call_next: The next mod, or the app's own function.
+        trusted: For `robust`, a function that returns a model's loss on samples that this node
+            trusts, from the model and the context. Give it by `functools.partial`. It is called
+            once for each neighbour in each exchange, and once more, and must change nothing.
 
     Returns:
         The app's reply, with the node's model in it.
     """
     if HEADER not in message.content.config_records:
         return call_next(message, context)
-    return answer(message, context, partial(_run_app, message, context, call_next))
+    return answer(message, context, partial(_run_app, message, context, call_next, trusted))
 
 
 def _run_app(
-    message: Message, context: Context, call_next: ClientAppCallable, request: RunApp
+    message: Message,
+    context: Context,
+    call_next: ClientAppCallable,
+    trusted: Loss | None,
+    request: RunApp,
 ) -> AppReport | Message:
     setup = request.setup
     own, memory = _own_state(request, context.state)
@@ -56,7 +69,8 @@ def _run_app(
     if message.metadata.message_type != MessageType.TRAIN:
         reply = call_app(without(own), request.until)
         return reply if reply.has_error() else AppReport(reply.content)
-    host = ModHost(setup, own, call_app, memory)
+    loss = (lambda model: trusted(model, context)) if trusted else None
+    host = ModHost(setup, own, call_app, memory, loss)
     recorder = Recorder[ModHost](Intervals(request.until))
     if direct := request.direct:
         if not direct.credentials:  # a simulated node has no disk of its own

@@ -15,11 +15,12 @@ from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.consensus import EndingInConsensus
 from bridge_flower.algorithms.training import LocalTraining, Training
 from bridge_flower.algorithms.wrapper import Judged
-from bridge_flower.common import Clock, Packet, Participants, State, Vector
+from bridge_flower.common import Clock, ConfigError, Packet, Participants, State, Vector
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memory import following
+from bridge_flower.defences.trusted import Trusted, TrustedLoss
 from bridge_flower.flower.client import unpack_all
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
@@ -28,7 +29,9 @@ from bridge_flower.flower.protocol import AppReport, NodeSetup
 from bridge_flower.flower.records import record_of, views_of
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
+from bridge_flower.rules.stacks.stack import flattened
 from bridge_flower.runtime.channels.base import Channel
+from bridge_flower.runtime.config.conflicts import takes_trusted
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
@@ -58,8 +61,9 @@ class ModHost(Training):
         model: ArrayRecord,
         train: Callable[[ArrayRecord, int], Message],
         memory: Memory,
+        trusted_loss: Callable[[ArrayRecord], float] | None = None,
     ) -> None:
-        self._setup, self._train = setup, train
+        self._setup, self._train, self._trusted_loss = setup, train, trusted_loss
         self._ties: dict[Any, Any] = {}
         """From each tied key to the first key of its array."""
         self._report = AppReport(RecordDict())
@@ -75,6 +79,11 @@ class ModHost(Training):
         self._flat = RecordLayout(self._shared.source)
         w, schedule = self._flat.vector(self.model), setup.schedule
         self.algorithm = read_algorithm(setup.algorithm).fitted(w.size)
+        if trusted_loss and not takes_trusted(self.algorithm):
+            raise ConfigError(
+                "bridge_mod's trusted cannot be honoured: the strategy has no use for it. Leave it "
+                'out, or use Bridge(graph, algorithm="robust").'
+            )
         judged = Judged(self.algorithm, setup.detector) if setup.detector else self.algorithm
         self._ending = EndingInConsensus(judged, schedule.rounds, schedule.consensus_steps)
         stepper = Stepper(
@@ -197,6 +206,12 @@ class ModHost(Training):
     @property
     def layout(self) -> Layout:
         return self._flat.parts
+
+    @property
+    def trusted(self) -> Trusted | None:
+        if not (loss := self._trusted_loss):
+            return None
+        return TrustedLoss(lambda layers: float(loss(self._record(flattened(layers)))))
 
     @property
     def _state(self) -> State:
