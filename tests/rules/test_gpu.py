@@ -171,6 +171,8 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
         {"task": "own_tasks:segmentation", "attack": "label-flip"},
         {"task": "own_tasks:next_token", "algorithm": "robust"},
         {"model": "softmax", "optimizer": "adamw", "algorithm": "robust"},
+        {"model": "mlp", "algorithm": "robust", "trusted": 50},
+        {"task": "module.py:model", "algorithm": "robust", "trusted": "own"},
         {"dataset": "line.npz", "attack": "adaptive"},
         {"detect": "exclude", "max-delay": 2, "faulty-links": 1, "b": 2},
     ],

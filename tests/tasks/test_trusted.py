@@ -145,10 +145,10 @@ def test_a_module_whose_batches_are_dicts_takes_a_number_and_no_file():
 
 
 def test_trusted_samples_withstand_an_attack_that_the_run_without_them_does_not():
-    keys = {"nodes": 20, "topology": "server", "model": "softmax", "rounds": 150, "b": 6}
+    keys = {"nodes": 20, "topology": "server", "model": "softmax", "rounds": 100, "b": 6}
     keys |= {"partition": "dirichlet", "dirichlet-alpha": 0.1, "byzantine": 6}
-    keys |= {"attack": "label-flip"}
-    assert final_accuracy(keys | {"trusted": 100}) > final_accuracy(keys) + 0.03
+    keys |= {"attack": "ipm-step", "attack-scale": 3, "seed": 1}
+    assert final_accuracy(keys | {"trusted": 100}) > final_accuracy(keys) + 0.1
 
 
 @pytest.mark.parametrize(

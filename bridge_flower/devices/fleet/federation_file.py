@@ -105,14 +105,19 @@ def read_federation(path: Path, folder_of: Callable[[str], Path] | None = None) 
     if folder_of:
         # A peer's folders are found by the run's name, whatever its digest.
         folder = folder_of(f"{keys.get('run') or 'run'!s:.60}-")
-        keys |= defaults_kept_in(folder, keys, lambda meant: _federation(path, meant).run)
+        keys |= defaults_kept_in(folder, keys, lambda meant: _as_begun(path, meant).run)
     return _federation(path, keys)
 
 
 def former_federation(path: Path) -> Federation | None:
     """Return what the file means to peers that began under the former defaults, if that differs."""
     former = peers_former_defaults(keys := _keys_in(path))
-    return _federation(path, keys | former) if former else None
+    return _as_begun(path, keys | former) if former else None
+
+
+def _as_begun(path: Path, keys: Keys) -> Federation:
+    """The former default algorithm would refuse trusted samples, so no such run had any."""
+    return _federation(path, {**keys, "trusted": 0})
 
 
 def _keys_in(path: Path) -> dict[str, Any]:
