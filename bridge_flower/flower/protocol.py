@@ -15,8 +15,9 @@ from bridge_flower.defences.detector import Detector
 from bridge_flower.devices.direct.wiring import Wiring
 from bridge_flower.devices.trust.identity import Credentials
 
-VERSION = 3
-"""Both sides state it in every message, and refuse any other."""
+VERSION = 4
+"""Both sides state it in every message, and refuse any other. A node makes its method from a name,
+so this also rises when a name comes to stand for another method."""
 
 # Fields of these three types travel as records of their own. All the others travel as JSON.
 Values = Annotated[Any, Field(exclude=True)]

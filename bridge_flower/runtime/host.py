@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge_flower.algorithms.base import StepContext
 from bridge_flower.common import Clock, Packet, State, Vector
-from bridge_flower.common.gpu import download
+from bridge_flower.common.gpu import download, upload
 from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
@@ -81,15 +81,17 @@ class Host:
         return Snapshot(states, self.clock, self.tally.copy())
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.states, self.notes, noted = {}, {}, self.channel.noted
+        """An entry that an earlier release did not store is as at a start from the stored model."""
+        self.states, self.notes = {}, {}
         self.clock, self.tally = snapshot.clock, snapshot.tally.copy()
         for node in self.neighbourhoods:
-            stored = dict(snapshot.states[node])
-            self.notes[node] = {k: stored.pop(k) for k in list(stored) if k.startswith(noted)}
-            self.states[node] = state = self.stepper.resumed(stored)
-            if len(state["w"]) != len(stored["w"]):  # the algorithm's memory no longer fits
-                self.start(node, state.pop("w"))
-                self.states[node] |= state
+            stored = self.stepper.completed(snapshot.states[node])
+            self.start(node, stored["w"])
+            for name, entry in stored.items():
+                if name.startswith(self.channel.noted):
+                    self.notes[node][name] = entry
+                else:
+                    self.states[node][name] = upload(entry, self.stepper.gpu)
 
     @property
     def _inboxes_at_once(self) -> int:

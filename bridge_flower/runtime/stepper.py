@@ -48,9 +48,6 @@ class Stepper:
         context = self.context(node, Clock(round), state, degree)
         return state | self.optimiser.start(w) | self.algorithm.start(w, context)
 
-    def resumed(self, stored: State) -> State:
-        return {name: upload(array, self.gpu) for name, array in self.completed(stored).items()}
-
     def send(self, state: State, context: StepContext) -> Vector:
         return typed_as(self.algorithm.send(state, context), state["w"])
 

@@ -75,12 +75,12 @@ def assert_went_on(folder, stored, removed, round):
     assert len(kept) > 1
 
 
-def assert_reaches(folder, expected, marked=False, tolerance=MODEL_TOLERANCE):
+def assert_reaches(folder, expected, marked=False):
     """Compare the models and metrics of a finished run with those that the release reached."""
     folder = Path(folder)
     assert read_json(folder / "summary.json")["status"] == "completed"
     models = (load_file(path / "models.safetensors") for path in (folder, expected))
-    assert_same_arrays(*models, tolerance)
+    assert_same_arrays(*models)
     rows = figures(expected / "metrics.csv")
     if marked:
         rows[0]["loss"] = float(MARK)

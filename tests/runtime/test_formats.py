@@ -16,7 +16,7 @@ from bridge_flower.flower.app import client_app, server_app
 from bridge_flower.flower.dropin.graph.choice import choose
 from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.runtime.config.keys import make_config
-from bridge_flower.runtime.migrations.runs import current_attempt
+from bridge_flower.runtime.migrations.runs import current_attempt, current_state, drop_in_version
 from bridge_flower.runtime.results.folder import RunFolder
 
 STORED = ROOT / "tests/released/0cf33df"
@@ -37,6 +37,7 @@ def test_each_source_has_its_own_format_and_the_result_is_in_todays(sources):
     ("keys", "mend"),
     [
         ({"algorithm": "robust-v1"}, "algorithm=robust"),
+        ({"algorithm": "robust-v2"}, "algorithm=robust"),
         ({"algorithm": "Robust_V1"}, "algorithm=robust"),
         (
             {"algorithm": "nnm+bridge_flower.rules:RobustV1"},
@@ -59,13 +60,14 @@ def test_the_shipped_files_are_in_todays_format():
     assert [path.name for path in paths if "format = 3\n" not in path.read_text()] == []
 
 
-def test_a_search_never_mixes_scales_that_were_tried_against_a_removed_method():
+@pytest.mark.parametrize(("entry", "name"), [({}, "v1"), ({"algorithm-version": 2}, "v2")])
+def test_a_search_never_mixes_scales_that_were_tried_against_a_removed_method(entry, name):
     keys = SMALL | {"byzantine": 1, "attack": "alie", "attack_scale": "worst", "out": "run"}
     folder = RunFolder(simulate(**keys).out)
     identity = folder.summary()["identity"] | {"attack-scale": "worst"}
     del identity["algorithm-version"]
-    folder.update_summary(status="interrupted", identity=identity)
-    with pytest.raises(ConfigError, match="tried its scales against robust-v1"):
+    folder.update_summary(status="interrupted", identity=identity | entry)
+    with pytest.raises(ConfigError, match=f"tried its scales against robust-{name}"):
         simulate(resume="run", attack="alie", attack_scale="worst")
 
 
@@ -83,6 +85,13 @@ def test_what_a_drop_ins_server_stored_at_d60b4b4_is_the_same_run(text, rule, na
         "detector": repr(Detector(1, 3.0, True)),
     }
     assert current_attempt({"algorithm": text, "detector": detector}) == today
+
+
+def test_a_drop_in_loses_a_removed_methods_entries_but_no_array_of_its_model():
+    stored, state = {"run": "ab", "node": "0"}, dict.fromkeys(["axes", "bridge.state.axes"])
+    wanted = stored | drop_in_version(choose(rules.Robust(1), None, 1, None).algorithm)
+    assert list(current_state(state, stored | {"algorithm-version": 2}, wanted)) == ["axes"]
+    assert current_state(state, stored, stored) == state  # a user's algorithm may have that name
 
 
 @pytest.mark.usefixtures("server")

@@ -43,11 +43,14 @@ MODEL_SECONDS = 60.0
 
 
 def warmed_up_host(plan: Plan) -> Host:
-    """Return a device's host after a trial step, so that compiling cannot delay its first round."""
+    """Return a device's host after a trial step, so that compiling cannot delay its rounds."""
     [node], trial = plan.nodes, plan.host(plan.nodes)
     packet = trial.like().copy()
     packet.flags.writeable = False  # as from the wire, for which the kernels are compiled apart
-    trial.step(dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), packet))
+    trial.step(remote := dict.fromkeys(plan.topology.neighbourhoods[node].senders.tolist(), packet))
+    if defence := plan.fitted.defence:  # it may need more kernels once it remembers a round
+        for state, inbox, turn in trial.channel.deliver(trial, remote):
+            defence.combine(state, inbox, turn.setting)
     return plan.host(plan.nodes)
 
 

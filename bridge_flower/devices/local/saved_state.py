@@ -72,15 +72,16 @@ def check_can_continue(folder: RunFolder, stored: Mapping[str, Any], plan: Plan)
 
 def _from_checkpoint(folder: RunFolder, checkpoint: Checkpoint, host: Host, plan: Plan) -> Snapshot:
     check_can_continue(folder, checkpoint.identity, plan)
-    [node], [(number, state)] = plan.nodes, checkpoint.snapshot.states.items()
+    snapshot = checkpoint.snapshot_for(identity := device_identity(plan))
+    [node], [(number, state)] = plan.nodes, snapshot.states.items()
     _check_size(folder, state["w"], host)
     before, now = checkpoint.neighbours, neighbours_in(plan.topology, node)
-    unchanged = checkpoint.identity == device_identity(plan)
+    unchanged = checkpoint.identity == identity
     if before is None:
         before = _stored_neighbours(folder, number) or (now if unchanged else [])
     if not (unchanged and before == now):
         state = carried_over(state, before, host, plan)
-    return replace(checkpoint.snapshot, states={node: state})
+    return replace(snapshot, states={node: state})
 
 
 def _from_model(folder: DeviceFolder, round: int, host: Host, plan: Plan) -> Snapshot | None:

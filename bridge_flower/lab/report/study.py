@@ -15,7 +15,7 @@ from bridge_flower.lab.sweep.cells import with_defaults
 from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import WORST
-from bridge_flower.runtime.migrations.runs import origin_notes
+from bridge_flower.runtime.migrations.runs import names_as_run, origin_notes
 from bridge_flower.runtime.results.folder import CONFIG, FORMAT, METRICS, SUMMARY, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.search.trials import ENTRY
@@ -149,7 +149,8 @@ def read_run(folder: RunFolder, keys: dict[str, Any], rows: bool = True) -> Run:
             f"{folder.path} has format {version!r:.20}, and this release reads up to {FORMAT}. "
             "Upgrade bridge-flower."
         )
-    return Run(with_defaults(keys), summary, folder.rows() if summary and rows else [], folder.path)
+    keys = names_as_run(with_defaults(keys), summary.get("identity", {}))
+    return Run(keys, summary, folder.rows() if summary and rows else [], folder.path)
 
 
 def _present_summary(folder: RunFolder, keys: dict[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,14 @@ from bridge_flower.common.durable import write_whole
 from bridge_flower.common.text import read_json
 from bridge_flower.lab.sweep.cells import Cell, name_of, with_defaults
 from bridge_flower.lab.sweep.worker import TRACEBACK, Files
-from bridge_flower.runtime.migrations import keys as formats
-from bridge_flower.runtime.migrations.runs import PathForms, path_forms, with_whole_paths
+from bridge_flower.runtime.migrations.keys import with_successors
+from bridge_flower.runtime.migrations.runs import (
+    PathForms,
+    listed_keys,
+    listing_versions,
+    path_forms,
+    with_whole_paths,
+)
 from bridge_flower.runtime.results.folder import SUMMARY, RunFolder
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
@@ -28,7 +34,6 @@ FORMAT = 1
 
 LISTING, TABLE, LOG, _LOCK = "sweep.json", "results.csv", "workers.log", "sweep.lock"
 FINISHED = ("completed", "diverged")
-_KEYS_FORMAT = "config-format"
 
 _ALWAYS = {"algorithm", "b", "byzantine", "attack", "seed"}
 _FIGURES = ("loss", "consensus_distance", *TALLIES, "backdoor_success", "seconds")
@@ -59,7 +64,7 @@ class SweepFolder:
             yield
 
     def write_listing(self, title: str, cells: list[Cell]) -> None:
-        versions = {"format": FORMAT, _KEYS_FORMAT: formats.FORMAT}
+        versions = {"format": FORMAT} | listing_versions()
         listing = versions | {"title": title, "cells": list(map(self._listed, cells))}
         write_whole(self.path / LISTING, json.dumps(listing, indent=1).encode() + b"\n")
 
@@ -70,7 +75,7 @@ class SweepFolder:
             if (version := listing["format"]) <= FORMAT:
                 cells = [Cell(**cell) for cell in listing["cells"]]
                 for cell in cells:
-                    cell.keys = formats.listed_keys(cell.keys, listing.get(_KEYS_FORMAT, 1))
+                    cell.keys = listed_keys(cell.keys, listing)
                 return str(listing["title"]), cells
         except (OSError, KeyError, TypeError, ValueError):
             raise ConfigError(
@@ -85,7 +90,7 @@ class SweepFolder:
     def with_removed_methods(self, cells: list[Cell]) -> list[Cell]:
         """Add the listed results of methods that have been removed, which no grid can name."""
         _, listed = self.listing() if (self.path / LISTING).exists() else ("", [])
-        removed = [cell for cell in listed if formats.with_successors(cell.keys) != cell.keys]
+        removed = [cell for cell in listed if with_successors(cell.keys) != cell.keys]
         kept = [cell for cell in removed if self.summary(cell)["status"] in FINISHED]
         for cell in kept:
             runs = [listed[place].run for place in cell.baselines]

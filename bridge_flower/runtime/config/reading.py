@@ -28,7 +28,7 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 
 def stored_keys(run: Path) -> dict[str, Any]:
-    """Return the keys with which the run in a folder can go on. `read_keys` gives what it ran."""
+    """Return the keys with which the run in a folder can go on."""
     return with_successors(read_keys(run / "config.toml"))
 
 

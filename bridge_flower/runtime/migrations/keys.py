@@ -1,8 +1,10 @@
 """The formats of a config, and the methods that have been removed.
 
-In format 1, `robust`, `rank` and `exclude` named methods that were later called `robust-v1`,
-`rank-v1` and `exclude-v1`, and then removed. Stored results keep those names. A run that has begun
-goes on under the successor, and a new one is refused. Formats 2 and 3 differ in some defaults.
+An earlier version of a method is a removed method, with a name such as `robust-v2`. Stored results
+keep that name. A run that has begun goes on under the successor, and a new one is refused.
+
+In format 1, a name stands for the first version, and in later formats for today's. Formats 2 and 3
+differ in some defaults.
 """
 
 import logging
@@ -19,14 +21,13 @@ FORMAT = 3
 FORMER_DEFAULTS = {"algorithm": "bridge-t", "byzantine": 2, "attack": "gaussian", "data-format": 1}
 """Those of formats 1 and 2."""
 
-IN_FORMAT_1 = {
-    "robust": "robust-v1",
-    "bridge_flower.rules:Robust": "bridge_flower.rules:RobustV1",
-    "rank": "rank-v1",
-    "exclude": "exclude-v1",
+_RULE = "bridge_flower.rules:Robust"
+REMOVED = {
+    1: {"robust": "robust-v1", _RULE: f"{_RULE}V1", "rank": "rank-v1", "exclude": "exclude-v1"},
+    2: {"robust": "robust-v2", _RULE: f"{_RULE}V2"},
 }
-"""The removed method that each of today's names stood for."""
-_SUCCESSORS = {removed: successor for successor, removed in IN_FORMAT_1.items()}
+"""By version, the removed method that each of today's names stood for."""
+_SUCCESSORS = {removed: name for names in REMOVED.values() for name, removed in names.items()}
 
 
 def refuse_later(source: object, version: int, known: int = FORMAT) -> None:
@@ -42,9 +43,9 @@ def upgraded(keys: Keys) -> dict[str, Any]:
     return true_names(keys) | {"format": 2} if _has_format(keys, 1) else dict(keys)
 
 
-def true_names(keys: Keys) -> dict[str, Any]:
-    """Return keys of format 1 with the names of the methods that they stood for."""
-    return _renamed(keys, IN_FORMAT_1 | {"true": "rank-v1"})
+def true_names(keys: Keys, version: int = 1) -> dict[str, Any]:
+    """Return some keys with the names of the methods that they stood for at a version."""
+    return _renamed(keys, REMOVED.get(version, {}) | ({"true": "rank-v1"} if version == 1 else {}))
 
 
 def with_successors(keys: Keys, source: object = None) -> dict[str, Any]:
@@ -59,10 +60,8 @@ def with_successors(keys: Keys, source: object = None) -> dict[str, Any]:
 def refuse_removed(keys: Keys) -> None:
     for key, successor in with_successors(keys).items():
         if successor is not keys[key]:
-            raise ConfigError(
-                f"{key}={keys[key]} has been removed. Write {key}={successor}. In a file with "
-                "format = 1 that is the removed method's name, so there set format = 2."
-            )
+            hint = " In a file with format = 1 that is the first version, so there set format = 2."
+            raise ConfigError(f"{key}={keys[key]} has been removed. Write {key}={successor}.{hint}")
 
 
 def with_former_defaults(keys: Keys) -> dict[str, Any]:
@@ -76,12 +75,6 @@ def former_defaults(keys: Keys, reason: str) -> dict[str, Any]:
     """Return the former default of each key that is not given, and name those that matter."""
     _announce_defaults(reason, _deciding_defaults(keys))
     return {key: value for key, value in FORMER_DEFAULTS.items() if key not in keys}
-
-
-def listed_keys(keys: Keys, version: int) -> dict[str, Any]:
-    """Return the keys of a cell in a sweep's list, which has some config format, in today's."""
-    named = true_names(keys) if version == 1 else dict(keys)
-    return FORMER_DEFAULTS | named if version < FORMAT else named
 
 
 def has_former_defaults(run: Path) -> bool:

@@ -1,7 +1,7 @@
 """A stored run's identity, summary and checkpoint.
 
-Checkpoints hold the identity, and cells and peers are named by a digest of it. A removed method has
-the entry that it had in format 1, such as `robust`. Its successor has a version beside that.
+Checkpoints hold the identity, and cells and peers are named by a digest of it. Every version of a
+method has the same entry there, such as `robust`. From the second on, its number is beside that.
 """
 
 import re
@@ -11,12 +11,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.common import ConfigError, State
 from bridge_flower.rules import Robust
-from bridge_flower.runtime.migrations.keys import IN_FORMAT_1, announce, true_names
+from bridge_flower.runtime.migrations.keys import (
+    FORMAT,
+    FORMER_DEFAULTS,
+    REMOVED,
+    Keys,
+    announce,
+    true_names,
+)
 
 Identity = Mapping[str, Any]
 PathForms = Mapping[tuple[str, str], set[str]]
@@ -24,7 +29,11 @@ PathForms = Mapping[tuple[str, str], set[str]]
 _BEGUN_UNDER = "begun_under"
 """The entry of a summary that names the removed methods which made the run's first rounds."""
 
-_VERSIONS = {"algorithm": "algorithm-version", "detect": "detector-version"}
+_ALGORITHM_VERSION = "algorithm-version"
+_VERSIONS = {"algorithm": _ALGORITHM_VERSION, "detect": "detector-version"}
+_REMOVED_ENTRIES = "trail", "axes"
+"""What `robust-v1` and `robust-v2` kept in a node's state."""
+_KEYS_FORMAT = "config-format"
 _PATH_KEYS = ("dataset", "app", "task", "partition", "algorithm", "attack", "trusted")
 _USERS_FILE = re.compile(r"[^,+:]*/(?=[^/]+\.py:)")
 _DROP_IN_TEXTS = {
@@ -45,8 +54,30 @@ def comparable(identity: Identity) -> dict[str, Any]:
 
 def versions(keys: Identity) -> dict[str, int]:
     """Return the entries that set the methods of some keys apart from the removed ones."""
-    former = true_names(keys)
-    return {name: 2 for key, name in _VERSIONS.items() if former.get(key) != keys.get(key)}
+    return {  # the last removed version comes last, and so counts
+        name: version + 1
+        for key, name in _VERSIONS.items()
+        for version in REMOVED
+        if true_names(keys, version).get(key) != keys.get(key)
+    }
+
+
+def names_as_run(keys: Keys, identity: Identity) -> dict[str, Any]:
+    """Return a stored run's keys with the name of the algorithm that made its results."""
+    version = identity.get(_ALGORITHM_VERSION)
+    return true_names(keys, version) if isinstance(version, int) else dict(keys)
+
+
+def listing_versions() -> dict[str, int]:
+    """Return the entries by which a sweep's list of cells says what their keys mean."""
+    return {_KEYS_FORMAT: FORMAT} | versions({"algorithm": "robust"})
+
+
+def listed_keys(keys: Keys, listing: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of a cell in a sweep's list, in today's format and under their true names."""
+    stored_format = listing.get(_KEYS_FORMAT, 1)
+    version = listing.get(_ALGORITHM_VERSION, min(stored_format, 2))
+    return true_names(FORMER_DEFAULTS | dict(keys) if stored_format < FORMAT else keys, version)
 
 
 def drop_in_version(method: object) -> dict[str, Any]:
@@ -64,17 +95,20 @@ def current_attempt(identity: Identity) -> dict[str, Any]:
     return dict(identity) | texts
 
 
-def replaced(stored: Identity, wanted: Identity) -> list[str]:
-    """Return today's name of each method that takes the place of a removed one in a stored run."""
+def replaced(stored: Identity, wanted: Identity) -> dict[str, str]:
+    """Return the name of each removed method of a stored run, by that of its successor."""
     names = {"algorithm": "robust", "detect": wanted.get("detect", "")}
-    added = wanted.keys() - stored.keys() if stored else set()
-    return [names[key] for key, version in _VERSIONS.items() if version in added]
+    return {
+        names[key]: REMOVED[version][names[key]]
+        for key, entry in _VERSIONS.items()
+        if stored and (version := stored.get(entry, 1)) in range(1, wanted.get(entry, 1))
+    }
 
 
 def continued(folder: Path, stored: Identity, wanted: Identity) -> str:
     """Return the removed methods under which a run began, if any, and say that it goes on."""
     successors = replaced(stored, wanted)
-    if removed := " and ".join(IN_FORMAT_1[name] for name in successors):
+    if removed := " and ".join(successors.values()):
         announce(
             f"The run in {folder} began under {removed}, which this release no longer has. "
             f"It goes on from its models under {' and '.join(successors)}."
@@ -84,7 +118,8 @@ def continued(folder: Path, stored: Identity, wanted: Identity) -> str:
 
 def origin(folder: Path, summary: Mapping[str, Any], wanted: Identity) -> dict[str, str]:
     """Return what a run's summary must go on saying, once it is written anew."""
-    removed = continued(folder, summary.get("identity", {}), wanted) or summary.get(_BEGUN_UNDER)
+    latest = continued(folder, summary.get("identity", {}), wanted)
+    removed = summary.get(_BEGUN_UNDER) or latest
     return {_BEGUN_UNDER: removed} if removed else {}
 
 
@@ -100,19 +135,20 @@ def model_round_in(summary: Mapping[str, Any]) -> object:
 
 
 def refuse_mixed_search(folder: Path, stored: Identity, wanted: Identity) -> None:
-    if successors := replaced(stored, wanted):
+    for successor, removed in replaced(stored, wanted).items():
         raise ConfigError(
-            f"The search in {folder} tried its scales against {IN_FORMAT_1[successors[0]]}, which "
-            f"has been removed. Start a new search against {successors[0]}, with another out."
+            f"The search in {folder} tried its scales against {removed}, which "
+            f"has been removed. Start a new search against {successor}, with another out."
         )
 
 
-def current_state(state: State, identity: Identity) -> State:
-    """`robust-v1` kept a trail of the model. `robust` finds its axes and its step anew."""
-    if identity.get("algorithm") != "robust" or _VERSIONS["algorithm"] in identity:
+def current_state(state: State, stored: Identity, wanted: Identity) -> State:
+    """Return a state without a removed method's entries. Its host adds those of the successor."""
+    if "robust" not in replaced(stored, wanted):
         return state
-    kept = {name: entry for name, entry in state.items() if name != "trail"}
-    return {"axes": np.zeros(0, np.float32), "step": np.zeros_like(state["w"])} | kept
+    # A drop-in's checkpoint also holds the model's arrays, under whatever names they have.
+    gone = {"bridge.state." * ("run" in stored) + name for name in _REMOVED_ENTRIES}
+    return {name: entry for name, entry in state.items() if name not in gone}
 
 
 def path_forms(stored: Iterable[Identity]) -> PathForms:

@@ -38,6 +38,12 @@ class Checkpoint:
     neighbours: list[str] | None
     """The names of those that a device heard, if they are stored."""
 
+    def snapshot_for(self, identity: Mapping[str, Any]) -> Snapshot:
+        """Return the snapshot for a run that goes on under an identity."""
+        states = self.snapshot.states.items()
+        current = {node: current_state(state, self.identity, identity) for node, state in states}
+        return replace(self.snapshot, states=current)
+
     def adopt(self, log: logging.Logger = logger) -> None:
         """Go on from here. If this is the previous checkpoint, it becomes the latest again."""
         if (latest := self.path.with_name(NAME)) == self.path:
@@ -68,7 +74,7 @@ def read_checkpoint(folder: Path, identity: Mapping[str, Any]) -> Snapshot | Non
     check_same_run(checkpoint.path, extended(checkpoint.identity, identity), identity)
     continued(folder, checkpoint.identity, identity)
     checkpoint.adopt()
-    return checkpoint.snapshot
+    return checkpoint.snapshot_for(identity)
 
 
 def find_checkpoint(folder: Path) -> Checkpoint | None:
@@ -100,9 +106,7 @@ def _read(path: Path) -> Checkpoint | None:
         identity = parse_json(run)
     except ValueError:
         return None
-    snapshot = Snapshot.of(arrays)
-    states = {node: current_state(state, identity) for node, state in snapshot.states.items()}
-    return Checkpoint(path, replace(snapshot, states=states), identity, neighbours)
+    return Checkpoint(path, Snapshot.of(arrays), identity, neighbours)
 
 
 def extended(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
