@@ -19,6 +19,7 @@ from bridge_flower.defences.base import Defence
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import Krum, Median, Rule, TrimmedMean
+from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Outcome, Screening
 
 TO_CLIENTS, TO_SERVER = 0, 1
@@ -41,6 +42,8 @@ class Star(Wrapper):
     server: int
     judge: Defence | None = None
     strategy: ServerStrategy | None = None
+    sample: Callable[[], Sample | None] | None = None
+    """Returns the strategy's last random sample. Without it, those asked were drawn from all."""
     descends_from_own = False
 
     def exchanges(self, round: int) -> int:
@@ -82,8 +85,10 @@ class Star(Wrapper):
         defence, round = self.algorithm.defence, turn.clock.round
         replies = replace(inbox, weights=np.ones(len(inbox))) if defence else inbox
         layout, trusted = turn.objective.layout, turn.objective.trusted
-        outcome = self.screening.screen(state, replies, round + 1, layout, trusted)
-        model, changes, heard = outcome
+        drawn = Sample(inbox.asked, turn.degree, round + 1, turn.rounds)
+        screening = self.screening.on(self.sample() if self.sample else drawn)
+        outcome = screening.screen(state, replies, round + 1, layout, trusted)
+        model, changes, heard, _ = outcome
         if not defence and len(heard):  # the algorithm needs a model of its own to judge by
             changes |= step_without_training(self.algorithm, state, heard, turn)
             # One that accepts only what is near that model may have accepted nothing.
@@ -102,6 +107,12 @@ def least_clients(algorithm: Algorithm) -> int:
     if not (defence := (on_star := algorithm.on_star()).defence):
         return on_star.min_neighbours
     return max(defence.min_vectors, 2 * Screening(defence).rule.b + 1)
+
+
+def server_screening(algorithm: Algorithm) -> Screening:
+    """Return what says how many clients a server must draw, as its method `enough` does."""
+    on_star = algorithm.on_star()
+    return Screening(on_star.defence, min_vectors=on_star.min_neighbours)
 
 
 def server_rule(algorithm: Algorithm) -> Rule | None:

@@ -1,11 +1,12 @@
 """What every rule shares: taking models apart, dropping bad ones, and the least neighbourhood."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -171,7 +172,8 @@ class Rule(ABC):
         return cast(Model, result)
 
     def _with_b(self, b: int) -> Self:
-        return replace(self, b=b)
+        vars(other := copy.copy(self))["b"] = b  # a user's rule may have a constructor of its own
+        return other
 
     def _keyed(self, key: Sequence[int]) -> Self:
         """Return the rule for one use in a run. A rule that draws at random is seeded by `key`."""

@@ -48,7 +48,7 @@ def aggregate_train(
     except MalformedError as error:
         return Step(None, obstacle=str(error))
     records[name] = round.model
-    others, changed = _safe_reports(sent, round.rule, weight_key(strategy))
+    others, changed = _safe_reports(sent, round, weight_key(strategy))
     rare = {each for content in sent for each in content.array_records}.difference(records)
     copies, order = [], common_names(sent)
     for reply, other in zip(replies.values(), others, strict=True):
@@ -138,7 +138,7 @@ def _one_record(round: Round, name: str, contents: Mapping[Hashable, RecordDict]
     found = {sender: _arrays_in(c.array_records.get(name)) for sender, c in contents.items()}
     if 2 * sum(map(bool, found.values())) <= len(found):
         return ArrayRecord()
-    screening = Screening(ByRule(round.rule))
+    screening = Screening(ByRule(round.rule), attackers=round.attackers)
     with counting_replies() as reasons:
         one = screen_models(screening, None, found, round.asked, round.number, faulty=round.faulty)
     if one.model is None:
@@ -155,12 +155,12 @@ def _arrays_in(record: ArrayRecord | None) -> Reals | MalformedError:
 
 
 def _safe_reports(
-    contents: Sequence[RecordDict], rule: Rule, weight_key: str
+    contents: Sequence[RecordDict], round: Round, weight_key: str
 ) -> tuple[list[dict[str, Any]], list[Any]]:
     """Return each reply's metric and config records, screened, and the keys that this changed."""
     others = [{k: v for k, v in c.items() if not isinstance(v, ArrayRecord)} for c in contents]
-    reports = Reports.of_records(others, rule, weight_key)
-    screened, unscreened, changed = reports.screened()
+    reports = Reports.of_records(others, round.rule, weight_key)
+    screened, unscreened, changed = reports.screened(bool(round.attackers))
     return [
         {
             name: barred(record, [key.name for key in unscreened if key.record == name])

@@ -19,7 +19,7 @@ from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers
 from bridge_flower.server import tally
 from bridge_flower.server.forms import well_formed
-from bridge_flower.server.screening import Outcome, Screening, least_heard
+from bridge_flower.server.screening import Outcome, Screening
 from bridge_flower.server.weights import Weighted
 
 Memory = dict[str, Any]
@@ -89,13 +89,13 @@ def screen_models(
     assert outcome
     assert screening.defence
     tally.count(tally.USABLE, len(usable))
-    layers, changes, heard = outcome
+    layers, changes, heard, _ = outcome
     good = {nodes[row]: usable[nodes[row]] for row in heard.positions}
     faulty, kept = [nodes[row] for row in heard.rejected], carried | changes
     if layers is None:
         tally.logger.warning(
             "Kept the last model: %d good replies of %d are too few, and %d would do.",
-            *(len(usable.keys() - faulty), asked, least_heard(screening.defence, heard)),
+            *(len(usable.keys() - faulty), asked, screening.least_heard(heard)),
         )
     return ScreenedModels(
         model_of(form, layers, list(good.values())) if form and layers is not None else None,

@@ -36,7 +36,7 @@ def aggregate_fit(
     sent, metrics_of = _pairs(results), _metrics(strategy, FIT, round.rule)
     if is_fedavgs(method):  # a mean of copies would only add rounding errors
         return Step(round.model, metrics_of(sent))
-    safe, unscreened, changed = _reports(sent, round.rule).screened()
+    safe, unscreened, changed = _reports(sent, round.rule).screened(bool(round.attackers))
     copies = []
     for (client, _), report in zip(results, safe, strict=True):
         own = parameters_of(round.model), report[_SAMPLES], barred(_metrics_in(report), unscreened)

@@ -1,5 +1,6 @@
 """How a server makes one vector of those that its clients sent."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -17,7 +18,13 @@ from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules import Median, Rule, TrimmedMean
 from bridge_flower.rules.stacks.stack import Layers, Stack
 from bridge_flower.rules.tolerance import any_minority
+from bridge_flower.server.sampling import Sample
 
+FAR = 4.0
+"""A vector is far out beyond so many median distances from the coordinate-wise median."""
+_SELDOM = 0.05
+"""A rule that needs over 2b + 1 vectors gets as high a b as a sample allows, provided that at most
+this share of the rounds hold more attackers."""
 _NOBODY = np.empty(0, np.intp)
 _SAMPLE = 64
 """About how many values of each layer are hashed. Hashing all would cost more than screening."""
@@ -30,6 +37,8 @@ class Outcome(NamedTuple):
     """The entries that change."""
     heard: Inbox
     """The senders that the strategy may hear, in the order in which it gets them."""
+    screening: "Screening"
+    """What gave this."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,10 @@ class Screening:
     judge: Defence | None = None
     by_content: bool = True
     """Whether the vectors are put in `content_order`, or else stay in the order of the inbox."""
+    attackers: int = 0
+    """How many a sample holds in all but rare rounds, if that is fewer than the federation has."""
+    min_vectors: int = 1
+    """What the algorithm needs that takes the place of a missing defence."""
 
     @property
     def rule(self) -> Rule:
@@ -48,12 +61,40 @@ class Screening:
 
     @property
     def least_sample(self) -> int:
-        return max(least_sample(self.rule), self.defence.min_vectors if self.defence else 0)
+        if not self.defence:
+            return self.min_vectors
+        return max(least_sample(self.rule), self.defence.min_vectors, 2 * self.attackers + 1)
 
     @property
     def chain(self) -> Defence:
-        then = _WithQuorum(self.defence)
+        then: Defence = _WithQuorum(self)
+        then = Chain(_Overrun(self.rule), then) if self.attackers else then
         return Chain(self.judge, then) if self.judge else then
+
+    def on(self, sample: Sample | None) -> "Screening":
+        """Return the screening of a random sample, where this is that of the whole federation."""
+        whole = self.rule.b
+        if not (self.defence and sample) or (most := sample.attackers(whole)) == whole:
+            return self
+        for b in range(most, min(most, sample.attackers(whole, _SELDOM)) - 1, -1):
+            if (defence := _with_b(self.defence, b)).min_vectors <= sample.size:
+                break
+        return replace(self, defence=defence, attackers=most)
+
+    def enough(self, sample: Sample) -> int:
+        """Return how many clients to draw: the sample's size, or the next that can be screened."""
+        sizes = range(max(sample.size, 1), sample.pool)
+        fitting = (n for n in sizes if n >= self.on(sample._replace(size=n)).least_sample)
+        return next(fitting, sample.pool)
+
+    def least_heard(self, inbox: Inbox) -> int:
+        """Return how many vectors the defence needs, given how many an inbox has rejected."""
+        assert self.defence
+        rule, dropped = self.rule, len(inbox.rejected)
+        lowered = rule._least_vectors(rule.b - _known_faults(rule, dropped))
+        least = lowered if isinstance(self.defence, ByRule) else self.defence.min_vectors
+        majority = Median(self.attackers) if self.attackers else rule
+        return max(least, quorum(majority, inbox.asked, dropped))
 
     def screen(
         self,
@@ -71,7 +112,7 @@ class Screening:
         untrusted = replace(inbox, own=inbox.own.take(_NOBODY))
         model, changes, excluded = self.chain.combine(memory, untrusted, setting)
         heard = inbox if excluded is None else self._ordered(inbox.without(excluded))
-        return Outcome(model, changes, heard)
+        return Outcome(model, changes, heard, self)
 
     def _ordered(self, inbox: Inbox) -> Inbox:
         return inbox.take(content_order(inbox.neighbours)) if self.by_content else inbox
@@ -81,23 +122,36 @@ class Screening:
 class _WithQuorum(Defence):
     """A node can fall back on its own vector. A server needs a majority of honest ones."""
 
-    defence: Defence | None
+    screening: Screening
 
     def start(self, layout: Layout, senders: int) -> State:
-        return self.defence.start(layout, senders) if self.defence else {}
+        defence = self.screening.defence
+        return defence.start(layout, senders) if defence else {}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
-        if not self.defence or len(inbox) < least_heard(self.defence, inbox):
+        defence = self.screening.defence
+        if not defence or len(inbox) < self.screening.least_heard(inbox):
             return Combined(None, {})
-        return self.defence.combine(memory, inbox, setting)
+        return defence.combine(memory, inbox, setting)
 
 
-def least_heard(defence: Defence, inbox: Inbox) -> int:
-    """Return how many vectors a defence needs, given how many an inbox has rejected."""
-    rule, dropped = _rule_of(defence), len(inbox.rejected)
-    lowered = rule._least_vectors(rule.b - _known_faults(rule, dropped))
-    least = lowered if isinstance(defence, ByRule) else defence.min_vectors
-    return max(least, quorum(rule, inbox.asked, dropped))
+@dataclass(frozen=True)
+class _Overrun(Defence):
+    """Excludes the vectors that lie far out, in the rare round that has more than a rule allows.
+
+    No minority can move the median or the median distance far. So however many of them attack, the
+    rule meets at most b far vectors. Bounding its result instead would leave its memory open.
+    """
+
+    rule: Rule
+
+    def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
+        allowed = self.rule.b - _known_faults(self.rule, len(inbox.rejected))
+        if len(inbox) <= 2 * allowed + 2:  # a minority is no more than that
+            return Combined(None, {})
+        distances = inbox.neighbours.distances_to(inbox.neighbours.median())
+        far = distances / FAR > np.sort(distances)[len(inbox) // 2]
+        return Combined(None, {}, far if far.sum() > allowed else None)
 
 
 def least_sample(rule: Rule) -> int:
@@ -130,6 +184,13 @@ def _rule_of(defence: Defence | None) -> Rule:
     return TrimmedMean(0) if defence and not defence.screens else Median(getattr(defence, "b", 0))
 
 
+def _with_b(defence: Defence, b: int) -> Defence:
+    if isinstance(defence, ByRule):
+        return replace(defence, rule=defence.rule._with_b(b))
+    vars(other := copy.copy(defence))["b"] = b
+    return other
+
+
 def content_order(vectors: Stack) -> Indices:
     """Order the rows by their contents alone. Equal vectors stay in the order given.
 
@@ -154,4 +215,4 @@ def _sample(vector: Layers) -> bytes:
 
 
 def _digest(vector: Layers) -> bytes:
-    return b"".join(sha256(download(layer).tobytes()).digest() for layer in vector)
+    return b"".join(sha256(download(layer).data).digest() for layer in vector)

@@ -26,6 +26,8 @@ class Round(NamedTuple):
     model: ArrayRecord
     exempt: frozenset[Hashable]
     """The keys of the floating-point arrays that need not be finite."""
+    attackers: int = 0
+    """As in `Screening`. Unless it is 0, the round may hold more attackers than the rule's b."""
 
 
 class Step(NamedTuple):

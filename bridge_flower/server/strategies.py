@@ -61,4 +61,8 @@ def is_fedavgs(method: Callable[..., Any]) -> bool:
 
 def is_screened(strategy: object) -> bool:
     """Say whether a strategy is or wraps `Screened` or `ScreenedFedAvg`."""
-    return any(isinstance(vars(each).get("rule"), Rule | Defence) for each in nested(strategy))
+    return bool(screened_in(strategy))
+
+
+def screened_in(strategy: object) -> list[Any]:
+    return [each for each in nested(strategy) if isinstance(vars(each).get("rule"), Rule | Defence)]

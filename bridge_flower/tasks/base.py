@@ -16,6 +16,7 @@ from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import Clock, Indices, Participants, Purpose, State, Vector, stream
 from bridge_flower.data.samples import Dataset
+from bridge_flower.server.sampling import Sample
 
 States = Mapping[int, State]
 
@@ -191,6 +192,10 @@ class Task(ABC):
 
     def server_strategy(self) -> ServerStrategy | None:
         """Return how a server makes its next model from the screened ones, if not as their mean."""
+        return None
+
+    def server_sample(self) -> Callable[[], Sample | None] | None:
+        """Return what tells a server how its clients were chosen, unless it was at random."""
         return None
 
     @property

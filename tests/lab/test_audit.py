@@ -193,12 +193,12 @@ def test_a_budget_drops_runs_and_the_same_command_finishes_them(audit, ran, monk
     assert len(ran) == len({cell.run for cell in ran}) == found["runs"]
 
 
-def test_a_sample_too_small_for_a_defence_is_said_to_be(audit):
+def test_a_sample_too_small_for_a_defence_is_enlarged(audit):
     found, _ = audit(NUMPY, *SMALL, "app-config=fraction-train=0.4")
     gaps = {gap["topic"]: gap["text"] for gap in found["not_tested"]}
-    assert "needs 3 nodes in a round" in gaps["Trimmed mean (b = 1)"]
+    assert "Trimmed mean (b = 1)" not in gaps
     assert "samples 2 of the 5 nodes" in gaps["Other samples of the nodes"]
-    assert (len(found["defences"]), found["recommendation"]) == (1, None)
+    assert (len(found["defences"]), found["recommendation"]["b"]) == (2, 1)
 
 
 def test_an_app_that_crashes_under_attack_is_harmed(audit):

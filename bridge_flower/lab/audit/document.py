@@ -115,7 +115,8 @@ def _not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
     if subject.sampled < config.nodes:
         gaps["Other samples of the nodes"] = (
             f"The strategy samples {subject.sampled} of the {config.nodes} nodes, so the attackers "
-            "took part only when they were drawn. Another draw may give them more say."
+            "took part only when they were drawn. Another draw may give them more say. A "
+            "defence samples more nodes where attackers could otherwise be half of a sample."
         )
     gaps["More attackers, or other nodes"] = (
         f"Every figure is for {config.nodes} nodes, of which {attackers} attacked, over "

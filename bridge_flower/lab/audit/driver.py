@@ -43,7 +43,6 @@ class Audit:
         if trial not in self._cells:
             cell, _ = make_cell(self.subject.keys | trial.keys(), self._digest_of)
             self._cells[trial] = cell
-            cell.refusal = self.subject.refusal(trial.defence) or cell.refusal
             if cell.refusal:
                 self._outcomes[trial] = Outcome(refusal=cell.refusal)
             elif (outcome := self._stored(cell)) and not outcome.error:  # an error may be passing

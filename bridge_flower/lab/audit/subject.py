@@ -15,12 +15,13 @@ from threadpoolctl import threadpool_limits
 from bridge_flower.common import ConfigError, Vector, suggest
 from bridge_flower.lab.audit.rare_rows import Model, RareRows
 from bridge_flower.lab.audit.trials import DEFENCES, UNCHANGED, Defence
+from bridge_flower.rules.base import usable_b
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
-from bridge_flower.server.screening import least_sample
+from bridge_flower.server.sampling import Sample
 from bridge_flower.server.strategies import is_screened
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
@@ -83,18 +84,6 @@ class Subject:
         """Whether the app already has `Screened` or `ScreenedFedAvg`."""
         return is_screened(self.strategies[0])
 
-    def refusal(self, defence: Defence) -> str:
-        """Say why a defence cannot be judged, if it cannot.
-
-        `Screened` enlarges a sample that is too small for its rule, and a simulation does not.
-        """
-        if defence.rule is None or self.sampled >= (least := least_sample(defence.rule)):
-            return ""
-        return (
-            f"{defence.name} needs {least} nodes in a round, and the app's strategy samples "
-            f"{self.sampled}. Raise nodes, or lower b."
-        )
-
     @property
     def mentions_hook(self) -> bool:
         """This is a guess, for the estimate of the time. Only a run can tell."""
@@ -135,11 +124,15 @@ class Subject:
         return dict(zip(layout.names, layout.split(w), strict=True))
 
     def _screened(self, models: Sequence[Model]) -> dict[Defence, Model]:
-        return {
-            defence: defence.rule.aggregate(models)
-            for defence in self.defences
-            if defence.rule and len(models) >= defence.rule.min_vectors
-        }
+        """The app as it is may sample too few for a rule, which then gets a b that fits."""
+        config, screened = self.plan.config, {}
+        sample = Sample(len(models), config.nodes, 1, config.rounds)
+        for defence in self.defences:
+            if rule := defence.rule:
+                most = sample.attackers(rule.b)
+                if (b := usable_b(most, rule._least_vectors, len(models), most)) is not None:
+                    screened[defence] = rule._with_b(b).aggregate(models)
+        return screened
 
 
 def _folder(path: Path) -> str:

@@ -129,8 +129,8 @@ class Plan:
         """Return all that a node runs, for a model with so many parameters."""
         algorithm, steps = self.algorithm.fitted(size), self.config.consensus_steps
         if self.server is not None:
-            strategy = self.task.server_strategy()
-            return Star(algorithm.on_star(), self.server, self.detector, strategy)
+            strategy, sample = self.task.server_strategy(), self.task.server_sample()
+            return Star(algorithm.on_star(), self.server, self.detector, strategy, sample)
         if self.detector:
             algorithm = Judged(algorithm, self.detector)
         if isinstance(steps, int) and steps:

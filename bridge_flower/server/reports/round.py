@@ -7,9 +7,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from bridge_flower.rules import Rule
-from bridge_flower.server.middle import Numbers
+from bridge_flower.server.middle import Numbers, middle
 from bridge_flower.server.reports.columns import Column, columns
 from bridge_flower.server.reports.records import Report, named, place_of, report_of
+from bridge_flower.server.screening import FAR
 from bridge_flower.server.tally import logger
 
 Outcome = TypeVar("Outcome")
@@ -97,14 +98,14 @@ class Reports:
             elif given.shape == () and abs(found) >= _INFINITE:
                 metrics[name] = float(found * np.inf)
 
-    def screened(self) -> tuple[list[Report], list[Any], list[Any]]:
+    def screened(self, sampled: bool = False) -> tuple[list[Report], list[Any], list[Any]]:
         """Return reports that cannot steer a model, the keys that could not be screened, and the
         other keys under which they differ from those that were sent.
 
         Text, bytes and flags pass where more than b nodes sent the same, so that an honest one
         did. Otherwise they give way to what most nodes sent, if there is such a value.
         """
-        reports, unscreened = self._limited(), []
+        reports, unscreened = self._limited(sampled), []
         for key, column in self._columns.items():
             if column.shape is None:
                 votes = column.votes()
@@ -154,16 +155,20 @@ class Reports:
                 report[self._weight] = weight if any(self._weights) else 1
         return reports
 
-    def _limited(self) -> list[Report]:
+    def _limited(self, sampled: bool = False) -> list[Report]:
         """Return those reports with each number that lies far out clipped to the middle ones.
 
-        A list has no leeway, since it may be the model's update itself.
+        A list has no leeway, since it may be the model's update itself. A `sampled` round may
+        hold more than b attackers, so there the middle ones must also lie near the median.
         """
         reports = self._alike()
         for key, column in columns(reports, self._rule).items():
             if column.shape is not None:
-                low, _, high = column.middle()
+                low, median, high = column.middle()
                 numbers, leeway = column.numbers, 1 if column.shape else LEEWAY
+                if sampled:
+                    reach = FAR * middle(abs(numbers - median), 0)[1]
+                    low, high = np.maximum(low, median - reach), np.minimum(high, median + reach)
                 least = np.minimum(low / leeway, low * leeway)
                 most = np.maximum(high / leeway, high * leeway)
                 near = (least <= numbers) & (numbers <= most)

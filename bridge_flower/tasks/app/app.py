@@ -59,8 +59,12 @@ class App:
         seed: int,
         others: OtherRecords | None = None,
         device: Device | None = None,
+        rounds: int | None = None,
     ) -> None:
-        """A star has `others`. A graph has none, since its strategy reads no reply."""
+        """A star has `others`. A graph has none, since its strategy reads no reply.
+
+        `rounds` takes the place of the app's own number.
+        """
         self.project, self._others = project, others
         self._seed = None if device else seed
         with _LOADING:
@@ -73,6 +77,7 @@ class App:
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
             if device:
                 self._forget_seed(device.node)
+        self.server.expect(rounds or self.server.rounds)
         self.layout = RecordLayout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))
         self._first_state = self._live_state = self.server.save()

@@ -11,11 +11,13 @@ import numpy as np
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
-from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, least_clients, screens
+from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, screens, server_screening
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
+from bridge_flower.server.draws import HOW_TO_DRAW
 from bridge_flower.server.privacy import refuse_central_noise, within_reach
+from bridge_flower.server.sampling import Sample
 from bridge_flower.tasks.app.app import App, Device, NodeTraining
 from bridge_flower.tasks.app.flower_internals import read_node_config
 from bridge_flower.tasks.app.hook import poisoning
@@ -58,7 +60,11 @@ class AppTask(Task):
         others = None
         if self.server is not None:
             others = OtherRecords(self.adversary, self.server, self.algorithm.on_star().defence)
-        return App(self.project, nodes, config.seed, others, device)
+        rounds = config.rounds if "rounds" in config.model_fields_set else None
+        app = App(self.project, nodes, config.seed, others, device, rounds)
+        if others and screens(self.algorithm):
+            app.server.screening = server_screening(self.algorithm)
+        return app
 
     @staticmethod
     def refused_keys(config: Keys) -> dict[str, str]:
@@ -123,6 +129,9 @@ class AppTask(Task):
     def server_strategy(self) -> ServerStrategy | None:
         return self.app.aggregate
 
+    def server_sample(self) -> Callable[[], Sample | None] | None:
+        return lambda: self.app.server.sample
+
     def participants(self, states: States, clock: Clock) -> Participants:
         """A node that the app's strategy does not sample sits the round out."""
         if self.server is None:
@@ -133,12 +142,7 @@ class AppTask(Task):
             self.app.note_contexts(states)
         sample = set(self.app.sample(clock.round, states[self.server]))
         if clock.exchange != TO_SERVER:
-            if len(sample) < (least := least_clients(self.algorithm)) and not clock.round:
-                raise ConfigError(
-                    f"The app's strategy samples {len(sample)} of the {self.config.nodes} nodes, "
-                    f"and {self.config.algorithm} with b={self.config.b} needs {least}. Raise "
-                    "nodes, or lower b."
-                )
+            self._check_sample(len(sample), clock.round)
             return Participants(steppers=sample)
         self.app.collect(clock.round, states)
         return Participants(steppers=[self.server], senders=sample)
@@ -262,6 +266,19 @@ class AppTask(Task):
             at_first = partial(self._first_metrics, node)
             found[node] = defined(own[node], count, at_first) | central[owner]
         return found
+
+    def _check_sample(self, size: int, round: int) -> None:
+        """Refuse a strategy whose sample is too small from the start, and cannot be enlarged."""
+        config, server = self.config, self.app.server
+        if not (size or round):
+            raise ConfigError("The app's strategy asks no node to train in its first round.")
+        if server.screening and round == min(1, config.rounds - 1) < server.short_samples:
+            least = server.screening.on(server.sample).least_sample
+            raise ConfigError(
+                f"The app's strategy samples {size} of the {config.nodes} nodes, and "
+                f"{config.algorithm} with b={config.b} needs {least}. Have it sample more, or "
+                f"lower b. {HOW_TO_DRAW * (not server.sample)}".strip()
+            )
 
     def _check_strategy(self) -> list[str]:
         """Refuse what cannot be run, and warn of each part of the strategy that is left out."""

@@ -180,9 +180,11 @@ def test_only_the_nodes_that_the_strategy_samples_train(topology):
     assert result.summary["missing"] == 0
 
 
-def test_a_sample_that_is_too_small_to_screen_is_refused():
-    with pytest.raises(ConfigError, match=r"samples 2 of the 7 nodes, .* b=1 needs 3"):
-        run(topology="server", app_config="fraction-train=0.25")
+def test_a_sample_that_is_too_small_to_screen_is_enlarged():
+    found, expected = (
+        run(topology="server", app_config=f"fraction-train={fraction}") for fraction in (0.25, 0.45)
+    )
+    np.testing.assert_equal(found.models, expected.models)
 
 
 def test_a_run_repeats_and_does_not_depend_on_its_evaluations():

@@ -1,6 +1,8 @@
 """`Screened` and `ScreenedFedAvg`: screening in front of a strategy of Flower's older API."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 from flwr.common import (
@@ -43,6 +45,8 @@ _ROUNDS_WITHOUT_A_REPLY = 3
 class LegacyScreen(Screen, Strategy):
     """Screens the results, and then lets `_inner` aggregate copies of the screened model."""
 
+    _is_configuring = False
+
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Without `initial_parameters` Flower would trust one client. Ask several instead."""
         check_privacy(self)
@@ -68,8 +72,8 @@ class LegacyScreen(Screen, Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         check_privacy(self)
         self._form = form_of(decoded(parameters))
-        with self._sampling_enough("min_fit_clients", client_manager.num_available()):
-            return list(self._inner.configure_fit(server_round, parameters, client_manager))
+        method = self._inner.configure_fit
+        return self._configured(method, "min_fit_clients", server_round, parameters, client_manager)
 
     def aggregate_fit(
         self,
@@ -100,8 +104,8 @@ class LegacyScreen(Screen, Strategy):
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        with self._sampling_enough("min_evaluate_clients", client_manager.num_available()):
-            return list(self._inner.configure_evaluate(server_round, parameters, client_manager))
+        method, minimum = self._inner.configure_evaluate, "min_evaluate_clients"
+        return self._configured(method, minimum, server_round, parameters, client_manager)
 
     def aggregate_evaluate(
         self,
@@ -109,7 +113,8 @@ class LegacyScreen(Screen, Strategy):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        replies, rule = _one_each(results), self._screening.rule
+        replies = _one_each(results)
+        rule = self._screening_of(server_round, replies).rule
         kept, method = self._not_excluded(replies), self._inner.aggregate_evaluate
         least = quorum(rule, len(replies) + len(failures), len(replies) - len(kept))
         refused = failures and not setting(self, "accept_failures", True)
@@ -121,6 +126,22 @@ class LegacyScreen(Screen, Strategy):
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         return self._inner.evaluate(server_round, parameters)  # type: ignore[no-any-return]
+
+    def _configured(
+        self,
+        method: Callable[..., Any],
+        minimum: str,
+        number: int,
+        parameters: Parameters,
+        clients: ClientManager,
+    ) -> list[Any]:
+        with patch.object(self, "_is_configuring", True):
+            return self._sampled(
+                number,
+                minimum,
+                clients.num_available(),
+                lambda: method(number, parameters, clients),
+            )
 
 
 def decoded(parameters: Parameters) -> list[NDArray[Any]] | MalformedError:
@@ -239,5 +260,6 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
         return self._floor(usual, num_available_clients)
 
     def _floor(self, usual: tuple[int, int], available: int) -> tuple[int, int]:
-        """A subclass that samples by itself asks the methods above for the size."""
-        return max(usual[0], min(self._screening.least_sample, available)), usual[1]
+        """A subclass that samples by itself asks the methods above. Its draw goes unseen."""
+        least = 0 if self._is_configuring else min(self._screening.least_sample, available)
+        return max(usual[0], least), usual[1]

@@ -2,8 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from flwr.app import ArrayRecord
@@ -17,11 +16,13 @@ from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
+from bridge_flower.server.draws import NO_DRAW, Draw, Instruction, ask, sample_of
 from bridge_flower.server.models import Memory, screen_models
 from bridge_flower.server.reports.records import named
+from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Screening, checked_rule
 from bridge_flower.server.step import Round
-from bridge_flower.server.strategies import nested, setting, with_setting
+from bridge_flower.server.strategies import nested
 from bridge_flower.server.tally import Tally, check_any_usable, logger
 from bridge_flower.server.weights import checked_share
 
@@ -32,6 +33,10 @@ class Screen:
     """A mixin for a strategy. All that it keeps between rounds is plain data, for checkpoints."""
 
     _warned_of: Sequence[str] = ()
+    _rounds: int | None = None
+    """How many the run has, if that is known."""
+    _draw: Draw = NO_DRAW
+    """The one that the nodes last asked came from."""
 
     def _set_up(
         self,
@@ -65,6 +70,10 @@ class Screen:
     def _screening(self) -> Screening:
         return Screening(as_defence(self.rule), self._detector)
 
+    def _screening_of(self, server_round: int, senders: Iterable[Hashable]) -> Screening:
+        """Return the screening of a round, whose b is that of its sample."""
+        return self._screening.on(sample_of(self._draw, senders, server_round, self._rounds))
+
     @property
     def suspects(self) -> list[dict[str, Any]]:
         """The nodes that the detector has scored, with the most suspicious first."""
@@ -85,7 +94,7 @@ class Screen:
 
         `claims` has each node's `num-examples`. Call this while counting into `_tally`.
         """
-        screening, form = self._screening, self._form
+        screening, form = self._screening_of(server_round, models), self._form
         model, good, malformed, faulty, self._detector_scores = screen_models(
             *(screening, form, models, asked, server_round),
             memory=self._detector_scores,
@@ -93,15 +102,16 @@ class Screen:
             claims=claims,
         )
         self._malformed.update(malformed)
-        if len(malformed) > (b := tolerated(screening.rule, asked)):
+        if len(malformed) > tolerated(screening.rule, asked):
             check_any_usable(self._tally)  # honest nodes too, so waiting will not help
-        self._warn_of_faults(b)
+        self._warn_of_faults(tolerated(self._screening.rule, max(asked, self._draw[0])))
         if model is None:
             return None, good
         # The older API's list of arrays becomes a record with the keys "0", "1" and so on.
         exempt = frozenset(map(str, form.exempt if form else ()))
         record = ArrayRecord(model) if isinstance(model, list) else model
-        return Round(server_round, screening.rule, asked, faulty, record, exempt), good
+        rule, attackers = screening.rule, screening.attackers
+        return Round(server_round, rule, asked, faulty, record, exempt, attackers), good
 
     def _flagged(self) -> set[Hashable]:
         return {entry["node"] for entry in self.suspects if entry["flagged_by"]}
@@ -132,13 +142,17 @@ class Screen:
                 named(new),
             )
 
-    def _sampling_enough(self, minimum: str, available: int) -> AbstractContextManager[Any]:
-        """Raise the strategy's smallest sample to what the rule needs, where there are so many.
-
-        It is lowered again afterwards, or else Flower would wait for ever for a node that has left.
-        """
-        least = min(self._screening.least_sample, available)
-        return with_setting(self, minimum, max(setting(self, minimum, 0), least))
+    def _sampled(
+        self,
+        server_round: int,
+        minimum: str,
+        available: int,
+        configure: Callable[[], Iterable[Instruction]],
+    ) -> list[Instruction]:
+        """Configure a round on a sample that is large enough, and note how it was drawn."""
+        everyone = Sample(available, available, server_round, self._rounds)
+        instructions, self._draw = ask(self, self._screening, minimum, everyone, configure)
+        return instructions
 
 
 class Wrapper:

@@ -1,7 +1,10 @@
 """`Screened` and `ScreenedFedAvg`: screening in front of a strategy of Flower's Message API."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +21,7 @@ from bridge_flower.flower.dropin.server.screen import Screen, Wrapper
 from bridge_flower.flower.grid import PendingMessages, VerifiedGrid, error_text, wait_for_nodes
 from bridge_flower.rules import Rule
 from bridge_flower.server import message_api
+from bridge_flower.server.draws import HOW_TO_DRAW, short_samples
 from bridge_flower.server.forms import form_of
 from bridge_flower.server.privacy import check_privacy
 from bridge_flower.server.screening import quorum
@@ -53,11 +57,16 @@ class MessageScreen(Screen, Strategy):
         self._inner.summary()
 
     def _start_screened(
-        self, start: Callable[[VerifiedGrid], Any], grid: Grid, initial_arrays: ArrayRecord
+        self,
+        start: Callable[[VerifiedGrid], Any],
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        rounds: object,
     ) -> Any:
         """Call a `start` method, and complete its result."""
         check_privacy(self)
         self._forget()
+        self._rounds = int(rounds) if isinstance(rounds, Integral) else None
         # FedAvg would size its first sample by the nodes that happen to have registered.
         wait_for_nodes(grid, setting(self, "min_available_nodes", 1), self._screening.least_sample)
         result = start(VerifiedGrid(grid))
@@ -77,8 +86,8 @@ class MessageScreen(Screen, Strategy):
         if not self._first_local:
             keys = local_keys(self._keep_local, arrays)
             self._first_local = ArrayRecord({key: arrays[key] for key in keys})
-        with self._sampling_enough("min_train_nodes", len(list(grid.get_node_ids()))):
-            messages = list(self._inner.configure_train(server_round, arrays, config, grid))
+        configure = partial(self._inner.configure_train, server_round, arrays, config, grid)
+        messages = self._sampled(server_round, "min_train_nodes", _count(grid), configure)
         sent = messages[0].content.array_records if messages else {}
         self._sent_as = next((name for name, record in sent.items() if record is arrays), "")
         return self._ask(messages)
@@ -97,8 +106,10 @@ class MessageScreen(Screen, Strategy):
         for node, parts in good.items() if self._first_local else ():
             self._local[node] = ArrayRecord({key: parts.source[key] for key in self._first_local})
         if round is None:
-            if asked < (least := self._screening.least_sample):
+            if asked < (least := self._screening_of(server_round, models).least_sample):
                 self._obstacle = f"{self.rule!r} needs {least} nodes, and only {asked} were asked."
+                if short_samples(self, "min_train_nodes") and not self._draw[0]:
+                    self._obstacle += f" {HOW_TO_DRAW}"
             return None, None
         kept = {node: answers[node] for node in good}
         step = message_api.aggregate_train(self, self._inner.aggregate_train, round, name, kept)
@@ -109,13 +120,14 @@ class MessageScreen(Screen, Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        with self._sampling_enough("min_evaluate_nodes", len(list(grid.get_node_ids()))):
-            return self._ask(self._inner.configure_evaluate(server_round, arrays, config, grid))
+        configure = partial(self._inner.configure_evaluate, server_round, arrays, config, grid)
+        return self._ask(self._sampled(server_round, "min_evaluate_nodes", _count(grid), configure))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        answers, asked, rule = self._answers(replies), self._pending.count, self._screening.rule
+        answers, asked = self._answers(replies), self._pending.count
+        rule = self._screening_of(server_round, answers).rule
         kept, method = self._not_excluded(answers), self._inner.aggregate_evaluate
         least = quorum(rule, asked, len(answers) - len(kept)) if asked else 0
         return message_api.aggregate_evaluate(self, method, server_round, rule, least, kept)
@@ -142,6 +154,18 @@ class MessageScreen(Screen, Strategy):
             else:
                 answers[node] = reply
         return answers
+
+
+def _count(grid: Grid) -> int:
+    return len(list(grid.get_node_ids()))
+
+
+def _rounds_in(start: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
+    """Return the `num_rounds` of a call, if this `start` has such an argument."""
+    with suppress(TypeError, ValueError):
+        (bound := inspect.signature(start).bind(*args, **kwargs)).apply_defaults()
+        return bound.arguments.get("num_rounds", kwargs.get("num_rounds"))
+    return None
 
 
 def _claim(content: RecordDict, key: str) -> Any:
@@ -231,7 +255,8 @@ class Screened(Wrapper, MessageScreen):
                 )
             return result
 
-        result: Result = self._start_screened(start, grid, initial_arrays)
+        rounds = _rounds_in(self.strategy.start, grid, initial_arrays, *args, **kwargs)
+        result: Result = self._start_screened(start, grid, initial_arrays, rounds)
         return result
 
     @contextmanager
@@ -290,6 +315,6 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
     ) -> Result:
         rest = initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
         result: Result = self._start_screened(
-            lambda verified: self._inner.start(verified, *rest), grid, initial_arrays
+            lambda verified: self._inner.start(verified, *rest), grid, initial_arrays, num_rounds
         )
         return result

@@ -14,12 +14,13 @@ from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.common import Clock, ConfigError, Vector
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Defence
+from bridge_flower.rules import Rule
 from bridge_flower.rules.base import usable_b
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.server.forms import form_of, reals_of, record_from, well_formed
 from bridge_flower.server.models import model_of
 from bridge_flower.server.reports.columns import common_names
-from bridge_flower.server.screening import Outcome, Screening
+from bridge_flower.server.screening import Outcome
 from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import is_screened
 from bridge_flower.server.tally import commonest_reason, counting_replies
@@ -54,7 +55,8 @@ class OtherRecords:
             return False
         heard, lasts = outcome.heard, {node: last for node, (_, last) in asked.items()}
         vectors = {n: heard.neighbours[row][0] for row, n in enumerate(heard.positions.tolist())}
-        sent = self._sent(server, first, round, lasts)
+        rule, attackers = outcome.screening.rule, outcome.screening.attackers
+        sent = self._sent(server, first, round, rule, lasts)
         buffers = {node: sent[node][last.model_name] for node, last in lasts.items()}
 
         def reply(node: int, records: dict[str, Any], model: ArrayRecord) -> Message:
@@ -73,9 +75,9 @@ class OtherRecords:
         form = form_of(reals_of(first))
         assert form
         model = record_from(model_of(form, outcome.model, _as_parts(form, vectors, buffers)))
-        rule, faulty = Screening(self.defence).rule, heard.rejected.tolist()
+        faulty = heard.rejected.tolist()
         obstacle = server.aggregate_screened(
-            Round(round + 1, rule, heard.asked, faulty, model, form.exempt),
+            Round(round + 1, rule, heard.asked, faulty, model, form.exempt, attackers),
             mode(last.model_name for last in lasts.values()),
             {node: reply(node, records, model) for node, records in sent.items()},
             vectors,
@@ -85,7 +87,12 @@ class OtherRecords:
         return not obstacle
 
     def _sent(
-        self, server: Server, first: ArrayRecord, round: int, replies: Mapping[int, LastReply]
+        self,
+        server: Server,
+        first: ArrayRecord,
+        round: int,
+        rule: Rule,
+        replies: Mapping[int, LastReply],
     ) -> Contents:
         """Return the replies with the attackers' numbers in all that the strategy may read."""
         contents = {node: reply.records() for node, reply in replies.items()}
@@ -94,7 +101,7 @@ class OtherRecords:
         models = {reply.model_name for reply in replies.values()}
         # A buffer that nobody trains, such as a table of indices, is left alone.
         trained = {key for r in replies.values() for key in changed_buffers(r.buffers, first)}
-        forger = Forger(self.adversary, self.server, partial(self._combine, round))
+        forger = Forger(self.adversary, self.server, partial(self._combine, round, rule))
         for number, name in enumerate(common_names(list(contents.values()))):
             records = {node: content[name] for node, content in contents.items() if name in content}
             keys = common_names(list(records.values())) if server.reads_reports else []
@@ -104,9 +111,9 @@ class OtherRecords:
                 contents[node][name] = type(records[node])(values)
         return contents
 
-    def _combine(self, round: int, vectors: list[Vector]) -> Vector:
+    def _combine(self, round: int, rule: Rule, vectors: list[Vector]) -> Vector:
         """The models have been screened, so if too few are left, the others were dropped."""
-        rule, finite = Screening(self.defence).rule, [v for v in vectors if np.isfinite(v).all()]
+        finite = [v for v in vectors if np.isfinite(v).all()]
         b = usable_b(rule.b, rule._least_vectors, len(finite), rule.b)
         return rule._with_b(b or 0)._keyed([round + 1]).aggregate(finite)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.server import message_api, older_api
-from bridge_flower.server.screening import content_order
+from bridge_flower.server import draws, message_api, older_api
+from bridge_flower.server.sampling import Sample
+from bridge_flower.server.screening import Screening, content_order
 from bridge_flower.server.step import Round
-from bridge_flower.server.strategies import nested, setting, with_setting
+from bridge_flower.server.strategies import nested, screened_in, setting, with_setting
 from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
 from bridge_flower.tasks.app.clients import Clients, node_of
 from bridge_flower.tasks.app.flower_internals import give_id
@@ -54,6 +56,12 @@ class Server:
     """The attributes that `watching` has seen change, and that `save` leaves out."""
     sent_as: set[str] = field(default_factory=set)
     """The names under which the strategy has sent the very model that it was given."""
+    screening: Screening | None = None
+    """What the run screens by. As under `Screened`, a sample is enlarged if that needs it."""
+    known_rounds: int | None = None
+    """How many rounds `Screened` would know the run to have."""
+    sample: Sample | None = None
+    """The last one for training, if it was drawn at random."""
 
     @property
     def strategies(self) -> list[Any]:
@@ -91,6 +99,18 @@ class Server:
         is_older = isinstance(self.strategy, LegacyStrategy)
         return "num_examples" if is_older else message_api.weight_key(self.strategy)
 
+    @property
+    def short_samples(self) -> int:
+        """In how many rounds the strategy has chosen too few nodes to screen."""
+        return draws.short_samples(self.strategy, self._minimum)
+
+    def expect(self, rounds: int) -> None:
+        """Say how long the run is, as `start` would. The older API tells a strategy nothing."""
+        if not isinstance(self.strategy, LegacyStrategy):
+            self.known_rounds = rounds
+            for screened in screened_in(self.strategy):
+                screened._rounds = rounds
+
     def train_messages(self, round: int) -> dict[int, Message]:
         """Return the message for each node that the strategy samples."""
         seed_generators(self.seed, Phase.CONFIGURE, round=round)
@@ -100,7 +120,15 @@ class Server:
             quiet_strategy(),
         ):
             arguments = round + 1, self.arrays, self.train_config, self.clients
-            return self._by_node(self.strategy.configure_train(*arguments))
+            configure = partial(self.strategy.configure_train, *arguments)
+            if not self.screening:
+                return self._by_node(configure())
+            everyone = Sample(self.clients.count, self.clients.count, round + 1, self.known_rounds)
+            messages, draw = draws.ask(
+                self.strategy, self.screening, self._minimum, everyone, configure
+            )
+            self.sample = draws.sample_of(draw, (), round + 1, self.known_rounds)
+            return self._by_node(messages)
 
     def aggregate(self, round: int, replies: list[Message], sent: Sequence[Records] = ()) -> None:
         """`sent` has the replies' records as they were before any value was barred from reading."""
@@ -210,6 +238,10 @@ class Server:
             raise ConfigError(f"The run cannot go on from its saved state: {unsaved_state(lost)}")
         for strategy, stored in zip(self.strategies, attributes, strict=False):
             load_attributes(strategy, stored if later else completed(strategy, stored))
+
+    @property
+    def _minimum(self) -> str:
+        return "min_fit_clients" if isinstance(self.strategy, LegacyStrategy) else "min_train_nodes"
 
     @contextmanager
     def _aggregating(self, round: int) -> Iterator[None]:
