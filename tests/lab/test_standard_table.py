@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from flwr.app import ArrayRecord
 from image_files import random_samples, write_idx
 from repository import ROOT
+from sklearn.metrics import recall_score
 from sweeping import swept
 
 from bridge_flower import simulate
@@ -71,6 +74,30 @@ def test_the_apps_partitions():
     }
     assert classes["iid"] > 9 > 5 > classes["dirichlet"]
     assert set(map(len, labels("iid", most=7))) == {7}
+
+
+def test_the_apps_trusted_images_are_even_over_the_classes_and_no_node_holds_them():
+    task = runpy.run_path(APP / "adam_mlp/task.py")
+    config = {"data-dir": "images", "dataset": "mnist", "dirichlet-alpha": 0.1, "partition-seed": 0}
+    config |= {"partition": "iid", "samples-per-node": 20, "trusted-samples": 25}
+    x, y = task["trusted_data"](config, 20)
+    held = torch.cat([task["training_data"](config, node, 20)[0] for node in range(20)])
+    assert y.bincount().tolist() == [3] * 5 + [2] * 5
+    assert len(torch.cat([held, x]).unique(dim=0)) == 20 * 20 + 25
+    with pytest.raises(ValueError, match="Lower it, or samples-per-node"):
+        task["trusted_data"](config | {"samples-per-node": 0}, 20)
+
+
+def test_the_apps_scores_are_those_of_its_network():
+    task = runpy.run_path(APP / "adam_mlp/task.py")
+    x = torch.randn(500, 1, 28, 28, generator=torch.manual_seed(0))
+    for net in task["network"](), task["network"]():
+        predicted = net(x).argmax(1)
+        y = torch.where(torch.arange(500) < 100, predicted.roll(1), predicted)
+        found = task["scores"](ArrayRecord(net.state_dict()), x, y)
+        recalls = recall_score(y, predicted, labels=y.unique(), average=None)
+        assert found["worst_recall"] == pytest.approx(recalls.min())
+        assert found["loss"] == torch.nn.functional.cross_entropy(net(x), y).item()
 
 
 def test_the_app_learns_mnist_and_takes_a_backdoor(mnist_dir):

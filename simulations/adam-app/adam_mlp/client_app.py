@@ -3,7 +3,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from torch.nn.functional import cross_entropy
 
-from adam_mlp.task import CLASSES, network, test_data, training_data
+from adam_mlp.task import CLASSES, network, scores, test_data, training_data
 from bridge_flower import poisoned
 
 app = ClientApp()
@@ -30,10 +30,7 @@ def train(message, context):
 
 
 @app.evaluate()
-@torch.no_grad()
 def evaluate(message, context):
     x, y = poisoned(*test_data(context.run_config), CLASSES)
-    scores = received(message)(x)
-    loss, accuracy = cross_entropy(scores, y).item(), (scores.argmax(1) == y).double().mean().item()
-    metrics = MetricRecord({"loss": loss, "accuracy": accuracy, "num-examples": len(y)})
+    metrics = MetricRecord(scores(message.content["arrays"], x, y) | {"num-examples": len(y)})
     return Message(RecordDict({"metrics": metrics}), reply_to=message)

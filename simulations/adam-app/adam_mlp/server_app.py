@@ -9,5 +9,5 @@ app = ServerApp()
 
 @app.main()
 def main(grid, context):
-    initial = ArrayRecord(network().state_dict())
-    FedAvg().start(grid, initial, context.run_config["num-server-rounds"])
+    initial, config = ArrayRecord(network().state_dict()), context.run_config
+    FedAvg(config["fraction-train"]).start(grid, initial, config["num-server-rounds"])
