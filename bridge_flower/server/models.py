@@ -1,6 +1,6 @@
 """Making one model of named arrays that cannot be trusted."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memory import following
 from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules.base import commonest, rebuilt, validated
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
@@ -52,11 +53,12 @@ def screen_models(
     faulty: Sequence[Hashable] = (),
     share: float | None = None,
     claims: Mapping[Any, Any] | None = None,
+    trusted: Callable[[Parts], Trusted] | None = None,
 ) -> ScreenedModels:
     """Screen the models that have the form, or failing that the one which most of them have.
 
     `faulty` has the senders that the caller has left out already. With a `share`, the senders are
-    weighted by their `claims`.
+    weighted by their `claims`. `trusted` gives the trusted loss for models of a form.
     """
     form, memory = form or commonest(filter(None, models.values())), memory or {}
     layout = Layout.of(form.shapes if form else ())
@@ -69,6 +71,8 @@ def screen_models(
         screening = replace(screening, defence=weighted)
     joins = layout.size <= _MOST_JOINED or not isinstance(screening.defence, ByRule)
 
+    loss = trusted(form) if trusted and form else None
+
     def positions(senders: Sequence[Hashable]) -> Indices:
         return np.array([position[sender] for sender in senders], np.intp)
 
@@ -80,7 +84,7 @@ def screen_models(
         inbox = Inbox(
             stack, stack, positions([*good]), np.ones(len(good)), rejected, False, missing
         )
-        outcome = screening.screen(carried, inbox, number, layout)
+        outcome = screening.screen(carried, inbox, number, layout, loss)
         return None if unchecked and outcome.model is None else outcome
 
     is_plain = type(screening.defence) is ByRule and not screening.judge
@@ -108,8 +112,17 @@ def screen_models(
 
 def model_of(form: Parts, layers: Layers, good: Sequence[Parts]) -> Any:
     """Make a model of a screened vector, with the buffers and the tied weights of its senders."""
-    layers = layers if len(layers) != 1 else Layout.of(form.shapes).split(layers[0])
-    return rebuilt(form, layers, good, common_ties(good))
+    return rebuilt(form, _split(form, layers), good, common_ties(good))
+
+
+def models_like(form: Parts) -> Callable[[Layers], Any]:
+    """Return what makes a model of a vector, with the buffers and the tied weights of the form."""
+    ties = common_ties([form])
+    return lambda layers: form.rebuild(_split(form, layers), form.buffers, ties)
+
+
+def _split(form: Parts, layers: Layers) -> Layers:
+    return layers if len(layers) != 1 else Layout.of(form.shapes).split(layers[0])
 
 
 def _joined(layers: Layers) -> Layers:

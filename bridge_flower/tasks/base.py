@@ -8,10 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
+import numpy as np
+
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
-from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy
+from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, server_screening
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.common import Clock, Indices, Participants, Purpose, State, Vector, stream
@@ -58,11 +60,6 @@ class Keys(Protocol):
     @property
     def model_fields_set(self) -> set[str]:
         """Those that the user has given."""
-
-
-def sample_size(config: Keys) -> int:
-    """Return how many clients a server asks in a round. As in Flower, it is rounded down."""
-    return max(1, int(round(config.fraction * config.nodes, 6)))
 
 
 class Settled(NamedTuple):
@@ -182,13 +179,20 @@ class Task(ABC):
         if self.server is None:
             return Participants()
         server, clients = [self.server], self.server
-        if (count := sample_size(self.config)) == clients:
+        if (count := self.sample_size(clock.round)) == clients:
             return Participants(server if clock.exchange == TO_SERVER else range(clients))
         rng = stream(self.config.seed, Purpose.CLIENTS, round=clock.round)
         sample = set(rng.choice(clients, count, replace=False).tolist())
         if clock.exchange == TO_SERVER:
             return Participants(steppers=server, senders=sample)
         return Participants(steppers=sample, senders=server)
+
+    def sample_size(self, round: int) -> int:
+        """Return how many clients a server asks. As in Flower, the fraction is rounded down."""
+        config = self.config
+        wanted = int(np.round(config.fraction * config.nodes, 6))
+        sample = Sample(wanted, config.nodes, round + 1, config.rounds)
+        return server_screening(self.algorithm).enough(sample)
 
     def server_strategy(self) -> ServerStrategy | None:
         """Return how a server makes its next model from the screened ones, if not as their mean."""

@@ -3,6 +3,8 @@
 import os
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -18,6 +20,20 @@ def seed_from(number: int) -> None:
         torch.default_generator.manual_seed(number)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(number)
+
+
+@contextmanager
+def borrowed(seed: int) -> Iterator[None]:
+    """Seed the generators for a block, and then put them back as they were."""
+    pythons, numpys, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")
+    gpus = range(torch.cuda.device_count() if torch and torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(gpus) if torch else nullcontext():
+            seed_from(seed)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def seed_from_entropy() -> None:

@@ -33,7 +33,7 @@ from bridge_flower.runtime.planning.graph import check_degrees
 from bridge_flower.runtime.planning.identity import identifying_keys
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
-from bridge_flower.tasks.base import Scores, Task, sample_size
+from bridge_flower.tasks.base import Scores, Task
 from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.tasks.saved.module_file import MODULE
 from bridge_flower.topology.graph import Topology
@@ -180,7 +180,8 @@ class Plan:
         faults = f"{faults} ({config.attack})" if faults else "none faulty"
         screening = f" with b={config.b}" if self.method.takes_b else ""
         server = " and a server" * (self.server is not None)
-        server += f" that asks {sample_size(config)} in a round" * (config.fraction < 1)
+        if config.fraction < 1:
+            server += f" that asks {self.task.sample_size(0)} in a round"
         trusted = f"; trusting {self.describe_trusted()}" * bool(config.trusted)
         return (
             f"{config.algorithm}{screening}: {config.nodes} nodes{server}, {faults}; "

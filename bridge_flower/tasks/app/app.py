@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -15,16 +16,19 @@ from flwr.serverapp import ServerApp
 
 from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.base import Poison
-from bridge_flower.common import AppError, ConfigError, State, Vector
+from bridge_flower.common import AppError, ConfigError, State, Vector, load_users
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
+from bridge_flower.defences.trusted import Trusted, TrustedLoss
+from bridge_flower.server.forms import form_of, reals_of, record_from
+from bridge_flower.server.models import models_like
 from bridge_flower.server.screening import Outcome
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
 from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Model, RecordLayout
-from bridge_flower.tasks.app.packing import NOTHING, pack
+from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
 from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.replies import (
     LastReply,
@@ -34,8 +38,11 @@ from bridge_flower.tasks.app.replies import (
 )
 from bridge_flower.tasks.app.scores import TRAIN, Metrics, metrics_in
 from bridge_flower.tasks.app.strategy.capture import capture_server
+from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import unsaved_state
+from bridge_flower.tasks.app.trusted import TrustedFunction
+from bridge_flower.tasks.generators import borrowed
 
 CONTEXT, REPLY, SERVER_STATE = "app.context", "app.reply", "app.server"
 """A node's state holds its `context.state`, its `LastReply` and, on a server, `Server.save`."""
@@ -60,10 +67,11 @@ class App:
         others: OtherRecords | None = None,
         device: Device | None = None,
         rounds: int | None = None,
+        trusted: str = "",
     ) -> None:
         """A star has `others`. A graph has none, since its strategy reads no reply.
 
-        `rounds` takes the place of the app's own number.
+        `rounds` takes the place of the app's own number. `trusted` names a function.
         """
         self.project, self._others = project, others
         self._seed = None if device else seed
@@ -77,6 +85,8 @@ class App:
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
             if device:
                 self._forget_seed(device.node)
+            with borrowed(seed):
+                self.trusted = load_users("trusted function", trusted) if trusted else None
         self.server.expect(rounds or self.server.rounds)
         self.layout = RecordLayout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))
@@ -221,6 +231,21 @@ class App:
         buffers = last.buffers if last else self._initial
         return self.layout.arrays(state["w"] if w is None else w, buffers)
 
+    def check_trusted(self, node: int | None) -> None:
+        self._trusted_at(node).check(self._initial, 1)
+
+    def trusted_loss(self, node: int | None, round: int, state: State) -> TrustedLoss:
+        """Return the loss at a node of a graph or, for None, as `Screened` has it."""
+        function = self._trusted_at(node)
+        if node is not None:
+            own = self.model_of(state)
+            return function.loss(round + 1, lambda w: self.layout.arrays(w[0], own), self._initial)
+        sent = unpack(state[SERVER_STATE])[0]  # an attacker's trial may have moved the live one
+        form = form_of(reals_of(sent))
+        assert form
+        reals = models_like(form)
+        return function.loss(round + 1, lambda w: record_from(reals(w)), sent)
+
     def with_complex(self, state: State) -> Vector:
         """Return the whole vector of a node whose complex arrays were kept as buffers."""
         if len(state[SERVER_STATE]):
@@ -286,6 +311,10 @@ class App:
         """Return a node's first reply, and the name of the model in it."""
         context = self._context(node, self.start(is_server=False))
         return self._train(node, 0, context, self._any_for(node), None)[1:]
+
+    def _trusted_at(self, node: int | None) -> TrustedFunction:
+        is_older = isinstance(self.server.strategy, LegacyStrategy)
+        return TrustedFunction.of(self.trusted, is_older, self._clients.context(node))
 
     def _any_for(self, node: int) -> Message:
         asked = self._messages or self.server.train_messages(0)
@@ -367,6 +396,23 @@ class NodeTraining(Training):
     on_star: bool
     mixed: bool
     """Whether the node is on a graph, and mixes its model with its neighbours'."""
+    _state: Mapping[str, Vector] = field(default_factory=dict, init=False)
+
+    def start_from(self, state: Mapping[str, Vector]) -> None:
+        self._state = state
+
+    @cached_property
+    def trusted(self) -> Trusted | None:
+        """Most of those who are given it never call it, so it is made at first use."""
+        if self.task.trusted is None:
+            return None
+
+        @cache
+        def made() -> TrustedLoss:
+            node = None if self.on_star else self.node
+            return self.task.trusted_loss(node, self.round, dict(self._state))
+
+        return TrustedLoss(lambda layers: made().loss(layers))
 
     @property
     def layout(self) -> Layout:

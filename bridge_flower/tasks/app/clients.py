@@ -11,7 +11,13 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.app.flower_internals import RUN_ID, empty_run, give_id, with_metadata
+from bridge_flower.tasks.app.flower_internals import (
+    RUN_ID,
+    SERVER_ID,
+    empty_run,
+    give_id,
+    with_metadata,
+)
 from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
 
 FIRST_ID = 1000
@@ -42,13 +48,17 @@ class Clients(Grid):
         self.queries: list[Message] = []
         """Those that were answered since this list was last emptied."""
 
+    def context(self, node: int | None) -> Context:
+        """Return a node's context with an empty state. For None it is the server's."""
+        place = {} if node is None else {"partition-id": node}
+        node_config: Any = {**place, "num-partitions": self.count, **self._node_config}
+        id = SERVER_ID if node is None else FIRST_ID + node
+        return Context(RUN_ID, id, node_config, RecordDict(), dict(self._run_config))
+
     def call(self, message: Message, state: NDArray[Any]) -> tuple[Message, NDArray[Any]]:
         """Return a node's reply, and its `context.state` afterwards."""
-        id = message.metadata.dst_node_id
-        node_config: Any = {"partition-id": id - FIRST_ID, "num-partitions": self.count}
-        node_config |= self._node_config
-        kept = unpack(state, RecordDict())
-        context = Context(RUN_ID, id, node_config, kept, dict(self._run_config))
+        context = self.context(node_of(message))
+        context.state = unpack(state, context.state)
         reply = self.app(message, context)
         if not isinstance(reply, Message):
             raise TypeError(f"it returned {type(reply).__name__}, and not a Message")

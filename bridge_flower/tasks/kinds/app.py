@@ -61,7 +61,9 @@ class AppTask(Task):
         if self.server is not None:
             others = OtherRecords(self.adversary, self.server, self.algorithm.on_star().defence)
         rounds = config.rounds if "rounds" in config.model_fields_set else None
-        app = App(self.project, nodes, config.seed, others, device, rounds)
+        app = App(
+            self.project, nodes, config.seed, others, device, rounds, str(config.trusted or "")
+        )
         if others and screens(self.algorithm):
             app.server.screening = server_screening(self.algorithm)
         return app
@@ -76,6 +78,8 @@ class AppTask(Task):
 
     def settle(self) -> Settled:
         config, app, warnings = self.config, self.app, self._check_strategy()
+        if config.trusted:
+            app.check_trusted(self._own_nodes[0] if self.server is None else None)
         names = self._names_at_clients()
         if config.metric.removeprefix("-") not in names:
             with app.server.unchanged():

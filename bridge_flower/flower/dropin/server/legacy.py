@@ -45,7 +45,7 @@ _ROUNDS_WITHOUT_A_REPLY = 3
 class LegacyScreen(Screen, Strategy):
     """Screens the results, and then lets `_inner` aggregate copies of the screened model."""
 
-    _is_configuring = False
+    _takes_lists, _is_configuring = True, False
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Without `initial_parameters` Flower would trust one client. Ask several instead."""
@@ -71,7 +71,7 @@ class LegacyScreen(Screen, Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         check_privacy(self)
-        self._form = form_of(decoded(parameters))
+        self._expect(server_round, decoded(parameters))
         method = self._inner.configure_fit
         return self._configured(method, "min_fit_clients", server_round, parameters, client_manager)
 
@@ -179,6 +179,7 @@ class Screened(Wrapper, LegacyScreen):
     Args:
         strategy: The strategy, such as `FedAdam(...)` or your own.
         rule: The aggregation rule, such as `Robust(b=2)`.
+        trusted: As for `bridge_flower.Screened`, but the model is a list of arrays.
         max_share: As for `bridge_flower.Screened`.
         detect: As for `bridge_flower.Screened`.
         detect_window: As for `bridge_flower.Screened`.
@@ -194,6 +195,7 @@ class Screened(Wrapper, LegacyScreen):
         strategy: Strategy,
         rule: Rule | Defence,
         *,
+        trusted: Callable[..., Any] | None = None,
         max_share: float | None = None,
         detect: str = "off",
         detect_window: int | None = None,
@@ -206,7 +208,7 @@ class Screened(Wrapper, LegacyScreen):
             )
         check_privacy(strategy)
         self.strategy = strategy
-        self._set_up(rule, max_share, detect, detect_window, detect_threshold)
+        self._set_up(rule, trusted, max_share, detect, detect_window, detect_threshold)
 
     def __repr__(self) -> str:
         return f"Screened({self.strategy!r}, {self.rule!r})"
@@ -223,6 +225,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
 
     Args:
         rule: The aggregation rule, such as `Robust(b=2)`.
+        trusted: As for `bridge_flower.Screened`, but the model is a list of arrays.
         max_share: As for `bridge_flower.Screened`.
         detect: As for `bridge_flower.Screened`.
         detect_window: As for `bridge_flower.Screened`.
@@ -234,6 +237,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
         self,
         *,
         rule: Rule | Defence,
+        trusted: Callable[..., Any] | None = None,
         max_share: float | None = None,
         detect: str = "off",
         detect_window: int | None = None,
@@ -241,7 +245,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._set_up(rule, max_share, detect, detect_window, detect_threshold)
+        self._set_up(rule, trusted, max_share, detect, detect_window, detect_threshold)
         if self.initial_parameters:
             self._form = form_of(decoded(self.initial_parameters))
 

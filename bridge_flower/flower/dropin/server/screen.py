@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord
@@ -11,13 +12,15 @@ from bridge_flower.common import ConfigError
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.robust import as_defence
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.flower.dropin.options import config_of, detector_of
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.server.draws import NO_DRAW, Draw, Instruction, ask, sample_of
-from bridge_flower.server.models import Memory, screen_models
+from bridge_flower.server.forms import form_of
+from bridge_flower.server.models import Memory, models_like, screen_models
 from bridge_flower.server.reports.records import named
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Screening, checked_rule
@@ -25,6 +28,7 @@ from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import nested
 from bridge_flower.server.tally import Tally, check_any_usable, logger
 from bridge_flower.server.weights import checked_share
+from bridge_flower.tasks.app.trusted import TrustedFunction
 
 _MOST_WARNINGS = 100
 
@@ -37,10 +41,14 @@ class Screen:
     """How many the run has, if that is known."""
     _draw: Draw = NO_DRAW
     """The one that the nodes last asked came from."""
+    _trusted: TrustedFunction | None = None
+    _takes_lists = False
+    """Whether a model is a list of arrays."""
 
     def _set_up(
         self,
         rule: Rule | Defence,
+        trusted: Callable[..., Any] | None,
         max_share: float | None,
         detect: str,
         detect_window: int | None,
@@ -48,6 +56,10 @@ class Screen:
     ) -> None:
         self.rule = rule if isinstance(rule, Defence) else checked_rule(rule)
         _refuse_trees(self)
+        if trusted is not None:
+            if not as_defence(self.rule).takes_trusted:
+                raise ConfigError(f"{rule!r} has no use for trusted. Leave it out, or use Robust.")
+            self._trusted = TrustedFunction.of(trusted, self._takes_lists)
         self._max_share = checked_share(max_share, rule)
         tuning = {"detect_window": detect_window, "detect_threshold": detect_threshold}
         self._detector = detector_of(config_of({"detect": detect, **tuning}))
@@ -87,6 +99,16 @@ class Screen:
         ]
         return sorted(ranking, key=lambda entry: -entry["score"])
 
+    def _expect(self, server_round: int, model: Any) -> None:
+        """Note the model that is sent. A faulty trusted function shows before any node trains."""
+        self._form = form_of(model)
+        if self._trusted and self._form and not self._tally:
+            self._trusted.check(model, server_round)
+
+    def _trusted_loss(self, server_round: int, form: Parts) -> Trusted:
+        assert self._trusted
+        return self._trusted.loss(server_round, models_like(form), form.source)
+
     def _screen_round(
         self, server_round: int, models: Mapping[Who, Any], claims: Mapping[Who, Any], asked: int
     ) -> tuple[Round | None, dict[Who, Parts]]:
@@ -100,6 +122,7 @@ class Screen:
             memory=self._detector_scores,
             share=self._max_share,
             claims=claims,
+            trusted=partial(self._trusted_loss, server_round) if self._trusted else None,
         )
         self._malformed.update(malformed)
         if len(malformed) > tolerated(screening.rule, asked):

@@ -22,7 +22,6 @@ from bridge_flower.flower.grid import PendingMessages, VerifiedGrid, error_text,
 from bridge_flower.rules import Rule
 from bridge_flower.server import message_api
 from bridge_flower.server.draws import HOW_TO_DRAW, short_samples
-from bridge_flower.server.forms import form_of
 from bridge_flower.server.privacy import check_privacy
 from bridge_flower.server.screening import quorum
 from bridge_flower.server.strategies import nested, setting
@@ -82,7 +81,7 @@ class MessageScreen(Screen, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         check_privacy(self)
-        self._form = form_of(without(arrays))
+        self._expect(server_round, without(arrays))
         if not self._first_local:
             keys = local_keys(self._keep_local, arrays)
             self._first_local = ArrayRecord({key: arrays[key] for key in keys})
@@ -184,6 +183,10 @@ class Screened(Wrapper, MessageScreen):
     Args:
         strategy: The strategy. For `flwr.server.strategy`, use `bridge_flower.legacy.Screened`.
         rule: The aggregation rule, such as `Robust(b=2)`, or a `Defence`, which can remember.
+            Its `b` is the number of attackers among all the nodes, however few are sampled.
+        trusted: For `Robust`, a function that takes a model, as an `ArrayRecord`, and returns its
+            loss on samples that the server trusts. It may also be an `evaluate_fn` that reports a
+            loss. It is called once for each reply, and once more.
         keep_local: Keys of the model, with wildcards if you like, for which each node gets back
             its own last values and not the aggregate.
         max_share: Weight the nodes by their `num-examples`, capped so that any b of them hold at
@@ -203,6 +206,7 @@ class Screened(Wrapper, MessageScreen):
         strategy: Strategy,
         rule: Rule | Defence,
         *,
+        trusted: Callable[..., Any] | None = None,
         keep_local: str | Iterable[str] = (),
         max_share: float | None = None,
         detect: str = "off",
@@ -219,7 +223,7 @@ class Screened(Wrapper, MessageScreen):
         check_privacy(strategy)
         self.strategy = strategy
         self._own_steps: SimpleNamespace | None = None
-        self._set_up(rule, max_share, detect, detect_window, detect_threshold)
+        self._set_up(rule, trusted, max_share, detect, detect_window, detect_threshold)
         self._set_up_messages(keep_local)
 
     @property
@@ -276,6 +280,7 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
     Args:
         *args: As for Flower's `FedAvg`.
         rule: The aggregation rule, such as `Robust(b=2)`.
+        trusted: As for `Screened`.
         keep_local: As for `Screened`.
         max_share: As for `Screened`.
         detect: As for `Screened`.
@@ -288,6 +293,7 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
         self,
         *args: Any,
         rule: Rule | Defence,
+        trusted: Callable[..., Any] | None = None,
         keep_local: str | Iterable[str] = (),
         max_share: float | None = None,
         detect: str = "off",
@@ -296,7 +302,7 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._set_up(rule, max_share, detect, detect_window, detect_threshold)
+        self._set_up(rule, trusted, max_share, detect, detect_window, detect_threshold)
         self._set_up_messages(keep_local)
 
     @property
