@@ -46,10 +46,10 @@ class RobustWithMemory(ByRule):
         weights, spread, from_mean, from_origin = weighed
         if has_last:
             records.add_work(record, standing, weights, from_mean, from_origin, b)
-        everyone[inbox.positions], model = record.T, pool.mean(weights)
-        return Combined(
-            model, {LAST: flattened(model), SPREAD: np.array([spread]), RECORD: everyone}
-        )
+        del origin  # with a large model, each copy counts
+        everyone[inbox.positions], last = record.T, flattened(pool.mean(weights))
+        changes = {LAST: last, SPREAD: np.array([spread]), RECORD: everyone}
+        return Combined(split_like(last, pool[0]), changes)
 
     def combine_all(self, cases: Sequence[Case]) -> list[Combined]:
         return Defence.combine_all(self, cases)

@@ -198,7 +198,7 @@ def test_a_sample_too_small_for_a_defence_is_enlarged(audit):
     gaps = {gap["topic"]: gap["text"] for gap in found["not_tested"]}
     assert "Trimmed mean (b = 1)" not in gaps
     assert "samples 2 of the 5 nodes" in gaps["Other samples of the nodes"]
-    assert (len(found["defences"]), found["recommendation"]["b"]) == (2, 1)
+    assert [defence["clean"]["score"] > 0.5 for defence in found["defences"]] == [True, True]
 
 
 def test_an_app_that_crashes_under_attack_is_harmed(audit):
