@@ -88,7 +88,7 @@ def test_a_supernode_names_its_own_file():
 def pulled(own, node, round):
     """The honest nodes' aims lie about 0, and those of nodes 7 and 8 to one side of them."""
     aim = np.random.default_rng(node).normal(size=20) if node < 7 else np.ones(20)
-    return {"w": own["w"] + 0.1 * (aim - own["w"])}
+    return {"w": np.float32(own["w"] + 0.1 * (aim - own["w"]))}
 
 
 def distance(model, context):
@@ -97,7 +97,8 @@ def distance(model, context):
 
 def mean_under(mod, **method):
     grid, strategy = LocalGrid([client_app(pulled, [mod])] * 9), Bridge(nx.complete_graph, **method)
-    return arrays(strategy.start(grid, record({"w": np.zeros(20)}), 12).arrays)["w"].mean()
+    initial = record({"w": np.zeros(20, np.float32)})
+    return arrays(strategy.start(grid, initial, 12).arrays)["w"].mean()
 
 
 @pytest.mark.usefixtures("server")

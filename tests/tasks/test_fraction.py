@@ -59,6 +59,23 @@ def test_an_omniscient_attacker_sends_nothing_unless_it_is_asked():
     assert not np.allclose(advance(attacked, 1)[-1], advance(honest, 1)[-1])
 
 
+def test_twenty_of_two_hundred_are_screened_although_twenty_attack():
+    keys = KEYS | {"nodes": 200, "fraction": 0.1, "b": 20, "byzantine": 20, "rounds": 40}
+    summary = simulate(**keys, attack="gaussian", model="softmax", eval_every=40).summary
+    assert summary["accuracy"]["mean"] > 0.8
+    assert summary["unscreened"] == 0
+    assert summary["bytes_sent"] <= 40 * 2 * 20 * 650 * 4
+
+
+def test_a_sample_that_is_too_small_to_screen_is_enlarged_with_a_warning():
+    plan, _ = started(fraction=0.05)
+    assert len(asked(plan, 0)) == 3
+    assert plan.warnings == [
+        "fraction=0.05 gives too few clients for robust, so the server asks 3."
+    ]
+    assert not started()[0].warnings
+
+
 @pytest.mark.usefixtures("server")
 def test_placement_changes_no_result():
     keys = KEYS | {"byzantine": 1, "attack": "alie", "trusted": 20}

@@ -118,6 +118,12 @@ def plan_without_data(
         )
     own = graph is not None or bool(names)
     plan = Plan(config, method, algorithm, topology, own, adversary, nodes, warnings)
+    asked = plan.task.sample_size(0) if config.fraction < 1 else 0
+    if asked > round(config.fraction * learners, 6):
+        warnings.append(
+            f"fraction={config.fraction} gives too few clients for {config.algorithm}, so the "
+            f"server asks {asked}."
+        )
     return replace(plan, config=config.model_copy(update=plan.task.usual_keys()))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
@@ -17,11 +18,12 @@ from bridge_flower.flower.records import HEADER, record_of, views_of
 from bridge_flower.flower.relay import RelayOverlay
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
+from bridge_flower.tasks.app.trusted import TrustedFunction
 
 _MODEL, _MEMORY, _RUN = "bridge.model", "bridge.memory", "bridge.run"
 
 
-Loss = Callable[[ArrayRecord, Context], float]
+Loss = Callable[..., Any]
 
 
 def bridge_mod(
@@ -38,8 +40,9 @@ def bridge_mod(
             kept between messages.
         call_next: The next mod, or the app's own function.
         trusted: For `robust`, a function that returns a model's loss on samples that this node
-            trusts, from the model and the context. Give it by `functools.partial`. It is called
-            once for each neighbour in each exchange, and once more, and must change nothing.
+            trusts, in any form that `Screened` takes. A parameter `context` gets the node's. Give
+            it by `functools.partial`. In each exchange it is called for each neighbour, and once
+            more.
 
     Returns:
         The app's reply, with the node's model in it.
@@ -69,7 +72,7 @@ def _run_app(
     if message.metadata.message_type != MessageType.TRAIN:
         reply = call_app(without(own), request.until)
         return reply if reply.has_error() else AppReport(reply.content)
-    loss = (lambda model: trusted(model, context)) if trusted else None
+    loss = None if trusted is None else TrustedFunction.of(trusted, False, context)
     host = ModHost(setup, own, call_app, memory, loss)
     recorder = Recorder[ModHost](Intervals(request.until))
     if direct := request.direct:

@@ -20,7 +20,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memory import following
-from bridge_flower.defences.trusted import Trusted, TrustedLoss
+from bridge_flower.defences.trusted import Trusted
 from bridge_flower.flower.client import unpack_all
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
@@ -37,6 +37,7 @@ from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.server.forms import cast_to, well_formed
 from bridge_flower.tasks.app.layout import RecordLayout
+from bridge_flower.tasks.app.trusted import TrustedFunction
 from bridge_flower.topology.graph import Neighbourhood
 
 Memory = Mapping[str, NDArray[Any]]
@@ -61,7 +62,7 @@ class ModHost(Training):
         model: ArrayRecord,
         train: Callable[[ArrayRecord, int], Message],
         memory: Memory,
-        trusted_loss: Callable[[ArrayRecord], float] | None = None,
+        trusted_loss: TrustedFunction | None = None,
     ) -> None:
         self._setup, self._train, self._trusted_loss = setup, train, trusted_loss
         self._ties: dict[Any, Any] = {}
@@ -209,9 +210,9 @@ class ModHost(Training):
 
     @property
     def trusted(self) -> Trusted | None:
-        if not (loss := self._trusted_loss):
+        if not (function := self._trusted_loss):
             return None
-        return TrustedLoss(lambda layers: float(loss(self._record(flattened(layers)))))
+        return function.loss(self.clock.round + 1, lambda w: self._record(flattened(w)), self.model)
 
     @property
     def _state(self) -> State:
