@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-WORST_NODE, BACKDOOR = "Worst node", "Backdoor success"
+WORST_NODE, RECALL_HEADER, BACKDOOR = "Worst node", "Worst class's recall", "Backdoor success"
 
 
 @dataclass(frozen=True)

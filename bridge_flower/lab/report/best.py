@@ -47,7 +47,9 @@ def _finding(matrix: Matrix) -> str:
         if (backdoor := matrix.worst_cases[label].backdoor.full) != NOTHING:
             text += f" A backdoor's success against {label} is {backdoor}{unit}."
     if lacking := [label for label, entry in entries.items() if not entry.is_final]:
-        text += f" Left out, for runs that failed or are unfinished: {', '.join(lacking)}."
+        text += (
+            f" Left out, for runs that are missing, failed or are unfinished: {', '.join(lacking)}."
+        )
     return text
 
 

@@ -13,12 +13,15 @@ from bridge_flower.common.text import shortened
 from bridge_flower.lab.report.measures import Metric, floor_of, mean
 from bridge_flower.lab.report.panels import Panel, Series, grouped
 from bridge_flower.lab.report.rates import losses_along, slope, slope_text
+from bridge_flower.lab.report.shares import points_of
 from bridge_flower.lab.report.style import Looks, add_legend, log_ticks, sheet
 
 SCALAR_BYTES = 4
 _LOG_BEYOND = 20
 """The ratio between two methods' bytes from which a linear axis would hide the thrifty one."""
 _LOWEST_R2 = -1.0
+_BARS_WIDTH = 6
+"""In percent of the axis."""
 _LABELS = {"consensus_distance": "Consensus distance", "loss": "Test loss"}
 
 
@@ -56,6 +59,35 @@ def accuracy_by_bytes(panels: Sequence[Panel], looks: Looks) -> Figure:
             axis.set_major_formatter(formatter := EngFormatter(unit))
             if logarithmic:
                 log_ticks(axis, formatter)
+    return _finished(figure, all_axes, panels, looks)
+
+
+def worst_by_share(panels: Sequence[Panel], looks: Looks) -> Figure:
+    figure, all_axes = sheet(panels, extra_height=0.3)
+    for axes, panel in zip(all_axes, panels, strict=True):
+        ticks, lines, metric = set(), _measured([panel]), panel.metric
+        widest = max(point.share for series in lines for point in points_of(series))
+        for place, series in enumerate(lines):
+            look = looks[series.label]
+            points = [point for point in points_of(series) if point.series.measured]
+            ticks |= set(shares := [100 * point.share for point in points])
+            # The lines are shifted a little, or their bars would hide each other.
+            x = np.add(shares, _BARS_WIDTH * widest * ((place + 0.5) / len(lines) - 0.5))
+            seeds = [_shown(metric.scale * point.values, "linear") for point in points]
+            y, least, greatest = np.array([[v.mean(), v.min(), v.max()] for v in seeds]).T
+            axes.plot(x, y, label=series.label, **look)
+            axes.vlines(x, least, greatest, look["color"], linewidth=0.7, alpha=0.7)
+            open_ended = [not point.is_whole for point in points]
+            hollow = {"linestyle": "", "markerfacecolor": "white", "markersize": 5, "zorder": 4}
+            axes.plot(x[open_ended], y[open_ended], **look | hollow)
+            diverged = [point.series.diverged for point in points]
+            _cross(axes, x[diverged], y[diverged], look)
+        _accuracy_axis(axes, panel)
+        label = f"Worst-case {shortened(metric.name, 24)}" + " (%)" * metric.is_share
+        axes.set(xlabel="Share of the nodes that attack", ylabel=label)
+        if len(ticks) <= 7:
+            axes.set_xticks(sorted(ticks))
+        axes.xaxis.set_major_formatter("{x:.3g}%")
     return _finished(figure, all_axes, panels, looks)
 
 
@@ -112,8 +144,11 @@ def _curve(
     if len(values) > 1:
         _band(axes, x, values.min(axis=0), values.max(axis=0), look)
     if series.diverged:
-        end = x[drawn[-1]], y[drawn[-1]]
-        axes.plot(*end, "X", color=look["color"], markersize=7, markeredgecolor="white", zorder=4)
+        _cross(axes, x[drawn[-1:]], y[drawn[-1:]], look)
+
+
+def _cross(axes: Axes, x: Vector, y: Vector, look: dict[str, Any]) -> None:
+    axes.plot(x, y, "X", color=look["color"], markersize=7, markeredgecolor="white", zorder=4)
 
 
 def _band(axes: Axes, x: Vector, least: Vector, greatest: Vector, look: dict[str, Any]) -> None:

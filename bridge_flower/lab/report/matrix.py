@@ -13,7 +13,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from bridge_flower.common.text import shortened
-from bridge_flower.lab.report.measures import NOTHING, Metric, floor_of, mean, metric_of
+from bridge_flower.lab.report.measures import NOTHING, RECALL, Metric, floor_of, mean, metric_of
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
 from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import wrapped
@@ -21,7 +21,7 @@ from bridge_flower.lab.table import BACKDOOR, WORST_NODE
 
 WORST, WORST_FIXED = "Worst case", "Worst at fixed scales"
 _ACCURACY, _WORST_NODE = methodcaller("lowest", "accuracy"), methodcaller("lowest", "accuracy_min")
-_BACKDOOR = attrgetter("backdoor")
+_BACKDOOR, _RECALL = attrgetter("backdoor"), methodcaller("lowest_recall")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class WorstCase:
     attack: str
     series: Series | None
     """The runs under that attack."""
+    recall: Entry
+    """The worst class's recall, under any attack."""
     node: Entry
     """The worst honest node's accuracy, under any attack."""
     backdoor: Entry
@@ -81,6 +83,7 @@ class Matrix:
     fixed_scales: bool
     """Whether some attack ran at a scale that was not searched, and nowhere at its worst."""
     has_backdoor: bool
+    has_recall: bool
 
     @property
     def worst_label(self) -> str:
@@ -98,15 +101,19 @@ class Matrix:
         metric = metric_of(runs)
         columns = [{series.label: series for series in panel.methods} for panel in panels]
         backdoors = list(filter(_has_backdoor, columns))
+        harmful = [c for c in columns if not next(iter(c.values())).runs[0].is_harmless] or columns
         methods, worst_cases = {}, {}
         for label in dict.fromkeys(label for column in columns for label in column):
             entries = [Entry.of(column.get(label), metric, _ACCURACY) for column in columns]
-            methods[label] = [*entries, _worst(entries)]
+            # A method that was not run with no attack, or under silence, lacks nothing.
+            due = [column.get(label) for column in columns if label in column or column in harmful]
+            methods[label] = [*entries, _worst([Entry.of(s, metric, _ACCURACY) for s in due])]
             at = int(np.argmin(np.nan_to_num([entry.value for entry in entries], nan=math.inf)))
             worst_cases[label] = WorstCase(
                 panels[at].attack,
                 columns[at].get(label),
-                _worst([Entry.of(column.get(label), metric, _WORST_NODE) for column in columns]),
+                _worst([Entry.of(series, RECALL, _RECALL) for series in due]),
+                _worst([Entry.of(series, metric, _WORST_NODE) for series in due]),
                 _worst([Entry.of(c.get(label), metric, _BACKDOOR) for c in backdoors], max, "≥ "),
             )
         ranked = sorted(
@@ -122,6 +129,7 @@ class Matrix:
             worst_cases,
             bool(unsearched(panels)),
             bool(backdoors),
+            any(run.has_recall for run in runs),
         )
 
 

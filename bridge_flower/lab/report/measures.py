@@ -46,6 +46,7 @@ class Metric:
 
 
 ACCURACY, R2 = Metric("accuracy", is_share=True), Metric("R²", is_share=False)
+RECALL = Metric("recall", is_share=True)
 
 
 def metric_of(runs: Iterable[Run]) -> Metric:

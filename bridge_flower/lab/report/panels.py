@@ -21,8 +21,8 @@ Key = TypeVar("Key", bound=Hashable)
 
 NO_FAULTS, NO_ATTACK = "no faults", "no attack"
 
-_METHOD_KEYS = ("algorithm", "options")
-_NO_SETTING = {*_METHOD_KEYS, *ATTACK_KEYS, "seed", "data-dir", "download", "hosts", "format"}
+_METHOD_KEYS = ("algorithm", "options", "trusted")
+NO_SETTING = {*_METHOD_KEYS, *ATTACK_KEYS, "seed", "data-dir", "download", "hosts", "format"}
 _TUNING = {
     *("b", "learning-rate", "schedule", "decay-rounds", "momentum", "nesterov", "local-steps"),
     *("batch-size", "rounds", "eval-every", "detect", "detect-window", "detect-threshold"),
@@ -102,7 +102,7 @@ def follows(runs: Iterable[Run], key: str, others: Collection[str]) -> bool:
 def arrange(runs: Sequence[Run], along: Collection[str] = ()) -> list[Panel]:
     """Make a panel for each setting and attack. Keys in `along` are left to vary in a series."""
     varying = [key for key in varying_keys(run.keys for run in runs) if key not in along]
-    fixed = [key for key in varying if key not in _NO_SETTING | _TUNING]
+    fixed = [key for key in varying if key not in NO_SETTING | _TUNING]
     tuned = [
         key
         for key in varying
@@ -110,7 +110,7 @@ def arrange(runs: Sequence[Run], along: Collection[str] = ()) -> list[Panel]:
         and follows(runs, key, [*fixed, *_METHOD_KEYS])
         and not follows(runs, key, fixed)
     ]
-    setting_keys = [key for key in varying if key not in _NO_SETTING and key not in tuned]
+    setting_keys = [key for key in varying if key not in NO_SETTING and key not in tuned]
     attack_keys = [key for key in varying if key in ATTACK_KEYS - {"attack"}]
     panels = []
     for setting, alike in _settings(runs, setting_keys).items():
@@ -153,7 +153,8 @@ def _panel(
         return [key for key in usual if run.keys[key] != usual[key]]
 
     def label(run: Run) -> str:
-        own = " ".join(filter(None, [run.keys["options"], _text(run, own_keys(run))]))
+        shown = ["trusted"] * bool(run.keys["trusted"]) + own_keys(run)
+        own = " ".join(filter(None, [run.keys["options"], _text(run, shown)]))
         return f"{run.keys['algorithm']} ({own})" if own else str(run.keys["algorithm"])
 
     def once(runs: Iterable[Run]) -> list[Run]:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.drawing.figure import draw_graph
-from bridge_flower.lab.report import curves, tables
+from bridge_flower.lab.report import curves, shares, tables
 from bridge_flower.lab.report.best import findings
 from bridge_flower.lab.report.graph import drawing_of
 from bridge_flower.lab.report.matrix import Matrix, heat_map, unsearched
@@ -32,9 +32,9 @@ MARKS = (
 )
 SEARCHED = (
     " Where an attack's scale was searched, each seed has its own search. The accuracy, the "
-    "worst node and a backdoor's success are then each the worst at any scale that was tried. The "
-    "curves and the table of the last round show one run: the most harmful, which for a backdoor "
-    "is the most successful."
+    "worst node, the worst class's recall and a backdoor's success are then each the worst at any "
+    "scale that was tried. The curves and the table of the last round show one run: the most "
+    "harmful, which for a backdoor is the most successful."
 )
 
 
@@ -71,6 +71,7 @@ def sections_of(study: Study) -> list[Section]:
     metric = " or ".join(dict.fromkeys(each.title for each in metrics))
     unbounded = any(each.of_app and not each.is_share for each in metrics)
     sections = [
+        _by_share(study, panels),
         _results(study, panels),
         Section(
             "By round",
@@ -100,8 +101,23 @@ def sections_of(study: Study) -> list[Section]:
     return [section for section in sections if section.pictures or section.tables]
 
 
+def _by_share(study: Study, by_attack: Sequence[Panel]) -> Section:
+    panels = shares.by_share(study.runs)
+    drawn = [panel for panel in panels if shares.has_several_shares(panel)][:MOST_PANELS]
+    return Section(
+        "By the share of attackers",
+        "Each seed counts with its worst result under any attack and scale that the method met. "
+        "A line is the mean of those, and its bars run from the least to the greatest. At 0% it "
+        "is the worst at any b. A method that met fewer attacks, or fixed scales, may have a lower "
+        "worst case. A hollow marker, or ≤, says that some seed lacks a result. A cross, or †, "
+        "says that a run diverged.",
+        _sheets("worst-by-share", drawn, looks_of([*by_attack, *drawn]), curves.worst_by_share),
+        [shares.losses(panel) for panel in panels if drawn or panel.baselines],
+    )
+
+
 def _results(study: Study, panels: Sequence[Panel]) -> Section:
-    matrices = list(map(Matrix.of, by_setting(panels).values()))
+    matrices = list(map(Matrix.of, by_setting(arrange(shares.compared(study.runs))).values()))
     crossed = [matrix for matrix in matrices if len(matrix.attacks) > 1]
     mapped = matrices if study.is_sweep and len(matrices) == 1 else crossed
     if len(mapped) > MOST_HEAT_MAPS:

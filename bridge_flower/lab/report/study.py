@@ -18,7 +18,10 @@ from bridge_flower.runtime.config.values import WORST
 from bridge_flower.runtime.migrations.runs import names_as_run, origin_notes
 from bridge_flower.runtime.results.folder import CONFIG, FORMAT, METRICS, SUMMARY, RunFolder
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
+from bridge_flower.tasks.app.scores import SERVER
+from bridge_flower.tasks.meters import WORST_RECALL
 
 KILLED, WAITING = "killed", "waiting for its server"
 
@@ -76,6 +79,10 @@ class Run:
     def faultless(self) -> bool:
         return not (self.keys["byzantine"] or self.keys["faulty-links"])
 
+    @property
+    def is_harmless(self) -> bool:
+        return self.faultless or self.keys["attack"] in ("none", "silent")
+
     def last(self, column: str) -> float:
         return float(getattr(self.rows[-1], column)) if self.rows else math.nan
 
@@ -83,6 +90,17 @@ class Run:
         """Return the last `accuracy` or `accuracy_min`: after a search, its lowest at any scale."""
         which = "mean" if column == "accuracy" else "min"
         return min([self.last(column), *(trial["accuracy"][which] for trial in self._trials)])
+
+    @property
+    def has_recall(self) -> bool:
+        return _recall_in(self.summary) is not None
+
+    def lowest_recall(self) -> float | None:
+        """Return the worst class's recall: after a search, its lowest at any scale."""
+        if self.status == "diverged":  # it has no scores, and must not be passed over
+            return 0.0
+        recalls = map(_recall_in, [self.summary, *self._trials])
+        return min((recall for recall in recalls if recall is not None), default=None)
 
     @property
     def backdoor(self) -> float | None:
@@ -153,6 +171,11 @@ def read_run(folder: RunFolder, keys: dict[str, Any], rows: bool = True) -> Run:
     return Run(keys, summary, folder.rows() if summary and rows else [], folder.path)
 
 
+def _recall_in(summary: dict[str, Any]) -> float | None:
+    scores = means_in(summary)
+    return scores.get(WORST_RECALL, scores.get(SERVER + WORST_RECALL))
+
+
 def _present_summary(folder: RunFolder, keys: dict[str, Any]) -> dict[str, Any]:
     """A process that is killed leaves its summary at `running`, but its lock goes with it."""
     was_locked, summary = _is_locked(folder), folder.summary()
@@ -193,7 +216,7 @@ def _read_sweep(folder: SweepFolder) -> Study:
 
 
 def _shorten_paths(runs: Sequence[Run]) -> None:
-    for key in ("dataset", "topology", "task", "partition", "app"):
+    for key in ("dataset", "topology", "task", "partition", "app", "trusted"):
         if named := [run for run in runs if Path(str(run.keys[key])).is_absolute()]:
             shared = os.path.commonpath([Path(run.keys[key]).parent for run in named])
             for run in named:

@@ -15,7 +15,7 @@ from bridge_flower.lab.report.rates import losses_along, slope_along, slope_by_r
 from bridge_flower.lab.report.study import Run, Study
 from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
-from bridge_flower.lab.table import BACKDOOR, WORST_NODE, Table
+from bridge_flower.lab.table import BACKDOOR, RECALL_HEADER, WORST_NODE, Table
 from bridge_flower.lab.text import scale
 from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS
 from bridge_flower.runtime.results.scores import means_in
@@ -30,28 +30,35 @@ def worst_cases(matrices: Sequence[Matrix]) -> list[Table]:
     """Make a row for each setting and method, and a table for each way to head the columns."""
     found = []
     for (metric, worst), alike in grouped(matrices, lambda m: (m.metric, m.worst_label)).items():
-        has_backdoor = any(matrix.has_backdoor for matrix in alike)
+        header = ["Method", "Worst attack", "Its scale", "No attack", worst]
+        header += [RECALL_HEADER] * any(matrix.has_recall for matrix in alike) + [WORST_NODE]
+        header += [BACKDOOR] * any(matrix.has_backdoor for matrix in alike)
         rows = [
-            [matrix.setting, *row[: None if has_backdoor else -1]]
+            [matrix.setting, *(row.get(column, NOTHING) for column in header)]
             for matrix in alike
             for row in _worst_case_rows(matrix)
         ]
-        header = ["Method", "Worst attack", "Its scale", "No attack", worst, WORST_NODE]
-        header += [BACKDOOR] * has_backdoor
         caption = f"{metric.label} under the worst attack"
         found.append(_with_settings(caption, header, rows, words=4))
     return found
 
 
-def _worst_case_rows(matrix: Matrix) -> Iterator[list[str]]:
+def _worst_case_rows(matrix: Matrix) -> Iterator[dict[str, str]]:
     for label, entries in matrix.methods.items():
         worst, by_name = matrix.worst_cases[label], dict(zip(matrix.attacks, entries, strict=False))
         clean = by_name.get(NO_ATTACK) or by_name.get(NO_FAULTS)
-        figures = [clean.full if clean else NOTHING, entries[-1].full, worst.node.full]
-        scales = _scales(worst.series, attrgetter("scale_of_lowest"))
-        yield [label, worst.attack, scales, *figures, worst.backdoor.full]
+        yield {
+            "Method": label,
+            "Worst attack": worst.attack,
+            "Its scale": _scales(worst.series, attrgetter("scale_of_lowest")),
+            "No attack": clean.full if clean else NOTHING,
+            matrix.worst_label: entries[-1].full,
+            RECALL_HEADER: worst.recall.full if matrix.has_recall else NOTHING,
+            WORST_NODE: worst.node.full,
+            BACKDOOR: worst.backdoor.full,
+        }
     for label, entry in matrix.baselines.items():
-        yield [label, NOTHING, NOTHING, entry.full, NOTHING, NOTHING, NOTHING]
+        yield {"Method": label, "No attack": entry.full}
 
 
 def _scales(series: Series | None, scale_of: Callable[[Run], object]) -> str:

@@ -12,6 +12,7 @@ from bridge_flower.runtime.config.values import AUTO, WORST
 from bridge_flower.runtime.planning.adversary import searched_attacks
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.scores import SCORES
 from bridge_flower.runtime.search.ladder import scale_steps
 
 ENTRY = "scale_search"
@@ -137,5 +138,5 @@ def _written(scales: _Scales) -> Scale:
 
 
 def _figures(scale: Scale, summary: Summary) -> dict[str, Any]:
-    kept = ("status", "accuracy", _GOAL)
+    kept = ("status", "accuracy", SCORES, _GOAL)
     return {"scale": scale} | {name: summary[name] for name in kept if name in summary}
