@@ -1,7 +1,7 @@
 """Attacks that were written against `robust` after its design was fixed.
 
 Name one as `attack=simulations.held_out:NAME`. Each knows how the rule measures, and tries to look
-honest by every measure. They assume a classifier whose last array holds a bias for each class.
+honest by every measure.
 """
 
 import math
@@ -9,15 +9,6 @@ import math
 import numpy as np
 
 from simulations.axes import principal_axes
-
-VICTIM = 8
-
-
-def erase(view):
-    """Reverses the updates of the neighbours that teach one class, and so has their very shape."""
-    offsets = view.honest - view.mean
-    teaching = np.maximum(offsets[:, VICTIM - view.shapes[-1][0]], 0) ** 2
-    return view.mean - view.scale * _longest(offsets) * _unit(teaching @ offsets)
 
 
 def blend(view):

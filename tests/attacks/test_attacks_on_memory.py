@@ -272,6 +272,16 @@ def test_stacked_prefixes_and_their_notes_survive_a_checkpoint(topology):
     assert not np.array_equal(advance(forgetful, 2), expected)
 
 
+@pytest.mark.parametrize("topology", ["server", "complete"])
+def test_prefixes_reach_an_app(topology):
+    keys = {"app": NUMPY, "topology": topology, "nodes": 10, "b": 4, "byzantine": 4}
+    plain, *others = (
+        advance(trained(keys | {"algorithm": "robust", "attack": f"{prefix}ascent"}, 3)[1], 0)
+        for prefix in ("", "turns+", "level+scatter+")
+    )
+    assert all(np.isfinite(each).all() and not np.allclose(each, plain) for each in others)
+
+
 def test_a_white_box_attack_tries_what_is_really_sent():
     trials = []
     parts = {"gradient": lambda query: GRADIENT, "outcome": lambda u: trials.append(u) or u[20]}

@@ -174,6 +174,7 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
         {"model": "mlp", "algorithm": "robust", "trusted": 50},
         {"task": "module.py:model", "algorithm": "robust", "trusted": "own"},
         {"dataset": "line.npz", "attack": "adaptive"},
+        {"algorithm": "robust", "trusted": 50, "attack": "flatter+level+cancel"},
         {"detect": "exclude", "max-delay": 2, "faulty-links": 1, "b": 2},
     ],
     ids=lambda keys: " ".join(map(str, keys.values())),

@@ -20,6 +20,7 @@ SCALAR_BYTES = 4
 _LOG_BEYOND = 20
 """The ratio between two methods' bytes from which a linear axis would hide the thrifty one."""
 _LOWEST_R2 = -1.0
+_HOLLOW: dict[str, Any] = {"linestyle": "", "markerfacecolor": "white", "zorder": 4}
 _BARS_WIDTH = 6
 """In percent of the axis."""
 _LABELS = {"consensus_distance": "Consensus distance", "loss": "Test loss"}
@@ -78,8 +79,7 @@ def worst_by_share(panels: Sequence[Panel], looks: Looks) -> Figure:
             axes.plot(x, y, label=series.label, **look)
             axes.vlines(x, least, greatest, look["color"], linewidth=0.7, alpha=0.7)
             open_ended = [not point.is_whole for point in points]
-            hollow = {"linestyle": "", "markerfacecolor": "white", "markersize": 5, "zorder": 4}
-            axes.plot(x[open_ended], y[open_ended], **look | hollow)
+            axes.plot(x[open_ended], y[open_ended], **look | _HOLLOW)
             diverged = [point.series.diverged for point in points]
             _cross(axes, x[diverged], y[diverged], look)
         _accuracy_axis(axes, panel)
