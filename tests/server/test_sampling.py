@@ -16,6 +16,7 @@ from flwr.server import SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg as OlderFedAvg
 from flwr.serverapp.strategy import FedAvg
+from repository import TESTS
 from small_apps import run, small_app
 from toy_defence import Grudge
 
@@ -27,6 +28,17 @@ from bridge_flower.server.screening import Screening
 pytestmark = pytest.mark.usefixtures("server")
 
 FIRST = {"w": np.zeros(8, np.float32)}
+
+
+class Own(rules.CustomRule):
+    def __init__(self, faults, ranked):
+        super().__init__(faults)
+        vars(self)["ranked"] = ranked
+
+    def combine(self, own, neighbours, b):
+        return self.ranked(neighbours, axis=0)[b:-b].mean(axis=0)
+
+
 RULES = [
     rules.TrimmedMean(20),
     rules.Robust(20),
@@ -39,6 +51,7 @@ RULES = [
     rules.GeometricMedian(20),
     rules.NNM(rules.TrimmedMean(20)),
     rules.Bucketing(rules.TrimmedMean(20)),
+    Own(20, np.sort),
     Grudge(20),
 ]
 
@@ -246,6 +259,17 @@ def test_robust_remembers_a_node_by_its_name_through_samples_and_checkpoints():
     model, memory, ids = trained(lambda strategy: strategy)
     assert memory["nodes"][memory[RECORD][:, 0].argmax()] == ids[0]
     assert trained(lambda strategy: pickle.loads(pickle.dumps(strategy)))[0] == model
+
+
+def test_a_screened_that_a_release_pickled_goes_on():
+    """Both have had two rounds of `Robust(1)` on 5 of 10 nodes, and the second has a detector."""
+    for strategy in pickle.loads((TESTS / "released/d60b4b4/screened.pickle").read_bytes()):
+        scored = {entry["node"] for entry in strategy.suspects}
+        for number in 3, 4:
+            asked, w = round_of(strategy, with_attackers(1, 5), number, nodes=10)
+            assert (len(asked), abs(w).max() < 3) == (5, True)
+        assert scored <= {entry["node"] for entry in strategy.suspects}
+    assert scored
 
 
 # Simulations
