@@ -6,8 +6,10 @@ start at the same loss and none can fall below zero, so their work is alike howe
 data is. A sender that drags the model its own way does far more, and one that holds it back does
 far less.
 
-With trusted samples, a sender's help is the sum of how much its updates lowered the loss on them.
-Both sums are kept as differences from the median sender's.
+Work is kept twice: along each round's move, and along the running mean of the moves. An attacker
+that makes the model swing can balance the one, but then shows in the other. With trusted samples,
+a sender's help is the sum of how much its updates lowered the loss on them. All these sums are kept
+as differences from the median sender's.
 """
 
 import numpy as np
@@ -20,34 +22,40 @@ WORK_DECAY, HELP_DECAY = 0.995, 0.95
 """The weight of the past, in each round in which a sender is heard."""
 WORK_DEVIATIONS, HELP_DEVIATIONS = 2.5, 1.5
 """A record within so many median deviations is usual."""
-WORK_EDGES = 1.5
-"""So is work within this multiple of the (b + 1)-th most extreme."""
-AHEAD, BEHIND = 0.2, 1.0
-"""So is work within these shares of the common progress. A node with a rare class falls behind,
-and a discount would set it back further. One that is ahead loses nothing by it."""
+AHEAD_EDGES, BEHIND_EDGES = 1.5, 2.0
+"""So is work within these multiples of the (b + 1)-th most extreme, on each side."""
+AHEAD_SHARE, BEHIND_SHARE = 0.3, 0.7
+"""So is work within these shares of the progress. A node with a rare class falls behind, and a
+discount would set it back further. One that is ahead loses nothing by it."""
 STEEPNESS, LEAST_STANDING = 6, 1e-9
 """Beyond what is usual, the standing falls with this power."""
-MOST_EDGES, MOST_DEVIATIONS = 4.0, 5.0
-"""The most that one round counts: as an offset for the work, and as a slope for the help."""
+MOST_DEVIATIONS = 5.0
+"""The most help or harm that one round counts for."""
 
-WORK, PROGRESS, HELP = range(3)
-"""The rows of a record, which has a column for each sender. Progress is the mean's own work."""
+WORK, TREND_WORK, HELP = 0, 2, 4
+"""Rows of a record, which has a column for each sender. After each kind of work comes the progress
+in the sender's rounds, which is the sum of the squared moves."""
 
 
 @compiled
 def standing_of(record: Vector, b: int) -> Vector:
     """Return a weight of at most 1 for each sender. At most b of them are below 1."""
-    work, help, last = record[WORK], record[HELP], record.shape[1] - 1
-    progress, usual = _median(record[PROGRESS]), WORK_DEVIATIONS * _median(np.abs(work))
-    ahead = max(usual, WORK_EDGES * ranked(work, last - b), AHEAD * progress)
-    behind = max(usual, -WORK_EDGES * ranked(work, b), BEHIND * progress)
-    harmful = max(HELP_DEVIATIONS * _median(np.abs(help)), -ranked(help, b))
-    standing = np.empty(len(work))
-    for row in range(len(work)):
-        excess = max(_over(work[row], ahead), _over(-work[row], behind), _over(-help[row], harmful))
-        standing[row] = max(excess**-STEEPNESS, LEAST_STANDING)
+    count = record.shape[1]
+    excess = np.ones(count)
+    for kind in (WORK, TREND_WORK):
+        work, progress = record[kind], _median(record[kind + 1])
+        usual = WORK_DEVIATIONS * _median(np.abs(work))
+        ahead = max(usual, AHEAD_EDGES * ranked(work, count - b - 1), AHEAD_SHARE * progress)
+        behind = max(usual, -BEHIND_EDGES * ranked(work, b), BEHIND_SHARE * progress)
+        for row in range(count):
+            excess[row] = max(excess[row], _over(work[row], ahead), _over(-work[row], behind))
+    harmful = max(HELP_DEVIATIONS * _median(np.abs(record[HELP])), -ranked(record[HELP], b))
+    standing = np.empty(count)
+    for row in range(count):
+        most = max(excess[row], _over(-record[HELP, row], harmful))
+        standing[row] = max(most**-STEEPNESS, LEAST_STANDING)
     least = ranked(standing, b)
-    for row in range(len(work)):
+    for row in range(count):
         standing[row] = min(standing[row] / least, 1.0)
     return standing
 
@@ -56,37 +64,39 @@ def standing_of(record: Vector, b: int) -> Vector:
 def add_work(
     record: Vector,
     standing: Vector,
+    factors: Vector,
     weights: Vector,
     from_mean: Vector,
-    from_origin: Vector,
-    b: int,
+    from_start: Vector,
+    share: float,
 ) -> None:
-    """Add a round whose model moved from the origin to the weighted mean.
+    """Add to two rows a move of this `share` of the way from a start to the weighted mean.
 
-    The last three arrays may go on past the senders, with a node's own vector.
+    The distances of the vectors from both give every inner product. The arrays of the `Weighing`
+    may go on past the senders, with a node's own vector.
     """
-    squared_move = 0.0
+    square = 0.0
     for row in range(len(weights)):
         if weights[row]:
-            squared_move += weights[row] * (from_origin[row] ** 2 - from_mean[row] ** 2)
-    move = np.sqrt(max(squared_move / weights.sum(), 0.0))
-    edge = ranked(from_mean, len(from_mean) - b - 1)
+            square += weights[row] * (from_start[row] ** 2 - from_mean[row] ** 2)
+    way = np.sqrt(max(square / weights.sum(), 0.0))
     # One leap, as when a node joins, must not outweigh all the rounds after it.
-    counted, work = min(move, edge), np.zeros(record.shape[1])
+    move = min(share * way, ranked(from_mean, len(from_mean) // 2))
+    work = np.zeros(record.shape[1])
     for row in range(len(work)):
         length = from_mean[row]
         if length and move and weights[row]:
-            cosine = (from_origin[row] ** 2 - length**2 - move**2) / (2 * length * move)
-            work[row] = min(max(cosine, -1.0), 1.0) * min(length, MOST_EDGES * edge) * counted
+            cosine = (from_start[row] ** 2 - length**2 - way**2) / (2 * length * way)
+            work[row] = min(max(cosine, -1.0), 1.0) * factors[row] * length * move
     middle = _median(work)
     for row in range(len(work)):
         done = work[row] - middle
-        # Or a sender could clear its record in rounds in which it has no weight.
-        if done * record[WORK, row] < 0:
+        # Or a sender that is ahead could clear its record while it has no weight.
+        if done < 0 < record[0, row]:
             done *= standing[row]
-        record[WORK, row] = WORK_DECAY * record[WORK, row] + done
-        record[PROGRESS, row] = WORK_DECAY * record[PROGRESS, row] + counted**2
-    _centre(record[WORK])
+        record[0, row] = WORK_DECAY * record[0, row] + done
+        record[1, row] = WORK_DECAY * record[1, row] + move**2
+    _centre(record[0])
 
 
 @compiled

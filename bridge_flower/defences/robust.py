@@ -13,10 +13,14 @@ from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import Rule
 from bridge_flower.rules.robust import Robust, weigh
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import flattened, split_like
 
-LAST, SPREAD, RECORD = "robust.last", "robust.spread", "robust.record"
-"""Its last result, the widest spread so far, and the senders' records."""
+LAST, PAST = "robust.last", "robust.past"
+"""Its last result, and the running mean of its results. They are empty at first."""
+SPREAD, RECORD = "robust.spread", "robust.record"
+"""The widest spread so far, and a row of `records` for each sender."""
+PAST_DECAY = 0.9
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,8 @@ class RobustWithMemory(ByRule):
     takes_trusted = True
 
     def start(self, layout: Layout, senders: int) -> State:
-        return {LAST: np.zeros(0, np.float32), SPREAD: np.zeros(1), RECORD: np.zeros((senders, 3))}
+        none = np.zeros(0, np.float32)
+        return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: np.zeros((senders, 5))}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         from bridge_flower.defences import records  # numba loads at first use
@@ -32,24 +37,27 @@ class RobustWithMemory(ByRule):
         if (b := inbox.faults(self.rule.b, self.rule._least_neighbours)) is None:
             return Combined(None, {})
         pool = inbox.neighbours + inbox.own if len(inbox.own) else inbox.neighbours
-        has_last = len(memory[LAST]) == sum(map(len, pool[0]))
-        origin = split_like(memory[LAST], pool[0]) if has_last else pool.trimmed_mean(b)
-        everyone = download(memory[RECORD]).copy()
+        like, everyone = pool[0], download(memory[RECORD]).copy()
         record = everyone[inbox.positions].T.copy()
-        if setting.trusted and has_last:
-            records.add_help(record, setting.trusted.rises(origin, inbox.neighbours))
+        has_begun = len(memory[LAST]) == sum(map(len, like))
+        last = split_like(memory[LAST], like) if has_begun else pool.trimmed_mean(b)
+        if setting.trusted and has_begun:
+            records.add_help(record, setting.trusted.rises(last, inbox.neighbours))
 
         standing = np.ones(len(pool))  # a node never doubts itself
         standing[: len(inbox)] = records.standing_of(record, b)
-        widest = float(memory[SPREAD][0])
-        weighed = weigh(pool, origin, setting.layout, b, standing, widest)
-        weights, spread, from_mean, from_origin = weighed
-        if has_last:
-            records.add_work(record, standing, weights, from_mean, from_origin, b)
-        del origin  # with a large model, each copy counts
-        everyone[inbox.positions], last = record.T, flattened(pool.mean(weights))
-        changes = {LAST: last, SPREAD: np.array([spread]), RECORD: everyone}
-        return Combined(split_like(last, pool[0]), changes)
+        weighed = weigh(pool, last, setting.layout, b, standing, float(memory[SPREAD][0]))
+        past = model = flattened(pool.mean(weighed.weights))
+        if has_begun:
+            known = standing, weighed.factors, weighed.weights, weighed.from_mean
+            from_past = pool.distances_to(split_like(memory[PAST], like))
+            records.add_work(record[records.WORK :], *known, weighed.from_origin, 1.0)
+            records.add_work(record[records.TREND_WORK :], *known, from_past, 1 - PAST_DECAY)
+            both = stack_of([split_like(memory[PAST], [model]), [model]])
+            [past] = both.mean(np.array([PAST_DECAY, 1 - PAST_DECAY]))
+        everyone[inbox.positions] = record.T
+        changes = {LAST: model, PAST: past, SPREAD: np.array([weighed.spread]), RECORD: everyone}
+        return Combined(split_like(model, like), changes)
 
     def combine_all(self, cases: Sequence[Case]) -> list[Combined]:
         return Defence.combine_all(self, cases)

@@ -68,6 +68,8 @@ class Weighing(NamedTuple):
     """Each array has an entry for each vector."""
 
     weights: Vector
+    factors: Vector
+    """The part of the weights that is clipping."""
     spread: float
     """The largest median distance from the centre, of this round and the earlier ones."""
     from_mean: Vector
@@ -92,7 +94,7 @@ def weigh(
     factors = np.minimum(factors, (peaks / edges).max(axis=0, initial=1) ** -0.25)
     weights = factors * kernels.filtered(squares, distances, factors, standing, b, spread)
     from_mean = kernels.distances_from_mean(squares, weights)
-    return Weighing(weights, spread, from_mean, unit * np.sqrt(totals))
+    return Weighing(weights, factors, spread, from_mean, unit * np.sqrt(totals))
 
 
 @lru_cache(maxsize=16)
