@@ -158,7 +158,7 @@ def _titles(runs: Sequence[Run]) -> list[str]:
             chosen.append(key)
     return [
         written({k: run.keys[k] for k in chosen if k == "topology" or run.keys[k] != usual[k]})
-        or written({key: run.keys[key] for key in chosen})
+        or written({key: run.keys[key] for key in chosen if run.keys[key] != ""})
         for run in runs
     ]
 

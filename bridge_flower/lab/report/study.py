@@ -20,7 +20,6 @@ from bridge_flower.runtime.results.folder import CONFIG, FORMAT, METRICS, SUMMAR
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
-from bridge_flower.tasks.app.scores import SERVER
 from bridge_flower.tasks.meters import WORST_RECALL
 
 KILLED, WAITING = "killed", "waiting for its server"
@@ -93,13 +92,13 @@ class Run:
 
     @property
     def has_recall(self) -> bool:
-        return _recall_in(self.summary) is not None
+        return WORST_RECALL in means_in(self.summary)
 
     def lowest_recall(self) -> float | None:
         """Return the worst class's recall: after a search, its lowest at any scale."""
         if self.status == "diverged":  # it has no scores, and must not be passed over
             return 0.0
-        recalls = map(_recall_in, [self.summary, *self._trials])
+        recalls = (means_in(each).get(WORST_RECALL) for each in [self.summary, *self._trials])
         return min((recall for recall in recalls if recall is not None), default=None)
 
     @property
@@ -169,11 +168,6 @@ def read_run(folder: RunFolder, keys: dict[str, Any], rows: bool = True) -> Run:
         )
     keys = names_as_run(with_defaults(keys), summary.get("identity", {}))
     return Run(keys, summary, folder.rows() if summary and rows else [], folder.path)
-
-
-def _recall_in(summary: dict[str, Any]) -> float | None:
-    scores = means_in(summary)
-    return scores.get(WORST_RECALL, scores.get(SERVER + WORST_RECALL))
 
 
 def _present_summary(folder: RunFolder, keys: dict[str, Any]) -> dict[str, Any]:

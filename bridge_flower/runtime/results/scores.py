@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from bridge_flower.tasks.meters import IMBALANCED, LABELS, MINORITY_RECALL
+from bridge_flower.tasks.app.scores import SERVER
+from bridge_flower.tasks.meters import IMBALANCED, LABELS, MINORITY_RECALL, WORST_RECALL
 
 SCORES = "scores"
 """Their entry in a summary."""
@@ -28,6 +29,13 @@ def spread(values: Sequence[float]) -> dict[str, float | None]:
     if not all(map(math.isfinite, values)):
         return dict.fromkeys(["mean", "min", "max"])  # JSON has no NaN
     return {"mean": statistics.mean(values), "min": min(values), "max": max(values)}
+
+
+def named_by_app(metrics: Spreads) -> Spreads:
+    """Return an app's worst recall as the built-in score, if it is a share as that is."""
+    recall = metrics.get(WORST_RECALL) or metrics.get(SERVER + WORST_RECALL)
+    is_share = recall and all(value is not None and 0 <= value <= 1 for value in recall.values())
+    return {WORST_RECALL: recall} if recall and is_share else {}
 
 
 def means_in(summary: Mapping[str, Any]) -> dict[str, float | None]:

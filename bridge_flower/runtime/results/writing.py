@@ -16,7 +16,13 @@ from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.outcome import outcome_of
 from bridge_flower.runtime.results.plot import draw_curves
 from bridge_flower.runtime.results.recorder import Intervals
-from bridge_flower.runtime.results.scores import SCORES, Spreads, majority_warnings, spreads
+from bridge_flower.runtime.results.scores import (
+    SCORES,
+    Spreads,
+    majority_warnings,
+    named_by_app,
+    spreads,
+)
 from bridge_flower.runtime.snapshot import Snapshot
 
 Entries = dict[str, Any]
@@ -92,7 +98,7 @@ def task_entries(
     """Return the entries that need the task. `scores` are the named ones of the last row."""
     entries = findings(plan, models, snapshot) | plan.task.legend
     if plan.task.own_metrics:
-        return entries | {"app_metrics": scores or {}}
+        return entries | {"app_metrics": scores or {}, SCORES: named_by_app(scores or {})}
     if scores is None:  # the run was stopped between its last row and its summary
         scores = spreads(plan.task.evaluate(snapshot().states, plan.config.rounds).metrics)
     return entries | {SCORES: scores}

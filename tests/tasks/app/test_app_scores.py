@@ -12,6 +12,7 @@ from small_apps import GRAPH, STAR, run, small_app
 from bridge_flower import ConfigError
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.results.reported_metrics import checked_table, last_claim, merged_row
+from bridge_flower.runtime.results.scores import means_in
 
 BOTH = pytest.mark.parametrize("keys", [STAR, GRAPH], ids=["star", "graph"])
 SCORING = """
@@ -126,3 +127,14 @@ def test_devices_without_a_score_are_left_out_of_their_servers_row():
     )
     assert math.isnan(merged_row(0, tables, 2).accuracy)  # two of the three might be Byzantine
     assert last_claim(tables[0])["accuracy"] is None
+
+
+@pytest.mark.parametrize(("recall", "named"), [(0.25, True), (25.0, False)])
+def test_an_apps_worst_recall_is_a_named_score_if_it_is_a_share(recall, named):
+    source = f"""
+    def evaluate(message, node, state):
+        return dict(metrics=counted(accuracy=0.5, worst_recall={recall}))
+    """
+    summary = run(small_app(source), **STAR, rounds=1).summary
+    assert summary["app_metrics"]["worst_recall"]["mean"] == recall
+    assert means_in(summary) == ({"worst_recall": recall} if named else {})
