@@ -27,14 +27,17 @@ AHEAD_EDGES, BEHIND_EDGES = 1.5, 2.0
 AHEAD_SHARE, BEHIND_SHARE = 0.3, 0.7
 """So is work within these shares of the progress. A node with a rare class falls behind, and a
 discount would set it back further. One that is ahead loses nothing by it."""
+LEAST_PROGRESS = 0.4
+"""The share of its peak that the progress counts as at least. Once a model has converged, the work
+is noise, and judging by it would starve the nodes whose updates are longest."""
 STEEPNESS, LEAST_STANDING = 6, 1e-9
 """Beyond what is usual, the standing falls with this power."""
 MOST_DEVIATIONS = 5.0
 """The most help or harm that one round counts for."""
 
-WORK, TREND_WORK, HELP = 0, 2, 4
-"""Rows of a record, which has a column for each sender. After each kind of work comes the progress
-in the sender's rounds, which is the sum of the squared moves."""
+WORK, TREND_WORK, HELP = 0, 3, 6
+"""Rows of a record, which has a column for each sender. After each kind of work come the progress
+in the sender's rounds, which is the like sum of the squared moves, and the most that it has been."""
 
 
 @compiled
@@ -43,8 +46,8 @@ def standing_of(record: Vector, b: int) -> Vector:
     count = record.shape[1]
     excess = np.ones(count)
     for kind in (WORK, TREND_WORK):
-        work, progress = record[kind], _median(record[kind + 1])
-        usual = WORK_DEVIATIONS * _median(np.abs(work))
+        work, usual = record[kind], WORK_DEVIATIONS * _median(np.abs(record[kind]))
+        progress = max(_median(record[kind + 1]), LEAST_PROGRESS * _median(record[kind + 2]))
         ahead = max(usual, AHEAD_EDGES * ranked(work, count - b - 1), AHEAD_SHARE * progress)
         behind = max(usual, -BEHIND_EDGES * ranked(work, b), BEHIND_SHARE * progress)
         for row in range(count):
@@ -70,7 +73,7 @@ def add_work(
     from_start: Vector,
     share: float,
 ) -> None:
-    """Add to two rows a move of this `share` of the way from a start to the weighted mean.
+    """Add to three rows a move of this `share` of the way from a start to the weighted mean.
 
     The distances of the vectors from both give every inner product. The arrays of the `Weighing`
     may go on past the senders, with a node's own vector.
@@ -96,6 +99,7 @@ def add_work(
             done *= standing[row]
         record[0, row] = WORK_DECAY * record[0, row] + done
         record[1, row] = WORK_DECAY * record[1, row] + move**2
+        record[2, row] = max(record[2, row], record[1, row])
     _centre(record[0])
 
 

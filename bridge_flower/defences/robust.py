@@ -29,7 +29,7 @@ class RobustWithMemory(ByRule):
 
     def start(self, layout: Layout, senders: int) -> State:
         none = np.zeros(0, np.float32)
-        return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: np.zeros((senders, 5))}
+        return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: np.zeros((senders, 7))}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         from bridge_flower.defences import records  # numba loads at first use
