@@ -49,7 +49,9 @@ def three_classes_each(names):
 
 
 def test_more_attackers_than_b_and_models_at_chance_are_named(federation):
-    peers = federation("abcde", **DEFAULT | PATIENT, rounds=40, byzantine="d,e", attack="gaussian")
+    attack = {"byzantine": "d,e", "attack": "gaussian", "attack_scale": 100}
+    keys = DEFAULT | PATIENT | attack | {"algorithm": "bridge-t"}  # `robust` would withstand it
+    peers = federation("abcde", **keys, rounds=40)
     finish(peers, "abcde")
     assert objections() >= {("outnumbered", None), *(("lost", name) for name in "abc")}
     assert "more attackers than b=1: the suspects d, e" in cli("status", "f.toml", code=4)
