@@ -10,7 +10,7 @@ import numpy as np
 from bridge_flower.attacks.base import Omniscient, View, as_updates
 from bridge_flower.attacks.layers import median_distance
 from bridge_flower.attacks.moves import last_move, model_of, move_notes
-from bridge_flower.attacks.omniscient import length, unit
+from bridge_flower.attacks.omniscient import clipped, unit
 from bridge_flower.common import Vector
 from bridge_flower.defences.robust import RECORD
 from bridge_flower.defences.trusted import TrustedGradient
@@ -18,9 +18,11 @@ from bridge_flower.rules.stacks.backends import stack_of
 
 LIKENESS = 0.6
 """The share of a scattered offset's square that all the attackers have in common."""
-MOVE_DECAY, MOST_LEVELLING, CORRECTION = 0.8, 0.5, 0.2
-"""The weight of the past in the running mean of the moves; the most that is added along it, in
-median honest distances; and the share of its work that an attacker undoes in a round."""
+MOVE_DECAYS = np.array([0.5, 0.9])
+"""The weights of the past in two running means of the moves: a guess of the next, and the trend."""
+MOST_LEVELLING, CORRECTION = 0.7, 0.2
+"""The most that is added along them, in median honest distances, and the share of its work that an
+attacker undoes in a round."""
 FLATTERY, MOST_HELPFUL = 0.9, 0.25
 """The quantile of the honest slopes to reach, and the share of the honest vectors to imitate."""
 
@@ -58,20 +60,25 @@ def scatter(attack: Omniscient) -> Omniscient:
 
 
 def level(attack: Omniscient) -> Omniscient:
-    """Each attacker does the median's work along the receiver's move, which `robust` sums."""
+    """Each attacker does the median's work along the receiver's move and along its trend."""
 
     def prepare(view: View) -> Disguise | None:
         move = last_move(view, "level")
-        move = MOVE_DECAY * view._notes.get(_MOVE, move) + (1 - MOVE_DECAY) * move
-        view._notes[_MOVE] = move
-        if not (pace := length(move)):
+        earlier = view._notes[_MOVE].reshape(2, -1) if _MOVE in view._notes else move
+        moves = move + MOVE_DECAYS[:, None].astype(move.dtype) * (earlier - move)
+        view._notes[_MOVE] = moves.ravel()
+        if not (gram := np.einsum("ik,jk->ij", moves, moves).astype(float)).any():
             return None
-        direction, most = move / pace, MOST_LEVELLING * median_distance(view)
-        wanted = np.median(_honest_products(view, direction)) - CORRECTION * _work(view) / pace
+        # The two are often nearly parallel.
+        inverse = np.linalg.pinv(gram, rcond=1e-3, hermitian=True)
+        medians = [np.median(_honest_products(view, each)) for each in moves]
+        wanted, most = medians - CORRECTION * _work(view), MOST_LEVELLING * median_distance(view)
 
         def disguise(offsets: Vector) -> Vector:
-            lacking = wanted - _products(offsets, direction)
-            return _added(offsets, lacking.clip(-most, most), direction)
+            lacking = wanted - np.column_stack([_products(offsets, each) for each in moves])
+            added = np.einsum("ni,ik->nk", (lacking @ inverse).astype(moves.dtype), moves)
+            offsets[:, : len(move)] += [clipped(each, most) for each in added]
+            return offsets
 
         return disguise
 
@@ -129,10 +136,10 @@ def _disguised(attack: Omniscient, prepare: Callable[[View], Disguise | None]) -
 def _work(view: View) -> Vector:
     """Return what the receiver's `robust` has on record of each attacker. Others have nothing."""
     if (record := view.memory().get(RECORD)) is None:
-        return np.zeros(view.count)
-    from bridge_flower.defences.records import WORK  # numba loads at first use
+        return np.zeros((view.count, 2))
+    from bridge_flower.defences.records import TREND_WORK, WORK  # numba loads at first use
 
-    return record[list(view._positions), WORK]
+    return record[np.ix_(view._positions, [WORK, TREND_WORK])]
 
 
 def _products(rows: Vector, direction: Vector) -> Vector:

@@ -7,9 +7,12 @@ data is. A sender that drags the model its own way does far more, and one that h
 far less.
 
 Work is kept twice: along each round's move, and along the running mean of the moves. An attacker
-that makes the model swing can balance the one, but then shows in the other. With trusted samples,
-a sender's help is the sum of how much its updates lowered the loss on them. All these sums are kept
-as differences from the median sender's.
+that makes the model swing can balance the one, but then shows in the other. Both are kept as
+differences from the median sender's.
+
+With trusted samples, a sender's trust falls while its updates raise the loss on them clearly more
+than the median update does, and comes back while they do not. That also evens out the classes,
+since the nodes of a class that the model overrates are among those that lose.
 """
 
 import numpy as np
@@ -18,13 +21,13 @@ from bridge_flower.common import Vector
 from bridge_flower.common.compiling import compiled
 from bridge_flower.rules.kernels.weights import ranked
 
-WORK_DECAY, HELP_DECAY = 0.995, 0.95
+WORK_DECAY, TRUST_DECAY = 0.995, 0.98
 """The weight of the past, in each round in which a sender is heard."""
-WORK_DEVIATIONS, HELP_DEVIATIONS = 2.5, 1.5
-"""A record within so many median deviations is usual."""
-AHEAD_EDGES, BEHIND_EDGES = 1.5, 2.0
+WORK_DEVIATIONS = 2.0
+"""Work within so many median deviations is usual."""
+AHEAD_EDGES, BEHIND_EDGES = 1.3, 2.0
 """So is work within these multiples of the (b + 1)-th most extreme, on each side."""
-AHEAD_SHARE, BEHIND_SHARE = 0.3, 0.7
+AHEAD_SHARE, BEHIND_SHARE = 0.2, 0.7
 """So is work within these shares of the progress. A node with a rare class falls behind, and a
 discount would set it back further. One that is ahead loses nothing by it."""
 LEAST_PROGRESS = 0.4
@@ -32,17 +35,18 @@ LEAST_PROGRESS = 0.4
 is noise, and judging by it would starve the nodes whose updates are longest."""
 STEEPNESS, LEAST_STANDING = 6, 1e-9
 """Beyond what is usual, the standing falls with this power."""
-MOST_DEVIATIONS = 5.0
-"""The most help or harm that one round counts for."""
+TRUST_RATE, SLACK, MOST_DEVIATIONS, LEAST_TRUST = 0.3, 0.5, 3.0, -5.0
+"""Trust is the logarithm of a weight. In a round it moves at this rate for each median deviation of
+the loss, of which a slack is forgiven and only so many count."""
 
-WORK, TREND_WORK, HELP = 0, 3, 6
+WORK, TREND_WORK, TRUST = 0, 3, 6
 """Rows of a record, which has a column for each sender. After each kind of work come the progress
-in the sender's rounds, which is the like sum of the squared moves, and the most that it has been."""
+in the sender's rounds, which is the like sum of the squared moves, and its peak."""
 
 
 @compiled
 def standing_of(record: Vector, b: int) -> Vector:
-    """Return a weight of at most 1 for each sender. At most b of them are below 1."""
+    """Return a weight of at most 1 for each sender. Their work lowers at most b of them."""
     count = record.shape[1]
     excess = np.ones(count)
     for kind in (WORK, TREND_WORK):
@@ -52,14 +56,12 @@ def standing_of(record: Vector, b: int) -> Vector:
         behind = max(usual, -BEHIND_EDGES * ranked(work, b), BEHIND_SHARE * progress)
         for row in range(count):
             excess[row] = max(excess[row], _over(work[row], ahead), _over(-work[row], behind))
-    harmful = max(HELP_DEVIATIONS * _median(np.abs(record[HELP])), -ranked(record[HELP], b))
     standing = np.empty(count)
     for row in range(count):
-        most = max(excess[row], _over(-record[HELP, row], harmful))
-        standing[row] = max(most**-STEEPNESS, LEAST_STANDING)
+        standing[row] = max(excess[row] ** -STEEPNESS, LEAST_STANDING)
     least = ranked(standing, b)
     for row in range(count):
-        standing[row] = min(standing[row] / least, 1.0)
+        standing[row] = min(standing[row] / least, 1.0) * np.exp(record[TRUST, row])
     return standing
 
 
@@ -100,19 +102,20 @@ def add_work(
         record[0, row] = WORK_DECAY * record[0, row] + done
         record[1, row] = WORK_DECAY * record[1, row] + move**2
         record[2, row] = max(record[2, row], record[1, row])
-    _centre(record[0])
+    middle = _median(record[0])  # so a sender that is new starts at the median
+    for row in range(len(work)):
+        record[0, row] -= middle
 
 
 @compiled
-def add_help(record: Vector, rises: Vector) -> None:
+def add_trust(record: Vector, rises: Vector) -> None:
     """Add a round in which each sender's update raised the trusted loss by so much."""
     middle = _median(rises)
     deviation = _median(np.abs(rises - middle))
     for row in range(len(rises)):
-        help = (middle - rises[row]) / deviation if deviation else 0.0
-        record[HELP, row] *= HELP_DECAY
-        record[HELP, row] += min(max(help, -MOST_DEVIATIONS), MOST_DEVIATIONS)
-    _centre(record[HELP])
+        better = (middle - rises[row]) / deviation if deviation else 0.0
+        change = TRUST_RATE * (min(max(better, -MOST_DEVIATIONS), MOST_DEVIATIONS) + SLACK)
+        record[TRUST, row] = min(max(TRUST_DECAY * record[TRUST, row] + change, LEAST_TRUST), 0.0)
 
 
 @compiled
@@ -123,11 +126,3 @@ def _over(value: float, usual: float) -> float:
 @compiled
 def _median(values: Vector) -> float:
     return (ranked(values, (len(values) - 1) // 2) + ranked(values, len(values) // 2)) / 2
-
-
-@compiled
-def _centre(values: Vector) -> None:
-    """So a sender that is new starts at the median."""
-    middle = _median(values)
-    for row in range(len(values)):
-        values[row] -= middle

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.common import State
+from bridge_flower.common import State, Vector
 from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Case, Combined, Defence, Setting
@@ -14,13 +14,15 @@ from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import Rule
 from bridge_flower.rules.robust import Robust, weigh
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.rules.stacks.stack import flattened, split_like
+from bridge_flower.rules.stacks.stack import Layers, flattened, split_like
 
 LAST, PAST = "robust.last", "robust.past"
 """Its last result, and the running mean of its results. They are empty at first."""
 SPREAD, RECORD = "robust.spread", "robust.record"
 """The widest spread so far, and a row of `records` for each sender."""
-PAST_DECAY = 0.9
+LACKING = "robust.lacking"
+"""The classes that the trusted samples lack."""
+PAST_DECAY, LACKING_ROUNDS = 0.9, 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class RobustWithMemory(ByRule):
 
     def start(self, layout: Layout, senders: int) -> State:
         none = np.zeros(0, np.float32)
-        return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: np.zeros((senders, 7))}
+        record = np.zeros((senders, 7))
+        return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: record, LACKING: none}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         from bridge_flower.defences import records  # numba loads at first use
@@ -41,8 +44,10 @@ class RobustWithMemory(ByRule):
         record = everyone[inbox.positions].T.copy()
         has_begun = len(memory[LAST]) == sum(map(len, like))
         last = split_like(memory[LAST], like) if has_begun else pool.trimmed_mean(b)
+        changes = {}
         if setting.trusted and has_begun:
-            records.add_help(record, setting.trusted.rises(last, inbox.neighbours))
+            changes[LACKING] = lacking = _lacking(memory, last, setting)
+            records.add_trust(record, setting.trusted.rises(last, inbox.neighbours, lacking > 0))
 
         standing = np.ones(len(pool))  # a node never doubts itself
         standing[: len(inbox)] = records.standing_of(record, b)
@@ -56,11 +61,21 @@ class RobustWithMemory(ByRule):
             both = stack_of([split_like(memory[PAST], [model]), [model]])
             [past] = both.mean(np.array([PAST_DECAY, 1 - PAST_DECAY]))
         everyone[inbox.positions] = record.T
-        changes = {LAST: model, PAST: past, SPREAD: np.array([weighed.spread]), RECORD: everyone}
+        changes |= {LAST: model, PAST: past, SPREAD: np.array([weighed.spread]), RECORD: everyone}
         return Combined(split_like(model, like), changes)
 
     def combine_all(self, cases: Sequence[Case]) -> list[Combined]:
         return Defence.combine_all(self, cases)
+
+
+def _lacking(memory: State, model: Layers, setting: Setting) -> Vector:
+    """Look again now and then, since the samples may change."""
+    assert setting.trusted
+    known, parts = download(memory[LACKING]), setting.layout.parts
+    outputs = parts[-1].outputs if parts and len(parts[-1].shape) == 1 else 0
+    if not outputs or (len(known) == outputs and setting.clock.round % LACKING_ROUNDS):
+        return known[:outputs]
+    return setting.trusted.lacking(model, outputs).astype(known.dtype)
 
 
 def as_defence(given: Rule | Defence) -> Defence:

@@ -1,4 +1,9 @@
-"""What a defence may ask of trusted samples: how each sender's update changes the loss on them."""
+"""What a defence may ask of trusted samples: how each sender's update changes the loss on them.
+
+On samples that lack a class, the loss is least for a model that never predicts it, so the nodes
+that teach it would seem harmful. Such a class is therefore left out of the loss, by lowering its
+bias in the model's last array.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common import ConfigError, Mask, Vector
+from bridge_flower.common.gpu import beside, download, typed_as
 from bridge_flower.rules.centred import clipping_factors, moved
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, Stack, flattened, split_like
@@ -15,22 +21,37 @@ PROBE = 0.1
 """The share of the way to each model at which the loss is taken, about that of one sender."""
 MOST_MEDIANS = 4.0
 """An update counts as no longer than so many median ones. So no loss is taken at a vast model."""
+LOWERING = 1e3
+"""A class whose bias is so much lower has no probability left."""
+MOST_PROBED = 1000
+"""A loss is taken once for each class, to see whether it has samples, if there are no more."""
 
 _WORST = 1e300
+_NONE = np.zeros(0, bool)
 
 
 class Trusted(ABC):
-    def rises(self, origin: Layers, vectors: Stack) -> Vector:
+    def rises(self, origin: Layers, vectors: Stack, lacking: Mask = _NONE) -> Vector:
         """Return how much the loss rises on a short way from the origin towards each vector."""
         distances = vectors.distances_to(origin)
         limit = MOST_MEDIANS * float(np.sort(distances)[len(distances) // 2])
         shares = PROBE * clipping_factors(distances, limit)
         with np.errstate(all="ignore"):
-            rises = self._rises(origin, vectors, shares)
+            rises = self._rises(origin, vectors, shares, lacking)
         return np.nan_to_num(rises, nan=_WORST, posinf=_WORST, neginf=_WORST)
 
+    def lacking(self, model: Layers, outputs: int) -> Mask:
+        """Say which of the model's last values are the biases of classes that have no sample."""
+        with np.errstate(all="ignore"):
+            unused = self._unused(model, outputs)
+        return unused & ~unused.all()  # or they are no classes' biases
+
     @abstractmethod
-    def _rises(self, origin: Layers, vectors: Stack, shares: Vector) -> Vector: ...
+    def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector: ...
+
+    @abstractmethod
+    def _unused(self, model: Layers, outputs: int) -> Mask:
+        """Say which of them can be lowered without raising the loss."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +61,17 @@ class TrustedGradient(Trusted):
     gradient: Callable[[Vector], Vector]
     """Of the loss on the trusted samples, at a flat vector. It must change nothing."""
 
-    def _rises(self, origin: Layers, vectors: Stack, shares: Vector) -> Vector:
-        slope = split_like(self.gradient(flattened(origin)), origin)
+    def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector:
+        slope = split_like(self.gradient(flattened(_lowered(origin, lacking))), origin)
         return shares * vectors.inner_products(origin, slope, slope)[:-1, 1]
+
+    def _unused(self, model: Layers, outputs: int) -> Mask:
+        unused = np.zeros(outputs, bool)
+        for parity in range(2):  # to a softmax, lowering all is no change
+            half = np.arange(outputs) % 2 == parity
+            slopes = download(self.gradient(flattened(_lowered(model, half)))[-outputs:])
+            unused |= half & (slopes == 0)
+        return unused
 
 
 @dataclass(frozen=True)
@@ -52,9 +81,23 @@ class TrustedLoss(Trusted):
     loss: Callable[[Layers], float]
     """On the trusted samples, of a vector in the form of the senders'. It must change nothing."""
 
-    def _rises(self, origin: Layers, vectors: Stack, shares: Vector) -> Vector:
-        if not np.isfinite(before := self.loss(origin)):
+    def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector:
+        if not np.isfinite(before := self.loss(_lowered(origin, lacking))):
             raise ConfigError(f"The trusted loss is {before}. It must be a finite number.")
         start, rows = stack_of([origin]), np.arange(len(vectors))[:, None]
-        losses = [self.loss(moved(start, vectors.take(row), shares[row])) for row in rows]
-        return np.array([loss - before for loss in losses])
+        probes = (moved(start, vectors.take(row), shares[row]) for row in rows)
+        return np.array([self.loss(_lowered(probe, lacking)) - before for probe in probes])
+
+    def _unused(self, model: Layers, outputs: int) -> Mask:
+        if outputs > MOST_PROBED:
+            return np.zeros(outputs, bool)
+        before, each = self.loss(model), np.eye(outputs, dtype=bool)
+        return np.array([self.loss(_lowered(model, one)) <= before for one in each])
+
+
+def _lowered(model: Layers, classes: Mask) -> Layers:
+    if not classes.any():
+        return model
+    last = model[-1] + 0  # a copy, of an array or of a tensor
+    last[-len(classes) :] -= typed_as(beside(LOWERING * classes, last), last)
+    return [*model[:-1], last]

@@ -93,6 +93,8 @@ def weigh(
     edges = np.maximum(np.sort(peaks, axis=1)[:, -b - 1, None], 1) * COLUMN_SLACK**4
     factors = np.minimum(factors, (peaks / edges).max(axis=0, initial=1) ** -0.25)
     weights = factors * kernels.filtered(squares, distances, factors, standing, b, spread)
+    if not squares[heaviest := weights.argmax()] @ weights:  # a mean of equals would be rounded
+        weights = (np.arange(len(weights)) == heaviest).astype(float)
     from_mean = kernels.distances_from_mean(squares, weights)
     return Weighing(weights, factors, spread, from_mean, unit * np.sqrt(totals))
 
@@ -110,6 +112,7 @@ def _matrices(sizes: tuple[int, ...], layout: Layout) -> list[Indices]:
             part = next(remaining, None)
             size = math.prod(part.shape) if part else length - start
             height = part.outputs if part else size
+            assert start + size <= length  # or the kernel would read past the layer
             rows.append(
                 (start, height, size // height, not part or part.outputs_last or height == size)
             )

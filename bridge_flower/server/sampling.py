@@ -9,8 +9,9 @@ from bridge_flower.common import Vector, require
 
 RISK = 0.01
 """The chance that any round of a run holds more attackers than it is screened for."""
-_HORIZON = 100
-"""A run of unknown length spends half of that chance on its first so many rounds."""
+USUAL_ROUNDS = 400
+"""A run of unknown length takes that chance anew in every so many rounds. A chance for the whole of
+it would make samples grow without end."""
 
 
 class Sample(NamedTuple):
@@ -25,10 +26,8 @@ class Sample(NamedTuple):
 
     @property
     def risk(self) -> float:
-        """This round's share of `RISK`. However long a run is, its shares add up to no more."""
-        if self.rounds and self.number <= self.rounds:
-            return RISK / self.rounds
-        return RISK * _HORIZON / (_HORIZON + max(self.number, 1) - 0.5) ** 2
+        """This round's share of `RISK`."""
+        return RISK / (self.rounds if self.rounds and self.number <= self.rounds else USUAL_ROUNDS)
 
     def attackers(self, b: int, risk: float | None = None) -> int:
         """Return the most of b attackers that it holds, but for that chance. It allows for one.

@@ -14,12 +14,18 @@ _AT_ONCE = 1024
 
 
 @compiled
-def column_peaks(
-    addresses: Indices, centre: Vector, matrices: Indices, scale: float, floor: float, b: int
-) -> tuple[Vector, Vector]:
-    """Return `Stack.column_peaks` for one layer, whose `matrices` are the rows of a table."""
+def add_column_peaks(
+    addresses: Indices,
+    centre: Vector,
+    matrices: Indices,
+    scale: float,
+    floor: float,
+    b: int,
+    peaks: Vector,
+    totals: Vector,
+) -> None:
+    """Add to the results of `Stack.column_peaks` those of one layer."""
     count, factor = len(addresses), centre.dtype.type(scale)
-    peaks, totals = np.zeros((len(matrices), count)), np.zeros(count)
     for number in range(len(matrices)):
         start, height, width, by_column = matrices[number]
         for left in range(0, width, _AT_ONCE):
@@ -34,7 +40,6 @@ def column_peaks(
                     for at in range(start + left, start + height * width, width):
                         _add_squares(values[at:], centre[at:], factor, squares[row])
             _add_peaks(squares, floor * height, b, peaks[number], totals)
-    return peaks, totals
 
 
 @compiled_sum

@@ -53,11 +53,9 @@ def clipping(
     count = len(squares)
     weights, factors, middles = np.zeros(count), np.empty(count), np.empty(count)
     for row in range(count):
-        middles[row] = ranked(squares[row], count // 2)
+        middles[row] = np.sort(squares[row])[: count // 2 + 1].sum()
     # The first centre is amid most of the vectors, even if more than b lie.
-    least = middles.min()
-    first = np.flatnonzero(middles == least)
-    distances = np.sqrt(squares[first[np.argmin(_product(squares, standing)[first])]])
+    distances = np.sqrt(squares[np.argmin(middles)])
     for centring in range(_CENTRINGS):
         if centring:
             distances = distances_from_mean(squares, weights)

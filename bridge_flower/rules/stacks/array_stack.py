@@ -10,7 +10,7 @@ import numpy as np
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.threads import run_in_threads
 from bridge_flower.rules.kernels import pairs, ranking, sums
-from bridge_flower.rules.kernels.columns import column_peaks
+from bridge_flower.rules.kernels.columns import add_column_peaks
 from bridge_flower.rules.kernels.lanes import LINE
 from bridge_flower.rules.kernels.networks import sorting_network, trimming_network
 from bridge_flower.rules.stacks.calls import Call, cut_into_calls, pieces
@@ -190,9 +190,14 @@ class ArrayStack(Stack):
     def column_peaks(
         self, centre: Layers, matrices: Sequence[Indices], scale: float, floor: float, b: int
     ) -> tuple[Vector, Vector]:
-        layers = zip(self._addresses, self._alike(centre), matrices, strict=True)
-        peaks, totals = zip(*(column_peaks(*each, scale, floor, b) for each in layers), strict=True)
-        return np.concatenate(peaks), np.add.reduce(totals)
+        peaks, totals = np.zeros((sum(map(len, matrices)), len(self))), np.zeros(len(self))
+        rest = peaks
+        for addresses, layer, table in zip(
+            self._addresses, self._alike(centre), matrices, strict=True
+        ):
+            add_column_peaks(addresses, layer, table, scale, floor, b, rest, totals)
+            rest = rest[len(table) :]
+        return peaks, totals
 
     def max_differences_from(self, point: Layers) -> Vector:
         largest = np.zeros(len(self))
