@@ -15,7 +15,7 @@ from bridge_flower.defences.base import Defence
 from bridge_flower.defences.robust import RobustWithMemory
 from bridge_flower.rules.robust import Robust
 
-STEP_DECAY = 0.9
+STEP_DECAY = 0.85
 """The weight of the past in the running mean of steps, for each batch."""
 
 _TRAINED = "trained"

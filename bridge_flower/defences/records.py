@@ -27,9 +27,9 @@ WORK_DEVIATIONS = 2.0
 """Work within so many median deviations is usual."""
 AHEAD_EDGES, BEHIND_EDGES = 1.3, 2.0
 """So is work within these multiples of the (b + 1)-th most extreme, on each side."""
-AHEAD_SHARE, BEHIND_SHARE = 0.2, 0.7
-"""So is work within these shares of the progress. A node with a rare class falls behind, and a
-discount would set it back further. One that is ahead loses nothing by it."""
+AHEAD_SHARE, BEHIND_SHARE, TREND_BEHIND_SHARE = 0.2, 0.8, 2.0
+"""So is work within these shares of the progress. A node with a rare or hard class falls behind at
+first, and a discount would set it back further. One that is ahead loses nothing by it."""
 LEAST_PROGRESS = 0.4
 """The share of its peak that the progress counts as at least. Once a model has converged, the work
 is noise, and judging by it would starve the nodes whose updates are longest."""
@@ -49,11 +49,11 @@ def standing_of(record: Vector, b: int) -> Vector:
     """Return a weight of at most 1 for each sender. Their work lowers at most b of them."""
     count = record.shape[1]
     excess = np.ones(count)
-    for kind in (WORK, TREND_WORK):
+    for kind, share in ((WORK, BEHIND_SHARE), (TREND_WORK, TREND_BEHIND_SHARE)):
         work, usual = record[kind], WORK_DEVIATIONS * _median(np.abs(record[kind]))
         progress = max(_median(record[kind + 1]), LEAST_PROGRESS * _median(record[kind + 2]))
         ahead = max(usual, AHEAD_EDGES * ranked(work, count - b - 1), AHEAD_SHARE * progress)
-        behind = max(usual, -BEHIND_EDGES * ranked(work, b), BEHIND_SHARE * progress)
+        behind = max(usual, -BEHIND_EDGES * ranked(work, b), share * progress)
         for row in range(count):
             excess[row] = max(excess[row], _over(work[row], ahead), _over(-work[row], behind))
     standing = np.empty(count)
@@ -96,9 +96,10 @@ def add_work(
     middle = _median(work)
     for row in range(len(work)):
         done = work[row] - middle
-        # Or a sender that is ahead could clear its record while it has no weight.
-        if done < 0 < record[0, row]:
-            done *= standing[row]
+        # Losing ground counts for less while a sender is discounted. Otherwise one that is ahead
+        # could clear its record at no cost, and one that is behind could never come back.
+        if done < 0:
+            done *= standing[row] if record[0, row] > 0 else np.sqrt(standing[row])
         record[0, row] = WORK_DECAY * record[0, row] + done
         record[1, row] = WORK_DECAY * record[1, row] + move**2
         record[2, row] = max(record[2, row], record[1, row])

@@ -6,6 +6,7 @@ chooses between them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -164,7 +165,7 @@ def flattened(layers: Layers) -> Vector:
 
 def split_like(vector: Vector, like: Layers) -> Layers:
     """Cut a flat vector into layers of these lengths, types and devices."""
-    ends = np.cumsum([len(layer) for layer in like]).tolist()
+    ends = accumulate(map(len, like))
     return [
         typed_as(beside(vector[end - len(layer) : end], layer), layer)
         for end, layer in zip(ends, like, strict=True)
