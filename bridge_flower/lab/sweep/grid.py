@@ -47,7 +47,7 @@ class Grid:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for case in self.cases:
-            yield from map(_handed_to_the_app, _crossed(case))
+            yield from map(_handed_to_the_app, map(_following_others, _crossed(case)))
 
     def continuing(self, runs: Iterable[Path]) -> Self:
         """Return the grid for a folder with these runs: its keys mean what they did in them."""
@@ -113,6 +113,12 @@ def _base(path: object) -> Axes:
 def _crossed(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
     for values in itertools.product(*axes.values()):
         yield dict(zip(axes, values, strict=True))
+
+
+def _following_others(keys: dict[str, Any]) -> dict[str, Any]:
+    """Give each key whose value is "$KEY" the cell's value of that key."""
+    named = {f"${key}": value for key, value in keys.items()}
+    return {key: named.get(v, v) if isinstance(v, str) else v for key, v in keys.items()}
 
 
 def _handed_to_the_app(keys: dict[str, Any]) -> dict[str, Any]:
