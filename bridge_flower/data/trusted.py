@@ -36,6 +36,17 @@ class TrustedSamples:
             return rows
         return stream(seed, Purpose.TRUSTED, node, number, 1).choice(rows, BATCH, replace=False)
 
+    def check_has_classes(self, data: Dataset) -> None:
+        """Without a bias for each class, a lacking one cannot be left out of the loss."""
+        if not data.classes or data.train.labels.ndim > 1:
+            return
+        taught = np.unique(data.train.labels)
+        if any(len(np.setdiff1d(taught, self.samples.labels[rows])) for rows in self.rows):
+            raise ConfigError(
+                "The trusted samples lack a class, and would erase it. Trust samples of every "
+                "class, or end the model with a layer that has a bias for each."
+            )
+
 
 def set_aside(data: Dataset, shards: Sequence[Indices], count: int, seed: int) -> Indices:
     """Draw training rows, evenly from the classes, and first from those that no node holds.

@@ -2,7 +2,8 @@
 
 On samples that lack a class, the loss is least for a model that never predicts it, so the nodes
 that teach it would seem harmful. Such a class is therefore left out of the loss, by lowering its
-bias in the model's last array.
+bias in the model's last array. Teaching it still takes something from the classes that it is like,
+so the sender that raises its bias most is never held to be worse than the median.
 """
 
 from abc import ABC, abstractmethod
@@ -38,7 +39,12 @@ class Trusted(ABC):
         shares = PROBE * clipping_factors(distances, limit)
         with np.errstate(all="ignore"):
             rises = self._rises(origin, vectors, shares, lacking)
-        return np.nan_to_num(rises, nan=_WORST, posinf=_WORST, neginf=_WORST)
+        rises = np.nan_to_num(rises, nan=_WORST, posinf=_WORST, neginf=_WORST)
+        if lacking.any():
+            biases = [download(vectors[row][-1][-len(lacking) :]) for row in range(len(vectors))]
+            teachers = np.argmax(biases, axis=0)[lacking]
+            rises[teachers] = np.minimum(rises[teachers], np.median(rises))
+        return rises
 
     def lacking(self, model: Layers, outputs: int) -> Mask:
         """Say which of the model's last values are the biases of classes that have no sample."""

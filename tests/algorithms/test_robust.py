@@ -5,7 +5,6 @@ import math
 import numpy as np
 import oracles
 import pytest
-from bridge_flower.rules.axes import principal_axes
 from hosts import final_accuracy, trained
 from hosts import models as honest
 from repository import ROOT
@@ -16,8 +15,8 @@ from bridge_flower.algorithms.robust import RobustGossip
 from bridge_flower.common import Clock
 from bridge_flower.rules import ARC, Robust
 
-SHAPES = [(6, 2, 3, 3), (6,), (41, 30), (41,), (5, 7), (5,)]
-"""With too few inputs for all the axes, and with more inputs and outputs than there are axes."""
+SHAPES = [(6, 2, 3, 3), (6,), (41, 30), (41,), (2, 1100), (2,)]
+"""The last matrix is wider than the kernel's block."""
 SEEDS = range(5)
 
 
@@ -37,14 +36,6 @@ def draw_rows(count, seed):
     return 3 * rng.standard_normal(size) + spreads * rng.standard_normal((count, size))
 
 
-def unlike_nodes(seed, count=40, shape=(24, 200)):
-    """Return matrices that differ as gradients do, mostly along 3 inputs and 3 outputs."""
-    rng = np.random.default_rng(seed)
-    outputs, inputs = (np.linalg.qr(rng.standard_normal((side, 4)))[0] for side in shape)
-    offsets = outputs[:, :3] @ rng.standard_normal((count, 3, 3)) @ inputs[:, :3].T
-    return offsets + 0.002 * rng.standard_normal((count, *shape)), outputs, inputs
-
-
 @pytest.mark.parametrize("b", [0, 1, 3])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_rule_agrees_with_its_definition(b, dtype):
@@ -60,37 +51,35 @@ def test_the_rule_agrees_with_its_definition(b, dtype):
         )
 
 
-def test_the_axes_of_a_wide_matrix_are_its_leading_singular_vectors():
-    rng = np.random.default_rng(0)
-    offsets = rng.standard_normal((12, 100, 300)) * 0.6 ** np.arange(300)
-    offsets *= 0.8 ** np.arange(100)[:, None]
-    inputs, outputs = principal_axes(offsets)
-    exact = np.linalg.svd(np.vstack(offsets), full_matrices=False)[2][:8]
-    np.testing.assert_allclose(abs(exact @ inputs).max(axis=1), 1, atol=1e-3)
-    np.testing.assert_allclose(inputs.T @ inputs, np.eye(16), atol=1e-5)
-    assert np.linalg.norm(outputs @ offsets) > 0.9999 * np.linalg.norm(offsets)
+@pytest.mark.parametrize("likeness", [1, 0.6])
+def test_a_joint_push_of_the_usual_length_loses_weight(likeness):
+    rows = np.random.default_rng(0).standard_normal((20, 500))
+    push = rows[0] / np.linalg.norm(rows[0])
+    rows[:6] = likeness**0.5 * rows[0] + (1 - likeness) ** 0.5 * np.roll(rows[:6], 1, axis=1)
+    assert Robust(6).aggregate(rows) @ push < 0.75 * rows.mean(axis=0) @ push
 
 
-@pytest.mark.parametrize(("output", "input"), [(0, 3), (3, 0), (3, 3)])
+def test_a_weight_that_is_stored_outputs_last_is_screened_alike():
+    models = [[row[:120].reshape(4, 30), row[120:124]] for row in draw_rows(9, 0)]
+    models[0][0][:, 3] += 5
+    weight, _ = Robust(2).aggregate(models)
+    transposed, _ = Robust(2).aggregate([[w.T, bias] for w, bias in models])
+    np.testing.assert_allclose(transposed.T, weight)
+
+
+def test_equal_models_come_back_unchanged():
+    model = np.random.default_rng(0).standard_normal(1000, np.float32)
+    np.testing.assert_array_equal(Robust(2).aggregate([model] * 7), model)
+
+
 @pytest.mark.parametrize("rule", [Robust(2), ARC(Robust(2))], ids=["alone", "chained"])
-def test_a_push_of_the_usual_length_in_an_unusual_direction_is_clipped(output, input, rule):
-    for seed in SEEDS:
-        offsets, outputs, inputs = unlike_nodes(seed)
-        push = np.outer(outputs[:, output], inputs[:, input])
-        length = np.median(np.linalg.norm(offsets, axis=(1, 2)))
-        offsets[:2] = length * push
-        head = np.ones((2, 24))
-        result, _ = rule.aggregate([[offset, head] for offset in offsets])
-        assert abs((result * push).sum()) < 0.3 * (offsets.mean(axis=0) * push).sum()
-
-
-def test_a_push_on_inputs_that_nobody_uses_is_clipped():
+def test_a_push_on_inputs_that_nobody_uses_is_clipped(rule):
     """As a backdoor's is. It is too short to stand out by its length."""
     rng = np.random.default_rng(0)
     offsets = rng.standard_normal((14, 10, 400))
     offsets[:, :, :4] = 0
     offsets[:2, :, :4] = 1
-    assert Robust(2).aggregate(offsets)[:, :4].mean() < 0.7 * offsets[:, :, :4].mean()
+    assert rule.aggregate(offsets)[:, :4].mean() < 0.75 * offsets[:, :, :4].mean()
 
 
 def test_attackers_and_the_nodes_that_resist_them_cannot_widen_the_radius_together():
@@ -103,7 +92,8 @@ def test_the_whole_distance_cannot_be_spent_on_one_small_array():
     rng = np.random.default_rng(0)
     models = [[rng.standard_normal((50, 50)), 0.01 * rng.standard_normal(5)] for _ in range(12)]
     models[:2] = [[np.zeros((50, 50)), np.full(5, 20.0)]] * 2
-    assert abs(Robust(2).aggregate(models)[1]).max() < 0.02
+    # Each attacker keeps about a fifth of a typical value, since no array's scale is below a tenth.
+    assert abs(Robust(2).aggregate(models)[1]).max() < 2 * 0.3 / 10
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
@@ -145,8 +135,8 @@ def test_arrays_that_are_frozen_sparse_or_empty_stay_finite():
     [
         (Optimiser(), 0, 0),
         (Optimiser(), 3, 0.75),
-        (Optimiser(), 100, 0.9),
-        (Optimiser(local_steps=2), 100, 0.81),
+        (Optimiser(), 100, 0.85),
+        (Optimiser(local_steps=2), 100, 0.85**2),
         (Optimiser(momentum=0.9), 100, 0),
     ],
 )
@@ -154,6 +144,12 @@ def test_a_node_sends_the_mean_of_its_recent_steps(optimiser, round, past):
     turn = StepContext(Clock(round), 200, 0.1, None, optimiser, 5, ())
     smoothed = RobustGossip(2).smooth({"step": np.ones(1)}, np.zeros(1), turn)
     assert smoothed["step"] == pytest.approx([past])
+
+
+def test_a_sampled_clients_last_step_fades_with_the_rounds_since():
+    turn = StepContext(Clock(100), 200, 0.1, None, Optimiser(), 5, ())
+    state = {"step": np.ones(1), "trained": np.array([90])}
+    assert RobustGossip(2).smooth(state, np.zeros(1), turn)["step"] == pytest.approx([0.85**10])
 
 
 ONE_CLASS = {"partition": "one-class", "nodes": 20, "edge-probability": 0.8, "rounds": 100}

@@ -10,7 +10,7 @@ from bridge_flower import ConfigError, attack_mod
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary, Victim
 from bridge_flower.common import Clock
-from bridge_flower.defences.records import WORK
+from bridge_flower.defences.records import TREND_WORK, WORK
 from bridge_flower.defences.robust import RECORD
 from bridge_flower.defences.trusted import TrustedGradient, TrustedLoss
 from bridge_flower.rules import Krum
@@ -189,22 +189,26 @@ def test_the_noise_is_fresh_and_avoids_what_the_honest_nodes_agree_on():
 
 @pytest.mark.parametrize("has_record", [False, True])
 def test_level_does_the_median_work_less_a_fifth_of_the_record(has_record):
-    record = np.zeros((16, 3))
+    record = np.zeros((16, 7))
     record[[3, 5, 7, 9], WORK] = work = np.array([1, -2, 0, 3]) * has_record
+    record[[3, 5, 7, 9], TREND_WORK] = trend_work = np.array([0.2, 0, -0.3, 0.5]) * has_record
     receiver = Receiver(
         "level+alie", 0.5, positions=dict(zip(ATTACKERS, [3, 5, 7, 9], strict=True))
     )
     receiver.steps()
-    move = 0.8 * STEPS.mean(axis=0) + 0.2 * STEPS[0]
+    move, trend = (past * STEPS.mean(axis=0) + (1 - past) * STEPS[0] for past in (0.5, 0.9))
     offsets = receiver.offsets(START + STEPS[0], state={RECORD: record} if has_record else {})
     np.testing.assert_allclose(offsets @ move, np.median(OFFSETS @ move) - work / 5)
+    np.testing.assert_allclose(offsets @ trend, np.median(OFFSETS @ trend) - trend_work / 5)
     added = offsets - Receiver("alie", 0.5).offsets()
-    np.testing.assert_allclose(added, np.outer(added @ unit(move), unit(move)), atol=1e-9)
+    np.testing.assert_allclose(
+        added, added @ np.linalg.pinv([move, trend]) @ [move, trend], atol=1e-9
+    )
 
 
-def test_level_adds_at_most_half_a_median_distance():
+def test_level_adds_at_most_0_7_of_a_median_distance():
     added = Receiver("level+ipm-step", 50).steps() - Receiver("ipm-step", 50).steps()
-    np.testing.assert_allclose(added, [0.5 * MEDIAN * unit(STEPS.mean(axis=0))] * 4, atol=1e-9)
+    np.testing.assert_allclose(added, [0.7 * MEDIAN * unit(STEPS.mean(axis=0))] * 4, atol=1e-9)
 
 
 def test_level_keeps_the_attackers_record_at_the_median():

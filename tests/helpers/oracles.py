@@ -133,56 +133,48 @@ def _capped(limit, sizes):
 
 
 def robust(own, neighbours, b, shapes=None):
-    return _robust(np.array([*neighbours, own]), len(neighbours), b, shapes)
+    return server_robust(np.array([*neighbours, own]), b, shapes)
 
 
-def server_robust(vectors, b, shapes=None):
-    return _robust(vectors, len(vectors), b, shapes)
+def server_robust(rows, b, shapes=None):
+    """One round of docs/robust.md with no memory, on the vectors and not on their distances."""
+    count = len(rows)
+    apart = np.sort([_norms(rows - row) ** 2 for row in rows])
+    centre = rows[apart[:, : count // 2 + 1].sum(axis=1).argmin()]
+    for _ in range(3):
+        offsets = rows - centre
+        lengths = _norms(offsets)
+        spread, edge = np.sort(lengths)[[count // 2, -b - 1]]
+        factors = _capped(min(edge, 0.8 * spread), lengths) * _capped(4 * edge, lengths) ** 3
+        factors[lengths > 100 * edge] = 0
+        centre = np.average(rows, axis=0, weights=factors)
+    if not spread:
+        return centre
 
-
-def _robust(rows, judges, b, shapes):
-    """The steps in docs/robust.md, with exact singular vectors. No row may be 100 radii out."""
-
-    def radius(values):
-        return np.sort(values[:judges], axis=0)[-(b + 1)]
-
-    def shares(values, slack=1):
-        return _capped(slack * radius(values), values)
-
-    def four_norms(squares, scales, floor):
-        typical = radius(squares.sum(axis=1)) / squares.shape[1]
-        return ((squares / (scales + floor * typical + 1e-60)) ** 2).sum(axis=1) ** 0.25
-
-    def on_axes(z, last):
-        squares = (z**2).sum(axis=(1, 2))
-        clipped = z * shares(squares**0.5)[:, None, None]
-        u = np.linalg.svd(np.vstack(clipped))[2][:16].T
-        v = np.linalg.svd(np.hstack(clipped @ u))[0][:, :32].T
-        core = v @ z @ u
-        for rest in (z - z @ u @ u.T, z @ u - v.T @ core):
-            yield shares(np.maximum((rest**2).sum(axis=(1, 2)), 1e-4 * squares) ** 0.5)
-        core = np.pad(core, [(0, 0), (0, 0), (0, 16 - core.shape[2])])
-        entries = (core - _middle(core, b).mean(axis=0)) ** 2
-        pooled = np.broadcast_to(entries.mean(axis=1, keepdims=True), entries.shape)
-        scales = radius(pooled if last else entries).ravel()
-        yield shares(four_norms(entries.reshape(len(z), -1), scales, 1e-3))
-
-    centre = _middle(rows, b).mean(axis=0)
-    fading, result = shares(_norms(rows - centre), 4) ** 3, []
-    median = np.sort(_norms(rows - centre)[:judges])[judges // 2]
-    capped = _capped(5 * median, _norms(rows - centre))
     shapes = shapes or [centre.shape]
     ends = np.cumsum([math.prod(shape) for shape in shapes])
-    for k, (shape, x) in enumerate(zip(shapes, np.split(rows, ends[:-1], axis=1), strict=True)):
-        offsets = x - centre[ends[k] - x.shape[1] : ends[k]]
-        z = offsets.reshape(len(x), shape[0] if shape[1:] else 1, -1)
-        columns = (z**2).sum(axis=1)
-        each = [shares(_norms(offsets)), shares(four_norms(columns, radius(columns), 1e-2), 2)]
-        each.append(capped)
-        if shape[1:]:
-            each += on_axes(z, last=all(len(later) == 1 for later in shapes[k + 1 :]))
-        result.append(np.average(x, axis=0, weights=fading * np.min(each, axis=0)))
-    return np.concatenate(result)
+    arrays = np.split((rows - _middle(rows, b).mean(axis=0)) / spread, ends[:-1], axis=1)
+    for shape, z in zip(shapes, arrays, strict=True):
+        columns = (z.reshape(count, shape[0], -1) ** 2).sum(axis=1)
+        scales = np.sort(columns, axis=0)[-b - 1] + 0.01 * shape[0] / ends[-1]
+        peaks = ((columns / scales) ** 2).sum(axis=1) ** 0.25
+        factors = np.minimum(factors, _capped(2 * max(np.sort(peaks)[-b - 1], 1), peaks))
+
+    clipped, weights = offsets * factors[:, None] / spread, np.ones(count)
+    for _ in range(12):
+        direction = clipped[(weights * ((clipped @ clipped.T) ** 2 @ weights)).argmax()]
+        for _ in range(7):
+            direction = (weights * (clipped @ direction)) @ clipped
+            direction /= np.linalg.norm(direction)
+        # The package takes the variance between the last two steps of this power method.
+        pushed = (weights * (clipped @ direction)) @ clipped
+        left, variance = weights.sum() - (count - b), pushed @ pushed / (pushed @ direction)
+        along = (clipped @ pushed) ** 2
+        if left < 1e-3 or variance <= 1.01 * 1.5:
+            break
+        along = np.minimum(along / along[weights > 0.05].max(), 1)
+        weights *= 1 - along * min(0.5, left / (weights @ along), 1.5 * (1 - 1.5 / variance))
+    return np.average(rows, axis=0, weights=weights * factors)
 
 
 def server_ios(vectors, b):

@@ -24,7 +24,7 @@ from bridge_flower import ConfigError, simulate
 from bridge_flower.common.gpu import is_tensor
 from bridge_flower.common.layout import Layout
 from bridge_flower.rules import CustomRule, Robust, TrimmedMean
-from bridge_flower.rules.robust import clipped_mean
+from bridge_flower.rules.robust import weigh
 from bridge_flower.rules.stacks.array_stack import ArrayStack
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
@@ -74,8 +74,7 @@ def test_a_rule_copies_no_part_of_a_model_from_the_gpu(gpu, kind, form):
     with gpu:
         own, *others = models_on(DEVICE)
         result = apply(kind(1), form, own, others)
-        if kind is not Robust:  # which has a test of its own
-            assert max(map(np.prod, gpu.downloads), default=0) <= 13 * 13  # the distances
+        assert max(map(np.prod, gpu.downloads), default=0) <= 13 * 13  # the distances
     assert result["tied"] is result["weight"]
     for key, tensor in result.items():
         torch.testing.assert_close(tensor.held, expected[key])
@@ -87,10 +86,9 @@ def test_robust_copies_little_of_a_matrix_and_waits_no_more_for_a_model_of_many_
     def downloads(shapes):
         shapes = Layout.of(shapes)
         with gpu:
-            pool, axes = stack_of([row] for row in rows.to(DEVICE)), {}
-            clipped_mean(pool, 8, 1, shapes, axes)
+            pool = stack_of([row] for row in rows.to(DEVICE))
             gpu.downloads.clear()
-            clipped_mean(pool, 8, 1, shapes, axes)
+            weigh(pool, pool[0], shapes, 1, np.ones(9))
         return gpu.downloads.copy()
 
     one = downloads([(256, 256)])
@@ -149,12 +147,11 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
             hosts.append(plan.host(plan.nodes))
             for _ in range(3):
                 hosts[-1].step({})
-    most = 8 * D if case.name == "robust" else D  # its sums over all the inbox come in one piece
-    assert all(shape[-1] < most and shape[-1] != D for shape in gpu.downloads)
+    assert all(shape[-1] < D for shape in gpu.downloads)
     for node, state in hosts[0].states.items():
         for name, expected in state.items():
-            if name != "axes":  # those of robust stay in the host's memory, and have either sign
-                np.testing.assert_allclose(hosts[1].states[node][name].held, expected, atol=1e-4)
+            found = hosts[1].states[node][name]  # the records of robust stay in the host's memory
+            np.testing.assert_allclose(getattr(found, "held", found), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_the_defaults_are_the_promised_ones():
         ({"attack": "alie,gausian"}, "Did you mean gaussian?"),
         ({"attack": ""}, "Choose from none, gaussian"),
         ({"attack": []}, "Choose from none, gaussian"),
-        ({"attack": "alie+ipm"}, "There is no attack 'alie+ipm'"),
+        ({"attack": "alie+ipm"}, "alie+ipm is no attack"),
         ({"attack": "alie,ipm,pull"}, "attack names 3 attacks, for 2 to run. Raise byzantine."),
         ({"attack": "alie", "attack_scale": "1,2"}, "attack-scale has 2 values, and attack has 1."),
         ({"attack": "alie,ipm", "attack_start": [1, 2, 3]}, "attack-start has 3 values"),

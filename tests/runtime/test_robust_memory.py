@@ -49,7 +49,7 @@ def test_a_record_follows_its_sender_when_the_neighbours_change():
     state, device = host.states[0], replace(plan, nodes=[0])
     carried = carried_over(state, ["3", "gone", "1"], device.host([0]), device)
     assert state[RECORD].any(axis=1).all()
-    np.testing.assert_equal(carried[RECORD], [state[RECORD][2], np.zeros(3), state[RECORD][0]])
+    np.testing.assert_equal(carried[RECORD], [state[RECORD][2], np.zeros(7), state[RECORD][0]])
     np.testing.assert_equal([carried[LAST], carried[SPREAD]], [state[LAST], state[SPREAD]])
 
 

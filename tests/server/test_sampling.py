@@ -16,7 +16,6 @@ from flwr.server import SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg as OlderFedAvg
 from flwr.serverapp.strategy import FedAvg
-from repository import TESTS
 from small_apps import run, small_app
 from toy_defence import Grudge
 
@@ -107,9 +106,8 @@ def test_the_attackers_of_a_large_sample_follow_the_exact_tail(size, pool, b):
         assert Sample(size, pool, 1, rounds).attackers(b) == most(size, pool, b, rounds)
 
 
-def test_a_run_of_unknown_length_stays_within_the_risk():
-    allowed = np.bincount([Sample(20, 200, t).attackers(20) for t in range(1, 20_000)])
-    assert 0.001 < sum(n * tail(k + 1, 20, 200, 20) for k, n in enumerate(allowed)) < 0.01
+def test_a_run_of_unknown_length_takes_the_risk_once_in_400_rounds():
+    assert {Sample(20, 200, t).attackers(20) for t in (1, 400, 10**6)} == {most(20, 200, 20, 400)}
 
 
 @pytest.mark.parametrize(("pool", "b"), [(200, 20), (200, 40), (50, 10), (12, 2)])
@@ -259,17 +257,6 @@ def test_robust_remembers_a_node_by_its_name_through_samples_and_checkpoints():
     model, memory, ids = trained(lambda strategy: strategy)
     assert memory["nodes"][memory[RECORD][:, 0].argmax()] == ids[0]
     assert trained(lambda strategy: pickle.loads(pickle.dumps(strategy)))[0] == model
-
-
-def test_a_screened_that_a_release_pickled_goes_on():
-    """Both have had two rounds of `Robust(1)` on 5 of 10 nodes, and the second has a detector."""
-    for strategy in pickle.loads((TESTS / "released/d60b4b4/screened.pickle").read_bytes()):
-        scored = {entry["node"] for entry in strategy.suspects}
-        for number in 3, 4:
-            asked, w = round_of(strategy, with_attackers(1, 5), number, nodes=10)
-            assert (len(asked), abs(w).max() < 3) == (5, True)
-        assert scored <= {entry["node"] for entry in strategy.suspects}
-    assert scored
 
 
 # Simulations

@@ -103,7 +103,7 @@ def test_the_gradient_changes_no_buffer_and_no_random_stream(named, monkeypatch,
     np.savez("t.npz", x=own_tasks.normal(20, 4, seed=1), y=np.arange(20) % 3)
     data, rises = own_tasks.rows_of(own_tasks.points, own_tasks.jitter), []
     keys = MODULE | named(model, data=data) | {"topology": topology}
-    monkeypatch.setattr(records, "add_help", lambda record, found: rises.append(found))
+    monkeypatch.setattr(records, "add_trust", lambda record, found: rises.append(found))
     with_them, without = (trained(keys | {"trusted": t})[1].states for t in ("t.npz", 0))
 
     assert np.any(rises)
@@ -209,3 +209,12 @@ def test_placement_changes_no_result(trusted):
     save_digits("t.npz", np.arange(150))
     keys = KEYS | {"trusted": trusted, "byzantine": 1, "attack": "label-flip"}
     assert_same(run_on(3, **keys)[0], simulate(**keys))
+
+
+def test_samples_that_lack_a_class_are_refused_for_a_model_with_no_bias_to_lower():
+    layers = "nn.Flatten(), nn.Linear(64, 10, bias=False)"
+    Path("bare.py").write_text(f"from torch import nn\nmodel = lambda: nn.Sequential({layers})")
+    keys = {"task": "bare.py:model", "nodes": 10, "topology": "complete", "partition": "one-class"}
+    trained(keys | {"trusted": 20}, 1)
+    with pytest.raises(ConfigError, match="lack a class"):
+        trained(keys | {"trusted": "own"}, 1)

@@ -38,7 +38,10 @@ class SampleTask(Task):
             batch_size *= len(honest)  # as many samples a round as they would see together
         decay = config.weight_decay if config.optimizer in (SGD, ADAM) else 0.0
         parts = shards, batch_size, decay, config.seed, config.local_steps, config.metric
-        return self._trainer_class()(data, self.model, *parts, trusted)
+        trainer = self._trainer_class()(data, self.model, *parts, trusted)
+        if trusted and trainer.layout.shapes[-1] != (data.classes,):
+            trusted.check_has_classes(data)
+        return trainer
 
     @property
     def shards(self) -> Sequence[Indices] | Mapping[int, Indices]:
