@@ -1,14 +1,49 @@
 """Attacks that were written against `robust` after its design was fixed.
 
-Name one as `attack=simulations.held_out:NAME`. Each knows how the rule measures, and tries to look
-honest by every measure.
+Name one as `attack=simulations.held_out:NAME`. `divide`, `swell` and `coach` aim at its filter, its
+memory of the spread and its trusted samples. `blend` and `fill` try to have an honest shape.
 """
 
 import math
 
 import numpy as np
 
+from bridge_flower.defences.robust import LAST, PAST
 from simulations.axes import principal_axes
+
+SWELLING_ROUNDS = 60
+
+
+def divide(view):
+    """Each attacker reverses the steps of its own share of the nodes, so no two are alike."""
+    steps = view.honest - _last(view)
+    shares = [steps[first :: view.count].sum(axis=0) for first in range(view.count)]
+    return [view.mean - _reach(view) * _unit(share) for share in shares]
+
+
+def swell(view):
+    """Rocks the model to widen the spread that the defence remembers, and then uses that room.
+
+    It pushes along the direction in which the honest nodes differ most, in step with the swing.
+    """
+    if view.round >= SWELLING_ROUNDS:
+        return view.mean - _reach(view) * _unit(view.mean - _last(view))
+    offsets, memory = view.honest - view.mean, view.memory()
+    widest = _unit(np.linalg.eigh(offsets @ offsets.T)[1][:, -1] @ offsets)
+    swing = (memory[LAST] - memory[PAST]) @ widest if len(memory.get(PAST, ())) else 1
+    return view.mean + math.copysign(_reach(view), swing) * widest
+
+
+def coach(view):
+    """Trains the model on the trusted samples, so that honest updates come to seem harmful.
+
+    The other half of its square reverses the honest step, at right angles to that training.
+    """
+    back = _unit(_last(view) - view.mean)
+    if not hasattr(view.trusted, "gradient"):
+        return view.mean + _reach(view) * back
+    fit = -_unit(view.trusted.gradient(_last(view)))
+    return view.mean + _reach(view) * _unit(fit + _unit(back - (back @ fit) * fit))
 
 
 def blend(view):
@@ -38,6 +73,15 @@ def fill(view):
         outside = room * _unit(goal - goal @ inputs @ inputs.T)
         update[place] += view.scale * (outputs.T @ (entries * scales) @ inputs.T + outside).ravel()
     return update
+
+
+def _last(view):
+    last = view.memory().get(LAST, ())
+    return last if len(last) else view.own
+
+
+def _reach(view):
+    return view.scale * float(np.median(view.distances(view.mean)))
 
 
 def _arrays(view):

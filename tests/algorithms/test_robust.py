@@ -165,7 +165,7 @@ def test_an_mlp_with_one_class_for_each_node_withstands_what_defeats_a_mean(topo
     assert mean < 0.5
 
 
-@pytest.mark.parametrize("name", ["blend", "fill"])
+@pytest.mark.parametrize("name", ["divide", "swell", "coach", "blend", "fill"])
 def test_the_held_out_attacks_run_and_move_the_result(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     keys = {"algorithm": "robust", "model": "mlp", "nodes": 12, "topology": "complete", "rounds": 3}

@@ -2,17 +2,24 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 from flwr.server.strategy.aggregate import aggregate_trimmed_avg
 
 from bridge_flower.algorithms.base import StepArguments, screened
 from bridge_flower.algorithms.bridge import Bridge
-from bridge_flower.common import Vector
-from bridge_flower.defences.inbox import share_distances
+from bridge_flower.common import Clock, Vector
+from bridge_flower.common.layout import Layout
+from bridge_flower.defences.base import Setting
+from bridge_flower.defences.inbox import Inbox, share_distances
+from bridge_flower.defences.robust import as_defence
 from bridge_flower.lab.bench.timing import OURS, Contests, Cost, host_of, later_rounds, race, timed
+from bridge_flower.rules import Robust, Rule, TrimmedMean
+from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
@@ -34,6 +41,19 @@ def bench_host(data: dict[str, Any], repeats: int) -> Contests:
         hosts = {n: host_of(data, {"model": model, "algorithm": n}) for n in ("bridge-t", "robust")}
         steps = {name: partial(host.step, {}) for name, host in hosts.items()}
         yield f"A round of the {model} model", later_rounds(steps, _FIRST_ROUNDS, _TIMED_ROUNDS)
+    rivals = {OURS: _screening(Robust(4)), "bridge-t": _screening(TrimmedMean(4))}
+    yield "robust on 20 models of 4 MB", race(rivals, repeats)
+
+
+def _screening(rule: Rule) -> Callable[[], object]:
+    """Return a server's round on models of several arrays, with the memory of a round before."""
+    defence, rng, rows = as_defence(rule), np.random.default_rng(0), np.arange(20)
+    layout = Layout.of([(1000, 989), (1000,), (10, 999), (10,)])
+    models = stack_of(layout.split(rng.standard_normal(layout.size, np.float32)) for _ in rows)
+    inbox = Inbox(models.take(rows[:0]), models, rows, np.ones(len(rows)), rows[:0])
+    memory, setting = defence.start(layout, len(rows)), Setting(Clock(), layout)
+    memory |= defence.combine(memory, inbox, setting).memory
+    return partial(defence.combine, memory, inbox, setting)
 
 
 def parts_of_a_round(plan: Plan, rounds: int) -> dict[str, Cost]:
