@@ -47,21 +47,22 @@ in the sender's rounds, which is the like sum of the squared moves, and its peak
 @compiled
 def standing_of(record: Vector, b: int) -> Vector:
     """Return a weight of at most 1 for each sender. Their work lowers at most b of them."""
-    count = record.shape[1]
-    excess = np.ones(count)
+    standing, known = np.exp(record[TRUST]), np.flatnonzero(record[WORK + 1])
+    if len(known) <= 2 * b:  # as in a sample of mostly new clients, nobody says what is usual
+        return standing
+    by_work = np.ones(len(known))
     for kind, share in ((WORK, BEHIND_SHARE), (TREND_WORK, TREND_BEHIND_SHARE)):
-        work, usual = record[kind], WORK_DEVIATIONS * _median(np.abs(record[kind]))
-        progress = max(_median(record[kind + 1]), LEAST_PROGRESS * _median(record[kind + 2]))
-        ahead = max(usual, AHEAD_EDGES * ranked(work, count - b - 1), AHEAD_SHARE * progress)
+        work, peak = record[kind][known], _median(record[kind + 2][known])
+        progress = max(_median(record[kind + 1][known]), LEAST_PROGRESS * peak)
+        usual, last = WORK_DEVIATIONS * _median(np.abs(work)), len(known) - 1
+        ahead = max(usual, AHEAD_EDGES * ranked(work, last - b), AHEAD_SHARE * progress)
         behind = max(usual, -BEHIND_EDGES * ranked(work, b), share * progress)
-        for row in range(count):
-            excess[row] = max(excess[row], _over(work[row], ahead), _over(-work[row], behind))
-    standing = np.empty(count)
-    for row in range(count):
-        standing[row] = max(excess[row] ** -STEEPNESS, LEAST_STANDING)
-    least = ranked(standing, b)
-    for row in range(count):
-        standing[row] = min(standing[row] / least, 1.0) * np.exp(record[TRUST, row])
+        for row in range(len(known)):
+            excess = max(_over(work[row], ahead), _over(-work[row], behind))
+            by_work[row] = min(by_work[row], max(excess**-STEEPNESS, LEAST_STANDING))
+    least = ranked(by_work, b)
+    for row in range(len(known)):
+        standing[known[row]] *= min(by_work[row] / least, 1.0)
     return standing
 
 

@@ -23,6 +23,8 @@ SPREAD, RECORD = "robust.spread", "robust.record"
 LACKING = "robust.lacking"
 """The classes that the trusted samples lack."""
 PAST_DECAY, LACKING_ROUNDS = 0.9, 32
+RECORD_ROWS = 7
+"""Those that `records` names, which is not imported until it is used."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class RobustWithMemory(ByRule):
 
     def start(self, layout: Layout, senders: int) -> State:
         none = np.zeros(0, np.float32)
-        record = np.zeros((senders, 7))
+        record = np.zeros((senders, RECORD_ROWS))
         return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: record, LACKING: none}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
@@ -69,11 +71,12 @@ class RobustWithMemory(ByRule):
 
 
 def _lacking(memory: State, model: Layers, setting: Setting) -> Vector:
-    """Look again now and then, since the samples may change."""
+    """The samples may change, and leaving out a class that they hold would distort the loss."""
     assert setting.trusted
     known, parts = download(memory[LACKING]), setting.layout.parts
-    outputs = parts[-1].outputs if parts and len(parts[-1].shape) == 1 else 0
-    if not outputs or (len(known) == outputs and setting.clock.round % LACKING_ROUNDS):
+    outputs = parts[-1].outputs if len(parts) > 1 and len(parts[-1].shape) == 1 else 0
+    is_whole = len(known) == outputs and not known.any()
+    if not outputs or (is_whole and setting.clock.round % LACKING_ROUNDS):
         return known[:outputs]
     return setting.trusted.lacking(model, outputs).astype(known.dtype)
 

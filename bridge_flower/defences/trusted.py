@@ -3,7 +3,8 @@
 On samples that lack a class, the loss is least for a model that never predicts it, so the nodes
 that teach it would seem harmful. Such a class is therefore left out of the loss, by lowering its
 bias in the model's last array. Teaching it still takes something from the classes that it is like,
-so the sender that raises its bias most is never held to be worse than the median.
+so the senders that raise its bias are never held to be worse than the median. An attacker can pass
+for one of them, and then meets only the rest of the defence.
 """
 
 from abc import ABC, abstractmethod
@@ -12,8 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge_flower.common import ConfigError, Mask, Vector
+from bridge_flower.common import Mask, Vector
 from bridge_flower.common.gpu import beside, download, typed_as
+from bridge_flower.rules.base import logger
 from bridge_flower.rules.centred import clipping_factors, moved
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, Stack, flattened, split_like
@@ -41,8 +43,7 @@ class Trusted(ABC):
             rises = self._rises(origin, vectors, shares, lacking)
         rises = np.nan_to_num(rises, nan=_WORST, posinf=_WORST, neginf=_WORST)
         if lacking.any():
-            biases = [download(vectors[row][-1][-len(lacking) :]) for row in range(len(vectors))]
-            teachers = np.argmax(biases, axis=0)[lacking]
+            teachers = _teachers(origin, vectors, lacking)
             rises[teachers] = np.minimum(rises[teachers], np.median(rises))
         return rises
 
@@ -89,7 +90,9 @@ class TrustedLoss(Trusted):
 
     def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector:
         if not np.isfinite(before := self.loss(_lowered(origin, lacking))):
-            raise ConfigError(f"The trusted loss is {before}. It must be a finite number.")
+            # Attackers have a part in that model, so this must not stop the run.
+            logger.warning("The trusted loss of the last model is %s, and judges nobody.", before)
+            return np.zeros(len(vectors))
         start, rows = stack_of([origin]), np.arange(len(vectors))[:, None]
         probes = (moved(start, vectors.take(row), shares[row]) for row in rows)
         return np.array([self.loss(_lowered(probe, lacking)) - before for probe in probes])
@@ -99,6 +102,15 @@ class TrustedLoss(Trusted):
             return np.zeros(outputs, bool)
         before, each = self.loss(model), np.eye(outputs, dtype=bool)
         return np.array([self.loss(_lowered(model, one)) <= before for one in each])
+
+
+def _teachers(origin: Layers, vectors: Stack, classes: Mask) -> Mask:
+    """Say who raises one of their biases by over half as much as any sender does."""
+    rows = [origin, *(vectors[row] for row in range(len(vectors)))]
+    biases = [download(each[-1][-len(classes) :])[classes] for each in rows]
+    raised = np.subtract(biases[1:], biases[0], dtype=float)
+    teaches: Mask = (raised > np.maximum(raised.max(axis=0) / 2, 0)).any(axis=1)
+    return teaches
 
 
 def _lowered(model: Layers, classes: Mask) -> Layers:

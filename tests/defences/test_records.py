@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hosts import trained
 
-from bridge_flower.common import Clock, ConfigError
+from bridge_flower.common import Clock
 from bridge_flower.common.layout import Layout
 from bridge_flower.data.datasets import load_dataset
 from bridge_flower.defences import records
@@ -136,9 +136,15 @@ def test_trusted_samples_expose_clients_with_wrong_data(trusted):
     assert helped < alone / 2
 
 
-def test_a_trusted_loss_that_is_not_finite_is_an_error():
-    with pytest.raises(ConfigError, match="must be a finite number"):
-        Server(TrustedLoss(lambda layers: np.nan)).run(2)
+def test_a_trusted_loss_that_is_not_finite_is_reported_and_stops_no_round(caplog):
+    assert (Server(TrustedLoss(lambda layers: np.nan)).run(3).w == Server().run(3).w).all()
+    assert "judges nobody" in caplog.text
+
+
+def test_returning_clients_are_not_discounted_for_being_among_new_ones():
+    server = Server().run(20)
+    server.memory[RECORD][4:] = 0
+    assert server.standing.min() == 1
 
 
 def softmax_on(labels):

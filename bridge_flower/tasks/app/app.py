@@ -239,12 +239,12 @@ class App:
         function = self._trusted_at(node)
         if node is not None:
             own = self.model_of(state)
-            return function.loss(round + 1, lambda w: self.layout.arrays(w[0], own), self._initial)
+            return function.loss(round + 1, lambda w: self.layout.arrays(w[0], own))
         sent = unpack(state[SERVER_STATE])[0]  # an attacker's trial may have moved the live one
         form = form_of(reals_of(sent))
         assert form
         reals = models_like(form)
-        return function.loss(round + 1, lambda w: record_from(reals(w)), sent)
+        return function.loss(round + 1, lambda w: record_from(reals(w)))
 
     def with_complex(self, state: State) -> Vector:
         """Return the whole vector of a node whose complex arrays were kept as buffers."""

@@ -61,16 +61,15 @@ class TrustedFunction:
         if not math.isfinite(loss := self._called(model, number)):
             raise ConfigError(f"The trusted function gave the loss {loss}. It must be finite.")
 
-    def loss(self, number: int, model_of: Callable[[Layers], Any], usual: Any) -> TrustedLoss:
-        """Return the loss in a round. `usual` is a model that the function must not fail on."""
+    def loss(self, number: int, model_of: Callable[[Layers], Any]) -> TrustedLoss:
+        """Return the loss in a round."""
         known: dict[bytes, float] = {}  # an attacker's trials repeat the honest nodes' updates
 
         def measured(layers: Layers) -> float:
             try:
                 return self._called(model_of(layers), number)
             except ConfigError as error:  # no update may stop the run
-                self.check(usual, number)
-                logger.warning("An update counts as harmful. %s", error)
+                logger.warning("A model has no trusted loss. %s", error)
                 return math.nan
 
         def loss(layers: Layers) -> float:

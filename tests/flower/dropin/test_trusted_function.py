@@ -147,7 +147,7 @@ def test_an_update_on_which_the_function_fails_does_not_stop_the_run(caplog):
     strategy = Screened(FedAvg(), Robust(2), trusted=fragile)
     result = strategy.start(LocalGrid([spike, *[app] * 8]), record({"w": np.zeros(SIZE)}), 2)
     assert arrays(result.arrays)["w"][0] < 2
-    assert "An update counts as harmful" in caplog.text
+    assert "A model has no trusted loss" in caplog.text
 
 
 @pytest.mark.parametrize("trusted", [None, lambda model: 0.0])

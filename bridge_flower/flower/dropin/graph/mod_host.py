@@ -212,7 +212,9 @@ class ModHost(Training):
     def trusted(self) -> Trusted | None:
         if not (function := self._trusted_loss):
             return None
-        return function.loss(self.clock.round + 1, lambda w: self._record(flattened(w)), self.model)
+        if self.clock == Clock():  # no attacker has had a part in this model
+            function.check(self.model, 1)
+        return function.loss(self.clock.round + 1, lambda w: self._record(flattened(w)))
 
     @property
     def _state(self) -> State:

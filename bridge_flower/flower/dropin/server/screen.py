@@ -107,7 +107,7 @@ class Screen:
 
     def _trusted_loss(self, server_round: int, form: Parts) -> Trusted:
         assert self._trusted
-        return self._trusted.loss(server_round, models_like(form), form.source)
+        return self._trusted.loss(server_round, models_like(form))
 
     def _screen_round(
         self, server_round: int, models: Mapping[Who, Any], claims: Mapping[Who, Any], asked: int
