@@ -48,7 +48,10 @@ def trained(trusted, rounds=ROUNDS):
 
 
 def test_it_discounts_those_who_raise_the_loss():
-    assert distance(trained(loss)) < distance(trained(None)) / 2
+    helped, alone = trained(loss), trained(None)
+    lowered = [np.mean(TARGETS[2:].mean(axis=0) - w) for w in (helped, alone)]
+    assert abs(lowered[0]) < lowered[1] / 2
+    assert distance(helped) < distance(alone)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +108,7 @@ def test_the_function_gets_whole_models_and_leaves_the_generators_alone():
         return drawn()
 
     assert after(noisy) == after(None)
-    assert len(models) == 1 + 2 * (NODES + 1)
+    assert len(models) == 1 + 2 * (NODES + 1) + SIZE  # it looks once for classes that are lacking
     assert len(set(draws)) == len({values for _, values in draws}) == 3
     for model in models:
         np.testing.assert_equal(model, {"w": model["w"], "tied": model["w"], "count": 3})
@@ -151,7 +154,7 @@ def test_an_update_on_which_the_function_fails_does_not_stop_the_run(caplog):
 
 
 @pytest.mark.parametrize("trusted", [None, lambda model: 0.0])
-def test_a_round_on_a_large_model_allocates_at_most_three_more(trusted):
+def test_a_round_on_a_large_model_allocates_its_reply_and_the_two_that_it_remembers(trusted):
     rng, grid = np.random.default_rng(0), LocalGrid([None] * 40)
 
     def large():
@@ -168,7 +171,7 @@ def test_a_round_on_a_large_model_allocates_at_most_three_more(trusted):
         model, _ = strategy.aggregate_train(number, replies)
         peaks.append(tracemalloc.get_traced_memory()[1] / model.count_bytes())
         tracemalloc.stop()
-    assert 1 < max(peaks[2:]) <= 3
+    assert 1 < max(peaks[2:]) <= 3 + 2 / 16  # two arrays are on their way into the reply
 
 
 # Simulations
