@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 from bridge_flower import simulate
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.data.own_data import read_own_data
-from bridge_flower.defences.robust import LAST
+from bridge_flower.defences.robust import LAST, PAST
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process
@@ -120,7 +120,9 @@ def test_a_step_keeps_the_form_of_the_state_and_never_writes_to_it(case, keys):
     host = plan.host(plan.nodes)
     first = forms(host.states)
     # A defence has no last result until the node's first step.
-    first |= {(j, k): first[j, "w"] for j, k in first if k == LAST and host.channel.learns(j, 0)}
+    first |= {
+        (j, k): first[j, "w"] for j, k in first if k in (LAST, PAST) and host.channel.learns(j, 0)
+    }
     assert {w.dtype for w in honest_models(host).values()} == {np.dtype(np.float32)}
     while host.clock.round < 3:
         held, before = dict(host.states), copy.deepcopy(host.states)

@@ -11,8 +11,11 @@ from sweeping import swept
 from bridge_flower.data.datasets import load_dataset
 from bridge_flower.data.samples import Dataset
 from bridge_flower.lab.report.study import read_study
+from bridge_flower.lab.sweep.grid import read_grid
+from bridge_flower.runtime.config.keys import make_config
 
-OTHERS = {ROOT / "simulations" / name for name in ("pyproject.toml", "standard.toml")}
+OF_ROBUST = ["yardstick.toml", "held-out.toml"]
+OTHERS = {ROOT / "simulations" / name for name in ("pyproject.toml", "standard.toml", *OF_ROBUST)}
 EXPERIMENTS = sorted(set(ROOT.glob("simulations/*.toml")) - OTHERS)
 
 
@@ -32,6 +35,15 @@ def test_an_experiment_runs_on_the_papers_network_and_is_described(file):
         (50, 0.5, 4),
     }
     assert f"simulations/{file.name}" in (ROOT / "docs/results.md").read_text()
+
+
+@pytest.mark.parametrize("name", OF_ROBUST)
+def test_a_sweep_of_robust_has_valid_keys_and_as_many_attackers_as_b(name):
+    Path("simulations").symlink_to(ROOT / "simulations")
+    configs = list(map(make_config, read_grid(Path("simulations", name))))
+    assert {config.byzantine - config.b for config in configs} == {0}
+    assert len({config.b for config in configs}) > 1
+    assert f"simulations/{name}" in (ROOT / "docs/robust.md").read_text()
 
 
 def test_the_ios_table_shows_a_defence_holding_where_the_mean_falls():

@@ -148,6 +148,7 @@ def test_a_round_is_trimmed_by_what_its_sample_can_hold(rounds):
 def test_no_minority_of_a_sample_moves_the_model_far(rule, value):
     """Of 2,000 nodes, a sample of 40 is screened for 4 attackers."""
     strategy = Screened(FedAvg(fraction_train=0.02), rule)
+    strategy._rounds = 100
     for number, attackers in enumerate([19, 4, 5, 0, 12], start=1):
         _, w = round_of(strategy, with_attackers(attackers, 40, value), number, 2000)
         assert abs(w).max() < 3, attackers
@@ -182,7 +183,9 @@ def test_honest_nodes_that_drop_out_leave_the_attackers_no_majority():
 def test_the_sample_follows_the_number_of_nodes():
     strategy = Screened(FedAvg(fraction_train=0.01), rules.TrimmedMean(20))
     for nodes in 400, 150, 45, 30:
-        allowed = (n for n in count(4) if n >= nodes or tail((n + 1) // 2, n, nodes, 20) <= 1e-4)
+        allowed = (
+            n for n in count(4) if n >= nodes or tail((n + 1) // 2, n, nodes, 20) <= 0.01 / 400
+        )
         assert len(round_of(strategy, [], nodes=nodes)[0]) == next(allowed)
 
 

@@ -15,6 +15,7 @@ from bridge_flower import ConfigError, simulate
 from bridge_flower.data.datasets import load_dataset
 from bridge_flower.data.trusted import BATCH
 from bridge_flower.defences import records
+from bridge_flower.defences.robust import LACKING
 from bridge_flower.lab.sweep.cells import make_cells
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
@@ -107,6 +108,8 @@ def test_the_gradient_changes_no_buffer_and_no_random_stream(named, monkeypatch,
     with_them, without = (trained(keys | {"trusted": t})[1].states for t in ("t.npz", 0))
 
     assert np.any(rises)
+    for state in [*with_them.values(), *without.values()]:
+        assert not state.pop(LACKING).any()
     np.testing.assert_equal(with_them, without)
 
 
