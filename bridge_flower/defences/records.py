@@ -47,7 +47,8 @@ in the sender's rounds, which is the like sum of the squared moves, and its peak
 @compiled
 def standing_of(record: Vector, b: int) -> Vector:
     """Return a weight of at most 1 for each sender. Their work lowers at most b of them."""
-    standing, known = np.exp(record[TRUST]), np.flatnonzero(record[WORK + 1])
+    standing: Vector = np.exp(record[TRUST])
+    known = np.flatnonzero(record[WORK + 1])
     if len(known) <= 2 * b:  # as in a sample of mostly new clients, nobody says what is usual
         return standing
     by_work = np.ones(len(known))

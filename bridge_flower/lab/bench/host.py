@@ -41,8 +41,8 @@ def bench_host(data: dict[str, Any], repeats: int) -> Contests:
         hosts = {n: host_of(data, {"model": model, "algorithm": n}) for n in ("bridge-t", "robust")}
         steps = {name: partial(host.step, {}) for name, host in hosts.items()}
         yield f"A round of the {model} model", later_rounds(steps, _FIRST_ROUNDS, _TIMED_ROUNDS)
-    rivals = {OURS: _screening(Robust(4)), "bridge-t": _screening(TrimmedMean(4))}
-    yield "robust on 20 models of 4 MB", race(rivals, repeats)
+    screenings = {OURS: _screening(Robust(4)), "bridge-t": _screening(TrimmedMean(4))}
+    yield "robust on 20 models of 4 MB", race(screenings, repeats)
 
 
 def _screening(rule: Rule) -> Callable[[], object]:
