@@ -10,7 +10,7 @@ import numpy as np
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.common import Indices, Purpose, State, Vector, stream
-from bridge_flower.common.gpu import download, is_tensor, library_of, zeros_like
+from bridge_flower.common.gpu import as_tensor, download, is_tensor, library_of, zeros_like
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
@@ -61,6 +61,12 @@ class Trainer:
     def at(self, states: Mapping[int, State]) -> "Trainer":
         """Return the trainer for scoring some nodes' models, of which their states hold a part."""
         return self
+
+    def module_of(self, w: Vector, node: int) -> Any:
+        """Return a node's model as a torch module of its own, in evaluation mode."""
+        from bridge_flower.tasks.models.as_torch import Layered
+
+        return Layered([as_tensor(array) for array in self.layout.split(w)]).eval()
 
     def rows(self, node: int, number: int | None) -> Indices:
         """Return a node's batch, or for None all it has. An epoch is a shuffle's whole batches."""

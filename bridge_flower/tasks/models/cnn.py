@@ -9,6 +9,7 @@ from torch.nn import functional
 from bridge_flower.common import ConfigError, Indices, Vector
 from bridge_flower.common.gpu import as_tensor, held_as
 from bridge_flower.data.samples import Labels, Samples
+from bridge_flower.tasks.models.as_torch import logits
 from bridge_flower.tasks.models.base import Draw, ImageShape, cross_entropy
 from bridge_flower.tasks.torch_state import exact_cudnn, one_thread
 
@@ -27,7 +28,7 @@ class Cnn:
             raise ConfigError(
                 f"The cnn needs images, as ([channels,] height, width); a sample here is {shape}."
             )
-        self._image = channels, height, width = (1, *shape)[-3:]
+        channels, height, width = (1, *shape)[-3:]
         weights = [
             (CHANNELS[0], channels, 3, 3),
             (CHANNELS[1], CHANNELS[0], 3, 3),
@@ -68,10 +69,4 @@ class Cnn:
     def _forward(self, flat: torch.Tensor, x: Vector) -> torch.Tensor:
         pieces = torch.split(flat, [math.prod(shape) for shape in self.shapes])
         p = [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
-        # Pooling is several times as fast on the CPU with the channels last.
-        h = torch.from_numpy(x).to(flat.device, non_blocking=True).reshape(-1, *self._image)
-        h = h.to(memory_format=torch.channels_last)
-        for weight, bias in (p[0:2], p[2:4]):
-            h = functional.max_pool2d(functional.conv2d(h, weight, bias, padding=1), 2).relu()
-        h = functional.linear(h.flatten(1), p[4], p[5]).relu()
-        return functional.linear(h, p[6], p[7])
+        return logits(p, torch.from_numpy(x).to(flat.device, non_blocking=True))

@@ -17,6 +17,7 @@ from bridge_flower.tasks.pytorch.batched.batching import Batcher, Job
 from bridge_flower.tasks.pytorch.data.stream import batch_of
 from bridge_flower.tasks.pytorch.loss.targets import OneHot, Positions
 from bridge_flower.tasks.pytorch.module.changes import Changes, median_of
+from bridge_flower.tasks.pytorch.module.copying import copy_to_train
 from bridge_flower.tasks.pytorch.module.model import READING, Effects, TorchModel
 from bridge_flower.tasks.pytorch.scoring import (
     MAIN,
@@ -52,6 +53,11 @@ class ModuleTrainer(Trainer):
 
     def at(self, states: Mapping[int, State]) -> "ModuleTrainer":
         return replace(self, states=states)
+
+    def module_of(self, w: Vector, node: int) -> Any:
+        model: TorchModel = self.model
+        with model.running(w, model.unless_on_device(self.seed), self.changes(w, node)):
+            return copy_to_train(model.module).eval()
 
     def changes(self, w: Vector, node: int) -> Changes:
         """Return the rest of the module that goes with some parameters at a node."""

@@ -1,0 +1,1 @@
+"""Finding a backdoor in a torch module, and taking it out, with a few clean samples."""
