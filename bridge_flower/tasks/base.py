@@ -23,6 +23,10 @@ from bridge_flower.server.sampling import Sample
 States = Mapping[int, State]
 
 
+class BackdoorUntested(Exception):  # noqa: N818
+    """`Task.backdoor_success` can give no true figure. The message is a sentence that says why."""
+
+
 class Keys(Protocol):
     """The keys of a run's config that tasks read."""
 
