@@ -13,6 +13,7 @@ from bridge_flower.cli.terminal import print_fields, print_table, progress_bar, 
 from bridge_flower.lab.table import Table
 from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.planning.plan import Plan, format_score, metric_label
+from bridge_flower.runtime.results.backdoor.figures import Backdoor, described
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
@@ -20,6 +21,7 @@ from bridge_flower.tasks.meters import LABELS
 
 _QUIET_SECONDS = 3600.0
 """An unlimited run prints a row whenever its round has doubled, and otherwise after so long."""
+_NEXT_LINE = f"\n{'':<11}"
 
 
 def introduce(plan: Plan) -> None:
@@ -28,8 +30,11 @@ def introduce(plan: Plan) -> None:
 
 
 @contextmanager
-def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
-    """Yield a watcher that moves a bar or, where there is no terminal, prints each row."""
+def progress(plan: Plan, opening: str, closing: str = "") -> Iterator[Callable[[Row], None]]:
+    """Yield a watcher that moves a bar or, where there is no terminal, prints each row.
+
+    `closing` says what the run waits for after its last row.
+    """
     unlimited, shown_round, shown_at = plan.config.unlimited, 0, time.monotonic()
     with progress_bar(0, None if unlimited else plan.config.rounds, opening) as bar:
 
@@ -43,6 +48,8 @@ def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
                 of = "" if unlimited else f"/{plan.config.rounds}"
                 sys.stderr.write(f"Round {row.round}{of}: {state}\n")
                 shown_round, shown_at = row.round, time.monotonic()
+            if closing and row.round == plan.config.rounds:
+                bar.console.out(closing, highlight=False)
 
         yield watch
 
@@ -65,10 +72,7 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
         }
         if plan.config.trusted:
             lines["Trusted"] = plan.describe_trusted()
-        if summary.get("backdoor_success") is not None:
-            lines["Backdoor"] = f"{summary['backdoor_success']:.1%} of the marked images fooled"
-            if ENTRY not in summary and plan.adversary.active:
-                lines["Backdoor"] += ", at this scale only. Try attack-scale=worst"
+        lines["Backdoor"] = _backdoor(plan, summary)
         if "suspects" in summary:
             lines["Suspects"] = _suspects(summary["suspects"])
     if ENTRY in summary and summary["status"] != "failed":
@@ -86,16 +90,23 @@ def _scores(summary: dict[str, Any]) -> str:
     )
 
 
+def _backdoor(plan: Plan, summary: dict[str, Any]) -> str:
+    lines, worst = list(described(summary)), Backdoor.worst_in(summary)
+    if worst and worst.tested and ENTRY not in summary and plan.adversary.active:
+        lines.append("That is at this scale only. Try attack-scale=worst")
+    return _NEXT_LINE.join(lines)
+
+
 def _scales(metric: str, search: dict[str, Any]) -> str:
     width, lines = max(len(str(trial["scale"])) for trial in search["trials"]), []
     for trial in search["trials"]:
         mean, least = (format_score(metric, trial["accuracy"][which]) for which in ("mean", "min"))
         text = "diverged" if trial["status"] == "diverged" else f"{mean} mean, {least} worst node"
-        if trial["status"] != "diverged" and trial.get("backdoor_success") is not None:
-            text += f", backdoor {trial['backdoor_success']:.1%}"
+        if trial["status"] != "diverged" and (backdoor := Backdoor.worst_in(trial)):
+            text += f", backdoor {backdoor.describe()}"
         chosen = "  (the worst, and the result)" * (trial["scale"] == search["scale"])
         lines.append(f"{trial['scale']!s:<{width}}  {text}{chosen}")
-    return f"\n{'':<11}".join(lines)
+    return _NEXT_LINE.join(lines)
 
 
 def _suspects(ranking: list[dict[str, Any]], most: int = 8) -> str:

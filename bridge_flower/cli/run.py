@@ -49,6 +49,7 @@ def _simulate(
     from bridge_flower.common.threads import cores
     from bridge_flower.devices.direct.wiring import check_all_at_once
     from bridge_flower.flower.bundled.launcher import run_in_flower
+    from bridge_flower.runtime.control import NOTICE, Controls
     from bridge_flower.runtime.planning.make import make_plan
     from bridge_flower.runtime.planning.plan import Plan
     from bridge_flower.runtime.results.folder import RunFolder
@@ -71,15 +72,16 @@ def _simulate(
         check_one_host(plan)
     if flower := flower or bool(address) or plan.config.hosts > 1:
         require("ray", "Flower's simulation engine")
-    folder = RunFolder.make(plan.config)
+    folder, controls = RunFolder.make(plan.config), Controls()
 
     def run_one(plan: Plan, folder: RunFolder) -> dict[str, Any]:
         if search:
             print(f"Trying attack-scale={plan.config.attack_scale}", flush=True)
-        with display.progress(plan, "Starting Flower" if flower else "Starting") as watch:
+        opening = "Starting Flower" if flower else "Starting"
+        with display.progress(plan, opening, NOTICE * controls.is_due(plan)) as watch:
             if flower:
                 return run_in_flower(plan, folder, watch, address)
-            return run_in_process(plan, watch, folder).summary
+            return run_in_process(plan, watch, folder, controls).summary
 
     display.introduce(plan)
     summary = run_search(search, plan, folder, run_one) if search else run_one(plan, folder)

@@ -1,6 +1,7 @@
 """A whole run in this process."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import networkx as nx
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file
 
 from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.reading import config_of
+from bridge_flower.runtime.control import Controls
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.planning.make import make_plan
@@ -49,12 +51,20 @@ def simulate(**keys: Any) -> Result:
 
 
 def run_in_process(
-    plan: Plan, watch: Watch = lambda row: None, folder: RunFolder | None = None
+    plan: Plan,
+    watch: Watch = lambda row: None,
+    folder: RunFolder | None = None,
+    controls: Controls | None = None,
 ) -> Result:
-    """Run a plan to its end on one host. The folder is by default the one that it names."""
+    """Run a plan to its end on one host. The folder is by default the one that it names.
+
+    Runs that are given the same `controls` make a control that they share only once.
+    """
     check_one_host(plan)
     host, folder = plan.host(plan.nodes), folder or RunFolder.make(plan.config)
-    recorder = SimulationRecorder[Host](plan, folder, watch, lambda host: [measure(plan, host)])
+    recorder = SimulationRecorder[Host](
+        plan, folder, watch, lambda host: [measure(plan, host)], controls or Controls()
+    )
     run_rounds(host, Overlay(), recorder)
     return recorder.result
 
@@ -62,9 +72,8 @@ def run_in_process(
 def _worst_run(search: ScaleSearch, plan: Plan, graph: nx.Graph | None) -> Result:
     check_one_host(plan)
     folder = RunFolder.make(plan.config)
-    run_search(
-        search, plan, folder, lambda trial, at: run_in_process(trial, folder=at).summary, graph
-    )
+    run = partial(run_in_process, controls=Controls())
+    run_search(search, plan, folder, lambda trial, at: run(trial, folder=at).summary, graph)
     stored = load_file(folder.path / MODELS)
     models = {name: stored[str(name)] for name in plan.topology.names if str(name) in stored}
     return Result(folder.summary(), models, folder.path)

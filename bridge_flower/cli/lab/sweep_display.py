@@ -12,6 +12,7 @@ from bridge_flower.lab.sweep.cells import Cell, varying_keys, written
 from bridge_flower.lab.sweep.driver import Sweep, Watch
 from bridge_flower.lab.sweep.folder import TABLE
 from bridge_flower.runtime.planning.plan import format_score, metric_label
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.runtime.search.ladder import MOST_RUNS
 from bridge_flower.runtime.search.trials import ENTRY
 
@@ -50,8 +51,9 @@ def _heading(sweep: Sweep) -> str:
     return (
         f"{sweep.title}: {len(sweep.cells) - added:,} cells and {added:,} baselines need "
         f"{runs:,} runs, {runs - len(sweep.unfinished):,} of them finished"
-        + f". For {searches:,}, a search makes up to {MOST_RUNS} runs an attack"
-        * bool(searches)
+        + f". For {searches:,}, a search makes up to {MOST_RUNS} runs an attack" * bool(searches)
+        + ". For a backdoor's baseline, a worker also runs each set-up once with no attacker"
+        * any(cell.has_control for cell in sweep.unfinished)
     )
 
 
@@ -72,6 +74,6 @@ def _outcome(summary: Mapping[str, Any]) -> str:
     metric = summary.get("metric", "accuracy")
     mean, least = (format_score(metric, summary["accuracy"][which]) for which in ("mean", "min"))
     text = f"{metric_label(metric)} {mean}" + f", worst node {least}" * (least != mean)
-    if summary.get("backdoor_success") is not None:
-        text += f", backdoor {format_score(metric, summary['backdoor_success'])}"
+    if backdoor := Backdoor.worst_in(summary):
+        text += f", backdoor {backdoor.describe()}"
     return text + scale

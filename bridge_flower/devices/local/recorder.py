@@ -21,6 +21,7 @@ from bridge_flower.devices.notices import logger
 from bridge_flower.runtime.channels.mail import Mail
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.measuring import Ending, backdoor_entries
 from bridge_flower.runtime.results.checkpoint import NAME, differing_keys, write_checkpoint
 from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
@@ -160,6 +161,7 @@ class DeviceRecorder(Recorder[Host]):
         round, models = self._best(host)
         self._write_module(host, models)
         entries |= task_entries(self.plan, models, host.snapshot, self._scores)
+        entries |= backdoor_entries(self.plan, Ending(host.snapshot().states))
         entries["model_round"] = round
         self.result = end_run(self.plan, self.folder, self.rows, models, entries)
         self._is_open, self._has_ended = False, True

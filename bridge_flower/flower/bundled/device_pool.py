@@ -23,6 +23,7 @@ from bridge_flower.flower.records import repacked
 from bridge_flower.flower.routing import Router
 from bridge_flower.runtime.loop import Packets
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.measuring import untested_entries
 from bridge_flower.runtime.results.findings import suspects
 from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
@@ -130,7 +131,7 @@ class DevicePool:
         }
         if self._plan.detector:
             entries["suspects"] = suspects(topology, {n: r.opinions for n, r in reports.items()})
-        return entries
+        return entries | untested_entries(self._plan, "Each device tests it on its own model.")
 
     def _relay_is_done(self, clock: Clock) -> bool:
         config = self._plan.config

@@ -13,6 +13,7 @@ from bridge_flower.flower.handshake import Handshake
 from bridge_flower.flower.protocol import Failure, FailureCode, HostReport, RunHost, StoreSetup
 from bridge_flower.flower.records import views_of
 from bridge_flower.flower.routing import Router
+from bridge_flower.runtime.control import Controls
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets, run_rounds
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import Result, RunFolder
@@ -48,7 +49,9 @@ class HostPool(Overlay):
         self.clock = Clock()
 
     def run(self, folder: RunFolder, watch: Watch) -> Result:
-        self._recorder = SimulationRecorder(self._plan, folder, watch, HostPool._evaluations)
+        self._recorder = SimulationRecorder(
+            self._plan, folder, watch, HostPool._evaluations, Controls()
+        )
         run_rounds(self, self, self._recorder)
         return self._recorder.result
 

@@ -6,8 +6,8 @@ import numpy as np
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.drawing.graph import Drawing, Edge, Node, Tone, places
 from bridge_flower.lab.report.study import Run
-from bridge_flower.lab.sweep.baselines import ATTACK_KEYS
 from bridge_flower.lab.text import shown
+from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import GRAPH, stored_keys
 from bridge_flower.runtime.planning.make import plan_without_data

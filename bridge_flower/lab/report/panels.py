@@ -11,8 +11,9 @@ import numpy as np
 from bridge_flower.common import Vector, spelled
 from bridge_flower.lab.report.measures import Metric, metric_of
 from bridge_flower.lab.report.study import Run
-from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, baseline_label
+from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
+from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.tasks.app.project import THE_APPS_OWN, app_config_in
 

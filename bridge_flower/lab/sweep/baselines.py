@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from bridge_flower.common import spelled
+from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.topology.families import FAMILIES
 
 BASELINES = ("local", "dgd")
 
-ATTACK_KEYS = frozenset(["attack", "attack-scale", "attack-start"])
 _DEFENCE_AND_FAULTS = ATTACK_KEYS | {
     *("algorithm", "options", "b", "detect", "detect-window", "detect-threshold", "staleness"),
     *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay", "trusted"),

@@ -9,12 +9,13 @@ from typing import Any
 
 from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.common import ConfigError, load_users
-from bridge_flower.lab.sweep.baselines import ATTACK_KEYS, BASELINES, baseline_keys
+from bridge_flower.lab.sweep.baselines import BASELINES, baseline_keys
 from bridge_flower.lab.sweep.users_files import app_digest, fingerprints, users_names
-from bridge_flower.runtime.config.attackers import settled_attackers
+from bridge_flower.runtime.config.attackers import ATTACK_KEYS, settled_attackers
 from bridge_flower.runtime.config.conflicts import takes_trusted
 from bridge_flower.runtime.config.keys import DEFAULTS, make_config
 from bridge_flower.runtime.config.values import AUTO, options_in
+from bridge_flower.runtime.control import needs_control
 from bridge_flower.runtime.planning.make import plan_without_data, with_tasks_optimiser
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.search.trials import ScaleSearch
@@ -46,6 +47,8 @@ class Cell:
     """Whether its result is the worst of several runs, at different scales of the attack."""
     identity: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What `run` is a digest of. It is not stored."""
+    has_control: bool = field(default=False, compare=False, repr=False)
+    """Whether it needs a run with no attacker, for a backdoor's baseline. It is not stored."""
 
 
 def make_cells(grid: Iterable[Mapping[str, Any]], baselines: bool) -> list[Cell]:
@@ -100,6 +103,7 @@ def make_cell(
         app_digest=digest,
         searches=bool(search),
         identity=identity,
+        has_control=needs_control(plan),
     )
     return cell, plan.config.nodes
 

@@ -6,7 +6,7 @@ import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,14 @@ from bridge_flower.runtime.migrations.runs import (
     path_forms,
     with_whole_paths,
 )
+from bridge_flower.runtime.results.backdoor.figures import (
+    BASELINE,
+    BEFORE_REPAIR,
+    NO_BASELINE,
+    SUCCESS,
+    UNTESTED,
+    Backdoor,
+)
 from bridge_flower.runtime.results.folder import SUMMARY, RunFolder
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
@@ -36,7 +44,8 @@ LISTING, TABLE, LOG, _LOCK = "sweep.json", "results.csv", "workers.log", "sweep.
 FINISHED = ("completed", "diverged")
 
 _ALWAYS = {"algorithm", "b", "byzantine", "attack", "seed"}
-_FIGURES = ("loss", "consensus_distance", *TALLIES, "backdoor_success", "seconds")
+_BACKDOOR = (SUCCESS, BASELINE, SUCCESS + BEFORE_REPAIR, BASELINE + BEFORE_REPAIR)
+_FIGURES = ("loss", "consensus_distance", *TALLIES, *_BACKDOOR, "seconds")
 
 
 @dataclass(frozen=True)
@@ -118,7 +127,7 @@ class SweepFolder:
             write_whole(path / Path(name).name, files[name])
 
     def _listed(self, cell: Cell) -> dict[str, Any]:
-        listed = {name: value for name, value in vars(cell).items() if name != "identity"}
+        listed = {each.name: getattr(cell, each.name) for each in fields(cell) if each.compare}
         return listed | {"run": self.of(cell).path.name}
 
     def _names_of(self, cell: Cell) -> Iterator[str]:
@@ -158,7 +167,7 @@ def write_table(
 
 
 def _results(summary: Mapping[str, Any], metric: str | None) -> dict[str, Any]:
-    accuracy = summary.get("accuracy", {})
+    accuracy, backdoor = summary.get("accuracy", {}), Backdoor.worst_in(summary)
     return {
         "status": summary["status"],
         "last_round": summary.get("rounds"),
@@ -166,6 +175,8 @@ def _results(summary: Mapping[str, Any], metric: str | None) -> dict[str, Any]:
         "accuracy": accuracy.get("mean"),
         "accuracy_min": accuracy.get("min"),
         **{name: summary.get(name) for name in _FIGURES},
+        UNTESTED: backdoor and backdoor.untested,
+        NO_BASELINE: backdoor and backdoor.no_baseline,
         "scale": summary.get("identity", {}).get("attack-scale"),
         "scales_tried": " ".join(str(t["scale"]) for t in summary.get(ENTRY, {}).get("trials", [])),
         "faulty_nodes": ", ".join(map(str, summary.get("byzantine", []))),

@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from bridge_flower.lab.sweep.cells import Cell, make_cell
+from bridge_flower.lab.sweep.cells import Cell, make_cell, name_of
 from bridge_flower.lab.sweep.folder import FINISHED, SweepFolder
 from bridge_flower.lab.sweep.worker import Files, failure
+from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.results.folder import SUMMARY, summary_bytes
 from bridge_flower.runtime.search.trials import Scale, ScaleSearch
@@ -17,7 +19,7 @@ class Schedule:
     def __init__(
         self, cells: Iterable[Cell], folder: SweepFolder, record: Callable[[Cell, Files], None]
     ) -> None:
-        self._queue, self._folder, self._record = deque(cells), folder, record
+        self._queue, self._folder, self._record = deque(_by_control(cells)), folder, record
         self._listed = {cell.run for cell in self._queue}
         self._started: set[str] = set()
         self._ended: set[str] = set()
@@ -72,6 +74,15 @@ class Schedule:
         self._ended.add(cell.run)
         del self._searches[cell.run]
         self._record(cell, files)
+
+
+def _by_control(cells: Iterable[Cell]) -> Iterator[Cell]:
+    """Bring together the cells that share a control, since a worker keeps only its last few."""
+    groups = defaultdict(list)
+    for cell in cells:
+        shared = {key: value for key, value in cell.identity.items() if key not in ATTACK_KEYS}
+        groups[name_of(shared) if cell.has_control else cell.run].append(cell)
+    return chain.from_iterable(groups.values())
 
 
 def _trial(cell: Cell, scale: Scale) -> Cell:

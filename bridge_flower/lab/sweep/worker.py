@@ -11,6 +11,7 @@ from typing import Any
 from bridge_flower.common import AppError, ConfigError
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.runtime.config.keys import Config, make_config
+from bridge_flower.runtime.control import Controls
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import SUMMARY, RunFolder, summary_bytes
 from bridge_flower.runtime.simulate import run_in_process
@@ -20,6 +21,8 @@ TRACEBACK = "traceback.txt"
 APP_RAISED, REFUSED = "app", "config"
 """The `cause` in a failed cell's summary: the user's app raised, or the keys cannot be honoured."""
 WORKER_DIED = "Its worker died. If memory ran out, lower --jobs."
+_CONTROLS = Controls()
+"""A worker lasts for one sweep, and its cells share these."""
 
 
 def serve(descriptor: int) -> None:
@@ -36,7 +39,8 @@ def run_cell(keys: Mapping[str, Any], digest: str = "") -> Files:
             config = make_config(keys, {"checkpoint-every": 0})
             if digest and (fault := _other_app(config, digest)):
                 return failure(fault)
-            run_in_process(make_plan(config), folder=RunFolder(Path(scratch), brief=True))
+            folder = RunFolder(Path(scratch), brief=True)
+            run_in_process(make_plan(config), folder=folder, controls=_CONTROLS)
         except AppError as error:
             return failure(str(error).partition("\n")[0], f"{error}\n", APP_RAISED)
         except ConfigError as error:

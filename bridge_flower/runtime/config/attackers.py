@@ -7,6 +7,8 @@ from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.values import AUTO
 
 USUAL_ATTACK, USUAL_ATTACKERS = "gaussian", 2
+ATTACK_KEYS = frozenset(["attack", "attack-scale", "attack-start"])
+"""The keys that say what the attackers do. A run with no attack depends on none of them."""
 
 
 def settled_attackers(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a run found out about its attackers: who is suspected, and whether a backdoor took."""
+"""What a run found out about its attackers: who is suspected."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -17,14 +17,10 @@ def findings(
     plan: Plan, models: Mapping[int, Vector], snapshot: Callable[[], Snapshot]
 ) -> dict[str, Any]:
     """Return entries for the summary. The judges are the nodes whose models are given."""
-    found: dict[str, Any] = {}
-    backdoors = plan.adversary.backdoors
-    states = snapshot().states if plan.detector or backdoors else {}
-    if plan.detector:
-        found["suspects"] = suspects(plan.topology, {n: opinions(states[n]) for n in models})
-    for attack in backdoors:
-        found["backdoor_success"] = plan.task.backdoor_success(attack, states)
-    return found
+    if not plan.detector:
+        return {}
+    states = snapshot().states
+    return {"suspects": suspects(plan.topology, {n: opinions(states[n]) for n in models})}
 
 
 def suspects(topology: Topology, verdicts: Mapping[int, Any]) -> list[dict[str, Any]]:

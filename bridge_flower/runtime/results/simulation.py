@@ -13,6 +13,13 @@ from bridge_flower.common import Vector
 from bridge_flower.common.gpu import download, library_of
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.measuring import (
+    DIVERGED,
+    Control,
+    Ending,
+    backdoor_entries,
+    untested_entries,
+)
 from bridge_flower.runtime.results.checkpoint import check_same_run, extended, write_checkpoint
 from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
@@ -58,11 +65,16 @@ class SimulationRecorder(Recorder[H]):
     """Set when the run finishes."""
 
     def __init__(
-        self, plan: Plan, folder: RunFolder, watch: Watch, reports: Callable[[H], list[Report]]
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        watch: Watch,
+        reports: Callable[[H], list[Report]],
+        control: Control,
     ) -> None:
         super().__init__(intervals_of(plan))
         self._plan, self._folder, self._watch, self._reports = plan, folder, watch, reports
-        self._identity = plan.identity | plan.start_identity
+        self._control, self._identity = control, plan.identity | plan.start_identity
         self.rows: list[Row] = []
         self._scores: Spreads | None = None
         """The named scores of the last row, if this process measured it."""
@@ -87,6 +99,10 @@ class SimulationRecorder(Recorder[H]):
             plan.task.save(folder.path, models, snapshot.states)
         scores = folder.app_metrics()[-1]["metrics"] if plan.task.own_metrics else self._scores
         entries |= task_entries(plan, models, lambda: snapshot, scores)
+        if diverged(self.rows):
+            entries |= untested_entries(plan, DIVERGED)
+        else:
+            entries |= backdoor_entries(plan, Ending(snapshot.states), self._control)
         self.result = end_run(plan, folder, self.rows, models, entries)
 
     def _evaluate(self, host: H) -> None:

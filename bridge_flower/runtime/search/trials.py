@@ -12,13 +12,12 @@ from bridge_flower.runtime.config.values import AUTO, WORST
 from bridge_flower.runtime.planning.adversary import searched_attacks
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.figures import SUCCESS, Backdoor
 from bridge_flower.runtime.results.scores import SCORES
 from bridge_flower.runtime.search.ladder import scale_steps
 
 ENTRY = "scale_search"
 """The search's entry in a summary."""
-_GOAL = "backdoor_success"
-"""Where a run measures this, it is the harm."""
 
 Scale = float | str
 """A value of `attack-scale`: a number, or one for each attack with commas between."""
@@ -74,10 +73,10 @@ class ScaleSearch:
 
     def entry(self) -> dict[str, Any]:
         order = sorted(self._finished(), key=lambda scales: [scale or 0 for scale in scales])
-        has_goal = _GOAL in self.tried[self.worst()]
+        tested = any(_excess(self.tried[scale]) is not None for scale in map(_written, order))
         return {
             "requested": self.requested(),
-            "goal": _GOAL if has_goal else "accuracy",
+            "goal": SUCCESS if tested else "accuracy",
             "scale": self.worst(),
             "trials": [_figures(scale, self.tried[scale]) for scale in map(_written, order)],
         }
@@ -106,9 +105,8 @@ class ScaleSearch:
         summary = self.tried[_written(scales)]
         if summary["status"] == "diverged":
             return math.inf
-        if summary.get(_GOAL) is not None:
-            return float(summary[_GOAL])
-        return -float(summary["accuracy"]["mean"])
+        excess = _excess(summary)
+        return -float(summary["accuracy"]["mean"]) if excess is None else excess
 
     def _warnings(self) -> Iterator[str]:
         finished = self._finished()
@@ -137,6 +135,11 @@ def _written(scales: _Scales) -> Scale:
     return ",".join(AUTO if scale is None else repr(scale) for scale in scales)
 
 
+def _excess(summary: Summary) -> float | None:
+    """Where a backdoor was tested, the harm is how far its success is above the baseline."""
+    return backdoor.excess if (backdoor := Backdoor.worst_in(summary)) else None
+
+
 def _figures(scale: Scale, summary: Summary) -> dict[str, Any]:
-    kept = ("status", "accuracy", SCORES, _GOAL)
-    return {"scale": scale} | {name: summary[name] for name in kept if name in summary}
+    kept = ("status", "accuracy", SCORES, "backdoor")
+    return {"scale": scale} | {name: summary[name] for name in summary if name.startswith(kept)}

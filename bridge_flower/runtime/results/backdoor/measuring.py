@@ -1,0 +1,94 @@
+"""Trying each backdoor's trigger on a run's models, and on those of its control."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge_flower.attacks.base import Poison
+from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.figures import (
+    BASELINE,
+    BEFORE_REPAIR,
+    NO_BASELINE,
+    SEVERAL,
+    SUCCESS,
+    UNTESTED,
+    Backdoor,
+)
+from bridge_flower.tasks.base import BackdoorUntested, States
+
+DIVERGED = "The run diverged."
+
+
+class Ending(NamedTuple):
+    """The nodes' states at the end of a run."""
+
+    trained: States
+    repaired: States | None = None
+
+
+Control = Callable[[Plan], Ending | str]
+"""Returns how a run would have ended with its attackers behaving, or says why that is not known."""
+
+
+def on_devices(plan: Plan) -> str:
+    return "Real devices cannot repeat their run with no attacker."
+
+
+def backdoor_entries(plan: Plan, ending: Ending, control: Control = on_devices) -> dict[str, Any]:
+    """Return the summary's entries. The control is asked for only if there is a success."""
+    unattacked = cache(lambda: control(plan) if plan.adversary.active else ending)
+    found = [
+        (name, Backdoor(_figures(plan, backdoor, ending, unattacked)))
+        for name, backdoor in backdoors_of(plan)
+    ]
+    if not (worst := Backdoor.worst_of(backdoor for _, backdoor in found)):
+        return {}
+    several = [{"attack": name, **backdoor.entries} for name, backdoor in found]
+    return {**worst.entries} | ({SEVERAL: several} if several[1:] else {})
+
+
+def untested_entries(plan: Plan, reason: str) -> dict[str, Any]:
+    return _untested(reason) if plan.adversary.backdoors else {}
+
+
+def backdoors_of(plan: Plan) -> list[tuple[str, Poison]]:
+    """Return each with the name of its attack."""
+    attacks = zip(plan.config.attack.split(","), plan.adversary.attacks, strict=True)
+    return [(name, attack.backdoor) for name, attack in attacks if attack and attack.backdoor]
+
+
+def success_of(plan: Plan, backdoor: Poison, states: States, of: States) -> float:
+    """Models that are not numbers give no class, which must not pass for a success of 0."""
+    if not all(np.isfinite(of[node]["w"]).all() for node in plan.task.reported(of)):
+        raise BackdoorUntested(DIVERGED)
+    if (success := plan.task.backdoor_success(backdoor, of)) is None:
+        raise BackdoorUntested("No test sample is of a class that the backdoor would change.")
+    return success
+
+
+def _figures(
+    plan: Plan, backdoor: Poison, ending: Ending, unattacked: Callable[[], Ending | str]
+) -> dict[str, Any]:
+    def measured(name: str, of: Ending) -> dict[str, Any]:
+        stages = {name: of.trained}
+        if ending.repaired:
+            stages = {name: of.repaired or of.trained, name + BEFORE_REPAIR: of.trained}
+        return {key: success_of(plan, backdoor, ending.trained, s) for key, s in stages.items()}
+
+    try:
+        found = measured(SUCCESS, ending)
+    except BackdoorUntested as error:
+        return _untested(str(error))
+    if isinstance(control := unattacked(), str):
+        return found | {BASELINE: None, NO_BASELINE: control}
+    try:
+        return found | measured(BASELINE, control)
+    except BackdoorUntested as error:
+        return found | {BASELINE: None, NO_BASELINE: f"With no attacker: {error}"}
+
+
+def _untested(reason: str) -> dict[str, Any]:
+    return {SUCCESS: None, BASELINE: None, UNTESTED: reason}
