@@ -4,7 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-WORST_NODE, RECALL_HEADER, BACKDOOR = "Worst node", "Worst class's recall", "Backdoor success"
+from bridge_flower.runtime.results.backdoor.figures import NOT_TESTED, Backdoor
+
+WORST_NODE, RECALL_HEADER = "Worst node", "Worst class's recall"
+BACKDOOR, BACKDOOR_BASELINE, NONE = "Backdoor success", "Its baseline", "none"
 
 
 @dataclass(frozen=True)
@@ -18,14 +21,18 @@ class Table:
 
 def scales_tried(search: Mapping[str, Any], metric: str, text: Callable[[float], str]) -> Table:
     """`search` is the search's entry in a summary, and `text` writes a score."""
-    has_backdoor = any("backdoor_success" in trial for trial in search["trials"])
+    has_backdoor = any(map(Backdoor.all_in, search["trials"]))
+
+    def backdoor(found: Backdoor | None) -> list[str]:
+        if not found or found.success is None:
+            return [NOT_TESTED, "–"]
+        return [text(found.success), NONE if found.baseline is None else text(found.baseline)]
 
     def row(trial: Mapping[str, Any]) -> list[str]:
         chosen = ", and the worst" * (trial["scale"] == search["scale"])
-        success = trial.get("backdoor_success")
         figures = [text(trial["accuracy"][which]) for which in ("mean", "min")]
-        figures += ["–" if success is None else text(success)] * has_backdoor
+        figures += backdoor(Backdoor.worst_in(trial)) * has_backdoor
         return [str(trial["scale"]), trial["status"] + chosen, *figures]
 
-    header = ["Scale", "Status", metric, WORST_NODE, *[BACKDOOR] * has_backdoor]
+    header = ["Scale", "Status", metric, WORST_NODE, *[BACKDOOR, BACKDOOR_BASELINE] * has_backdoor]
     return Table("The scales that were tried", header, list(map(row, search["trials"])), words=2)

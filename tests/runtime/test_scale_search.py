@@ -266,10 +266,11 @@ def test_a_report_gives_the_worst_of_every_figure_at_any_scale():
     assert row == {
         **{"Method": "bridge-t", "Worst attack": "alie", "Its scale": "3", "No attack": "90.0"},
         **{"Worst case": "70.0", "Worst node": "10.0", "Backdoor success": "82.0"},
+        "Its baseline": "none",
     }
     assert "not worst cases" not in notes
     drawn = [text.get_text() for text in heat_map(Matrix.of(arrange(runs))).axes[0].texts]
-    assert drawn == ["90.0", "70.0", "75.0", "70.0", "10.0", "82.0"]
+    assert drawn == ["90.0", "70.0", "75.0", "70.0", "10.0", "82.0", "none"]
 
 
 def test_a_report_names_the_scale_at_which_a_backdoor_cost_most_accuracy():

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from bridge_flower.lab.report.matrix import Entry, Matrix
-from bridge_flower.lab.report.measures import NOTHING
+from bridge_flower.lab.report.entry import Entry
+from bridge_flower.lab.report.matrix import Matrix
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS
+from bridge_flower.lab.table import NONE
+from bridge_flower.runtime.results.backdoor.figures import NOT_TESTED
 
 
 def leaders(entries: Mapping[str, Entry]) -> list[str]:
@@ -43,14 +45,28 @@ def _finding(matrix: Matrix) -> str:
         text += f" Next is {behind[0]}, with {second.full}{unit}."
         if top.value - second.value < max(top.deviation, second.deviation):
             text += " The gap is smaller than the variation over the seeds."
-    for label in best:
-        if (backdoor := matrix.worst_cases[label].backdoor.full) != NOTHING:
-            text += f" A backdoor's success against {label} is {backdoor}{unit}."
+    text += "".join(_backdoor(matrix, label) for label in dict.fromkeys([*best, *_safest(matrix)]))
     if lacking := [label for label, entry in entries.items() if not entry.is_final]:
         text += (
             f" Left out, for runs that are missing, failed or are unfinished: {', '.join(lacking)}."
         )
     return text
+
+
+def _safest(matrix: Matrix) -> list[str]:
+    """A backdoor leaves the accuracy alone, so the most accurate method may well let it in."""
+    found = {label: worst.backdoor for label, worst in matrix.worst_cases.items()}
+    known = [label for label in found if found[label].is_known]
+    return sorted(known, key=lambda label: found[label].excess.value)[:1]
+
+
+def _backdoor(matrix: Matrix, label: str) -> str:
+    found, unit = matrix.worst_cases[label].backdoor, "%" * matrix.metric.is_share
+    if not found.is_known:
+        return f" A backdoor was not tested against {label}." * (found.success.full == NOT_TESTED)
+    baseline = found.baseline.full
+    beside = "no baseline" if baseline == NONE else f"a baseline of {baseline}{unit}"
+    return f" A backdoor's success against {label} is {found.success.full}{unit}, with {beside}."
 
 
 def _circumstances(matrix: Matrix, best: Sequence[str]) -> str:

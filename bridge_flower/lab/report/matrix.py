@@ -1,9 +1,9 @@
 """One setting's final accuracy for each method and attack, with each method's worst case."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Self
 
 import numpy as np
@@ -13,45 +13,17 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from bridge_flower.common.text import shortened
-from bridge_flower.lab.report.measures import NOTHING, RECALL, Metric, floor_of, mean, metric_of
+from bridge_flower.lab.report.entry import Entry, lowest
+from bridge_flower.lab.report.measures import RECALL, Metric, floor_of, metric_of
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, grouped
-from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.report.style import wrapped
-from bridge_flower.lab.table import BACKDOOR, WORST_NODE
+from bridge_flower.lab.report.success import Success
+from bridge_flower.lab.table import BACKDOOR, BACKDOOR_BASELINE, WORST_NODE
+from bridge_flower.runtime.results.backdoor.figures import NOT_TESTED
 
 WORST, WORST_FIXED = "Worst case", "Worst at fixed scales"
 _ACCURACY, _WORST_NODE = methodcaller("lowest", "accuracy"), methodcaller("lowest", "accuracy_min")
-_BACKDOOR, _RECALL = attrgetter("backdoor"), methodcaller("lowest_recall")
-
-
-@dataclass(frozen=True)
-class Entry:
-    value: float
-    """The mean over the seeds: NaN if there is none, and lowest of all if it is not a number."""
-    brief: str
-    full: str
-    deviation: float = 0.0
-    """Over the seeds."""
-    is_final: bool = False
-    """Whether all the runs that it stands for have ended."""
-
-    @classmethod
-    def of(
-        cls, series: Series | None, metric: Metric, figure: Callable[[Run], float | None]
-    ) -> Self:
-        """`figure` is None for a run that lacks it."""
-        runs = series.measured if series else []
-        finals = np.array([value for value in map(figure, runs) if value is not None])
-        if not (series and len(finals)):
-            failed = series and not runs and any(run.status == "failed" for run in series.runs)
-            text = "failed" if failed else NOTHING
-            return cls(math.nan, text, text)
-        is_final = all(run.finished for run in series.runs)
-        marks = "†" * series.diverged + "*" * (not is_final)
-        value = -math.inf if math.isnan(mean(finals)) else mean(finals)
-        deviation = float(finals.std(ddof=1)) if len(finals) > 1 and math.isfinite(value) else 0.0
-        texts = metric.text(value) + marks, metric.spread(finals) + marks
-        return cls(value, *texts, deviation, is_final)
+_RECALL = methodcaller("lowest_recall")
 
 
 @dataclass(frozen=True)
@@ -65,8 +37,8 @@ class WorstCase:
     """The worst class's recall, under any attack."""
     node: Entry
     """The worst honest node's accuracy, under any attack."""
-    backdoor: Entry
-    """The success of the most successful backdoor."""
+    backdoor: Success
+    """The one that is most above its baseline."""
 
 
 @dataclass(frozen=True)
@@ -100,21 +72,21 @@ class Matrix:
         runs = [run for panel in panels for series in panel.series for run in series.runs]
         metric = metric_of(runs)
         columns = [{series.label: series for series in panel.methods} for panel in panels]
-        backdoors = list(filter(_has_backdoor, columns))
+        backdoors = [c for c, panel in zip(columns, panels, strict=True) if panel.has_backdoor]
         harmful = [c for c in columns if not next(iter(c.values())).runs[0].is_harmless] or columns
         methods, worst_cases = {}, {}
         for label in dict.fromkeys(label for column in columns for label in column):
             entries = [Entry.of(column.get(label), metric, _ACCURACY) for column in columns]
             # A method that was not run with no attack, or under silence, lacks nothing.
             due = [column.get(label) for column in columns if label in column or column in harmful]
-            methods[label] = [*entries, _worst([Entry.of(s, metric, _ACCURACY) for s in due])]
+            methods[label] = [*entries, lowest([Entry.of(s, metric, _ACCURACY) for s in due])]
             at = int(np.argmin(np.nan_to_num([entry.value for entry in entries], nan=math.inf)))
             worst_cases[label] = WorstCase(
                 panels[at].attack,
                 columns[at].get(label),
-                _worst([Entry.of(series, RECALL, _RECALL) for series in due]),
-                _worst([Entry.of(series, metric, _WORST_NODE) for series in due]),
-                _worst([Entry.of(c.get(label), metric, _BACKDOOR) for c in backdoors], max, "≥ "),
+                lowest([Entry.of(series, RECALL, _RECALL) for series in due]),
+                lowest([Entry.of(series, metric, _WORST_NODE) for series in due]),
+                Success.worst([Success.of(c.get(label), metric) for c in backdoors or [{}]])[1],
             )
         ranked = sorted(
             methods, key=lambda label: -np.nan_to_num(methods[label][-1].value, nan=-1e300)
@@ -141,24 +113,10 @@ def unsearched(panels: Sequence[Panel]) -> list[str]:
     return list(dict.fromkeys(fixed))
 
 
-def _has_backdoor(column: Mapping[str, Series]) -> bool:
-    runs = (run for series in column.values() for run in series.runs if not run.faultless)
-    return any("backdoor_success" in run.summary for run in runs)
-
-
-def _worst(entries: Sequence[Entry], pick: Callable[..., Entry] = min, sign: str = "≤ ") -> Entry:
-    known = [entry for entry in entries if not math.isnan(entry.value)]
-    if not known:
-        return Entry(math.nan, NOTHING, NOTHING)
-    worst, bound = pick(known, key=lambda entry: entry.value), sign * (len(known) < len(entries))
-    is_final = all(entry.is_final for entry in entries)
-    return Entry(worst.value, bound + worst.brief, bound + worst.full, worst.deviation, is_final)
-
-
 def heat_map(matrix: Matrix) -> Figure:
     metric, count = matrix.metric, len(matrix.attacks)
     # The worst cases and the baselines stand a little apart. A baseline meets no attack.
-    worst = [matrix.worst_label, WORST_NODE, *[BACKDOOR] * matrix.has_backdoor]
+    worst = [matrix.worst_label, WORST_NODE, *[BACKDOOR, BACKDOOR_BASELINE] * matrix.has_backdoor]
     xs = [*range(count), *(count + 0.25 + place for place in range(len(worst)))]
     rows = len(matrix.methods)
     ys = [*range(rows), *(rows + 0.25 + place for place in range(len(matrix.baselines)))]
@@ -187,7 +145,8 @@ def heat_map(matrix: Matrix) -> Figure:
         axes.barh(y, 1, 1, left=x - 0.5, color=fill, edgecolor="white", linewidth=0.8)
         ink = "white" if share < 0.5 else "black"
         weight = "bold" if x == xs[count] else "normal"
-        axes.text(x, y, entry.brief, ha="center", va="center", size=7, color=ink, weight=weight)
+        text = entry.brief.replace(NOT_TESTED, "not\ntested")
+        axes.text(x, y, text, ha="center", va="center", size=7, color=ink, weight=weight)
     axes.set(xlim=(min(xs) - 0.5, max(xs) + 0.5), ylim=(ys[-1] + 0.5, -0.5))
     axes.set_xticks(xs, attacks, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(ys, names)
@@ -201,10 +160,12 @@ def heat_map(matrix: Matrix) -> Figure:
 
 
 def _row(matrix: Matrix, label: str) -> list[Entry]:
-    """A backdoor's colour is that of the share that it fails on, so that dark is always bad."""
+    """A backdoor's colour is the reverse of its excess, so that dark is always bad."""
     worst, whole = matrix.worst_cases[label], 1 if matrix.metric.is_share else math.nan
-    backdoor = replace(worst.backdoor, value=whole - worst.backdoor.value)
-    return [*matrix.methods[label], worst.node, *[backdoor] * matrix.has_backdoor]
+    backdoor = worst.backdoor
+    success = replace(backdoor.success, value=whole - backdoor.excess.value)
+    baseline = replace(backdoor.baseline, value=math.nan)
+    return [*matrix.methods[label], worst.node, *[success, baseline] * matrix.has_backdoor]
 
 
 def _colour_range(matrix: Matrix, values: Sequence[float]) -> tuple[float, float]:

@@ -79,6 +79,10 @@ class Panel:
         return self.methods + self.baselines
 
     @property
+    def has_backdoor(self) -> bool:
+        return any(run.backdoors() and not run.faultless for s in self.methods for run in s.runs)
+
+    @property
     def metric(self) -> Metric:
         return metric_of(run for series in self.series for run in series.runs)
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.drawing.figure import draw_graph
-from bridge_flower.lab.report import curves, shares, tables
+from bridge_flower.lab.report import backdoors, curves, shares, tables
 from bridge_flower.lab.report.best import findings
 from bridge_flower.lab.report.graph import drawing_of
 from bridge_flower.lab.report.matrix import Matrix, heat_map, unsearched
@@ -34,7 +34,18 @@ SEARCHED = (
     " Where an attack's scale was searched, each seed has its own search. The accuracy, the "
     "worst node, the worst class's recall and a backdoor's success are then each the worst at any "
     "scale that was tried. The curves and the table of the last round show one run: the most "
-    "harmful, which for a backdoor is the most successful."
+    "harmful, which for a backdoor is the one most above its baseline."
+)
+BACKDOOR_MARKS = (
+    " A backdoor's baseline is the success of the same trigger on the same run with the attackers "
+    "behaving. The worst backdoor is the one most above its baseline, in the mean over the seeds. "
+    "≥ An attack has no result, so the worst backdoor may be worse. ‡ A run in which the backdoor "
+    "was not tested is left out."
+)
+BACKDOORS = (
+    "The success is the share of the marked test samples that get the attacker's class."
+    f"{BACKDOOR_MARKS} Repaired models have a baseline that is repaired too. The lowest accuracy "
+    "is that under any backdoor."
 )
 
 
@@ -66,6 +77,7 @@ def sections_of(study: Study) -> list[Section]:
             f"Only the first {MOST_PANELS} of {len(drawn):,} panels are drawn. "
             "The tables hold them all."
         )
+    study.notes += dict.fromkeys(backdoors.notes(study.runs))
     drawn, looks = drawn[:MOST_PANELS], looks_of(panels)
     metrics = list(dict.fromkeys(panel.metric for panel in drawn))
     metric = " or ".join(dict.fromkeys(each.title for each in metrics))
@@ -73,6 +85,7 @@ def sections_of(study: Study) -> list[Section]:
     sections = [
         _by_share(study, panels),
         _results(study, panels),
+        Section("Backdoors", BACKDOORS, tables=list(backdoors.tables(panels))),
         Section(
             "By round",
             f"{metric} of the honest nodes. A line is the mean over the seeds, and its band "
@@ -142,8 +155,8 @@ def _results(study: Study, panels: Sequence[Panel]) -> Section:
             "attack-scale=worst to search for it."
         )
     troubles, text = tables.troubles(study), MARKS + SEARCHED * bool(searched)
-    if any(run.backdoor is not None for run in study.runs) and pictures:
-        text += " A backdoor's success is coloured in reverse, so that dark is always bad."
+    if any(run.backdoors() for run in study.runs):
+        text += BACKDOOR_MARKS + " The darker a success, the further above it is." * bool(pictures)
     return Section(
         "Results", text, pictures[:MOST_HEAT_MAPS], listed + [troubles] * bool(troubles.rows)
     )

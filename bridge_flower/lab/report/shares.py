@@ -8,7 +8,7 @@ from operator import methodcaller
 import numpy as np
 
 from bridge_flower.common import Vector
-from bridge_flower.lab.report.matrix import Entry
+from bridge_flower.lab.report.entry import Entry
 from bridge_flower.lab.report.measures import NOTHING, RECALL, Metric, mean
 from bridge_flower.lab.report.panels import (
     NO_ATTACK,
@@ -24,6 +24,7 @@ from bridge_flower.lab.report.study import Run
 from bridge_flower.lab.sweep.cells import varying_keys, written
 from bridge_flower.lab.table import RECALL_HEADER, Table
 from bridge_flower.lab.text import scale
+from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import DEFAULTS
 
 REFERENCE = "dgd, attackers silent"
@@ -205,7 +206,7 @@ def _is_reference(run: Run) -> bool:
 
 
 def _attack(run: Run) -> tuple[object, ...]:
-    return tuple(run.keys[key] for key in ("attack", "attack-scale", "attack-start", "b"))
+    return tuple(run.keys[key] for key in (*sorted(ATTACK_KEYS), "b"))
 
 
 def _seed(run: Run) -> int:

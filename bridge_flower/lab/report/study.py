@@ -16,6 +16,7 @@ from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.runtime.config.reading import read_keys
 from bridge_flower.runtime.config.values import WORST
 from bridge_flower.runtime.migrations.runs import names_as_run, origin_notes
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.runtime.results.folder import CONFIG, FORMAT, METRICS, SUMMARY, RunFolder
 from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.scores import means_in
@@ -102,10 +103,26 @@ class Run:
         return min((recall for recall in recalls if recall is not None), default=None)
 
     @property
-    def backdoor(self) -> float | None:
-        """A backdoor's success: after a search, its highest at any scale."""
-        rates = (each.get("backdoor_success") for each in [self.summary, *self._trials])
-        return max((float(rate) for rate in rates if rate is not None), default=None)
+    def is_repaired(self) -> bool:
+        return any(backdoor.is_repaired for backdoor in self.backdoors())
+
+    def lowest_before_repair(self) -> float:
+        """As `lowest` of the accuracy, for the models as training left them."""
+
+        def accuracy(summary: dict[str, Any], last: float) -> float:
+            before = summary.get("repair", {}).get("accuracy_before")
+            return last if before is None else float(before)
+
+        trials = (accuracy(trial, trial["accuracy"]["mean"]) for trial in self._trials)
+        return min([accuracy(self.summary, self.last("accuracy")), *trials])
+
+    def backdoors(self, before_repair: bool = False) -> list[Backdoor]:
+        """Return each attack's figures: after a search, at every scale."""
+        summaries = [self.summary, *self._trials]
+        return [one for summary in summaries for one in Backdoor.all_in(summary, before_repair)]
+
+    def backdoor(self, before_repair: bool = False) -> Backdoor | None:
+        return Backdoor.worst_of(self.backdoors(before_repair))
 
     @property
     def scale(self) -> object:

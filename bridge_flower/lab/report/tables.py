@@ -8,14 +8,16 @@ from operator import attrgetter
 from rich.filesize import decimal
 
 from bridge_flower.lab.report.best import leaders
-from bridge_flower.lab.report.matrix import Entry, Matrix
+from bridge_flower.lab.report.entry import Entry
+from bridge_flower.lab.report.matrix import Matrix
 from bridge_flower.lab.report.measures import NOTHING, Metric, mean, number
 from bridge_flower.lab.report.panels import NO_ATTACK, NO_FAULTS, Panel, Series, by_setting, grouped
 from bridge_flower.lab.report.rates import losses_along, slope_along, slope_by_round, slope_text
 from bridge_flower.lab.report.study import Run, Study
+from bridge_flower.lab.report.success import Success
 from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
-from bridge_flower.lab.table import BACKDOOR, RECALL_HEADER, WORST_NODE, Table
+from bridge_flower.lab.table import BACKDOOR, BACKDOOR_BASELINE, RECALL_HEADER, WORST_NODE, Table
 from bridge_flower.lab.text import scale
 from bridge_flower.runtime.config.keys import DEFAULTS, OPERATIONAL_KEYS
 from bridge_flower.runtime.results.scores import means_in
@@ -32,14 +34,14 @@ def worst_cases(matrices: Sequence[Matrix]) -> list[Table]:
     for (metric, worst), alike in grouped(matrices, lambda m: (m.metric, m.worst_label)).items():
         header = ["Method", "Worst attack", "Its scale", "No attack", worst]
         header += [RECALL_HEADER] * any(matrix.has_recall for matrix in alike) + [WORST_NODE]
-        header += [BACKDOOR] * any(matrix.has_backdoor for matrix in alike)
+        header += [BACKDOOR, BACKDOOR_BASELINE] * any(matrix.has_backdoor for matrix in alike)
         rows = [
             [matrix.setting, *(row.get(column, NOTHING) for column in header)]
             for matrix in alike
             for row in _worst_case_rows(matrix)
         ]
         caption = f"{metric.label} under the worst attack"
-        found.append(_with_settings(caption, header, rows, words=4))
+        found.append(with_settings(caption, header, rows, words=4))
     return found
 
 
@@ -55,7 +57,8 @@ def _worst_case_rows(matrix: Matrix) -> Iterator[dict[str, str]]:
             matrix.worst_label: entries[-1].full,
             RECALL_HEADER: worst.recall.full if matrix.has_recall else NOTHING,
             WORST_NODE: worst.node.full,
-            BACKDOOR: worst.backdoor.full,
+            BACKDOOR: worst.backdoor.success.full,
+            BACKDOOR_BASELINE: worst.backdoor.baseline.full,
         }
     for label, entry in matrix.baselines.items():
         yield {"Method": label, "No attack": entry.full}
@@ -82,15 +85,16 @@ def by_attack(matrix: Matrix) -> Table:
 
 def last_round(panels: Sequence[Panel]) -> list[Table]:
     runs = [run for panel in panels for series in panel.methods for run in series.runs]
-    has_backdoor = any(run.backdoor is not None for run in runs)
+    has_backdoor = any(run.backdoors() for run in runs)
     has_scale = any(run.scale is not None for run in runs)
 
     def figures(series: Series, panel: Panel) -> list[str]:
         sent, count = series.finals("bytes_sent"), len(series.measured)
+        backdoor = Success.of(series, panel.metric)
         return [
             Entry.of(series, panel.metric, lambda run: run.last("accuracy")).full,
             Entry.of(series, panel.metric, lambda run: run.last("accuracy_min")).brief,
-            *[Entry.of(series, panel.metric, attrgetter("backdoor")).brief] * has_backdoor,
+            *[backdoor.success.brief, backdoor.baseline.brief] * has_backdoor,
             *[_scales(series, attrgetter("scale"))] * has_scale,
             number(mean(series.finals("loss"))) if series.has("loss") else NOTHING,
             number(mean(series.finals("consensus_distance"))),
@@ -98,7 +102,7 @@ def last_round(panels: Sequence[Panel]) -> list[Table]:
             f"{count} of {len(series.runs)}" if count < len(series.runs) else str(count),
         ]
 
-    others = [WORST_NODE, *[BACKDOOR] * has_backdoor, *["Scale"] * has_scale]
+    others = [WORST_NODE, *[BACKDOOR, BACKDOOR_BASELINE] * has_backdoor, *["Scale"] * has_scale]
     others += ["Test loss", "Consensus distance", "Sent", "Seeds"]
     return [
         _listing("In the last round", alike, [metric.label, *others], figures)
@@ -202,10 +206,10 @@ def _listing(
         listed = [(panel, panel.attack, series) for panel in alike for series in panel.methods]
         listed += [(alike[0], NO_FAULTS, series) for series in alike[0].baselines]
         rows += [[setting, attack, s.label, *figures(s, panel)] for panel, attack, s in listed]
-    return _with_settings(caption, ["Attack", "Method", *header], rows, words=3)
+    return with_settings(caption, ["Attack", "Method", *header], rows, words=3)
 
 
-def _with_settings(caption: str, header: list[str], rows: list[list[str]], words: int) -> Table:
+def with_settings(caption: str, header: list[str], rows: list[list[str]], words: int) -> Table:
     """Each row starts with its setting. That column is left out if it is empty."""
     skip = 0 if any(row[0] for row in rows) else 1
     return Table(caption, ["Setting", *header][skip:], [row[skip:] for row in rows], words - skip)

@@ -141,5 +141,5 @@ def _excess(summary: Summary) -> float | None:
 
 
 def _figures(scale: Scale, summary: Summary) -> dict[str, Any]:
-    kept = ("status", "accuracy", SCORES, "backdoor")
+    kept = ("status", "accuracy", SCORES, "backdoor", "repair")
     return {"scale": scale} | {name: summary[name] for name in summary if name.startswith(kept)}

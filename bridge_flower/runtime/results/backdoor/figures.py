@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from bridge_flower.runtime.planning.plan import format_score
+from bridge_flower.runtime.results.backdoor.lifetime import Lifetime
 
 SUCCESS, BASELINE = "backdoor_success", "backdoor_baseline"
 UNTESTED, NO_BASELINE = "backdoor_untested", "backdoor_no_baseline"
@@ -61,6 +62,10 @@ class Backdoor:
         return SUCCESS + BEFORE_REPAIR in self.entries
 
     @property
+    def lifetime(self) -> Lifetime | None:
+        return Lifetime(**found) if (found := self.entries.get(LIFETIME)) else None
+
+    @property
     def untested(self) -> str:
         """Why there is no success, or nothing."""
         return "" if self.tested else str(self.entries.get(UNTESTED, _EARLIER))
@@ -92,3 +97,5 @@ def described(summary: Mapping[str, Any]) -> Iterator[str]:
         if reason := backdoor.untested or backdoor.no_baseline:
             text += f". {reason}"
         yield f"{backdoor.entries['attack']}: {text}" if SEVERAL in summary else text
+        if backdoor.lifetime:
+            yield backdoor.lifetime.describe()
