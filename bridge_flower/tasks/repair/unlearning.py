@@ -1,0 +1,102 @@
+"""`repair`: a copy learns the module's answers on clean samples, and to ignore any trigger."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from bridge_flower.common import ConfigError
+from bridge_flower.tasks.repair import Unrepairable
+from bridge_flower.tasks.repair.case import Case
+from bridge_flower.tasks.repair.classifier import Classifier, labels_of
+from bridge_flower.tasks.repair.samples import batches_in, rows_of
+from bridge_flower.tasks.repair.search import Search
+from bridge_flower.tasks.torch_state import seeded
+
+STEPS, BATCH = 400, 48
+GUESSES, EACH = 8, 4
+"""How many guesses are tried in a step, and on how many samples each."""
+PATIENCE, GOOD_LIFT, GUESS_STEP = 8, 0.3, 0.25
+"""A guess is given up after so many steps, unless it lifts a class by so much."""
+RATE, WEIGHT_DECAY = 0.1, 0.02
+"""The rate is a share of each array's typical weight, so that it suits any architecture."""
+TEMPERATURE, TRUE_LABELS = 4.0, 0.1
+MOST_COST = 0.02
+LEAST_HELD_OUT = 50
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What `repair` returns."""
+
+    module: nn.Module
+    """The repaired copy, in evaluation mode."""
+    accuracy_before: float
+    accuracy_after: float
+    """Both are on the fifth of the samples that the repair did not train on."""
+    warning: str = ""
+    """Says so if the repair cost over 2 points, or if too few samples tested that."""
+
+
+def repair(module: Any, samples: Any, *, steps: int = STEPS, seed: int | None = None) -> Repair:
+    if not isinstance(steps, int) or steps < 1:
+        raise ConfigError(f"steps must be a whole number above 0; got {steps!r:.60}.")
+    with seeded(seed), torch.enable_grad():
+        case = Case.of(module, batches_in(samples))
+        student = _trained(case, steps)
+        before, after = (each.accuracy(case.held_out) for each in (case.classifier, student))
+    tested = sum(batch.count for batch in case.held_out)
+    return Repair(student.module, before, after, _warning(before, after, tested))
+
+
+def _trained(case: Case, steps: int) -> Classifier:
+    teacher, student = case.classifier, case.classifier.copy()
+    optimiser = _optimiser(student.module)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min(10 * (step + 1), steps - step) / steps
+    )
+    search = Search.begin(case.inputs, case.classes, GUESSES)
+    for step in range(steps):
+        batch = case.drawn(BATCH)
+        labels = functional.one_hot(labels_of(batch), case.classes).float()
+        batch, labels = case.inputs.varied(batch, labels)
+        with torch.no_grad():
+            targets = (teacher(batch) / TEMPERATURE).softmax(1).lerp(labels, TRUE_LABELS)
+        plain, some = student(batch), slice(GUESSES * EACH)
+        unmarked = plain[some].detach().softmax(1)
+        marked = search.step(student, rows_of(batch, some), unmarked, GUESS_STEP)
+        logits = torch.cat([plain, marked]) / TEMPERATURE
+        functional.cross_entropy(logits, torch.cat([targets, targets[some]])).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+        is_due = (torch.arange(GUESSES) + step) % PATIENCE == 0
+        search.renew(is_due & (search.lifts.amax(1) < GOOD_LIFT))
+    return student
+
+
+def _optimiser(module: nn.Module) -> torch.optim.Optimizer:
+    """The decay wears away whatever the clean samples have no use for."""
+    if not (trained := [p for p in module.parameters() if p.requires_grad]):
+        raise Unrepairable(
+            "All the module's parameters are frozen. Unfreeze those that were trained."
+        )
+    sizes = [max(float(p.detach().float().square().mean().sqrt()), 1e-3) for p in trained]
+    groups = [
+        {"params": [p], "lr": RATE * size, "weight_decay": WEIGHT_DECAY / size}
+        for p, size in zip(trained, sizes, strict=True)
+    ]
+    return torch.optim.AdamW(groups)
+
+
+def _warning(before: float, after: float, tested: int) -> str:
+    if round(before - after, 9) > MOST_COST:
+        return (
+            f"The repair cost {100 * (before - after):.1f} points on {tested} held-out samples, "
+            f"from {before:.1%} to {after:.1%}. More clean samples would lower that."
+        )
+    if tested < LEAST_HELD_OUT:
+        return f"Only {tested} held-out samples tested the repair, so it may have cost accuracy."
+    return ""
