@@ -18,14 +18,14 @@ from bridge_flower.attacks import (
     white_box,
 )
 from bridge_flower.attacks.adaptive import adaptive
-from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View, WhiteBox
+from bridge_flower.attacks.base import Aim, Attack, Broadcast, Omniscient, Poison, View, WhiteBox
 from bridge_flower.common import ConfigError, load_users, suggest
 
 __all__ = ["View"]
 
 _SHRINK = Omniscient(omniscient.shrink, scale=1.5)
 _LABEL_FLIP = Poison(poison.label_flip, scale=1.0)
-_TRIGGERED = Poison(poison.all_triggered, poison.backdoor_trial)
+_TRIGGERED = Poison(poison.all_triggered, Aim.TRIGGER)
 ASCENT_IN_LAYER = re.compile("ascent-([1-9][0-9]{0,5})")
 
 ATTACKS: dict[str, Attack | None] = {
@@ -37,7 +37,9 @@ ATTACKS: dict[str, Attack | None] = {
     "malformed": Broadcast(broadcast.malformed),
     "silent": Broadcast(broadcast.silent),
     "label-flip": _LABEL_FLIP,
-    "backdoor": Poison(poison.backdoor, poison.backdoor_trial, scale=10.0),
+    "targeted-flip": Poison(poison.targeted_flip, Aim.SOURCE, scale=1.0),
+    "backdoor": Poison(poison.backdoor, Aim.TRIGGER, scale=10.0),
+    "backdoor-split": Poison(poison.backdoor_split, Aim.SPLIT, scale=10.0),
     "sign-flip": Omniscient(omniscient.sign_flip, scale=1.0),
     "ipm": Omniscient(omniscient.ipm, scale=0.1),
     "ipm-step": Omniscient(omniscient.ipm_step, scale=1.0, needs_start=True),
@@ -68,7 +70,9 @@ ATTACKS: dict[str, Attack | None] = {
 }
 
 
-def find_attack(name: str, scale: float | None = None, start: int = 0) -> Attack | None:
+def find_attack(
+    name: str, scale: float | None = None, start: int = 0, stop: int = 0
+) -> Attack | None:
     """Return a built-in attack or a user's `module:callable`, with `scale` if it takes one."""
     prefix, plus, rest = name.partition("+")
     if plus and prefix in PREFIXES:
@@ -92,7 +96,7 @@ def find_attack(name: str, scale: float | None = None, start: int = 0) -> Attack
         return None
     if scale is None or attack.scale is None:
         scale = attack.scale
-    return replace(attack, scale=scale, start=start)
+    return replace(attack, scale=scale, start=start, stop=stop)
 
 
 def _adapted(name: str) -> Omniscient:

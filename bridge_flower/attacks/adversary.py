@@ -91,6 +91,12 @@ class Adversary:
         return [attack.backdoor for attack in self.attacks if attack and attack.backdoor]
 
     @property
+    def poisons(self) -> list[Poison]:
+        """Those of the nodes' own samples, and those of the white-box attacks' losses."""
+        found = (each.poison if isinstance(each, WhiteBox) else each for each in self.attacks)
+        return [each for each in found if isinstance(each, Poison)]
+
+    @property
     def is_white_box(self) -> bool:
         return self.active and any(isinstance(attack, WhiteBox) for attack in self.attacks)
 
@@ -103,8 +109,14 @@ class Adversary:
         """Return what a node runs in a round, or without one, in any."""
         return self._attack_at(self._ranks[node], round) if node in self._ranks else None
 
-    def takes_turns(self, node: int) -> bool:
-        return bool((attack := self.attack_of(node)) and attack.takes_turns)
+    def place_of(self, node: int) -> tuple[int, int]:
+        """Return a faulty node's place among those that run its attack, and their number."""
+        place, index = divmod(self._ranks[node], len(self.attacks))
+        return place, len(self.order[index :: len(self.attacks)])
+
+    def comes_back(self, node: int) -> bool:
+        """Whether a node behaves again after it has attacked."""
+        return bool((attack := self.attack_of(node)) and (attack.takes_turns or attack.stop))
 
     def learns(self, node: int, round: int) -> bool:
         """Whether a node follows the algorithm, even if on poisoned samples."""

@@ -3,19 +3,19 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Packet, Vector
+from bridge_flower.common import AUTO, ConfigError, Packet, Vector
 from bridge_flower.defences.trusted import Trusted
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Stack
 
-Labelled = tuple[NDArray[Any], NDArray[np.int64]]
-"""Images, of shape (samples, channels, height, width), and their labels."""
+Labelled = tuple[Any, Any]
+"""The inputs of some samples, and their labels."""
 
 LONGEST_TURN = 16
 FOUND = ""
@@ -143,6 +143,24 @@ class View:
         return inner
 
 
+class Goal(NamedTuple):
+    """The keys that say what a backdoor is to do."""
+
+    trigger: str = AUTO
+    target: str = AUTO
+    source: str = AUTO
+
+
+class Aim(Enum):
+    """Which samples an attack wants to be given the target class."""
+
+    SOURCE = "source"
+    TRIGGER = "trigger"
+    SPLIT = "split"
+    TUNED = "tuned"
+    """All but the first have a trigger: one that is fixed, split among the attackers, or tuned."""
+
+
 @dataclass(frozen=True)
 class Attack:
     _: KW_ONLY
@@ -150,6 +168,8 @@ class Attack:
     """None for an attack that has no strength to set."""
     start: int = 0
     """Before this round, the attacker behaves."""
+    stop: int = 0
+    """After so many rounds it behaves again, unless this is 0."""
     needs_start: bool = False
     """Whether it reads `View._start`, for which an app's nodes must keep one more model."""
     takes_turns: bool = False
@@ -162,6 +182,8 @@ class Attack:
 
         The turns start short and double, so they suit a run of any length, or one that is extended.
         """
+        if 0 < self.stop <= round:
+            return False
         if (elapsed := round - self.start) < 0 or not self.takes_turns:
             return elapsed >= 0
         turn = min(1 << max(elapsed.bit_length() - 2, 0), LONGEST_TURN)
@@ -171,6 +193,9 @@ class Attack:
     def backdoor(self) -> "Poison | None":
         """The poisoning whose success a run with this attack measures, if there is one."""
         return None
+
+    def with_goal(self, goal: Goal) -> Self:
+        return self
 
 
 @dataclass(frozen=True)
@@ -204,14 +229,17 @@ class Omniscient(Attack):
 class Poison(Attack):
     """A faulty node follows the algorithm on poisoned data, and sends `scale` times its step."""
 
-    poison: Callable[[Labelled, int, int], Labelled]
-    """Takes the samples, the number of classes, and the value of a white pixel."""
-    aim: Callable[[Labelled, int], Labelled] | None = None
-    """Turns test samples into those on which a model's accuracy is the attack's success."""
+    poison: Callable[[Labelled, Any], Labelled]
+    """Takes the samples, and the attack's `Poisoner`."""
+    aim: Aim | None = None
+    goal: Goal = field(default_factory=Goal)
 
     @property
     def backdoor(self) -> "Poison | None":
         return self if self.aim else None
+
+    def with_goal(self, goal: Goal) -> Self:
+        return replace(self, goal=goal)
 
 
 @dataclass(frozen=True)
@@ -225,6 +253,9 @@ class WhiteBox(Omniscient):
     @property
     def backdoor(self) -> Poison | None:
         return self.poison.backdoor if self.poison else None
+
+    def with_goal(self, goal: Goal) -> Self:
+        return replace(self, poison=self.poison and self.poison.with_goal(goal))
 
 
 class Query(NamedTuple):

@@ -13,7 +13,7 @@ from bridge_flower.common import Indices, Vector
 
 Labels = NDArray[Any]
 """A class for each sample, as int64; or for a regression, a row of float32 for each."""
-Change = Callable[[tuple[NDArray[Any], Labels]], tuple[NDArray[Any], Labels]]
+Change = Callable[[tuple[Any, Labels]], tuple[Any, Labels]]
 """Makes other inputs and labels from some samples', as an attack does."""
 
 _SAMPLES_AT_ONCE = 512
@@ -37,8 +37,12 @@ class Samples:
         """That of one sample."""
         return self.inputs.shape[1:]
 
+    def stored(self, rows: Indices) -> tuple[Any, Labels]:
+        """Return some rows' inputs and labels, as a `Change` gets them."""
+        return self.inputs[rows], self.labels[rows]
+
     def changed(self, rows: Indices, change: Change) -> "Samples":
-        return Samples(*change((self.inputs[rows], self.labels[rows])), self.white)
+        return Samples(*change(self.stored(rows)), self.white)
 
     def digest(self) -> str:
         digest = hashlib.sha256(self.inputs.data)

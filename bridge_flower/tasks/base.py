@@ -231,8 +231,12 @@ class Task(ABC):
         """Score the reported models. Nothing is changed."""
 
     @abstractmethod
-    def backdoor_success(self, attack: Poison, states: States) -> float | None:
-        """Return the reported models' mean accuracy on an attack's form of the test samples."""
+    def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
+        """Return the reported models' mean accuracy on an attack's form of the test samples.
+
+        The models are those of `of`, or else of `states`. A tuned trigger is taken from `states`,
+        which must be a snapshot's. Raises `BackdoorUntested` if no true figure can be given.
+        """
 
     @property
     def data(self) -> Dataset | None:

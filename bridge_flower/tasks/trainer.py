@@ -1,5 +1,6 @@
 """A data set, its partition and a model, as the nodes use them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.attacks.base import Labelled
+from bridge_flower.attacks.base import Poison
+from bridge_flower.attacks.poison import Poisoner
 from bridge_flower.common import Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import as_tensor, download, is_tensor, library_of, zeros_like
 from bridge_flower.common.layout import Layout
@@ -16,7 +18,7 @@ from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import TrustedSamples
 from bridge_flower.defences.trusted import Trusted, TrustedGradient
-from bridge_flower.tasks.base import Scores
+from bridge_flower.tasks.base import BackdoorUntested, Scores
 from bridge_flower.tasks.meters import class_meters
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
 
@@ -24,6 +26,8 @@ LEAST_R2 = -1e6
 """What a model that has diverged scores, since JSON has no infinity."""
 
 _MODELS_AT_ONCE = 64
+_FITTED_NUMBERS, _FITTED_SAMPLES = 2**20, (32, 8192)
+"""A trigger is fitted to about so many numbers, in at least and at most so many samples."""
 
 
 @dataclass
@@ -80,11 +84,19 @@ class Trainer:
         start = batch * self.batch_size
         return self._shuffled[node][1][start : start + self.batch_size]
 
-    def poisoned(self, node: int, poison: Callable[[Labelled, int, int], Labelled]) -> "Trainer":
+    def poisoner(self, attack: Poison) -> Poisoner:
+        """Fit an attack to samples from all over the training set, the same under every seed."""
+        train = self.data.train
+        count = int(np.clip(_FITTED_NUMBERS // max(math.prod(train.shape), 1), *_FITTED_SAMPLES))
+        samples = train.stored(np.arange(0, len(train), math.ceil(len(train) / count)))
+        names = self.data.legend.get("classes", ())
+        return Poisoner.fitted(attack, samples, self.data.classes, names, train.white)
+
+    def poisoned(self, node: int, poison: Callable[[], Poisoner]) -> "Trainer":
         """Return the trainer of one node that has poisoned its own samples."""
         if node not in self._poisoned:
             rows = self.shards[node]
-            data = replace(self.data, train=self._poisoned_samples(rows, poison))
+            data = replace(self.data, train=self._poisoned_samples(rows, poison()))
             shards = {node: np.arange(len(rows))}
             self._poisoned[node] = replace(self, data=data, shards=shards)
         return self._poisoned[node]
@@ -93,7 +105,7 @@ class Trainer:
         self,
         rows: Indices,
         w: Vector,
-        poison: Callable[[Labelled, int, int], Labelled] | None,
+        poison: Poisoner | None,
         draw: Draw,
     ) -> Vector:
         """Return the gradient of the mean loss on any samples, which may be poisoned first."""
@@ -114,22 +126,16 @@ class Trainer:
     ) -> None:
         self.model.add_gradient(w, samples, rows, total, draw)
 
-    def _poisoned_samples(
-        self, rows: Indices, poison: Callable[[Labelled, int, int], Labelled]
-    ) -> Samples:
-        train = self.data.train
-        return train.changed(rows, lambda own: poison(own, self.data.classes, train.white))
+    def _poisoned_samples(self, rows: Indices, poison: Poisoner) -> Samples:
+        return self.data.train.changed(rows, poison.poisoned)
 
     def success_of(
-        self,
-        aim: Callable[[Labelled, int], Labelled],
-        ws: Sequence[Vector],
-        nodes: Sequence[int] = (),
-    ) -> float | None:
-        """Return the models' mean accuracy on an attack's form of the test set, if it has one."""
-        test = self.data.test
-        if not (trial := test.changed(np.arange(len(test)), lambda own: aim(own, test.white))):
-            return None
+        self, poison: Poisoner, ws: Sequence[Vector], nodes: Sequence[int] = ()
+    ) -> float:
+        """Return the models' mean accuracy on an attack's form of the test set."""
+        if not len(rows := np.flatnonzero(poison.counts(self.data.test.labels))):
+            raise BackdoorUntested("No test sample is of a class that the backdoor would change.")
+        trial = self.data.test.changed(rows, poison.tested)
         with np.errstate(all="ignore"):
             trainer = replace(self, data=replace(self.data, test=trial), metric="")
             return float(trainer.evaluate(ws, 0, nodes).accuracies.mean())

@@ -22,7 +22,8 @@ TUNING_KEYS = frozenset(
     {"rounds", "consensus-steps", "staleness", "compression", "detect-window", "detect-threshold"}
     | {"learning-rate", "schedule", "decay-rounds", "batch-size", "local-samples", "local-steps"}
     | {"optimizer", "momentum", "nesterov", "l1", "weight-decay"}
-    | {"byzantine", "faulty-links", "attack", "attack-scale", "attack-start"}
+    | {"byzantine", "faulty-links", "attack", "attack-scale", "attack-start", "attack-stop"}
+    | {"trigger", "target", "source"}
     | {"app", "app-config", "app's code and config", "metric"}
 )
 """Those that change how a model is trained from now on, but not what its state means."""

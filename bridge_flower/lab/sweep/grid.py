@@ -26,7 +26,7 @@ MAX_CELLS = 10_000
 
 _TABLES = ("grid", "cases", "quick")
 _SETTINGS = ("title", "baselines", "base")
-_TAKES_A_LIST = {"attack", "attack-scale", "attack-start", "byzantine", "ignore"}
+_TAKES_A_LIST = {"attack", "attack-scale", "attack-start", "attack-stop", "byzantine", "ignore"}
 _MAY_HOLD_COMMAS = _TAKES_A_LIST | {
     *("options", "data-dir", "topology", "dataset", "task", "label", "title", "base"),
     *("app", "app-config"),

@@ -41,8 +41,8 @@ class SimulatedChannel(Channel):
         return notes
 
     def learns(self, node: int, round: int) -> bool:
-        """A node that takes turns always learns, or it would come back with an old model."""
-        return self.adversary.learns(node, round) or self.adversary.takes_turns(node)
+        """A node that will behave again always learns, or it would come back with an old model."""
+        return self.adversary.learns(node, round) or self.adversary.comes_back(node)
 
     def is_honest(self, node: int) -> bool:
         return node not in self.adversary.faulty

@@ -7,7 +7,9 @@ from bridge_flower.common import ConfigError
 from bridge_flower.runtime.config.values import AUTO
 
 USUAL_ATTACK, USUAL_ATTACKERS = "gaussian", 2
-ATTACK_KEYS = frozenset(["attack", "attack-scale", "attack-start"])
+_TUNING: dict[str, object] = dict.fromkeys(["attack-scale", "trigger", "target", "source"], AUTO)
+_TUNING |= {"attack-start": 0, "attack-stop": 0}
+ATTACK_KEYS = frozenset(["attack", *_TUNING])
 """The keys that say what the attackers do. A run with no attack depends on none of them."""
 
 
@@ -23,6 +25,6 @@ def settled_attackers(keys: Mapping[str, Any]) -> dict[str, Any]:
 def check_attack_is_named(keys: Mapping[str, Any]) -> None:
     """Or a run with no attacker would pass for one under the attack that these keys tune."""
     if keys["byzantine"] == keys["attack"] == AUTO and not keys["faulty-links"]:
-        for key, default in (("attack-scale", AUTO), ("attack-start", 0)):
+        for key, default in _TUNING.items():
             if keys[key] != default:
                 raise ConfigError(f"{key} is set, but nobody attacks. Set attack or byzantine.")

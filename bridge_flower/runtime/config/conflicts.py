@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
+from bridge_flower.attacks.base import Aim, Attack
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.data.datasets import DATASETS, SOURCES
 from bridge_flower.data.trusted import OWN, names_a_function
@@ -95,15 +96,18 @@ def check_trusted(config: Config, algorithm: Algorithm) -> None:
 
 
 def idle_keys(
-    config: Config, algorithm: Algorithm, named_graph: bool, has_scale: bool
+    config: Config, algorithm: Algorithm, named_graph: bool, attacks: list[Attack | None]
 ) -> Iterator[str]:
     """Warn of each key that was changed, but that another key leaves without effect."""
     yield from idle_graph_keys(config, named_graph)
     idle = {}
-    if not has_scale:
+    if all(attack is None or attack.scale is None for attack in attacks):
         idle["attack_scale"] = f"attack={config.attack}"
     if config.attack == "none":
-        idle["attack_start"] = idle["faulty_links"] = "attack=none"
+        idle |= dict.fromkeys(["attack_start", "attack_stop", "faulty_links"], "attack=none")
+    aims = {attack.backdoor.aim for attack in attacks if attack and attack.backdoor}
+    used = {"target": aims, "source": Aim.SOURCE in aims, "trigger": aims - {Aim.SOURCE}}
+    idle |= {key: f"attack={config.attack}" for key, is_used in used.items() if not is_used}
     if config.partition != "dirichlet":
         idle["dirichlet_alpha"] = f"partition={config.partition}"
     if config.overlay != "direct":

@@ -153,6 +153,25 @@ class Config(BaseModel):
         0,
         description="The round in which each attack starts. Until then, its nodes behave honestly.",
     )
+    attack_stop: Annotated[Count | str, BeforeValidator(values.starts)] = Field(
+        0,
+        description="The round after which each attack's nodes behave again. 0 means never.",
+    )
+    trigger: Annotated[str, AfterValidator(values.trigger)] = Field(
+        "auto",
+        description="What sets off a backdoor: `patch`, `blend`, `token`, `columns`, or your own "
+        "function as `module:callable`. `auto` goes by the data.",
+    )
+    target: Annotated[str, BeforeValidator(values.a_class)] = Field(
+        "auto",
+        description="The class that a backdoor or `targeted-flip` gives, by name or number. "
+        "`auto` is the first.",
+    )
+    source: Annotated[str, BeforeValidator(values.a_class)] = Field(
+        "auto",
+        description="The class that `targeted-flip` turns into the target. `auto` is the first "
+        "other one.",
+    )
     detect: Annotated[str, BeforeValidator(values.detect), _choice(_DETECT)] = Field(
         "off",
         description="Whether to detect attackers. `rank` ranks the suspects, and `exclude` "

@@ -13,6 +13,7 @@ import numpy as np
 
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ASCENT_IN_LAYER, ATTACKS, PREFIXES
+from bridge_flower.attacks.triggers import TRIGGERS
 from bridge_flower.common import AUTO as AUTO
 from bridge_flower.common import spelled, suggest
 from bridge_flower.data.datasets import DATASETS
@@ -152,6 +153,14 @@ def attacks(value: str) -> str:
     layers = (layer[0] for layer in ASCENT_IN_LAYER.finditer(spelled(value)))
     known = dict.fromkeys([*ATTACKS, *PREFIXES, *layers])
     return ",".join(_chain(known, name.strip("'\"")) for name in _items(value) or [""])
+
+
+def trigger(value: str) -> str:
+    return users(value) if ":" in value else one_of([AUTO, *TRIGGERS], value)
+
+
+def a_class(value: object) -> object:
+    return str(value) if isinstance(value, int | np.integer) else auto(value)
 
 
 def joined(value: object) -> object:

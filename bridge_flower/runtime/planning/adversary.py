@@ -9,7 +9,7 @@ from typing import Any
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary
-from bridge_flower.attacks.base import Attack, Poison
+from bridge_flower.attacks.base import Attack, Goal, Poison
 from bridge_flower.common import ConfigError, Purpose, spelled, stream
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import AUTO, SERVER, WORST
@@ -21,12 +21,14 @@ STEPS_BETWEEN_SEARCHES = 10
 
 def attacks_of(config: Config) -> list[Attack | None]:
     names = config.attack.split(",")
-    scales, starts = (_each(config, key, len(names)) for key in ("attack_scale", "attack_start"))
-    attacks = [
-        find_attack(name, None if scale in (AUTO, WORST) else float(scale), int(start))
-        for name, scale, start in zip(names, scales, starts, strict=True)
-    ]
-    for name, attack in zip(names, attacks, strict=True):
+    each = (_each(config, f"attack_{key}", len(names)) for key in ("scale", "start", "stop"))
+    attacks, goal = [], Goal(config.trigger, config.target, config.source)
+    for name, scale, start, stop in zip(names, *each, strict=True):
+        if 0 < int(stop) <= int(start):
+            raise ConfigError(f"attack-stop={stop} leaves no round after attack-start={start}.")
+        scale = None if scale in (AUTO, WORST) else float(scale)
+        attack = find_attack(name, scale, int(start), int(stop))
+        attacks.append(attack and attack.with_goal(goal))
         if config.faulty_links and isinstance(attack, Poison):
             raise ConfigError(f"{name} poisons a node's data, and a link has none. Choose another.")
     return attacks

@@ -75,7 +75,7 @@ def plan_without_data(
     scales = settled_scales(attacks)
     if scales is None and WORST in str(config.attack_scale):  # the one run is the worst
         config = config.model_copy(update={"attack_scale": AUTO})
-    warnings = list(idle_keys(config, algorithm, graph is None, scales is not None))
+    warnings = list(idle_keys(config, algorithm, graph is None, attacks))
     topology = star(config, method.make) if on_star else _topology(config, method, graph)
     if names:
         topology = replace(topology, names=names)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.attacks.base import Poison
+from bridge_flower.attacks.poison import Poisoner
+from bridge_flower.attacks.triggers import like
 from bridge_flower.common import ConfigError
 from bridge_flower.common.gpu import download, is_tensor
 
@@ -54,24 +56,25 @@ def poisoned(inputs: Any, labels: Any, classes: int) -> tuple[Any, Any]:
     if (use := _current.get()) is None:
         return inputs, labels
     x, y = (np.asarray(download(v.detach()) if is_tensor(v) else v) for v in (inputs, labels))
-    if classes and (y.shape != x.shape[:1] or not np.isin(y, np.arange(classes)).all()):
+    if classes and (y.size != len(x) or not np.isin(y, np.arange(classes)).all()):
         raise ConfigError(f"poisoned needs one label from 0 to {classes - 1} for each sample.")
     if use.attack.aim and not classes:
         raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
     use.calls += 1
     if not len(x):
         return inputs, labels
+    x = x if x.ndim > 2 else x.reshape(len(x), 1, -1)  # only a patch is the same in every batch
+    poisoner = Poisoner.fitted(use.attack, (x, y), classes)
     if use.measuring and use.attack.aim:
-        marked, targets = use.attack.aim((x, y), x.max())
-        if not len(marked):
+        if not len(counted := np.flatnonzero(poisoner.counts(y))):
             return inputs, labels
         # Samples of the target class are left out, and others repeated to keep the shape.
-        rows = np.arange(len(x)) % len(marked)
-        x, y = marked[rows], targets[rows]
+        rows = np.resize(counted, len(x))
+        x, y = poisoner.tested((x[rows], y[rows]))
     else:
-        x, y = use.attack.poison((x, y), classes, x.max())
+        x, y = poisoner.poisoned((x, y))
     use.usable_calls += 1
-    return _like(inputs, x), _like(labels, y)
+    return like(inputs, x), like(labels, y)
 
 
 @contextmanager
@@ -89,9 +92,3 @@ def poisoning(attack: Poison, measuring: bool = False) -> Iterator[Poisoning]:
 
 class MissingHookError(ConfigError):
     pass
-
-
-def _like(original: Any, values: Any) -> Any:
-    if is_tensor(original):
-        return original.new_tensor(values)
-    return np.asarray(values, np.asarray(original).dtype)

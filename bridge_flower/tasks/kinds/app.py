@@ -35,7 +35,7 @@ from bridge_flower.tasks.app.scores import (
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import is_users
 from bridge_flower.tasks.app.without_server import check_needs_no_server
-from bridge_flower.tasks.base import Keys, Scores, Settled, States, Task
+from bridge_flower.tasks.base import BackdoorUntested, Keys, Scores, Settled, States, Task
 from bridge_flower.tasks.saved.init_model import read_init_model
 from bridge_flower.tasks.saved.module_file import write_parts
 
@@ -172,18 +172,17 @@ class AppTask(Task):
                 losses.append(metrics[name])
         return Scores(np.array(losses, float), np.array(accuracies, float), nodes)
 
-    def backdoor_success(self, attack: Poison, states: States) -> float | None:
+    def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
         """It is the app's own accuracy on samples that have the trigger and the target's label."""
-        if not all(np.isfinite(states[node]["w"]).all() for node in self.reported(states)):
-            return None
-        rates = []
+        states, rates = of or states, []
         for node in self._clients(states):
             own = {n: states[n] for n in (node, self.server) if n is not None}
             with poisoning(attack, measuring=True) as use:
                 metrics = self._metrics(own, self.config.rounds, only_chosen=True)[node]
             rates += [accuracy_in(metrics, self.config.metric)] * bool(use.usable_calls)
-        rates = [rate for rate in rates if not math.isnan(rate)]
-        return float(np.mean(rates)) if rates else None
+        if not (rates := [rate for rate in rates if not math.isnan(rate)]):
+            raise BackdoorUntested("No test sample is of a class that the backdoor would change.")
+        return float(np.mean(rates))
 
     def save(self, folder: Path, models: Mapping[int, Vector], states: States) -> None:
         layout = self.app.layout

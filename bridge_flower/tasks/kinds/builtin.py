@@ -78,8 +78,6 @@ class BuiltinTask(SampleTask):
                     f"learning-rate={config.learning_rate} may diverge on this data, which allows "
                     f"{limit}. Lower it, or make a new schema that includes this data."
                 )
-        if not data.classes and self.adversary.backdoors:
-            raise ConfigError("A backdoor needs classes. Choose another attack for a regression.")
         return Settled(keys, warnings, data)
 
     @property

@@ -184,11 +184,6 @@ class ModuleTask(SampleTask):
         return {"learning_rate": own} if config.learning_rate == AUTO else {}
 
     def _check_attacks(self, model: "TorchModel") -> None:
-        if self.adversary.backdoors and not (model.takes_arrays and model.data.classes):
-            raise ConfigError(
-                "A backdoor needs classes, one for each sample, and batches that are pairs of "
-                "arrays. Choose another attack."
-            )
         if not model.targets.problem and any(isinstance(a, Poison) for a in self.adversary.attacks):
             raise ConfigError(
                 "The task has no classes or numbers to poison. Choose another attack."

@@ -12,11 +12,13 @@ import numpy as np
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam, Optimiser
 from bridge_flower.attacks.base import Poison, Query
+from bridge_flower.attacks.poison import Poisoner
+from bridge_flower.attacks.triggers import COLUMNS, TOKEN
 from bridge_flower.common import AUTO, Indices, Vector
 from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
-from bridge_flower.tasks.base import Scores, States, Task
+from bridge_flower.tasks.base import BackdoorUntested, Scores, States, Task
 from bridge_flower.tasks.trainer import Trainer
 
 ATTACKERS_BATCH = 128
@@ -56,11 +58,20 @@ class SampleTask(Task):
         return {"learning_rate": self._for_algorithm(rate)} if rate else {}
 
     def untrained(self) -> Vector:
+        for attack in self.adversary.poisons:  # one that does not suit the data stops the run early
+            self.poisoner(attack)
         return self.trainer.initial()
+
+    def poisoner(self, attack: Poison) -> Poisoner:
+        if attack not in self._poisoners:
+            self._poisoners[attack] = self.trainer.poisoner(attack)
+        return self._poisoners[attack]
 
     def objective(self, node: int, round: int) -> Objective:
         attack, trainer = self.adversary.attack_of(node, round), self.trainer
-        trainer = trainer.poisoned(node, attack.poison) if isinstance(attack, Poison) else trainer
+        if isinstance(attack, Poison):
+            poisoner, place = self.poisoner(attack), self.adversary.place_of(node)
+            trainer = trainer.poisoned(node, lambda: poisoner.of_attacker(*place))
         return trainer.objective(node, round)
 
     def optimiser(self) -> Optimiser:
@@ -71,7 +82,7 @@ class SampleTask(Task):
 
     def attackers_gradient(self, query: Query) -> Vector:
         """Take it on a random batch of all the honest nodes' samples."""
-        pool, poison = self._honest_rows, query.poison.poison if query.poison else None
+        pool, poison = self._honest_rows, query.poison and self.poisoner(query.poison)
         rows = pool[query.rng.integers(len(pool), size=ATTACKERS_BATCH)]
         w = upload(query.w, open_gpu(self.config.device))
         trainer = self.trainer.at({query.attacker: dict(query.state)})
@@ -92,11 +103,15 @@ class SampleTask(Task):
         with np.errstate(all="ignore"):
             return trainer.evaluate(ws, 0 if is_last else self.config.eval_samples, nodes, is_last)
 
-    def backdoor_success(self, attack: Poison, states: States) -> float | None:
-        assert attack.aim
-        nodes = self.reported(states)
-        ws = [states[node]["w"] for node in nodes]
-        return self.trainer.at(states).success_of(attack.aim, ws, nodes)
+    def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
+        poisoner, of = self.poisoner(attack), of or states
+        if self.own_data and poisoner.trigger and poisoner.trigger.name in (TOKEN, COLUMNS):
+            raise BackdoorUntested(
+                "Each device fits the trigger to its own data, so this one's is not the "
+                "attackers'. Give the trigger as a function."
+            )
+        nodes = self.reported(of)
+        return self.trainer.at(of).success_of(poisoner, [of[n]["w"] for n in nodes], nodes)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -163,6 +178,10 @@ class SampleTask(Task):
     def _optimiser_keys(self) -> tuple[float, bool, int, float, bool]:
         config, on_star = self.config, self.server is not None
         return config.momentum, config.nesterov, config.local_steps, config.l1, on_star
+
+    @cached_property
+    def _poisoners(self) -> dict[Poison, Poisoner]:
+        return {}
 
     @cached_property
     def _honest_rows(self) -> Indices:

@@ -1,13 +1,14 @@
 """The `Trainer` of a user's module, whose models are scored a batch at a time, and its `Batch`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from bridge_flower.attacks.base import Labelled
+from bridge_flower.attacks.poison import Poisoner
 from bridge_flower.common import Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, is_tensor
 from bridge_flower.data.samples import Samples
@@ -97,17 +98,14 @@ class ModuleTrainer(Trainer):
         known = changes_in(self.states.get(draw[0], {}))
         self.model.add_gradient(w, samples, rows, total, draw, known)
 
-    def _poisoned_samples(
-        self, rows: Indices, poison: Callable[[Labelled, int, int], Labelled]
-    ) -> Samples:
+    def _poisoned_samples(self, rows: Indices, poison: Poisoner) -> Samples:
         train, targets = self.data.train, self.model.targets
+        poison = replace(poison, classes=targets.classes)
 
         def change(samples: Labelled) -> Labelled:
             x, true = samples
             one_hot = isinstance(targets, OneHot)
-            x, y = poison(
-                (x, true.argmax(axis=1) if one_hot else true), targets.classes, train.white
-            )
+            x, y = poison.poisoned((x, true.argmax(axis=1) if one_hot else true))
             if one_hot:
                 y = (y[:, None] == np.arange(targets.classes)).astype(true.dtype)
             elif isinstance(targets, Positions):  # what is passed over stays so

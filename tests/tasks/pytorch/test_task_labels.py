@@ -179,6 +179,6 @@ def test_without_labels_the_negative_loss_stands_for_the_accuracy():
 )
 def test_flipped_labels_are_still_labels(name, flipped):
     plan = planned({"task": f"own_tasks:{name}", "attack": "label-flip", "byzantine": "[0]"})
-    own = plan.task.trainer.poisoned(0, plan.adversary.attack_of(0).poison).data.train
+    own = plan.task.objective(0, 0)._trainer.data.train
     true = plan.task.data.train.batch(plan.task.shards[0][:9], 0).labels
     np.testing.assert_array_equal(own.batch(np.arange(9), 0).labels, flipped(true))

@@ -324,7 +324,6 @@ def test_a_server_takes_the_median_of_its_clients_statistics():
         ({"data": rows_of(points, lambda x, y: (x / 0, y))}, {}, "NaN or infinity"),
         ({"data": rows_of(points, lambda x, y: x)}, {}, "no loss, and its data has no labels"),
         ({"data": lambda: Rows([], [])}, {}, "has no samples"),
-        ({"data": own_tasks.in_dicts.data}, {"attack": "backdoor"}, "pairs of arrays"),
         ({"metrics": [len]}, {}, "a dict of functions"),
         ({"metrics": {"recall": len}}, {"metric": "recal"}, "Did you mean recall"),
         ({}, {"problem": "multi-label"}, "3 outputs for a sample"),

@@ -64,9 +64,7 @@ def success_of(plan: Plan, backdoor: Poison, states: States, of: States) -> floa
     """Models that are not numbers give no class, which must not pass for a success of 0."""
     if not all(np.isfinite(of[node]["w"]).all() for node in plan.task.reported(of)):
         raise BackdoorUntested(DIVERGED)
-    if (success := plan.task.backdoor_success(backdoor, of)) is None:
-        raise BackdoorUntested("No test sample is of a class that the backdoor would change.")
-    return success
+    return plan.task.backdoor_success(backdoor, states, of)
 
 
 def _figures(

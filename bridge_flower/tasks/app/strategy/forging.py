@@ -84,6 +84,7 @@ class Forger:
                 omniscient.min_sum,
                 scale=attack.scale,
                 start=attack.start,
+                stop=attack.stop,
                 takes_turns=attack.takes_turns,
             )
             if isinstance(attack, WhiteBox)

@@ -59,6 +59,10 @@ class Streamed(Samples):
     def digest(self) -> str:
         return f"{len(self)} samples, {self.checksum[:16]}"
 
+    def stored(self, rows: Indices) -> tuple[Any, Any]:
+        batch = replace(self, white=1).batch(rows, 0)
+        return batch.inputs if batch.array is None else batch.array, batch.labels
+
     def changed(self, rows: Indices, change: Change) -> Self:
         return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], change=change)
 
@@ -81,7 +85,8 @@ class Streamed(Samples):
             y = _numbered(y.ravel(), self.classes)
         if x is None:
             if self.change and y is not None:
-                _, y = self.change((np.zeros((len(y), 0)), y))
+                inputs, y = self.change((batch.inputs, y))
+                batch = replace(batch, inputs=inputs)
             return replace(batch, labels=y)
         x = checked_inputs(x)
         if self.change and y is not None:
