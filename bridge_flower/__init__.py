@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bridge_flower.runtime.results.saved_model import load_model
     from bridge_flower.runtime.simulate import simulate
     from bridge_flower.tasks.app.hook import poisoned
+    from bridge_flower.tasks.app.trusted_module import Trusted
     from bridge_flower.tasks.torch_task import TorchTask
 
 # Each of these is imported at first use, so that using a rule never loads Flower.
@@ -35,6 +36,7 @@ _HOMES = {
     "Screened": "flower.dropin.server.screened",
     "ScreenedFedAvg": "flower.dropin.server.screened",
     "TorchTask": "tasks.torch_task",
+    "Trusted": "tasks.app.trusted_module",
     "attack_mod": "flower.dropin.attack_mod",
     "bridge_mod": "flower.dropin.graph.bridge_mod",
     "load_model": "runtime.results.saved_model",
@@ -54,6 +56,7 @@ __all__ = [
     "Screened",
     "ScreenedFedAvg",
     "TorchTask",
+    "Trusted",
     "attack_mod",
     "bridge_mod",
     "check",

@@ -1,5 +1,6 @@
 """What a run shows in the terminal."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,9 +16,11 @@ from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.planning.plan import Plan, format_score, metric_label
 from bridge_flower.runtime.results.backdoor.figures import Backdoor, described
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.repairing import repairs_in
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
 from bridge_flower.tasks.meters import LABELS
+from bridge_flower.tasks.repair.final import logger as repair_log
 
 _QUIET_SECONDS = 3600.0
 """An unlimited run prints a row whenever its round has doubled, and otherwise after so long."""
@@ -51,7 +54,30 @@ def progress(plan: Plan, opening: str, closing: str = "") -> Iterator[Callable[[
             if closing and row.round == plan.config.rounds:
                 bar.console.out(closing, highlight=False)
 
-        yield watch
+        def show(text: str) -> None:
+            bar.update(bar.task_ids[0], description=text)
+            if bar.disable:
+                sys.stderr.write(f"{text}\n")
+
+        with _repair_shown(show):
+            yield watch
+
+
+@contextmanager
+def _repair_shown(show: Callable[[str], None]) -> Iterator[None]:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            show(record.getMessage())
+
+    level, repair_log.propagate = repair_log.level, False
+    repair_log.setLevel(logging.INFO)
+    repair_log.addHandler(handler := Handler())
+    try:
+        yield
+    finally:
+        repair_log.removeHandler(handler)
+        repair_log.setLevel(level)
+        repair_log.propagate = True
 
 
 def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
@@ -72,6 +98,8 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
         }
         if plan.config.trusted:
             lines["Trusted"] = plan.describe_trusted()
+        if repairs := repairs_in(summary):
+            lines["Repair"] = repairs.describe(plan.format_accuracy)
         lines["Backdoor"] = _backdoor(plan, summary)
         if "suspects" in summary:
             lines["Suspects"] = _suspects(summary["suspects"])

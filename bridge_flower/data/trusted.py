@@ -13,6 +13,8 @@ OWN = "own"
 """Each node trusts its own training samples."""
 BATCH = 128
 """The most trusted samples that a node or a server uses in one round."""
+MOST_FOR_REPAIR = 4096
+"""A repair holds its samples in memory, and a node's own may be far more."""
 
 
 def names_a_function(trusted: int | str) -> bool:
@@ -35,6 +37,13 @@ class TrustedSamples:
         if len(rows := self.rows[node % len(self.rows)]) <= BATCH:
             return rows
         return stream(seed, Purpose.TRUSTED, node, number, 1).choice(rows, BATCH, replace=False)
+
+    def batches(self, seed: int, node: int) -> list[Indices]:
+        """Return the rows on which a node's model is repaired."""
+        rows = stream(seed, Purpose.TRUSTED, exchange=2).permutation(
+            self.rows[node % len(self.rows)]
+        )
+        return np.split(rows[:MOST_FOR_REPAIR], range(BATCH, len(rows[:MOST_FOR_REPAIR]), BATCH))
 
     def check_has_classes(self, data: Dataset) -> None:
         """Without a bias for each class, a lacking one cannot be left out of the loss."""

@@ -14,6 +14,7 @@ from bridge_flower.common import Clock, Purpose, stream
 from bridge_flower.defences.detector import Detector
 from bridge_flower.devices.direct.wiring import Wiring
 from bridge_flower.devices.trust.identity import Credentials
+from bridge_flower.tasks.repair.final import Repairs
 
 VERSION = 4
 """Both sides state it in every message, and refuse any other. A node makes its method from a name,
@@ -148,6 +149,8 @@ class DeviceReport(Payload):
     """What its detector says of its neighbours, once it has finished."""
     scores: dict[str, float | None] = field(default_factory=dict)
     """Its model's named scores, once it has finished."""
+    repairs: Repairs | None = None
+    """What became of its model, once it has finished with trusted samples."""
     base: str | None = None
     """On the relay, the digest of its frozen base."""
     own_data: bool | None = None
@@ -217,6 +220,8 @@ class AppReport(Payload):
     """The most neighbours that it flagged, or dropped as malformed, in one exchange."""
     opinions: Values = None
     """What its detector says of its neighbours."""
+    repairs: Repairs | None = None
+    """What became of its model, at the end of a run with trusted samples."""
     packet: Values = None
     """On the relay, what it sends next, if the algorithm sends anything but the model."""
 

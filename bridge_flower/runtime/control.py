@@ -9,6 +9,7 @@ from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.backdoor.measuring import Ending
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
+from bridge_flower.runtime.results.repairing import repaired
 
 NOTICE = "Repeating the run with no attacker, for the backdoor's baseline"
 _KEPT_BYTES = 2**28
@@ -50,7 +51,8 @@ def _run(plan: Plan) -> Ending:
         control = replace(control, code=None).with_data()
     host = control.host(control.nodes)
     run_rounds(host, Overlay(), Recorder(Intervals(config.rounds)))
-    return Ending(host.snapshot().states)
+    states, repairs = repaired(control, trained := host.snapshot().states)
+    return Ending(trained, states if repairs.repaired else None)
 
 
 def _name(plan: Plan) -> str:

@@ -43,6 +43,9 @@ class Overlay:
         """
         return {}
 
+    def finish(self, host: HostLike) -> None:
+        """Offer the last packets, so that no neighbour waits while the results are made."""
+
     def leave(self, host: HostLike) -> None:
         """Stay for as long as the neighbours still need this host's last packets."""
 
@@ -68,5 +71,6 @@ def run_rounds(host: H, overlay: Overlay, recorder: Recorder[H]) -> None:
             host.step(received)
             recorder.record(host, received)
             del received  # or two exchanges' packets would be held at once
+        overlay.finish(host)
         recorder.finish(host)
         overlay.leave(host)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,36 @@ from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, server_screening
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
-from bridge_flower.common import Clock, Indices, Participants, Purpose, State, Vector, stream
+from bridge_flower.common import (
+    Clock,
+    ConfigError,
+    Indices,
+    Participants,
+    Purpose,
+    State,
+    Vector,
+    stream,
+)
 from bridge_flower.data.samples import Dataset
 from bridge_flower.server.sampling import Sample
 
 States = Mapping[int, State]
+Model = TypeVar("Model")
+
+
+@dataclass(frozen=True)
+class Job(Generic[Model]):
+    """A model to repair, in the form that `repair` takes."""
+
+    module: Any
+    samples: Sequence[Any]
+    """Each is a `TorchBatch`."""
+    model_of: Callable[[Any], Model]
+    """The way back from the repaired module."""
+
+
+class Unrepairable(ConfigError):  # noqa: N818
+    """The model or the samples are of a kind that can be neither scanned nor repaired."""
 
 
 class BackdoorUntested(Exception):  # noqa: N818
@@ -247,6 +272,13 @@ class Task(ABC):
     def scores_a_share(self) -> bool:
         """Whether the config alone shows that the accuracy lies between 0 and 1."""
         return False
+
+    def repair_job(self, node: int, states: States) -> Job[State]:
+        """Return a node's model and its trusted samples, and the way back to a state.
+
+        That state serves only for scoring and saving.
+        """
+        raise Unrepairable("The task has no torch module.")
 
     # Saving and loading
 

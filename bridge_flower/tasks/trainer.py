@@ -72,6 +72,10 @@ class Trainer:
 
         return Layered([as_tensor(array) for array in self.layout.split(w)]).eval()
 
+    def fixed_state(self, w: Vector, node: int) -> State:
+        """Return the entries that keep the rest of `module_of` as it is, under other parameters."""
+        return {}
+
     def rows(self, node: int, number: int | None) -> Indices:
         """Return a node's batch, or for None all it has. An epoch is a shuffle's whole batches."""
         shard = self.shards[node]

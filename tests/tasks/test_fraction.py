@@ -78,7 +78,7 @@ def test_a_sample_that_is_too_small_to_screen_is_enlarged_with_a_warning():
 
 @pytest.mark.usefixtures("server")
 def test_placement_changes_no_result():
-    keys = KEYS | {"byzantine": 1, "attack": "alie", "trusted": 20}
+    keys = KEYS | {"byzantine": 1, "attack": "alie", "trusted": 20, "repair": False}
     assert_same(run_on(3, **keys)[0], simulate(**keys))
 
 

@@ -128,12 +128,15 @@ class DirectOverlay(Overlay):
                 link.end_exchange()
         return received
 
+    def finish(self, host: HostLike) -> None:
+        if host.clock >= self._end:  # or it diverged, and has nothing to offer
+            self._offer(host)
+
     def leave(self, host: HostLike) -> None:
-        if host.clock < self._end:  # it diverged, and has nothing to offer
+        if host.clock < self._end:
             return
         # One that was started again after its end is there for those that it has not heard.
         for_all, self._state = self._state == "joining", "finished"
-        self._offer(host)
 
         def settled() -> bool:
             return self.stop_asked or all(

@@ -80,6 +80,10 @@ class PeerOverlay(DirectOverlay):
         self._stepping_since = time.monotonic()
         return received
 
+    def finish(self, host: HostLike) -> None:
+        self._stepping_since = None  # a long repair is no step that hangs
+        super().finish(host)
+
     def leave(self, host: HostLike) -> None:
         self._gather_evidence()
         super().leave(host)

@@ -134,12 +134,12 @@ class DeviceFolder(RunFolder):
     def write_models(self, models: Mapping[Hashable, Vector]) -> None:
         self.write(MODELS, partial(super().write_models, models))
 
-    def write_model(self, models: Mapping[Hashable, Vector], round: int) -> None:
+    def write_model(self, models: Mapping[Hashable, Vector], round: int, **about: Any) -> None:
         """Write the model of a run that is not finished, and only then say of which round it is."""
 
         def write() -> None:
             RunFolder.write_models(self, models)
-            self.update_summary(model_round=round)
+            self.update_summary(model_round=round, **about)
 
         self.write(MODELS, write)
 
@@ -222,7 +222,7 @@ class DeviceFolder(RunFolder):
                     logger.warning("%s is damaged, and is cut there. %s is a copy.", path, copy)
                     shutil.copyfile(path, copy)
                     break
-                if row.round > round:
+                if row.round > round or (ends and row.round == ends[-1].round):  # a repair's
                     break
                 ends[1:], size = [row], (size or header) + len(line)
         return ends, size

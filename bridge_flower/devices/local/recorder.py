@@ -4,14 +4,14 @@ import ctypes
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bridge_flower.common import Packet, StorageError, Vector
+from bridge_flower.common import Packet, State, StorageError, Vector
 from bridge_flower.common.gpu import download
 from bridge_flower.devices.local.carry_over import carried_over, neighbours_in
 from bridge_flower.devices.local.continuation import described, device_identity
@@ -27,6 +27,15 @@ from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, Result, RunFol
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
 from bridge_flower.runtime.results.recorder import Recorder
+from bridge_flower.runtime.results.repairing import (
+    AFTER_DIVERGING,
+    REPAIR,
+    Repaired,
+    drop_unrepaired,
+    keep_unrepaired,
+    repaired_and_tested,
+    repairs_in,
+)
 from bridge_flower.runtime.results.scores import Spreads, spreads
 from bridge_flower.runtime.results.writing import (
     Entries,
@@ -37,6 +46,7 @@ from bridge_flower.runtime.results.writing import (
     task_entries,
 )
 from bridge_flower.runtime.snapshot import TALLIES
+from bridge_flower.tasks.repair.final import PENDING, UNREPAIRED
 from bridge_flower.tasks.saved.module_file import MODULE
 
 MODEL_SECONDS = 60.0
@@ -157,11 +167,21 @@ class DeviceRecorder(Recorder[Host]):
         if self._has_ended:
             return
         self._checkpoint(host)  # for a run with more rounds to go on from
-        entries = {"seconds": self.seconds} if self.timed else {}
-        round, models = self._best(host)
-        self._write_module(host, models)
+        entries: Entries = {"seconds": self.seconds} if self.timed else {}
+        (round, models), ending = self._best(host), Ending(host.snapshot().states)
+        self._write_model(host)
+        if self.plan.repairs:
+            states, repairs = self._repair(host)
+            entries[REPAIR] = repairs.entry()
+            if repairs.repaired:
+                ending, models = (
+                    Ending(ending.trained, states),
+                    {self._node: states[self._node]["w"]},
+                )
+                self._add_row(self._row(host, states[self._node], self.rows[-1].consensus_distance))
+                self._progress |= _figures(self.rows[-1])
         entries |= task_entries(self.plan, models, host.snapshot, self._scores)
-        entries |= backdoor_entries(self.plan, Ending(host.snapshot().states))
+        entries |= backdoor_entries(self.plan, ending)
         entries["model_round"] = round
         self.result = end_run(self.plan, self.folder, self.rows, models, entries)
         self._is_open, self._has_ended = False, True
@@ -189,7 +209,12 @@ class DeviceRecorder(Recorder[Host]):
             self._write_config(self.plan)
         if not resumed:  # now, in case it is the user's own model that fails later
             self._write_module(host, self._best(host)[1])
-        about_model = {} if folder.model_round is None else {"model_round": folder.model_round}
+        about_model: Entries = (
+            {} if folder.model_round is None else {"model_round": folder.model_round}
+        )
+        about_model |= (
+            {REPAIR: summary[REPAIR]} if self._holds_repaired and resumed else self._pending
+        )
         folder.write_summary(self._heading() | about_model)
 
     def _is_over(self, host: Host) -> bool:
@@ -202,7 +227,10 @@ class DeviceRecorder(Recorder[Host]):
     def _recall_end(self, host: Host) -> None:
         summary, self._has_ended = self.folder.summary(), True
         self.rows = self.folder.ends(host.clock.round)
-        self.result = Result(summary, by_name(self.plan, self._best(host)[1]), self.folder.path)
+        models = self._best(host)[1]
+        if self._holds_repaired and (w := self.folder.model()) is not None:
+            models = {self._node: w}
+        self.result = Result(summary, by_name(self.plan, models), self.folder.path)
         self._progress = {"accuracy": summary["accuracy"]["mean"], "round": summary["rounds"]}
         if summary["status"] == "completed":
             logger.info("The run in %s is finished. To go on, raise rounds.", self.folder.path)
@@ -217,6 +245,44 @@ class DeviceRecorder(Recorder[Host]):
             logger.warning("The model could not be saved whole: %.200r.", second)
         finally:
             self.folder.record_early_end(error)
+        if self.plan.repairs and host.clock.round:
+            with suppress(KeyboardInterrupt):  # a second signal leaves the model as it is
+                self._repair_stopped(host)
+
+    def _repair_stopped(self, host: Host) -> None:
+        states, repairs = self._repair(host)
+        if repairs.repaired:
+            models = by_name(self.plan, {self._node: states[self._node]["w"]})
+            self.folder.write_model(models, host.clock.round, repair=repairs.entry())
+        else:
+            self.folder.update_summary(repair=repairs.entry())
+        self.folder.update_summary(warnings=[*self.plan.warnings, *repairs.warnings])
+        repairs.log(self.plan.format_accuracy)
+
+    def _repair(self, host: Host) -> Repaired:
+        """Call this once the trained model is on the disk, in case the repair is killed."""
+        states = host.snapshot().states
+        if not self._is_sound(host):
+            return Repaired(states, AFTER_DIVERGING)
+        found = repaired_and_tested(self.plan, states)
+        if found.repairs.repaired:
+            self.folder.write(UNREPAIRED, partial(keep_unrepaired, self.plan, self.folder, states))
+        return found
+
+    @property
+    def _holds_repaired(self) -> bool:
+        return bool((repairs := repairs_in(self.folder.summary())) and repairs.repaired)
+
+    @property
+    def _pending(self) -> Entries:
+        return {REPAIR: PENDING.entry()} if self.plan.repairs else {}
+
+    def _mark_unrepaired(self) -> None:
+        """Call this before the model is written, so that no crash leaves a false claim."""
+        if self._holds_repaired:
+            others = {key: value for key, value in self.folder.summary().items() if key != REPAIR}
+            self.folder.write_summary(others | self._pending)
+            drop_unrepaired(self.folder)
 
     def _go_back(self, host: Host) -> None:
         """The overlay has set the clock back, so forget what was recorded of the later rounds."""
@@ -239,11 +305,15 @@ class DeviceRecorder(Recorder[Host]):
         return entries
 
     def _evaluate(self, host: Host) -> None:
-        self.rows[1:] = [row := self._row(host)]
+        state = host.states[self._node]
+        self._add_row(self._row(host, state, self._consensus_distance(len(state["w"]))))
+        if not diverged(self.rows):
+            self._sound = host.clock.round, download(state["w"])
+
+    def _add_row(self, row: Row) -> None:
+        self.rows[1:] = [row]
         self.folder.add_row(row)
         self._watch(row)
-        if not diverged(self.rows):
-            self._sound = host.clock.round, download(host.states[self._node]["w"])
 
     def _checkpoint(self, host: Host) -> None:
         if self.intervals.checkpoint:
@@ -271,6 +341,7 @@ class DeviceRecorder(Recorder[Host]):
 
     def _write_model(self, host: Host) -> None:
         self._model_written_at, (round, models) = time.monotonic(), self._best(host)
+        self._mark_unrepaired()
         self.folder.write_model(by_name(self.plan, models), round)
         self._write_module(host, models)
 
@@ -287,10 +358,9 @@ class DeviceRecorder(Recorder[Host]):
             self._sound = (0, self.plan.initial()) if w is None else (round, w)
         return self._sound[0], {self._node: self._sound[1]}
 
-    def _row(self, host: Host) -> Row:
-        state = host.states[self._node]
+    def _row(self, host: Host, state: State, distance: float) -> Row:
         [loss], [accuracy], named = self.plan.evaluate_own(state, host.clock.round)
-        self._scores, distance = spreads(named), self._consensus_distance(len(state["w"]))
+        self._scores = spreads(named)
         figures = float(loss), float(accuracy), float(accuracy), distance
         return Row(host.clock.round, *figures, *(host.tally[name] for name in TALLIES))
 

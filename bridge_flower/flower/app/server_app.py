@@ -20,6 +20,7 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.backdoor.figures import described
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.results.metrics import Row
+from bridge_flower.runtime.results.repairing import repairs_in
 
 app = ServerApp()
 
@@ -44,6 +45,8 @@ def _main(grid: VerifiedGrid, context: Context) -> None:
     summary = pool.run(folder, partial(_log, plan, not on_devices and needs_control(plan))).summary
     for warning in summary["warnings"][len(plan.warnings) :]:
         logger.warning(warning)
+    if repairs := repairs_in(summary):
+        logger.info("%s", repairs.describe(plan.format_accuracy))
     for line in described(summary):
         logger.info("Backdoor: %s", line)
     logger.info(

@@ -16,6 +16,7 @@ from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.findings import opinions_in
 from bridge_flower.runtime.results.folder import MODELS, RunFolder
+from bridge_flower.runtime.results.repairing import repairs_in
 from bridge_flower.runtime.results.reported_metrics import table_of
 from bridge_flower.runtime.results.scores import means_in
 
@@ -30,13 +31,17 @@ def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> Devic
         for warning in plan.warnings:
             logger.warning(warning)
     report = DeviceReport() if folder.finished else _train(request, plan, folder, context)
-    report = replace(report, rows=table_of(folder.rows()))
+    rows = {row.round: row for row in folder.rows()}  # a repair's row stands for its round
+    report = replace(report, rows=table_of(list(rows.values())))
     if not folder.finished:
         return report
     logger.info("Results are in %s", folder.path)
     [model] = load_file(folder.path / MODELS).values()
     opinions = opinions_in(folder.summary(), plan, node) if plan.detector else None
-    return replace(report, model=model, opinions=opinions, scores=means_in(folder.summary()))
+    scores, repairs = means_in(folder.summary()), repairs_in(folder.summary())
+    if repairs:
+        repairs.log(plan.format_accuracy)
+    return replace(report, model=model, opinions=opinions, scores=scores, repairs=repairs)
 
 
 def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) -> DeviceReport:

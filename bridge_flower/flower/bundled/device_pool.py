@@ -28,6 +28,7 @@ from bridge_flower.runtime.results.findings import suspects
 from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged
+from bridge_flower.runtime.results.repairing import REPAIR
 from bridge_flower.runtime.results.reported_metrics import (
     checked_table,
     clipped_spreads,
@@ -37,6 +38,10 @@ from bridge_flower.runtime.results.reported_metrics import (
 from bridge_flower.runtime.results.scores import SCORES
 from bridge_flower.runtime.results.writing import Entries, begin_run, check_can_run, end_run, locked
 from bridge_flower.server.forms import well_formed
+from bridge_flower.tasks.repair.final import Repairs
+
+_REPAIR_SECONDS = 600.0
+"""How much longer relayed devices may take over the last exchange, if they repair their models."""
 
 
 class DevicePool:
@@ -129,6 +134,8 @@ class DevicePool:
             "reported": {str(topology.names[node]): last_claim(table) for node, table in tables},
             SCORES: clipped_spreads([report.scores for report in reports.values()], self._faults),
         }
+        if repairs := Repairs.claimed([report.repairs for report in reports.values()]):
+            entries[REPAIR] = repairs.entry()
         if self._plan.detector:
             entries["suspects"] = suspects(topology, {n: r.opinions for n, r in reports.items()})
         return entries | untested_entries(self._plan, "Each device tests it on its own model.")
@@ -142,7 +149,9 @@ class DevicePool:
         config, router = self._plan.config, self._router
         nodes = [node for node in self._plan.nodes if node not in self._misfits]
         requests = {node: RunDevice(self._spec, self._run, node, clock) for node in nodes}
-        reports = router.good_replies(self._deliver(router.messages(requests)), DeviceReport)
+        is_last = clock is not None and self._algorithm.after(clock).round == config.rounds
+        replies = self._deliver(router.messages(requests), is_last and self._plan.repairs)
+        reports = router.good_replies(replies, DeviceReport)
         reports = self._misfits.without(reports)
         if len(reports) <= self._faults:
             raise ConfigError(f"Only {len(reports)} of the nodes could go on. The log says why.")
@@ -155,13 +164,16 @@ class DevicePool:
         self._forward({n: r.packet for n, r in reports.items() if r.packet is not None})
         return self._exchange_after(clock, reports.values())
 
-    def _deliver(self, messages: list[Message]) -> list[Message]:
+    def _deliver(self, messages: list[Message], repairs: bool) -> list[Message]:
         config, grid = self._plan.config, self._grid
         if direct := self._router.direct:
             return DirectGrid(grid, direct, DeviceReport, config.rounds).send_and_receive(messages)
         online = set(grid.get_node_ids())
         messages = [message for message in messages if message.metadata.dst_node_id in online]
         spare = max(0, self._faults - (config.nodes - len(messages)))
+        if repairs:
+            timeout = config.round_timeout
+            return grid.gather(messages, timeout + _REPAIR_SECONDS, spare, timeout)
         return grid.gather(messages, config.round_timeout, spare, config.round_grace)
 
     def _forward(self, packets: Packets) -> None:

@@ -26,6 +26,7 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 from bridge_flower.runtime.results.metrics import Watch
 from bridge_flower.runtime.results.simulation import opened
+from bridge_flower.tasks.repair.final import logger as repair_log
 
 KEEP_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 """Without this in its own environment, a Ray worker that reserves no GPU is shown none."""
@@ -58,7 +59,7 @@ def run_in_flower(
             flags += ["--run-config", str(Path(app, "keys.toml"))]
         try:
             with flwr_run([app, *flags], log, ray_address=ray_address) as flower:
-                _follow(flower, folder, watch)
+                _follow(flower, plan, folder, watch)
         except (KeyboardInterrupt, ConnectionError) as cause:
             folder.record_early_end(cause)
             raise
@@ -141,15 +142,17 @@ def _check_version() -> None:
         )
 
 
-def _follow(flower: "subprocess.Popen[bytes]", folder: RunFolder, watch: Watch) -> None:
-    seen, ended = 0, False
+def _follow(flower: "subprocess.Popen[bytes]", plan: Plan, folder: RunFolder, watch: Watch) -> None:
+    seen, ended, last = 0, False, -1
     while not ended:
         raise_if_stopped()
         time.sleep(_POLL)
         ended = flower.poll() is not None or not folder.running
         for row in folder.rows(seen):
             watch(row)
-            seen += 1
+            if plan.repairs and last < row.round == plan.config.rounds:
+                repair_log.info("Repairing on the trusted samples. %s has the progress.", LOG)
+            seen, last = seen + 1, row.round
     if folder.summary().get("status") == "failed":
         with suppress(subprocess.TimeoutExpired):
             flower.wait(_TRACEBACK_SECONDS)

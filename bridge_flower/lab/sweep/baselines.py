@@ -12,7 +12,8 @@ BASELINES = ("local", "dgd")
 
 _DEFENCE_AND_FAULTS = ATTACK_KEYS | {
     *("algorithm", "options", "b", "detect", "detect-window", "detect-threshold", "staleness"),
-    *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay", "trusted"),
+    *("byzantine", "faulty-links", "edge-uptime", "message-loss", "max-delay"),
+    *("trusted", "repair"),
 }
 _GRAPH = {"topology", "directed", *(spelled(key) for f in FAMILIES.values() for key in f.keys)}
 _MANY_NODES = 1000

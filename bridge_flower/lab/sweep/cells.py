@@ -164,6 +164,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
     if not (adversary.faulty or adversary.links or measures_backdoor):
         idle |= ATTACK_KEYS
     identity = {key: value for key, value in plan.identity.items() if key not in idle}
+    identity |= {"repair": True} if plan.repairs else {}
     names = plan.topology.names if plan.own_graph else None
     identity |= {"evaluations": [plan.eval_every, plan.config.eval_samples], "names": names}
     return identity | ({"files": files} if (files := fingerprints(plan.config.keys())) else {})

@@ -80,6 +80,10 @@ class Config(BaseModel):
         "samples to set aside, the path of your own, or `own` for each node's training data on a "
         "graph. With `app`, it is your function, as `module:name` or `file.py:name`.",
     )
+    repair: bool = Field(
+        True,
+        description="Whether a run with trusted samples ends by repairing its models.",
+    )
     nodes: int = Field(
         50,
         ge=1,

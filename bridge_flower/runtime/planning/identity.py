@@ -14,7 +14,7 @@ LEFT_OUT = DEFAULTS.keys() | FORMER_DEFAULTS
 
 def identifying_keys(config: Config) -> dict[str, Any]:
     """Usual values are left out, so that a new key changes nothing."""
-    ignored = OPERATIONAL_KEYS | {"topology", "init-model"}
+    ignored = OPERATIONAL_KEYS | {"topology", "init-model", "repair"}  # no checkpoint is repaired
     if config.dataset in DATASETS or config.data_schema:  # a schema has its own version
         ignored |= {"data-format"}
     keys = {k: v for k, v in config.keys().items() if k not in ignored and v != LEFT_OUT[k]}

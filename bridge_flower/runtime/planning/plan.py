@@ -109,6 +109,11 @@ class Plan:
         config, names = self.config, self.topology.names
         return config.nodes if [config.topology] == names[config.nodes :] == [SERVER] else None
 
+    @property
+    def repairs(self) -> bool:
+        """Whether the run ends by repairing its models."""
+        return self.config.repair and bool(self.config.trusted)
+
     def initial(self) -> Vector:
         return self.task.initial()
 

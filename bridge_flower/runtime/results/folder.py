@@ -105,15 +105,15 @@ class RunFolder:
         raise ConfigError(f"Another process is running in {self.path}. Stop it first.")
 
     def rewind(self, round: int) -> list[Row]:
-        """Keep the rows up to a round, and return them."""
-        kept = [row for row in self.rows() if row.round <= round]
+        """Keep the rows up to a round, and return them. A round's second row is the repair's."""
+        kept = _first_of_each([(row.round, row) for row in self.rows()], round)
         lines = (self.path / METRICS).read_bytes().splitlines(keepends=True)
         os.truncate(self.path / METRICS, sum(map(len, lines[: 1 + len(kept)])) * bool(kept))
         if not kept:
             self._append(COLUMNS)
         if (self.path / APP_METRICS).exists():
-            stored = self.app_metrics()
-            text = "".join(json.dumps(line) + "\n" for line in stored if line["round"] <= round)
+            stored = _first_of_each([(line["round"], line) for line in self.app_metrics()], round)
+            text = "".join(json.dumps(line) + "\n" for line in stored)
             write_whole(self.path / APP_METRICS, text.encode())
         return kept
 
@@ -198,6 +198,11 @@ class RunFolder:
     def _append(self, values: Iterable[object]) -> None:
         with (self.path / METRICS).open("ab") as file:
             file.write(csv_line(values))
+
+
+def _first_of_each(lines: list[tuple[int, Any]], last_round: int) -> list[Any]:
+    firsts = dict(reversed(lines))
+    return [firsts[round] for round in sorted(firsts) if round <= last_round]
 
 
 def csv_line(values: Iterable[object]) -> bytes:

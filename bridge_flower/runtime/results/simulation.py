@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +23,18 @@ from bridge_flower.runtime.results.backdoor.measuring import (
 from bridge_flower.runtime.results.checkpoint import check_same_run, extended, write_checkpoint
 from bridge_flower.runtime.results.folder import Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
-from bridge_flower.runtime.results.outcome import diverged
+from bridge_flower.runtime.results.outcome import diverged, outcome_of
 from bridge_flower.runtime.results.recorder import H, Recorder
+from bridge_flower.runtime.results.repairing import (
+    AFTER_DIVERGING,
+    REPAIR,
+    Repaired,
+    keep_unrepaired,
+    repaired_and_tested,
+)
 from bridge_flower.runtime.results.scores import Spreads, spreads
 from bridge_flower.runtime.results.writing import (
+    Entries,
     begin_run,
     check_can_run,
     end_run,
@@ -36,6 +44,7 @@ from bridge_flower.runtime.results.writing import (
     task_entries,
 )
 from bridge_flower.runtime.snapshot import TALLIES, Snapshot
+from bridge_flower.tasks.base import States
 from bridge_flower.tasks.trainer import LEAST_R2
 
 
@@ -92,8 +101,19 @@ class SimulationRecorder(Recorder[H]):
         return super().done(host) or diverged(self.rows)
 
     def finish(self, host: H) -> None:
-        plan, folder, entries = self._plan, self._folder, {"seconds": self.seconds}
+        plan, folder = self._plan, self._folder
+        entries: Entries = {"seconds": self.seconds}
         snapshot = host.snapshot()
+        ending = Ending(snapshot.states)
+        if plan.repairs:
+            states, repairs = self._repair(snapshot.states)
+            entries[REPAIR] = repairs.entry()
+            if repairs.repaired:  # their row follows that of the last round
+                ending, snapshot = (
+                    Ending(ending.trained, states),
+                    replace(snapshot, states=dict(states)),
+                )
+                self._add_row(snapshot.clock.round, [measure(plan, snapshot)])
         models = {node: snapshot.states[node]["w"] for node in plan.task.reported(snapshot.states)}
         if not folder.brief:
             plan.task.save(folder.path, models, snapshot.states)
@@ -102,11 +122,23 @@ class SimulationRecorder(Recorder[H]):
         if diverged(self.rows):
             entries |= untested_entries(plan, DIVERGED)
         else:
-            entries |= backdoor_entries(plan, Ending(snapshot.states), self._control)
+            entries |= backdoor_entries(plan, ending, self._control)
         self.result = end_run(plan, folder, self.rows, models, entries)
 
+    def _repair(self, states: States) -> Repaired:
+        plan = self._plan
+        if outcome_of(plan, self.rows)["status"] != "completed":
+            return Repaired(
+                states, replace(AFTER_DIVERGING, models=len(plan.task.reported(states)))
+            )
+        if not self._folder.brief:  # first, in case the repair is killed
+            keep_unrepaired(plan, self._folder, states)
+        return repaired_and_tested(plan, states)
+
     def _evaluate(self, host: H) -> None:
-        round, reports = host.clock.round, self._reports(host)
+        self._add_row(host.clock.round, self._reports(host))
+
+    def _add_row(self, round: int, reports: list[Report]) -> None:
         self._scores = spreads(s for r in reports for s in json.loads(r.app_metrics.tobytes()))
         if self._plan.task.own_metrics:
             self._folder.add_app_metrics(round, self._scores)
@@ -137,7 +169,7 @@ def opened(plan: Plan, folder: RunFolder) -> Iterator[tuple[Snapshot | None, lis
         yield checkpoint, begin_run(plan, folder, identity, checkpoint)
 
 
-def measure(plan: Plan, host: Host) -> Report:
+def measure(plan: Plan, host: Host | Snapshot) -> Report:
     models = [host.states[node]["w"] for node in plan.task.reported(host.states)]
     losses, accuracies, metrics = plan.task.evaluate(host.states, host.clock.round)
     with np.errstate(all="ignore"):

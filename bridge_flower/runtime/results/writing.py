@@ -16,6 +16,7 @@ from bridge_flower.runtime.results.metrics import Row
 from bridge_flower.runtime.results.outcome import outcome_of
 from bridge_flower.runtime.results.plot import draw_curves
 from bridge_flower.runtime.results.recorder import Intervals
+from bridge_flower.runtime.results.repairing import drop_unrepaired, repairs_in
 from bridge_flower.runtime.results.scores import (
     SCORES,
     Spreads,
@@ -113,10 +114,14 @@ def end_run(
     if (scores := outcome.pop(SCORES, None)) and completed:
         outcome[SCORES] = scores
         outcome["warnings"] += majority_warnings(rows[-1].accuracy, scores)
+    if repairs := repairs_in(outcome):
+        outcome["warnings"] += repairs.warnings
     named = by_name(plan, models)
     if not folder.brief:
         folder.write_models(named)
         outcome["warnings"] += _draw(plan, folder)
+    if not (repairs and repairs.repaired):
+        drop_unrepaired(folder)
     folder.sync_metrics()
     folder.update_summary(**outcome)
     if completed:

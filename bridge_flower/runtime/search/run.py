@@ -15,6 +15,7 @@ from bridge_flower.runtime.migrations.runs import refuse_mixed_search
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import CONFIG, SUMMARY, RunFolder
+from bridge_flower.runtime.results.repairing import drop_unrepaired
 from bridge_flower.runtime.results.writing import check_can_run
 from bridge_flower.runtime.search.trials import ENTRY, Scale, ScaleSearch, Summary
 
@@ -75,9 +76,8 @@ def _run_trial(
 def _adopt_worst(search: ScaleSearch, folder: RunFolder) -> None:
     """The summary comes last, so that a search that is cut off here can still be resumed."""
     worst = _trial_path(folder, search.worst())
-    for file in worst.iterdir():
-        if file.name not in (CONFIG, SUMMARY):
-            shutil.copyfile(file, folder.path / file.name)
+    others = shutil.ignore_patterns(CONFIG, SUMMARY)
+    shutil.copytree(worst, folder.path, ignore=others, dirs_exist_ok=True)
     keys = read_toml(folder.path / CONFIG) | {"attack-scale": search.worst()}
     folder.update_summary(identity={})  # until the config is replaced, either may be right
     write_whole(folder.path / CONFIG, tomli_w.dumps(keys).encode())
@@ -88,3 +88,4 @@ def _adopt_worst(search: ScaleSearch, folder: RunFolder) -> None:
 def _drop_models(trial: Path) -> None:
     for file in trial.glob("*.safetensors"):
         file.unlink()
+    drop_unrepaired(RunFolder(trial))

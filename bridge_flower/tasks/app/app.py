@@ -42,6 +42,8 @@ from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import unsaved_state
 from bridge_flower.tasks.app.trusted import TrustedFunction
+from bridge_flower.tasks.app.trusted_module import Trusted as TrustedModule
+from bridge_flower.tasks.base import Job
 from bridge_flower.tasks.generators import borrowed
 
 CONTEXT, REPLY, SERVER_STATE = "app.context", "app.reply", "app.server"
@@ -87,6 +89,8 @@ class App:
                 self._forget_seed(device.node)
             with borrowed(seed):
                 self.trusted = load_users("trusted function", trusted) if trusted else None
+        self._made: dict[int | None, TrustedFunction] = {}
+        """Each node's `Trusted`, whose making may read its samples from the disk."""
         self.server.expect(rounds or self.server.rounds)
         self.layout = RecordLayout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))
@@ -246,6 +250,21 @@ class App:
         reals = models_like(form)
         return function.loss(round + 1, lambda w: record_from(reals(w)))
 
+    def repair_job(self, node: int | None, state: State) -> Job[State]:
+        """Return that of a node of a graph or, for None, of the server."""
+        job = self._trusted_at(node).job(self.model_of(state))
+
+        def state_of(module: Any) -> State:
+            model = job.model_of(module)
+            if node is not None:
+                return state | {"w": self.layout.vector(model)}
+            self._follow(state[SERVER_STATE])
+            with self.server.unchanged():
+                self.server.arrays = model
+                return state | {"w": self.layout.vector(model), SERVER_STATE: self.server.save()}
+
+        return Job(job.module, job.samples, state_of)
+
     def with_complex(self, state: State) -> Vector:
         """Return the whole vector of a node whose complex arrays were kept as buffers."""
         if len(state[SERVER_STATE]):
@@ -314,7 +333,11 @@ class App:
 
     def _trusted_at(self, node: int | None) -> TrustedFunction:
         is_older = isinstance(self.server.strategy, LegacyStrategy)
-        return TrustedFunction.of(self.trusted, is_older, self._clients.context(node))
+        context = self._clients.context(node)
+        function = self._made.get(node) or TrustedFunction.of(self.trusted, is_older, context)
+        if isinstance(function.function, TrustedModule):
+            self._made[node] = function
+        return function
 
     def _any_for(self, node: int) -> Message:
         asked = self._messages or self.server.train_messages(0)

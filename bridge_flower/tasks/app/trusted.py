@@ -9,14 +9,17 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from flwr.app import ArrayRecord, Context
+from flwr.app import Array, ArrayRecord, Context
 
 from bridge_flower.common import ConfigError, users_code
 from bridge_flower.defences.trusted import TrustedLoss
 from bridge_flower.rules.stacks.stack import Layers
 from bridge_flower.server.tally import logger
 from bridge_flower.tasks.app.scores import loss_name
+from bridge_flower.tasks.app.trusted_module import Trusted
+from bridge_flower.tasks.base import Job, Unrepairable
 from bridge_flower.tasks.generators import borrowed
+from bridge_flower.tasks.repair.final import Repairs, repair_each
 
 _FORMS = "(model), or as an evaluate_fn (server_round, model) or (server_round, model, config)"
 
@@ -33,7 +36,10 @@ class TrustedFunction:
     def of(
         cls, function: object, takes_list: bool, context: Context | None = None
     ) -> "TrustedFunction":
-        """A simulation has a `context`, for a function with a parameter of that name."""
+        """A simulation has a `context`, for a function with a parameter of that name.
+
+        A function that has no other parameter makes a `Trusted`, and is called here.
+        """
         if not callable(function):
             raise ConfigError(f"trusted must be a function of {_FORMS}; got {function!r:.60}.")
         parameters: Mapping[str, inspect.Parameter] = {}
@@ -52,9 +58,38 @@ class TrustedFunction:
                 "Only a simulation gives trusted its context. Pass "
                 "functools.partial(function, context=context)."
             )
+        if _takes_no_model(function):
+            with borrowed(0), users_code("The function that makes Trusted"):
+                made = function()
+            if isinstance(made, Trusted):
+                return cls(made, 1, takes_list)
+            raise ConfigError(
+                f"trusted takes no model, so it must return a Trusted; got {made!r:.60}."
+            )
         if (count := len({*needed} - {"context"})) > 3:
             raise ConfigError(f"trusted needs {count} arguments. It must take {_FORMS}.")
         return cls(function, count, takes_list)
+
+    @property
+    def obstacle(self) -> str:
+        """Why it repairs no model, if it does not."""
+        if isinstance(self.function, Trusted):
+            return "" if self.function.repair else "Trusted has repair=False."
+        return (
+            "The trusted function gives only a loss. To have the model repaired, give "
+            "bridge_flower.Trusted(module, samples) in its place."
+        )
+
+    def job(self, model: Mapping[str, Array]) -> Job[ArrayRecord]:
+        if self.obstacle or not isinstance(self.function, Trusted):
+            raise Unrepairable(self.obstacle)
+        return self.function.job(model)
+
+    def repaired(self, model: ArrayRecord, seed: int) -> tuple[ArrayRecord, Repairs]:
+        """Return the repaired model or, failing that, a copy of the record. The log says which."""
+        found, repairs = repair_each({0: partial(self.job, model)}, seed)
+        repairs.log()
+        return found.get(0) or ArrayRecord(dict(model)), repairs
 
     def check(self, model: Any, number: int) -> None:
         """Refuse a function that gives no finite loss for a model that no attacker chose."""
@@ -93,6 +128,13 @@ class TrustedFunction:
         arguments = [number, model, {}][: self.arguments] if self.arguments > 1 else [model]
         with borrowed(number), users_code("The trusted function"):
             return _loss_in(self.function(*arguments))
+
+
+def _takes_no_model(function: Callable[..., Any]) -> bool:
+    with suppress(ValueError):
+        kinds = [each.kind for each in inspect.signature(function).parameters.values()]
+        return all(kind >= inspect.Parameter.KEYWORD_ONLY for kind in kinds)
+    return False
 
 
 def _loss_in(result: Any) -> float:

@@ -35,7 +35,7 @@ from bridge_flower.tasks.app.scores import (
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import is_users
 from bridge_flower.tasks.app.without_server import check_needs_no_server
-from bridge_flower.tasks.base import BackdoorUntested, Keys, Scores, Settled, States, Task
+from bridge_flower.tasks.base import BackdoorUntested, Job, Keys, Scores, Settled, States, Task
 from bridge_flower.tasks.saved.init_model import read_init_model
 from bridge_flower.tasks.saved.module_file import write_parts
 
@@ -183,6 +183,9 @@ class AppTask(Task):
         if not (rates := [rate for rate in rates if not math.isnan(rate)]):
             raise BackdoorUntested("No test sample is of a class that the backdoor would change.")
         return float(np.mean(rates))
+
+    def repair_job(self, node: int, states: States) -> Job[State]:
+        return self.app.repair_job(None if node == self.server else node, states[node])
 
     def save(self, folder: Path, models: Mapping[int, Vector], states: States) -> None:
         layout = self.app.layout

@@ -14,11 +14,11 @@ from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.attacks.poison import Poisoner
 from bridge_flower.attacks.triggers import COLUMNS, TOKEN
-from bridge_flower.common import AUTO, Indices, Vector
+from bridge_flower.common import AUTO, Indices, State, Vector
 from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
-from bridge_flower.tasks.base import BackdoorUntested, Scores, States, Task
+from bridge_flower.tasks.base import BackdoorUntested, Job, Scores, States, Task, Unrepairable
 from bridge_flower.tasks.trainer import Trainer
 
 ATTACKERS_BATCH = 128
@@ -112,6 +112,20 @@ class SampleTask(Task):
             )
         nodes = self.reported(of)
         return self.trainer.at(of).success_of(poisoner, [of[n]["w"] for n in nodes], nodes)
+
+    def repair_job(self, node: int, states: States) -> Job[State]:
+        if not self.data.classes:
+            raise Unrepairable("The repair needs classes, one for each sample.")
+        from bridge_flower.tasks.pytorch.data.stream import batch_of
+        from bridge_flower.tasks.pytorch.module.copying import vector_of
+
+        trainer, w, seed = self.trainer.at(states), states[node]["w"], self.config.seed
+        trusted = trainer.trusted
+        assert trusted
+        samples = [batch_of(trusted.samples, rows, seed) for rows in trusted.batches(seed, node)]
+        module = trainer.module_of(upload(w, open_gpu(self.config.device)), node)
+        rest = states[node] | trainer.fixed_state(w, node)
+        return Job(module, samples, lambda new: rest | {"w": vector_of(new).astype(w.dtype)})
 
     @property
     def identity(self) -> dict[str, Any]:

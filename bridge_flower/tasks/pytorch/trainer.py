@@ -24,7 +24,7 @@ from bridge_flower.tasks.pytorch.scoring import (
     MAIN,
     Scoresheet,
 )
-from bridge_flower.tasks.pytorch.state.node_state import MEASURES, changes_in, entries_of
+from bridge_flower.tasks.pytorch.state.node_state import FIXED, MEASURES, changes_in, entries_of
 from bridge_flower.tasks.trainer import LEAST_R2, Batch, Trainer
 
 CALIBRATION = 256
@@ -60,8 +60,13 @@ class ModuleTrainer(Trainer):
         with model.running(w, model.unless_on_device(self.seed), self.changes(w, node)):
             return copy_to_train(model.module).eval()
 
+    def fixed_state(self, w: Vector, node: int) -> State:
+        return entries_of(self.changes(w, node), w) | {FIXED: np.ones(1, np.float32)}
+
     def changes(self, w: Vector, node: int) -> Changes:
         """Return the rest of the module that goes with some parameters at a node."""
+        if FIXED in self.states.get(node, {}):
+            return changes_in(self.states[node])
         if isinstance(self.shards, Sequence) and node >= len(self.shards):
             return self._of_server(w)
         known = changes_in(state := self.states.get(node, {}))

@@ -13,6 +13,7 @@ from bridge_flower.flower.client import answer, direct_overlay
 from bridge_flower.flower.dropin.graph.mod_host import Memory, ModHost, sends_its_model
 from bridge_flower.flower.dropin.graph.mod_recorder import ModRecorder
 from bridge_flower.flower.dropin.models import model_key, without
+from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import AppReport, RunApp
 from bridge_flower.flower.records import HEADER, record_of, views_of
 from bridge_flower.flower.relay import RelayOverlay
@@ -39,10 +40,9 @@ def bridge_mod(
         context: The node's context, in whose `state` the model and the algorithm's own state are
             kept between messages.
         call_next: The next mod, or the app's own function.
-        trusted: For `robust`, a function that returns a model's loss on samples that this node
-            trusts, in any form that `Screened` takes. A parameter `context` gets the node's. Give
-            it by `functools.partial`. In each exchange it is called for each neighbour, and once
-            more.
+        trusted: For `robust`, what this node trusts, in any form that `Screened` takes, or a
+            function that makes a `Trusted`. A parameter `context` gets the node's. Give it by
+            `functools.partial`. With a `Trusted`, the node ends by repairing its model.
 
     Returns:
         The app's reply, with the node's model in it.
@@ -73,7 +73,9 @@ def _run_app(
         reply = call_app(without(own), request.until)
         return reply if reply.has_error() else AppReport(reply.content)
     loss = None if trusted is None else TrustedFunction.of(trusted, False, context)
-    host = ModHost(setup, own, call_app, memory, loss)
+    host, rounds = ModHost(setup, own, call_app, memory, loss), setup.schedule.rounds
+    if loss and not (rounds or memory):
+        logger.warning("Backdoors will not be removed: that needs the strategy's own start().")
     recorder = Recorder[ModHost](Intervals(request.until))
     if direct := request.direct:
         if not direct.credentials:  # a simulated node has no disk of its own
@@ -92,9 +94,10 @@ def _run_app(
         if not sends_its_model(host.algorithm):
             report = replace(report, packet=host.send().get(setup.node))
     context.state[_MEMORY] = record_of(host.memory())
-    context.state[_MODEL], context.state[_RUN] = host.model, ConfigRecord({"id": setup.run})
-    report.app[model_key(report.app, setup.arrays_key) or setup.arrays_key] = without(host.model)
-    return report
+    model, repairs = host.repaired if 0 < rounds <= host.clock.round else (host.model, None)
+    context.state[_MODEL], context.state[_RUN] = model, ConfigRecord({"id": setup.run})
+    report.app[model_key(report.app, setup.arrays_key) or setup.arrays_key] = without(model)
+    return replace(report, repairs=repairs)
 
 
 def _own_state(request: RunApp, state: RecordDict) -> tuple[ArrayRecord, Memory]:

@@ -32,6 +32,7 @@ from bridge_flower.server.message_api import (
 from bridge_flower.server.privacy import check_privacy
 from bridge_flower.server.screening import least_sample, quorum
 from bridge_flower.server.tally import check_any_usable, counting_replies
+from bridge_flower.tasks.repair.final import Repairs
 from bridge_flower.topology.graph import Topology
 
 Graph: TypeAlias = nx.Graph | Callable[[int], nx.Graph]
@@ -47,11 +48,13 @@ class DecentralisedResult(Result):
         node_ids: The SuperNode at each node of the graph that has one.
         suspects: With `detect`, the nodes from the most suspicious to the least. Each entry has
             `node`, `score`, `flagged_by` and `judges`, as in a run's summary.
+        repair: If nodes have `trusted`, what they say of their repairs, as in a run's summary.
     """
 
     models: dict[Hashable, ArrayRecord] = field(default_factory=dict)
     node_ids: dict[Hashable, int] = field(default_factory=dict)
     suspects: list[dict[str, Any]] = field(default_factory=list)
+    repair: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -187,8 +190,8 @@ class Decentralised(Strategy):
 
         Returns:
             Flower's result. Its `arrays` are the coordinate-wise median of the nodes' models. It
-                also has `models`, the model of each node, `node_ids`, the SuperNode at each, and
-                `suspects`.
+                also has `models`, the model of each node, `node_ids`, the SuperNode at each,
+                `suspects` and `repair`.
 
         Raises:
             ConfigError: If no node's training ever gave a usable model.
@@ -219,11 +222,14 @@ class Decentralised(Strategy):
         result.arrays = last_model(result, initial_arrays)
         warn_of_negative_variances(result.arrays)
         holders = zip(run.topology.names, run.router.node_ids, strict=True)
+        if repairs := Repairs.claimed([run.evidence.repairs.get(node) for node in run.models]):
+            repairs.log()
         return DecentralisedResult(
             **vars(result),
             models=self.models,
             node_ids={name: id for name, id in holders if id > 0},
             suspects=run.evidence.suspects(run.topology),
+            repair=repairs.entry() if repairs else {},
         )
 
     def configure_train(

@@ -11,6 +11,7 @@ from bridge_flower.flower.dropin.graph.choice import Choice
 from bridge_flower.flower.grid import logger, printable
 from bridge_flower.flower.protocol import AppReport
 from bridge_flower.runtime.results.findings import suspects
+from bridge_flower.tasks.repair.final import Repairs
 from bridge_flower.topology.graph import Topology
 
 _VARIANCES = ("running_var", "moving_variance")
@@ -33,6 +34,8 @@ class Evidence:
         self._choice = choice
         self.opinions: dict[int, Any] = {}
         """Each node's last, with a row for each neighbour that it has in the present graph."""
+        self.repairs: dict[int, Repairs | None] = {}
+        """What each node's last reply said of its repair."""
         self._overrun: set[int] = set()
         self._problems = Counter[str]()
         self._trained = False
@@ -41,6 +44,7 @@ class Evidence:
         self, topology: Topology, reports: Mapping[int, AppReport], failures: Iterable[str]
     ) -> None:
         self.opinions |= {node: r.opinions for node, r in reports.items() if r.opinions is not None}
+        self.repairs |= {node: report.repairs for node, report in reports.items()}
         self._trained |= any(report.trained for report in reports.values())
         if not self._trained:
             self._problems.update(printable(r.problem) for r in reports.values() if r.problem)

@@ -1,10 +1,11 @@
 """The host of `bridge_mod`: one node, whose local step is the user's `train`."""
 
 import json
+import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.server.forms import cast_to, well_formed
 from bridge_flower.tasks.app.layout import RecordLayout
 from bridge_flower.tasks.app.trusted import TrustedFunction
+from bridge_flower.tasks.repair.final import Repairs
 from bridge_flower.topology.graph import Neighbourhood
 
 Memory = Mapping[str, NDArray[Any]]
@@ -53,6 +55,10 @@ def sends_its_model(algorithm: Algorithm) -> bool:
     return type(algorithm).send is Algorithm.send
 
 
+def arrays_of(model: ArrayRecord) -> dict[str, NDArray[Any]]:
+    return {key: values.copy() for key, values in views_of(model).items()}
+
+
 class ModHost(Training):
     """It is also the host's objective, which trains by the user's function."""
 
@@ -64,7 +70,7 @@ class ModHost(Training):
         memory: Memory,
         trusted_loss: TrustedFunction | None = None,
     ) -> None:
-        self._setup, self._train, self._trusted_loss = setup, train, trusted_loss
+        self._setup, self._train, self.trusted_loss = setup, train, trusted_loss
         self._ties: dict[Any, Any] = {}
         """From each tied key to the first key of its array."""
         self._report = AppReport(RecordDict())
@@ -106,8 +112,12 @@ class ModHost(Training):
         """Return the latest figures, for whoever follows the run from another machine."""
         return self._metrics | {"round": self.clock.round}
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {key: values.copy() for key, values in views_of(self.model).items()}
+    @cached_property
+    def repaired(self) -> tuple[ArrayRecord, Repairs | None]:
+        """The model that the node ends with. Ask for it only once it has heard its last packet."""
+        if not self.trusted_loss:
+            return self.model, None
+        return self.trusted_loss.repaired(self.model, secrets.randbits(31))
 
     def memory(self) -> Memory:
         state = {_STATE + name: np.asarray(v) for name, v in self._state.items() if name != "w"}
@@ -120,7 +130,7 @@ class ModHost(Training):
         return replace(self._report, app=app, screened=screened, opinions=verdict)
 
     def snapshot(self) -> Snapshot:
-        arrays = {**self.arrays(), **self.memory(), _STEPS: np.array(self._ending.steps)}
+        arrays = {**arrays_of(self.model), **self.memory(), _STEPS: np.array(self._ending.steps)}
         report = {name: getattr(self._report, name) for name in ("trained", "problem", "faulty")}
         arrays[_REPORT] = np.frombuffer(json.dumps(report).encode(), np.uint8)
         return Snapshot({0: arrays}, self.clock, Counter())
@@ -210,7 +220,7 @@ class ModHost(Training):
 
     @property
     def trusted(self) -> Trusted | None:
-        if not (function := self._trusted_loss):
+        if not (function := self.trusted_loss):
             return None
         if self.clock == Clock():  # no attacker has had a part in this model
             function.check(self.model, 1)

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
-from flwr.app import Context
+from flwr.app import ArrayRecord, Context
 from safetensors.numpy import save
 
 from bridge_flower.algorithms.base import Algorithm
@@ -13,15 +14,17 @@ from bridge_flower.common import Packet
 from bridge_flower.common.durable import write_whole
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.settings import DeviceSettings
-from bridge_flower.flower.dropin.graph.mod_host import ModHost
+from bridge_flower.flower.dropin.graph.mod_host import ModHost, arrays_of
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import DirectSetup
 from bridge_flower.runtime.migrations.runs import drop_in_version
 from bridge_flower.runtime.results.checkpoint import NAME, write_checkpoint
 from bridge_flower.runtime.results.folder import FORMAT
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
+from bridge_flower.runtime.results.repairing import REPAIR, drop_unrepaired
 from bridge_flower.runtime.results.writing import locked
 from bridge_flower.runtime.snapshot import Snapshot
+from bridge_flower.tasks.repair.final import PENDING, UNREPAIRED
 from bridge_flower.tasks.saved.init_model import ARRAYS
 
 
@@ -50,6 +53,8 @@ class ModRecorder(Recorder[ModHost]):
                     yield
                 except BaseException:
                     self._save(host)  # even with checkpoint-every=0, since this writes the model
+                    with suppress(KeyboardInterrupt):  # a second signal leaves it as it is
+                        self._repair(host)
                     raise
         finally:
             if unwritten := self._folder.close():
@@ -61,7 +66,23 @@ class ModRecorder(Recorder[ModHost]):
 
     def finish(self, host: ModHost) -> None:
         self._save(host)
+        self._repair(host)
         self._folder.update_summary(status="completed")
+
+    def _repair(self, host: ModHost) -> None:
+        """Call this once the trained model is on the disk, in case the repair is killed."""
+        if not (host.trusted_loss and host.clock.round):
+            return
+        folder, (model, repairs) = self._folder, host.repaired
+
+        def write() -> None:
+            assert repairs
+            if repairs.repaired:
+                _write_model(folder.path / UNREPAIRED, host.model)
+            _write_model(folder.path, model)
+            folder.update_summary(repair=repairs.entry())
+
+        folder.write(ARRAYS, write)
 
     def _restore(self, host: ModHost, checkpoint: Snapshot) -> None:
         host.restore(checkpoint)
@@ -71,9 +92,17 @@ class ModRecorder(Recorder[ModHost]):
         host.history = {int(r): m for r, m in stored.items() if int(r) <= round + 1}
 
     def _save(self, host: ModHost) -> None:
-        folder, model = self._folder, save(host.arrays(), {"format": str(FORMAT)})
-        folder.write(ARRAYS, partial(write_whole, folder.path / ARRAYS, model))
+        folder = self._folder
+        if host.trusted_loss or REPAIR in folder.summary():  # first, so that no crash leaves a lie
+            folder.update_summary(repair=PENDING.entry())
+            drop_unrepaired(folder)
+        folder.write(ARRAYS, partial(_write_model, folder.path, host.model))
         # JSON has no NaN.
         metrics = json.loads(json.dumps(host.history), parse_constant=lambda _: None)
         folder.update_summary(rounds=host.clock.round, train_metrics=metrics)
         folder.write(NAME, partial(write_checkpoint, folder.path, host.snapshot(), self._identity))
+
+
+def _write_model(folder: Path, model: ArrayRecord) -> None:
+    folder.mkdir(exist_ok=True)
+    write_whole(folder / ARRAYS, save(arrays_of(model), {"format": str(FORMAT)}))

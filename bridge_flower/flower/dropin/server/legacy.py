@@ -1,6 +1,8 @@
 """`Screened` and `ScreenedFedAvg`: screening in front of a strategy of Flower's older API."""
 
 from collections.abc import Callable
+from functools import partial
+from numbers import Integral
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -47,6 +49,18 @@ class LegacyScreen(Screen, Strategy):
 
     _takes_lists, _is_configuring = True, False
 
+    def _end_in(self, num_rounds: int | None) -> None:
+        """The older API tells a strategy nothing of the run's length, so the user has to."""
+        if num_rounds is not None:
+            if not isinstance(num_rounds, Integral) or num_rounds < 1:
+                raise ConfigError(f"num_rounds is {num_rounds!r:.60}. Give that of ServerConfig.")
+            self._rounds = int(num_rounds)
+        elif self._trusted and not self._trusted.obstacle:
+            raise ConfigError(
+                "The model is repaired in the last round, and this API does not say which that is. "
+                "Give the strategy the num_rounds of ServerConfig, or give Trusted repair=False."
+            )
+
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Without `initial_parameters` Flower would trust one client. Ask several instead."""
         check_privacy(self)
@@ -91,15 +105,15 @@ class LegacyScreen(Screen, Strategy):
             round, good = self._screen_round(server_round, models, claims, asked)
         if server_round >= _ROUNDS_WITHOUT_A_REPLY:
             tally.check_any_usable(self._tally)
-        if round is None:
-            return None, {}
-        if failures and not setting(self, "accept_failures", True):
+        if round and failures and not setting(self, "accept_failures", True):
             logger.warning("Kept the last model: a client failed, and accept_failures is off.")
-            return None, {}
-        kept = [replies[name] for name in good]
-        step = older_api.aggregate_fit(self, self._inner.aggregate_fit, round, kept, failures)
+            round = None
+        kept, method = [replies[name] for name in good], self._inner.aggregate_fit
+        aggregate = partial(older_api.aggregate_fit, self, method, results=kept, failures=failures)
+        step = self._stepped(server_round, round, aggregate)
         self._warn_of_changes(step.changed)
-        return None if step.model is None else older_api.parameters_of(step.model), step.metrics
+        model = None if step.model is None else older_api.parameters_of(step.model)
+        return model, step.metrics if round else {}
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -180,6 +194,7 @@ class Screened(Wrapper, LegacyScreen):
         strategy: The strategy, such as `FedAdam(...)` or your own.
         rule: The aggregation rule, such as `Robust(b=2)`.
         trusted: As for `bridge_flower.Screened`, but the model is a list of arrays.
+        num_rounds: That of `ServerConfig`. A `Trusted` needs it, to repair the last model.
         max_share: As for `bridge_flower.Screened`.
         detect: As for `bridge_flower.Screened`.
         detect_window: As for `bridge_flower.Screened`.
@@ -196,6 +211,7 @@ class Screened(Wrapper, LegacyScreen):
         rule: Rule | Defence,
         *,
         trusted: Callable[..., Any] | None = None,
+        num_rounds: int | None = None,
         max_share: float | None = None,
         detect: str = "off",
         detect_window: int | None = None,
@@ -209,6 +225,7 @@ class Screened(Wrapper, LegacyScreen):
         check_privacy(strategy)
         self.strategy = strategy
         self._set_up(rule, trusted, max_share, detect, detect_window, detect_threshold)
+        self._end_in(num_rounds)
 
     def __repr__(self) -> str:
         return f"Screened({self.strategy!r}, {self.rule!r})"
@@ -226,6 +243,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
     Args:
         rule: The aggregation rule, such as `Robust(b=2)`.
         trusted: As for `bridge_flower.Screened`, but the model is a list of arrays.
+        num_rounds: That of `ServerConfig`. A `Trusted` needs it, to repair the last model.
         max_share: As for `bridge_flower.Screened`.
         detect: As for `bridge_flower.Screened`.
         detect_window: As for `bridge_flower.Screened`.
@@ -238,6 +256,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
         *,
         rule: Rule | Defence,
         trusted: Callable[..., Any] | None = None,
+        num_rounds: int | None = None,
         max_share: float | None = None,
         detect: str = "off",
         detect_window: int | None = None,
@@ -246,6 +265,7 @@ class ScreenedFedAvg(LegacyScreen, FedAvg):
     ) -> None:
         super().__init__(**kwargs)
         self._set_up(rule, trusted, max_share, detect, detect_window, detect_threshold)
+        self._end_in(num_rounds)
         if self.initial_parameters:
             self._form = form_of(decoded(self.initial_parameters))
 

@@ -14,6 +14,7 @@ from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.robust import as_defence
 from bridge_flower.defences.trusted import Trusted
 from bridge_flower.flower.dropin.options import config_of, detector_of
+from bridge_flower.flower.dropin.server.last_round import LastRound
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
@@ -33,15 +34,12 @@ from bridge_flower.tasks.app.trusted import TrustedFunction
 _MOST_WARNINGS = 100
 
 
-class Screen:
+class Screen(LastRound):
     """A mixin for a strategy. All that it keeps between rounds is plain data, for checkpoints."""
 
     _warned_of: Sequence[str] = ()
-    _rounds: int | None = None
-    """How many the run has, if that is known."""
     _draw: Draw = NO_DRAW
     """The one that the nodes last asked came from."""
-    _trusted: TrustedFunction | None = None
     _takes_lists = False
     """Whether a model is a list of arrays."""
 
@@ -63,7 +61,7 @@ class Screen:
         self._max_share = checked_share(max_share, rule)
         tuning = {"detect_window": detect_window, "detect_threshold": detect_threshold}
         self._detector = detector_of(config_of({"detect": detect, **tuning}))
-        self._form: Parts | None = None
+        self._form = None
         self._forget()
 
     def _forget(self) -> None:
@@ -72,6 +70,7 @@ class Screen:
         """It has the defence's memory too. Checkpoints know it by this name."""
         self._malformed: set[Hashable] = set()
         self._most_faulty = 0
+        self._forget_repair()
 
     @property
     @abstractmethod
@@ -104,6 +103,7 @@ class Screen:
         self._form = form_of(model)
         if self._trusted and self._form and not self._tally:
             self._trusted.check(model, server_round)
+        self._announce_repair()
 
     def _trusted_loss(self, server_round: int, form: Parts) -> Trusted:
         assert self._trusted

@@ -73,8 +73,11 @@ class MessageScreen(Screen, Strategy):
         if isinstance(result, Result):  # a user's own `start` may return anything
             if self._obstacle and not result.arrays:
                 raise ConfigError(f"Nothing was trained. {self._obstacle}")
+            if result.arrays:  # a user's own `start` may end early, or choose another model
+                result.arrays = self._repaired(result.arrays)
             result.arrays = message_api.last_model(result, initial_arrays)
-            vars(result)["suspects"] = self.suspects
+            for name in ("suspects", "repair", "unrepaired_arrays"):
+                vars(result)[name] = getattr(self, name)
         return result
 
     def configure_train(
@@ -104,14 +107,13 @@ class MessageScreen(Screen, Strategy):
             round, good = self._screen_round(server_round, models, claims, asked)
         for node, parts in good.items() if self._first_local else ():
             self._local[node] = ArrayRecord({key: parts.source[key] for key in self._first_local})
-        if round is None:
-            if asked < (least := self._screening_of(server_round, models).least_sample):
-                self._obstacle = f"{self.rule!r} needs {least} nodes, and only {asked} were asked."
-                if short_samples(self, "min_train_nodes") and not self._draw[0]:
-                    self._obstacle += f" {HOW_TO_DRAW}"
-            return None, None
-        kept = {node: answers[node] for node in good}
-        step = message_api.aggregate_train(self, self._inner.aggregate_train, round, name, kept)
+        if not round and asked < (least := self._screening_of(server_round, models).least_sample):
+            self._obstacle = f"{self.rule!r} needs {least} nodes, and only {asked} were asked."
+            if short_samples(self, "min_train_nodes") and not self._draw[0]:
+                self._obstacle += f" {HOW_TO_DRAW}"
+        kept, method = {node: answers[node] for node in good}, self._inner.aggregate_train
+        aggregate = partial(message_api.aggregate_train, self, method, name=name, replies=kept)
+        step = self._stepped(server_round, round, aggregate)
         self._warn_of_changes(step.changed)
         self._obstacle = step.obstacle or self._obstacle
         return step.model, step.metrics
@@ -184,9 +186,9 @@ class Screened(Wrapper, MessageScreen):
         strategy: The strategy. For `flwr.server.strategy`, use `bridge_flower.legacy.Screened`.
         rule: The aggregation rule, such as `Robust(b=2)`, or a `Defence`, which can remember.
             Its `b` is the number of attackers among all the nodes, however few are sampled.
-        trusted: For `Robust`, a function that takes a model, as an `ArrayRecord`, and returns its
-            loss on samples that the server trusts. It may also be an `evaluate_fn` that reports a
-            loss. It is called once for each reply, and once more.
+        trusted: For `Robust`, a `Trusted`, by which the replies are judged and the last model is
+            repaired. For judging alone, it may be a function that returns the loss of an
+            `ArrayRecord`, or an `evaluate_fn`. That is called once for each reply, and once more.
         keep_local: Keys of the model, with wildcards if you like, for which each node gets back
             its own last values and not the aggregate.
         max_share: Weight the nodes by their `num-examples`, capped so that any b of them hold at
@@ -240,7 +242,8 @@ class Screened(Wrapper, MessageScreen):
             **kwargs: As for the strategy's `start`.
 
         Returns:
-            The strategy's result, with the further attribute `suspects`.
+            The strategy's result, with the further attributes `suspects`, `repair` and
+                `unrepaired_arrays`.
 
         Raises:
             ConfigError: If no round could be screened, if the strategy reads text or bytes that

@@ -16,6 +16,8 @@ LAYOUT, TENSORS = "module.layout", "module.tensors"
 """The node's `Changes`."""
 MEASURES = "module.measures"
 """Set where the node's model came to it without running statistics, which it then measures."""
+FIXED = "module.fixed"
+"""Marks a repaired model, which was trained under its `Changes`. They are not measured again."""
 BASE = "module.base"
 """The digest of the frozen arrays with which the node has trained."""
 
