@@ -20,7 +20,7 @@ from bridge_flower.runtime.results.repairing import repairs_in
 from bridge_flower.runtime.results.scores import means_in
 from bridge_flower.runtime.search.trials import ENTRY
 from bridge_flower.tasks.meters import LABELS
-from bridge_flower.tasks.repair.final import logger as repair_log
+from bridge_flower.tasks.repair.final import logger as ending_log
 
 _QUIET_SECONDS = 3600.0
 """An unlimited run prints a row whenever its round has doubled, and otherwise after so long."""
@@ -33,11 +33,8 @@ def introduce(plan: Plan) -> None:
 
 
 @contextmanager
-def progress(plan: Plan, opening: str, closing: str = "") -> Iterator[Callable[[Row], None]]:
-    """Yield a watcher that moves a bar or, where there is no terminal, prints each row.
-
-    `closing` says what the run waits for after its last row.
-    """
+def progress(plan: Plan, opening: str) -> Iterator[Callable[[Row], None]]:
+    """Yield a watcher that moves a bar or, where there is no terminal, prints each row."""
     unlimited, shown_round, shown_at = plan.config.unlimited, 0, time.monotonic()
     with progress_bar(0, None if unlimited else plan.config.rounds, opening) as bar:
 
@@ -51,33 +48,31 @@ def progress(plan: Plan, opening: str, closing: str = "") -> Iterator[Callable[[
                 of = "" if unlimited else f"/{plan.config.rounds}"
                 sys.stderr.write(f"Round {row.round}{of}: {state}\n")
                 shown_round, shown_at = row.round, time.monotonic()
-            if closing and row.round == plan.config.rounds:
-                bar.console.out(closing, highlight=False)
 
         def show(text: str) -> None:
             bar.update(bar.task_ids[0], description=text)
             if bar.disable:
                 sys.stderr.write(f"{text}\n")
 
-        with _repair_shown(show):
+        with _ending_shown(show):
             yield watch
 
 
 @contextmanager
-def _repair_shown(show: Callable[[str], None]) -> Iterator[None]:
+def _ending_shown(show: Callable[[str], None]) -> Iterator[None]:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             show(record.getMessage())
 
-    level, repair_log.propagate = repair_log.level, False
-    repair_log.setLevel(logging.INFO)
-    repair_log.addHandler(handler := Handler())
+    level, ending_log.propagate = ending_log.level, False
+    ending_log.setLevel(logging.INFO)
+    ending_log.addHandler(handler := Handler())
     try:
         yield
     finally:
-        repair_log.removeHandler(handler)
-        repair_log.setLevel(level)
-        repair_log.propagate = True
+        ending_log.removeHandler(handler)
+        ending_log.setLevel(level)
+        ending_log.propagate = True
 
 
 def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:

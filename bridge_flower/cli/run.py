@@ -49,7 +49,7 @@ def _simulate(
     from bridge_flower.common.threads import cores
     from bridge_flower.devices.direct.wiring import check_all_at_once
     from bridge_flower.flower.bundled.launcher import run_in_flower
-    from bridge_flower.runtime.control import NOTICE, Controls
+    from bridge_flower.runtime.control import Controls
     from bridge_flower.runtime.planning.make import make_plan
     from bridge_flower.runtime.planning.plan import Plan
     from bridge_flower.runtime.results.folder import RunFolder
@@ -78,7 +78,7 @@ def _simulate(
         if search:
             print(f"Trying attack-scale={plan.config.attack_scale}", flush=True)
         opening = "Starting Flower" if flower else "Starting"
-        with display.progress(plan, opening, NOTICE * controls.is_due(plan)) as watch:
+        with display.progress(plan, opening) as watch:
             if flower:
                 return run_in_flower(plan, folder, watch, address)
             return run_in_process(plan, watch, folder, controls).summary

@@ -10,8 +10,8 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.backdoor.measuring import Ending
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.runtime.results.repairing import repaired
+from bridge_flower.tasks.repair.final import logger
 
-NOTICE = "Repeating the run with no attacker, for the backdoor's baseline"
 _KEPT_BYTES = 2**28
 """Beside the latest control, earlier ones are kept up to this size in all."""
 
@@ -27,14 +27,11 @@ class Controls:
     def __init__(self) -> None:
         self._kept: dict[str, Ending] = {}
 
-    def is_due(self, plan: Plan) -> bool:
-        """Say whether a run will wait for its control after its last round."""
-        return needs_control(plan) and _name(plan) not in self._kept
-
     def __call__(self, plan: Plan) -> Ending | str:
         if (ending := self._kept.pop(name := _name(plan), None)) is None:
             while sum(map(_size, self._kept.values())) > _KEPT_BYTES:
                 del self._kept[next(iter(self._kept))]
+            logger.info("Repeating the run with no attacker, for the backdoor's baseline")
             try:
                 ending = _run(plan)
             except Exception as error:  # users' code may raise anything, and the run itself is done

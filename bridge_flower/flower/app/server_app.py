@@ -13,7 +13,6 @@ from bridge_flower.flower.bundled.host_pool import HostPool
 from bridge_flower.flower.grid import VerifiedGrid, is_deployment, logger
 from bridge_flower.runtime.config.keys import DEMO
 from bridge_flower.runtime.config.reading import changed_keys, config_of
-from bridge_flower.runtime.control import NOTICE, needs_control
 from bridge_flower.runtime.migrations.keys import upgraded, with_former_defaults
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
@@ -42,7 +41,7 @@ def _main(grid: VerifiedGrid, context: Context) -> None:
     for warning in plan.warnings:
         logger.warning(warning)
     folder = RunFolder.make(plan.config)
-    summary = pool.run(folder, partial(_log, plan, not on_devices and needs_control(plan))).summary
+    summary = pool.run(folder, partial(_log, plan)).summary
     for warning in summary["warnings"][len(plan.warnings) :]:
         logger.warning(warning)
     if repairs := repairs_in(summary):
@@ -66,11 +65,9 @@ def _asked_for(run_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     return keys | dict(overrides) if keys.get("resume") or keys.get("app") else keys
 
 
-def _log(plan: Plan, has_control: bool, row: Row) -> None:
+def _log(plan: Plan, row: Row) -> None:
     mean, worst = map(plan.format_accuracy, (row.accuracy, row.accuracy_min))
     distance = row.consensus_distance
     logger.info(
         "Round %d: mean %s, worst %s, consensus distance %.3g", row.round, mean, worst, distance
     )
-    if has_control and row.round == plan.config.rounds:
-        logger.info(NOTICE)

@@ -22,11 +22,12 @@ from bridge_flower.common.threads import cores
 from bridge_flower.flower.bundled.pyproject import pyproject_text
 from bridge_flower.flower.bundled.supervised import private_folder, supervised
 from bridge_flower.flower.direct_setup import OWN_RAY
+from bridge_flower.runtime.control import needs_control
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import LOG, RunFolder
 from bridge_flower.runtime.results.metrics import Watch
 from bridge_flower.runtime.results.simulation import opened
-from bridge_flower.tasks.repair.final import logger as repair_log
+from bridge_flower.tasks.repair.final import logger as ending_log
 
 KEEP_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 """Without this in its own environment, a Ray worker that reserves no GPU is shown none."""
@@ -150,8 +151,8 @@ def _follow(flower: "subprocess.Popen[bytes]", plan: Plan, folder: RunFolder, wa
         ended = flower.poll() is not None or not folder.running
         for row in folder.rows(seen):
             watch(row)
-            if plan.repairs and last < row.round == plan.config.rounds:
-                repair_log.info("Repairing on the trusted samples. %s has the progress.", LOG)
+            if (plan.repairs or needs_control(plan)) and last < row.round == plan.config.rounds:
+                ending_log.info("The rounds are done. %s tells what is left to do", LOG)
             seen, last = seen + 1, row.round
     if folder.summary().get("status") == "failed":
         with suppress(subprocess.TimeoutExpired):

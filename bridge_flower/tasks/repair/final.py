@@ -12,8 +12,8 @@ from typing import Any, Self
 from bridge_flower.common import refuse_if_not_installed
 from bridge_flower.tasks.base import Job, Model, Unrepairable
 
-logger = logging.getLogger("flwr.bridge.repair")
-"""Under Flower's logger, so that a ServerApp and a SuperNode show it."""
+logger = logging.getLogger("flwr.bridge.ending")
+"""Says what a run does after its last round. Under Flower's logger, a ServerApp shows it too."""
 
 UNREPAIRED = "unrepaired"
 """The folder, inside a run's, with the models as training left them."""
