@@ -94,7 +94,7 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
         if plan.config.trusted:
             lines["Trusted"] = plan.describe_trusted()
         if repairs := repairs_in(summary):
-            lines["Repair"] = repairs.describe(plan.format_accuracy)
+            lines["Repair"] = repairs.describe(plan.format_score)
         lines["Backdoor"] = _backdoor(plan, summary)
         if "suspects" in summary:
             lines["Suspects"] = _suspects(summary["suspects"])

@@ -70,9 +70,9 @@ def test_a_device_with_its_own_data_sets_its_own_samples_aside():
 @pytest.mark.usefixtures("server")
 def test_supernodes_set_the_same_samples_aside_as_a_simulation():
     keys = {"algorithm": "robust", "trusted": 200, "rounds": 4, "byzantine": 1, "attack": "alie"}
-    summary = run(devices(), **keys)
+    summary = run(devices(), **keys, repair=False)
     assert summary["trusted"] == 200
-    assert_as_simulated(set(range(5)) - set(summary["byzantine"]), **keys)
+    assert_as_simulated(set(range(5)) - set(summary["byzantine"]), **keys, repair=False)
 
 
 @pytest.mark.usefixtures("server")
@@ -80,7 +80,7 @@ def test_a_supernode_names_its_own_file():
     save_digits("t.npz", 20)
     grid = devices()
     grid.contexts[grid.ids[1]].node_config["trusted"] = "t.npz"
-    run(grid, algorithm="robust", rounds=2)
+    run(grid, algorithm="robust", rounds=2, repair=False)
     folders = sorted(Path("runs").iterdir())
     assert [RunFolder(folder).summary()["trusted"] for folder in folders] == [0, 20, 0, 0, 0]
 

@@ -21,6 +21,7 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan, plan_without_data
 
 KEYS = {"nodes": 8, "topology": "complete", "b": 1, "model": "softmax", "rounds": 6}
+KEYS |= {"repair": False}
 MODULE = {"nodes": 5, "topology": "complete", "b": 1, "rounds": 4}
 DIGITS = load_dataset("digits").train
 

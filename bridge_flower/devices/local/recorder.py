@@ -257,7 +257,7 @@ class DeviceRecorder(Recorder[Host]):
         else:
             self.folder.update_summary(repair=repairs.entry())
         self.folder.update_summary(warnings=[*self.plan.warnings, *repairs.warnings])
-        repairs.log(self.plan.format_accuracy)
+        repairs.log(self.plan.format_score)
 
     def _repair(self, host: Host) -> Repaired:
         """Call this once the trained model is on the disk, in case the repair is killed."""

@@ -45,7 +45,7 @@ def _main(grid: VerifiedGrid, context: Context) -> None:
     for warning in summary["warnings"][len(plan.warnings) :]:
         logger.warning(warning)
     if repairs := repairs_in(summary):
-        logger.info("%s", repairs.describe(plan.format_accuracy))
+        logger.info("%s", repairs.describe(plan.format_score))
     for line in described(summary):
         logger.info("Backdoor: %s", line)
     logger.info(

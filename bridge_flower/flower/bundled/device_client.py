@@ -40,7 +40,7 @@ def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> Devic
     opinions = opinions_in(folder.summary(), plan, node) if plan.detector else None
     scores, repairs = means_in(folder.summary()), repairs_in(folder.summary())
     if repairs:
-        repairs.log(plan.format_accuracy)
+        repairs.log(plan.format_score)
     return replace(report, model=model, opinions=opinions, scores=scores, repairs=repairs)
 
 

@@ -100,6 +100,9 @@ class Plan:
         """What the run's `accuracy` measures."""
         return self.config.metric or ("r2" if self.regression else "accuracy")
 
+    def format_score(self, value: float) -> str:
+        return format_score(self.metric, value)
+
     def format_accuracy(self, accuracy: float) -> str:
         return f"{metric_label(self.metric)} {format_score(self.metric, accuracy)}"
 

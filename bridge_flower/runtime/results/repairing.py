@@ -83,7 +83,7 @@ def _with_cost(plan: Plan, repairs: Repairs, before: Vector, after: Vector) -> R
     was, now = means if one_model else (before[worst], after[worst])
     warning = (
         f"The repair cost {100 * (was - now):.1f} points{' at one node' * (not one_model)}, from "
-        f"{plan.format_accuracy(was)} to {plan.format_accuracy(now)}. Trust more samples, or use "
+        f"{plan.format_score(was)} to {plan.format_score(now)}. Trust more samples, or use "
         f"the models in {UNREPAIRED}/, which keep any backdoor."
     )
     return replace(repairs, warning=warning * bool(was - now > MOST_COST))
