@@ -14,6 +14,7 @@ from bridge_flower.flower.relay import RelayOverlay
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.measuring import is_followed
 from bridge_flower.runtime.results.outcome import has_diverged
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.runtime.results.simulation import Report, combine, measure
@@ -44,7 +45,7 @@ def run_host(request: RunHost, plan: Plan, context: Context) -> HostReport:
             break
         if every.has_evaluation(until):
             evaluations[until] = measure(plan, host)
-        if every.has_checkpoint(until):
+        if every.has_checkpoint(until) or (until in evaluations and is_followed(plan)):
             snapshots[until] = snapshot()
         has_room = time.monotonic() < deadline and len(snapshots) < _SNAPSHOTS_AHEAD
         if has_room and _may_run_ahead(request.first_loss, until, evaluations.get(until)):

@@ -15,6 +15,7 @@ from bridge_flower.lab.report.panels import Panel, Series, grouped
 from bridge_flower.lab.report.rates import losses_along, slope, slope_text
 from bridge_flower.lab.report.shares import points_of
 from bridge_flower.lab.report.style import Looks, add_legend, log_ticks, sheet
+from bridge_flower.lab.report.success import unit_of
 
 SCALAR_BYTES = 4
 _LOG_BEYOND = 20
@@ -32,6 +33,31 @@ def accuracy_by_round(panels: Sequence[Panel], looks: Looks) -> Figure:
         for series in _measured([panel]):
             _curve(axes, series, looks, "round", "accuracy", panel.metric.scale)
         _accuracy_axis(axes, panel)
+        _round_axis(axes)
+    return _finished(figure, all_axes, panels, looks)
+
+
+def backdoor_by_round(panels: Sequence[Panel], looks: Looks) -> Figure:
+    figure, all_axes = sheet(panels)
+    for axes, panel in zip(all_axes, panels, strict=True):
+        for series in panel.methods:
+            if not (backdoors := series.followed):
+                continue
+            look, unit = looks[series.label], unit_of(series, panel.metric)
+            curves = [backdoor.by_round for backdoor in backdoors]
+            x = np.array([at for at in curves[0] if all(at in curve for curve in curves)])
+            values = unit.scale * np.array([[curve[at] for at in x] for curve in curves])
+            axes.plot(x, values.mean(axis=0), label=series.label, markevery=0.2, **look)
+            _band(axes, x, values.min(axis=0), values.max(axis=0), look)
+            if baselines := [b.baseline for b in backdoors if b.baseline is not None]:
+                level = unit.scale * float(np.mean(baselines))
+                axes.axhline(level, color=look["color"], linestyle=":", linewidth=0.8)
+            if unit.is_share:
+                axes.set(ylim=(-2, 102), ylabel="Backdoor success (%)")
+        for stop in filter(
+            None, map(int, str(panel.methods[0].runs[0].keys["attack-stop"]).split(","))
+        ):
+            axes.axvline(stop, color="grey", linewidth=0.8)
         _round_axis(axes)
     return _finished(figure, all_axes, panels, looks)
 

@@ -15,6 +15,7 @@ from bridge_flower.lab.sweep.baselines import baseline_label
 from bridge_flower.lab.sweep.cells import varying_keys, written
 from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import DEFAULTS
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.tasks.app.project import THE_APPS_OWN, app_config_in
 
 Item = TypeVar("Item")
@@ -44,6 +45,12 @@ class Series:
     @property
     def measured(self) -> list[Run]:
         return [run for run in self.runs if run.rows]
+
+    @property
+    def followed(self) -> list[Backdoor]:
+        """Each seed's worst backdoor as trained, if its success is known by round."""
+        worst = (run.backdoor(before_repair=True) for run in self.measured)
+        return [backdoor for backdoor in worst if backdoor and backdoor.by_round]
 
     @property
     def diverged(self) -> bool:

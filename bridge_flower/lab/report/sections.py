@@ -47,6 +47,11 @@ BACKDOORS = (
     f"{BACKDOOR_MARKS} Repaired models have a baseline that is repaired too. The lowest accuracy "
     "is that under any backdoor."
 )
+FOLLOWED = (
+    " A curve is of the models before any repair. Its dotted line is the last round's baseline, "
+    "and the attackers leave at the grey one. The half-life counts from there, for each seed, "
+    "until the success has lost half of its height above the baseline."
+)
 
 
 @dataclass(frozen=True)
@@ -82,10 +87,16 @@ def sections_of(study: Study) -> list[Section]:
     metrics = list(dict.fromkeys(panel.metric for panel in drawn))
     metric = " or ".join(dict.fromkeys(each.title for each in metrics))
     unbounded = any(each.of_app and not each.is_share for each in metrics)
+    followed = [panel for panel in drawn if any(series.followed for series in panel.methods)]
     sections = [
         _by_share(study, panels),
         _results(study, panels),
-        Section("Backdoors", BACKDOORS, tables=list(backdoors.tables(panels))),
+        Section(
+            "Backdoors",
+            BACKDOORS + FOLLOWED * bool(followed),
+            _sheets("backdoor-by-round", followed, looks, curves.backdoor_by_round),
+            list(backdoors.tables(panels)),
+        ),
         Section(
             "By round",
             f"{metric} of the honest nodes. A line is the mean over the seeds, and its band "

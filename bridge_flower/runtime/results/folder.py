@@ -30,7 +30,7 @@ FORMAT = 1
 
 LOG, MODELS = "flower.log", VECTORS
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
-APP_METRICS = "app_metrics.jsonl"
+APP_METRICS, BACKDOOR = _BY_ROUND = "app_metrics.jsonl", "backdoor.jsonl"
 COLUMNS = [field.name for field in fields(Row)]
 _KINDS: list[Any] = [field.type for field in fields(Row)]
 _LOCK_TRIES = 30
@@ -111,19 +111,24 @@ class RunFolder:
         os.truncate(self.path / METRICS, sum(map(len, lines[: 1 + len(kept)])) * bool(kept))
         if not kept:
             self._append(COLUMNS)
-        if (self.path / APP_METRICS).exists():
-            stored = _first_of_each([(line["round"], line) for line in self.app_metrics()], round)
-            text = "".join(json.dumps(line) + "\n" for line in stored)
-            write_whole(self.path / APP_METRICS, text.encode())
+        for name in _BY_ROUND:
+            if (self.path / name).exists():
+                stored = _first_of_each([(line["round"], line) for line in self.lines(name)], round)
+                text = "".join(json.dumps(line) + "\n" for line in stored)
+                write_whole(self.path / name, text.encode())
         return kept
 
-    def add_app_metrics(self, round: int, metrics: Mapping[str, Any]) -> None:
-        with (self.path / APP_METRICS).open("a") as file:
-            print(json.dumps({"round": round, "metrics": metrics}), file=file)
+    def add_line(self, name: str, round: int, **entries: Any) -> None:
+        """Add to a file that has a line of JSON for each evaluation."""
+        with (self.path / name).open("a") as file:
+            print(json.dumps({"round": round, **entries}), file=file)
 
     def app_metrics(self) -> list[dict[str, Any]]:
         """Return all that a user's app reported at each evaluation."""
-        path = self.path / APP_METRICS
+        return self.lines(APP_METRICS)
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        path = self.path / name
         try:
             return list(map(parse_json, path.read_text().split("\n")[:-1])) if path.exists() else []
         except ValueError:
@@ -143,7 +148,7 @@ class RunFolder:
 
     def sync_metrics(self) -> None:
         """Put the metrics on the disk, which no checkpoint or summary after them may outlive."""
-        for path in filter(Path.exists, (self.path / METRICS, self.path / APP_METRICS)):
+        for path in filter(Path.exists, (self.path / name for name in (METRICS, *_BY_ROUND))):
             with path.open("ab") as file:
                 os.fsync(file.fileno())
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.runtime.results.metrics import Row
 
 
-def draw_curves(plan: Plan, rows: Sequence[Row], path: Path) -> None:
+def draw_curves(plan: Plan, rows: Sequence[Row], path: Path, backdoor: Backdoor) -> None:
     # A bare Figure needs no display, and leaves the user's pyplot state alone.
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -22,6 +23,10 @@ def draw_curves(plan: Plan, rows: Sequence[Row], path: Path) -> None:
 
     accuracy.plot(rounds, [row.accuracy for row in rows], label="mean of the honest nodes")
     accuracy.plot(rounds, [row.accuracy_min for row in rows], "--", label="worst honest node")
+    if curve := backdoor.by_round:
+        accuracy.plot([*curve], [*curve.values()], color="C3", label="backdoor's success")
+        if backdoor.baseline is not None:
+            accuracy.axhline(backdoor.baseline, color="C3", linestyle=":", label="its baseline")
     if plan.config.metric:
         accuracy.set_title(plan.metric, parse_math=False)
     elif plan.regression:

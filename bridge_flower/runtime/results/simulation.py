@@ -18,10 +18,12 @@ from bridge_flower.runtime.results.backdoor.measuring import (
     Control,
     Ending,
     backdoor_entries,
+    is_followed,
+    successes,
     untested_entries,
 )
 from bridge_flower.runtime.results.checkpoint import check_same_run, extended, write_checkpoint
-from bridge_flower.runtime.results.folder import Result, RunFolder
+from bridge_flower.runtime.results.folder import APP_METRICS, BACKDOOR, Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged, outcome_of
 from bridge_flower.runtime.results.recorder import H, Recorder
@@ -109,10 +111,8 @@ class SimulationRecorder(Recorder[H]):
             states, repairs = self._repair(snapshot.states)
             entries[REPAIR] = repairs.entry()
             if repairs.repaired:  # their row follows that of the last round
-                ending, snapshot = (
-                    Ending(ending.trained, states),
-                    replace(snapshot, states=dict(states)),
-                )
+                ending = Ending(ending.trained, states)
+                snapshot = replace(snapshot, states=dict(states))
                 self._add_row(snapshot.clock.round, [measure(plan, snapshot)])
         models = {node: snapshot.states[node]["w"] for node in plan.task.reported(snapshot.states)}
         if not folder.brief:
@@ -122,7 +122,7 @@ class SimulationRecorder(Recorder[H]):
         if diverged(self.rows):
             entries |= untested_entries(plan, DIVERGED)
         else:
-            entries |= backdoor_entries(plan, ending, self._control)
+            entries |= backdoor_entries(plan, ending, self._control, folder.lines(BACKDOOR))
         self.result = end_run(plan, folder, self.rows, models, entries)
 
     def _repair(self, states: States) -> Repaired:
@@ -136,12 +136,16 @@ class SimulationRecorder(Recorder[H]):
         return repaired_and_tested(plan, states)
 
     def _evaluate(self, host: H) -> None:
-        self._add_row(host.clock.round, self._reports(host))
+        round, reports = host.clock.round, self._reports(host)
+        if is_followed(self._plan):  # a tuned trigger and the models may be on different hosts
+            found = successes(self._plan, host.snapshot().states)
+            self._folder.add_line(BACKDOOR, round, successes=found)
+        self._add_row(round, reports)
 
     def _add_row(self, round: int, reports: list[Report]) -> None:
         self._scores = spreads(s for r in reports for s in json.loads(r.app_metrics.tobytes()))
         if self._plan.task.own_metrics:
-            self._folder.add_app_metrics(round, self._scores)
+            self._folder.add_line(APP_METRICS, round, metrics=self._scores)
         self.rows.append(row := combine(round, reports))
         self._folder.add_row(row)
         self._watch(row)

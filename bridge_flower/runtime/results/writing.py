@@ -9,6 +9,7 @@ from bridge_flower.common import ConfigError, Vector
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED
 from bridge_flower.runtime.migrations.runs import origin, replaced
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.runtime.results.checkpoint import PREVIOUS, check_same_run, read_checkpoint
 from bridge_flower.runtime.results.findings import findings
 from bridge_flower.runtime.results.folder import CONFIG, Result, RunFolder
@@ -119,7 +120,7 @@ def end_run(
     named = by_name(plan, models)
     if not folder.brief:
         folder.write_models(named)
-        outcome["warnings"] += _draw(plan, folder)
+        outcome["warnings"] += _draw(plan, folder, Backdoor(outcome, before_repair=True))
     if not (repairs and repairs.repaired):
         drop_unrepaired(folder)
     folder.sync_metrics()
@@ -134,11 +135,11 @@ def by_name(plan: Plan, models: Mapping[int, Vector]) -> dict[Hashable, Vector]:
     return {plan.topology.names[node]: w for node, w in sorted(models.items())}
 
 
-def _draw(plan: Plan, folder: RunFolder) -> list[str]:
+def _draw(plan: Plan, folder: RunFolder, backdoor: Backdoor) -> list[str]:
     """Draw the curves, and return any warning."""
     path = folder.path / "curves.png"
     try:
-        draw_curves(plan, folder.rows(), path)
+        draw_curves(plan, folder.rows(), path, backdoor)
     except Exception as error:  # the training is done, and metrics.csv has the figures
         with suppress(OSError):
             path.unlink()

@@ -12,7 +12,8 @@ UNTESTED, NO_BASELINE = "backdoor_untested", "backdoor_no_baseline"
 """Each is a sentence, and stands only beside a figure that is None."""
 BEFORE_REPAIR = "_before_repair"
 """Ends the names of a repaired run's figures as they were when its training ended."""
-LIFETIME = "backdoor_lifetime"
+LIFETIME, BY_ROUND = "backdoor_lifetime", "backdoor_by_round"
+"""With `attack-stop`. The second has a pair of the round and the success for each evaluation."""
 SEVERAL = "backdoors"
 """With several attacks, a list with each one's `attack` and figures. The summary has the worst."""
 
@@ -64,6 +65,10 @@ class Backdoor:
     @property
     def lifetime(self) -> Lifetime | None:
         return Lifetime(**found) if (found := self.entries.get(LIFETIME)) else None
+
+    @property
+    def by_round(self) -> dict[int, float]:
+        return dict(self.entries.get(BY_ROUND, []))
 
     @property
     def untested(self) -> str:

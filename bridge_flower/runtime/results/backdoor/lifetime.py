@@ -10,7 +10,7 @@ from bridge_flower.runtime.planning.plan import format_score
 @dataclass(frozen=True)
 class Lifetime:
     height: float
-    """The most that the success has been above the baseline, since they left."""
+    """The most that the success has been above the baseline, from when they left."""
     more_than: int | None = None
     at_most: int | None = None
     """The rounds that it took to fall to half of that for good. They lie between two evaluations.
@@ -21,8 +21,9 @@ class Lifetime:
     @classmethod
     def of(cls, successes: Mapping[int, float], baseline: float, stop: int) -> Self | None:
         """`successes` are by round, in order. There is no lifetime unless some follow `stop`."""
-        heights = {at - stop: found - baseline for at, found in successes.items() if at >= stop}
-        if len(heights) < 2:
+        # The last evaluation before the stop stands for it, or a quick fall would pass for no rise.
+        heights = {max(0, at - stop): found - baseline for at, found in successes.items()}
+        if not any(heights):
             return None
         if (height := max(heights.values())) <= 0:
             return cls(height)
@@ -38,9 +39,9 @@ class Lifetime:
 
     def describe(self) -> str:
         if self.more_than is None:
-            return "Once its attackers had left, it was never above its baseline"
+            return "From when its attackers left, it was never above its baseline"
         height = format_score("accuracy", self.height).replace("%", " points")
-        text = f"Once its attackers had left, it was up to {height} above its baseline"
+        text = f"From when its attackers left, it was up to {height} above its baseline"
         if self.at_most is None:
             return f"{text}. It outlasted the run: {self.more_than:,} rounds did not halve that"
         finer = " (a lower eval-every narrows that)" * self._is_coarse

@@ -1,6 +1,8 @@
 """Trying each backdoor's trigger on a run's models, and on those of its control."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,12 +13,15 @@ from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.backdoor.figures import (
     BASELINE,
     BEFORE_REPAIR,
+    BY_ROUND,
+    LIFETIME,
     NO_BASELINE,
     SEVERAL,
     SUCCESS,
     UNTESTED,
     Backdoor,
 )
+from bridge_flower.runtime.results.backdoor.lifetime import Lifetime
 from bridge_flower.tasks.base import BackdoorUntested, States
 
 DIVERGED = "The run diverged."
@@ -37,13 +42,18 @@ def on_devices(plan: Plan) -> str:
     return "Real devices cannot repeat their run with no attacker."
 
 
-def backdoor_entries(plan: Plan, ending: Ending, control: Control = on_devices) -> dict[str, Any]:
-    """Return the summary's entries. The control is asked for only if there is a success."""
-    unattacked = cache(lambda: control(plan) if plan.adversary.active else ending)
-    found = [
-        (name, Backdoor(_figures(plan, backdoor, ending, unattacked)))
-        for name, backdoor in backdoors_of(plan)
-    ]
+def backdoor_entries(
+    plan: Plan, ending: Ending, control: Control = on_devices, lines: Sequence[dict[str, Any]] = ()
+) -> dict[str, Any]:
+    """Return the summary's entries. The control is asked for only if there is a success.
+
+    `lines` have the `round` and the `successes` of each evaluation, if they were followed.
+    """
+    unattacked, found = cache(lambda: control(plan) if plan.adversary.active else ending), []
+    for place, (name, backdoor, stop) in enumerate(backdoors_of(plan)):
+        entries = _figures(plan, backdoor, ending, unattacked)
+        curve = {at["round"]: s for at in lines if (s := at["successes"][place]) is not None}
+        found.append((name, Backdoor(entries | _course(Backdoor(entries, True), curve, stop))))
     if not (worst := Backdoor.worst_of(backdoor for _, backdoor in found)):
         return {}
     several = [{"attack": name, **backdoor.entries} for name, backdoor in found]
@@ -54,10 +64,24 @@ def untested_entries(plan: Plan, reason: str) -> dict[str, Any]:
     return _untested(reason) if plan.adversary.backdoors else {}
 
 
-def backdoors_of(plan: Plan) -> list[tuple[str, Poison]]:
-    """Return each with the name of its attack."""
+def backdoors_of(plan: Plan) -> list[tuple[str, Poison, int]]:
+    """Return each with the name of its attack, and the round after which that stops, or 0."""
     attacks = zip(plan.config.attack.split(","), plan.adversary.attacks, strict=True)
-    return [(name, attack.backdoor) for name, attack in attacks if attack and attack.backdoor]
+    return [(name, each.backdoor, each.stop) for name, each in attacks if each and each.backdoor]
+
+
+def is_followed(plan: Plan) -> bool:
+    """Say whether each evaluation tries the triggers too, which doubles its cost."""
+    return plan.adversary.active and any(stop for _, _, stop in backdoors_of(plan))
+
+
+def successes(plan: Plan, states: States) -> list[float | None]:
+    def tried(backdoor: Poison) -> float | None:
+        with suppress(BackdoorUntested):
+            return success_of(plan, backdoor, states, states)
+        return None
+
+    return [tried(backdoor) for _, backdoor, _ in backdoors_of(plan)]
 
 
 def success_of(plan: Plan, backdoor: Poison, states: States, of: States) -> float:
@@ -86,6 +110,16 @@ def _figures(
         return found | measured(BASELINE, control)
     except BackdoorUntested as error:
         return found | {BASELINE: None, NO_BASELINE: f"With no attacker: {error}"}
+
+
+def _course(trained: Backdoor, curve: dict[int, float], stop: int) -> dict[str, Any]:
+    if not (curve and trained.tested):
+        return {}
+    baseline = trained.baseline
+    lifetime = stop and baseline is not None and Lifetime.of(curve, baseline, stop)
+    return {BY_ROUND: [*map(list, curve.items())]} | (
+        {LIFETIME: asdict(lifetime)} if lifetime else {}
+    )
 
 
 def _untested(reason: str) -> dict[str, Any]:
