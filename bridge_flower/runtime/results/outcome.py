@@ -23,6 +23,7 @@ def has_diverged(row: Row, first_loss: float) -> bool:
 
 def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
     first, last = rows[0], rows[-1]
+    trained = next(row for row in rows if row.round == last.round)  # a repair's row may follow
     mend = f"Lower learning-rate, which is {plan.config.learning_rate}"
     if not plan.task.takes_gradients:
         mend = "Lower the app's learning rate"
@@ -38,10 +39,10 @@ def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
             "In no round did the server accept enough models, so its model is untrained. "
             f"{last.dropped:,} were dropped, and {last.missing:,} were missing."
         )
-    elif last.loss > first.loss:
+    elif trained.loss > first.loss:
         outcome["warnings"].append(
-            f"The loss rose from {first.loss:.3g} to {last.loss:.3g}, so the honest nodes may "
-            f"have diverged. {mend}."
+            f"The loss rose from {first.loss:.3g} to {trained.loss:.3g}, so the honest nodes "
+            f"may have diverged. {mend}."
         )
     if outcome["status"] == "completed" and (
         last.accuracy == LEAST_R2 or math.isnan(last.accuracy)

@@ -65,10 +65,9 @@ class LastRound:
         result = step(round) if round else Step(None)
         if round and result.model:
             self._passes_on = _are_close(result.model, round.model)
-        if is_last and self._passes_on is not None:
-            kept = ArrayRecord(self._form.source) if self._form else None
-            if last := result.model or kept:
-                return result._replace(model=self._repaired(last))
+        if is_last and self._passes_on is not None and self._form:
+            last = result.model or ArrayRecord(dict(self._form.source))  # the round may give none
+            return result._replace(model=self._repaired(last))
         return result
 
     def _repaired(self, model: ArrayRecord) -> ArrayRecord:
