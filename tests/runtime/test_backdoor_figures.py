@@ -68,7 +68,7 @@ def test_a_search_makes_its_control_once_and_a_failed_one_costs_only_the_baselin
 def test_the_curve_has_the_success_of_each_shorter_run():
     summary = simulate(**LEAVING).summary
     curve = dict(summary["backdoor_by_round"])
-    assert list(curve) == [0, 2, 4, 6, 8, 10, 12]
+    assert list(curve) == [2, 4, 6, 8, 10, 12]
     for rounds in 4, 8:
         assert curve[rounds] == pytest.approx(success_in(simulate(**LEAVING | {"rounds": rounds})))
     assert curve[12] == summary["backdoor_success"] < curve[4]
@@ -88,7 +88,7 @@ def test_neither_hosts_nor_an_interruption_change_the_curve():
     summaries = [run_on(hosts, **LEAVING)[0].summary() for hosts in (1, 2)]
     for summary in [*summaries, simulate(resume="cut").summary]:
         assert summary["backdoor_by_round"] == simulate(**LEAVING).summary["backdoor_by_round"]
-    assert len(Path("cut/backdoor.jsonl").read_text().splitlines()) == 7
+    assert len(Path("cut/backdoor.jsonl").read_text().splitlines()) == 6
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_neither_hosts_nor_an_interruption_change_the_curve():
         ({0: 0.1, 10: 0.9, 20: 0.2, 30: 0.8, 40: 0.3}, "21 to 30"),  # it must stay down
         ({0: 0.1, 8: 0.9, 16: 0.1}, "1 to 6"),  # no evaluation falls on the stop
         ({0: 1.0, 10: 0.5, 50: 0.4}, "over 40"),
-        ({0: 0.9, 10: 0.1, 20: 0.0}, "no backdoor"),
+        ({0: 0.9, 10: 0.11, 20: 0.0}, "no backdoor"),
         ({0: 0.1, 10: 0.9}, None),
     ],
 )

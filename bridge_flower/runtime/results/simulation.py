@@ -137,7 +137,7 @@ class SimulationRecorder(Recorder[H]):
 
     def _evaluate(self, host: H) -> None:
         round, reports = host.clock.round, self._reports(host)
-        if is_followed(self._plan):  # a tuned trigger and the models may be on different hosts
+        if round and is_followed(self._plan):  # an untrained model may give all samples one class
             found = successes(self._plan, host.snapshot().states)
             self._folder.add_line(BACKDOOR, round, successes=found)
         self._add_row(round, reports)

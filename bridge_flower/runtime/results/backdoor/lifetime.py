@@ -6,6 +6,9 @@ from typing import Self
 
 from bridge_flower.runtime.planning.plan import format_score
 
+_NOISE = 0.02
+"""Two models that nobody attacked may differ by so much."""
+
 
 @dataclass(frozen=True)
 class Lifetime:
@@ -25,7 +28,7 @@ class Lifetime:
         heights = {max(0, at - stop): found - baseline for at, found in successes.items()}
         if not any(heights):
             return None
-        if (height := max(heights.values())) <= 0:
+        if (height := max(heights.values())) <= _NOISE:
             return cls(height)
         last_above = max(rounds for rounds, each in heights.items() if each > height / 2)
         return cls(height, last_above, next((at for at in heights if at > last_above), None))
@@ -39,7 +42,7 @@ class Lifetime:
 
     def describe(self) -> str:
         if self.more_than is None:
-            return "From when its attackers left, it was never above its baseline"
+            return "From when its attackers left, no evaluation found it clearly above its baseline"
         height = format_score("accuracy", self.height).replace("%", " points")
         text = f"From when its attackers left, it was up to {height} above its baseline"
         if self.at_most is None:
