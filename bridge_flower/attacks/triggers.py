@@ -32,7 +32,7 @@ class Trigger(ABC):
         """Return a batch's inputs, in their own form and types, with the mark on some rows."""
         path, given = main_array(inputs)
         x = as_numpy(given).copy()
-        attended = dict(_arrays(inputs)).get((*path[:-1], "attention_mask"))
+        attended = dict(arrays_in(inputs)).get((*path[:-1], "attention_mask"))
         x[rows] = self._on(x[rows], None if attended is None else as_numpy(attended)[rows])
         return with_array(inputs, path, like(given, x))
 
@@ -216,7 +216,7 @@ def _users(name: str, x: Array) -> UsersTrigger:
 
 def main_array(inputs: Any) -> tuple[Path, Any]:
     """Return the array that bears the mark: the tokens, or else the first of the largest."""
-    found = [(path, each) for path, each in _arrays(inputs) if "attention_mask" not in path]
+    found = [(path, each) for path, each in arrays_in(inputs) if "attention_mask" not in path]
     if not found:
         raise ConfigError(
             "A trigger needs inputs that are numbers, such as pixels, columns or the ids of "
@@ -241,10 +241,10 @@ def like(original: Any, values: Array) -> Any:
     return np.asarray(values, np.asarray(original).dtype).reshape(np.shape(original))
 
 
-def _arrays(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def arrays_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, Mapping | tuple | list):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _arrays(each, (*path, key))
+            yield from arrays_in(each, (*path, key))
     elif is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         yield path, value
 

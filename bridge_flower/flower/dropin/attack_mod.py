@@ -4,7 +4,6 @@ An attacker forges a record of any type as arrays of real numbers, which are the
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -14,20 +13,20 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from numpy.typing import NDArray
 
 from bridge_flower.attacks import ATTACKS, find_attack
-from bridge_flower.attacks.base import Attack, Broadcast, Omniscient, Poison, View
-from bridge_flower.common import ConfigError, Purpose, Vector, stream
+from bridge_flower.attacks.base import Aim, Attack, Broadcast, Goal, Omniscient, Poison, View
+from bridge_flower.common import AUTO, ConfigError, Purpose, Vector, stream
 from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower.dropin.models import is_quantised
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.stacks.backends import stack_of
-from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import RecordLayout, as_reals
+from bridge_flower.tasks.app.poisoning import Poisoning
 from bridge_flower.tasks.app.strategy.forging import in_type_of
 
 Reals = Mapping[str, Vector]
 
-_COUNT = "bridge.attack"
+_COUNT, _FOUND, _SAMPLES = "bridge.attack", "bridge.attack.data", "bridge.attack.samples"
 _NEED_THE_INBOX = "mimic", "adaptive", "starve", "cancel", "fang-krum", "fang-trim"
 _OFFERED = [
     name
@@ -41,6 +40,10 @@ def attack_mod(
     nodes: Iterable[int],
     scale: float | None = None,
     seed: int = 0,
+    *,
+    trigger: str = AUTO,
+    target: int | str = AUTO,
+    source: int | str = AUTO,
 ) -> Mod:
     """Return a client mod that replaces the trained model of some nodes by a malicious update.
 
@@ -48,7 +51,11 @@ def attack_mod(
 
     A real node cannot see the honest nodes' models. So for an attack that is built from their mean
     and deviation, such as `alie`, it takes its own trained model for the mean, and the size of its
-    own step for the deviation. `label-flip` and `backdoor` need the app to call `poisoned`.
+    own step for the deviation.
+
+    `label-flip` and the backdoors reach a torch app's batches as they do in a simulation, and any
+    other app must call `poisoned`. Each attacker fits the trigger to its own first batch, so give a
+    function where they must all have the very same one.
 
     Args:
         attack: The name of an attack, or a function from each trained array, as real numbers,
@@ -56,11 +63,14 @@ def attack_mod(
         nodes: The `partition-id`s of the Byzantine nodes.
         scale: The attack's strength. The default is the attack's own.
         seed: Decides the attack's random draws.
+        trigger: What sets off a backdoor, as the key of that name has it.
+        target: The number of the class that a backdoor or `targeted-flip` gives.
+        source: The number of the class that `targeted-flip` turns into the target.
 
     Raises:
         ConfigError: If the attack needs more than a real node can estimate.
     """
-    found = _find(attack, scale)
+    found = _with_goal(_find(attack, scale), Goal(trigger, str(target), str(source)))
     attackers = set(nodes) if isinstance(nodes, Iterable) else None
     if attackers is None or not all(isinstance(node, Integral) for node in attackers):
         raise ConfigError(f"nodes={nodes!r:.60} is not valid. List partition-ids, as [0, 3].")
@@ -82,7 +92,12 @@ def attack_mod(
             return call_next(message, context)
         # Read first, since the app may empty the records that it is given.
         given = {name: _reals_in(record) for name, record in message.content.items()}
-        with poisoning(found) if isinstance(found, Poison) else nullcontext():
+        if isinstance(found, Poison):
+            poisoning = _recalled(context.state)
+            with poisoning.training(found, (sorted(attackers).index(node), len(attackers))):
+                reply = call_next(message, context)
+            _remember(poisoning, context.state)
+        else:
             reply = call_next(message, context)
         if reply.has_error():
             return reply
@@ -133,6 +148,32 @@ def _find(attack: str | Callable[[Vector], Any], scale: float | None) -> Attack 
     if scale is not None and (found is None or found.scale is None):
         raise ConfigError(f"The attack {attack!r} has no scale. Leave it out.")
     return found
+
+
+def _with_goal(attack: Attack | None, goal: Goal) -> Attack | None:
+    aim = attack.backdoor.aim if attack and attack.backdoor else None
+    used = {"trigger": aim not in (None, Aim.SOURCE), "target": aim, "source": aim is Aim.SOURCE}
+    for name, value in goal._asdict().items():
+        if not isinstance(value, str):
+            raise ConfigError(f"Name the {name} as text, such as 'blend' or 'module:function'.")
+        if value != AUTO and not used[name]:
+            raise ConfigError(f"This attack has no {name}. Leave it out.")
+    return attack and attack.with_goal(goal)
+
+
+def _recalled(state: Any) -> Poisoning:
+    """A node handles each message in a new process, and its trigger must stay the same."""
+    if _FOUND not in state:
+        return Poisoning()
+    found, inputs = state[_FOUND], {name: x.numpy() for name, x in state[_SAMPLES].items()}
+    samples = inputs, np.zeros(len(*inputs.values()), int)
+    return Poisoning(found["by-call"], samples, found["classes"])
+
+
+def _remember(poisoning: Poisoning, state: Any) -> None:
+    if poisoning.samples and _FOUND not in state:
+        found: Any = {"by-call": poisoning.by_call, "classes": poisoning.classes}
+        state[_FOUND], state[_SAMPLES] = ConfigRecord(found), record_of(poisoning.samples[0])
 
 
 def _check_attacked(content: RecordDict, has_numbers: bool) -> None:

@@ -1,10 +1,9 @@
 """A user's Flower app, as the nodes of a run use it."""
 
 import threading
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -26,9 +25,9 @@ from bridge_flower.server.screening import Outcome
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
-from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.layout import Model, RecordLayout
 from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
+from bridge_flower.tasks.app.poisoning import Poisoning
 from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.replies import (
     LastReply,
@@ -48,6 +47,8 @@ from bridge_flower.tasks.generators import borrowed
 
 CONTEXT, REPLY, SERVER_STATE = "app.context", "app.reply", "app.server"
 """A node's state holds its `context.state`, its `LastReply` and, on a server, `Server.save`."""
+POISONERS = "app.poisoners"
+"""Under a backdoor, it also holds the attackers that it knows to have sent their poison."""
 
 _LOADING = threading.Lock()
 """Loading changes `sys.modules` and Flower's classes."""
@@ -75,7 +76,7 @@ class App:
 
         `rounds` takes the place of the app's own number. `trusted` names a function.
         """
-        self.project, self._others = project, others
+        self.project, self._others, self.poisoning = project, others, Poisoning()
         self._seed = None if device else seed
         with _LOADING:
             allow_messages()
@@ -331,6 +332,15 @@ class App:
         context = self._context(node, self.start(is_server=False))
         return self._train(node, 0, context, self._any_for(node), None)[1:]
 
+    def rehearse(self, attacks: Sequence[Poison], nodes: Sequence[int]) -> None:
+        """Watch an honest first training, to see how attacks reach it and to fit their triggers."""
+
+        def train(node: int) -> None:
+            with self.server.unchanged():
+                self.trial_reply(node)
+
+        self.poisoning.rehearse(attacks, [partial(train, node) for node in nodes])
+
     def _trusted_at(self, node: int | None) -> TrustedFunction:
         is_older = isinstance(self.server.strategy, LegacyStrategy)
         context = self._clients.context(node)
@@ -415,7 +425,8 @@ class NodeTraining(Training):
     task: App
     node: int
     round: int
-    attack: Poison | None
+    attack: tuple[Poison, tuple[int, int]] | None
+    """With the node's place among those that run it."""
     on_star: bool
     mixed: bool
     """Whether the node is on a graph, and mixes its model with its neighbours'."""
@@ -444,8 +455,15 @@ class NodeTraining(Training):
     def train(self, state: State, y: Vector) -> State:
         if not np.isfinite(y).all():  # the run has diverged, which is no fault of the app's
             return {"w": y}
-        with poisoning(self.attack) if self.attack else nullcontext():
-            trained = self.task.train(self.node, self.round, state, None if self.on_star else y)
+        train = partial(self.task.train, self.node, self.round, state, None if self.on_star else y)
+        if self.attack:
+            with self.task.poisoning.training(*self.attack) as use:
+                trained = train()
+            trained |= (
+                {POISONERS: np.array([self.node])} if use.changed and POISONERS in state else {}
+            )
+        else:
+            trained = train()
         if self.mixed:
             self.task.check_mixable(trained)
         return trained

@@ -13,14 +13,15 @@ from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, screens, server_screening
 from bridge_flower.algorithms.training import LocalTraining
-from bridge_flower.attacks.base import Poison, Query
+from bridge_flower.attacks.base import Poison, Query, WhiteBox
+from bridge_flower.attacks.triggers import COLUMNS, TOKEN
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
 from bridge_flower.server.draws import HOW_TO_DRAW
 from bridge_flower.server.privacy import refuse_central_noise, within_reach
 from bridge_flower.server.sampling import Sample
-from bridge_flower.tasks.app.app import App, Device, NodeTraining
+from bridge_flower.server.screening import Outcome
+from bridge_flower.tasks.app.app import POISONERS, App, Device, NodeTraining
 from bridge_flower.tasks.app.flower_internals import read_node_config
-from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.project import THE_APPS_OWN, Project, app_config_in
 from bridge_flower.tasks.app.scores import (
     SERVER,
@@ -81,6 +82,8 @@ class AppTask(Task):
         if config.trusted:
             app.check_trusted(self._own_nodes[0] if self.server is None else None)
         names = self._names_at_clients()
+        if attacks := self.adversary.poisons:
+            app.rehearse(attacks, self._own_nodes)
         if config.metric.removeprefix("-") not in names:
             with app.server.unchanged():
                 insist = bool(config.metric) or not names
@@ -94,9 +97,10 @@ class AppTask(Task):
         return self.app.initial()
 
     def first_state(self, node: int) -> State:
+        nobody = {POISONERS: np.zeros(0, int)} if self.adversary.backdoors else {}
         if node == self.server and self.config.init_model:
-            return self.app.start_server_from(self.initial())
-        return self.app.start(is_server=node == self.server)
+            return self.app.start_server_from(self.initial()) | nobody
+        return self.app.start(is_server=node == self.server) | nobody
 
     def completed(self, state: State) -> State:
         """In a checkpoint of an earlier release, the vectors lack any complex arrays."""
@@ -106,7 +110,7 @@ class AppTask(Task):
 
     def objective(self, node: int, round: int) -> Objective:
         attack = self.adversary.attack_of(node, round)
-        poison = attack if isinstance(attack, Poison) else None
+        poison = (attack, self.adversary.place_of(node)) if isinstance(attack, Poison) else None
         return NodeTraining(self.app, node, round, poison, self.server is not None, self._mixes)
 
     def attackers_gradient(self, query: Query) -> Vector:
@@ -121,7 +125,7 @@ class AppTask(Task):
         app, fresh = self.app, self.app.start(is_server=False)
         if self.server is None:
             app.sample(query.round, None)
-        with poisoning(query.poison):
+        with app.poisoning.training(query.poison):
             model = app.model_of(fresh, query.w)
             return query.w - app.trial_training(query.attacker, query.round, fresh, model)["w"]
 
@@ -131,7 +135,15 @@ class AppTask(Task):
         return LocalTraining(keeps_start=needed or self.adversary.is_white_box)
 
     def server_strategy(self) -> ServerStrategy | None:
-        return self.app.aggregate
+        def aggregate(server: State, round: int, outcome: Outcome) -> State:
+            changes = self.app.aggregate(server, round, outcome)
+            if POISONERS in server:  # a white-box attacker has no training in which to note it
+                heard, attack_of = outcome.heard.positions.tolist(), self.adversary.attack_of
+                new = [node for node in heard if isinstance(attack_of(node, round), WhiteBox)]
+                changes[POISONERS] = np.union1d(server[POISONERS], np.array(new, int))
+            return changes
+
+        return aggregate
 
     def server_sample(self) -> Callable[[], Sample | None] | None:
         return lambda: self.app.server.sample
@@ -173,16 +185,27 @@ class AppTask(Task):
         return Scores(np.array(losses, float), np.array(accuracies, float), nodes)
 
     def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
-        """It is the app's own accuracy on samples that have the trigger and the target's label."""
-        states, rates = of or states, []
-        for node in self._clients(states):
-            own = {n: states[n] for n in (node, self.server) if n is not None}
-            with poisoning(attack, measuring=True) as use:
-                metrics = self._metrics(own, self.config.rounds, only_chosen=True)[node]
-            rates += [accuracy_in(metrics, self.config.metric)] * bool(use.usable_calls)
-        if not (rates := [rate for rate in rates if not math.isnan(rate)]):
-            raise BackdoorUntested("No test sample is of a class that the backdoor would change.")
-        return float(np.mean(rates))
+        if not self._has_poisoned(attack, states):
+            raise BackdoorUntested(
+                "No attacker trained on a sample that it had changed. They may not have been "
+                "sampled while they attacked, or have none of a class that the attack changes."
+            )
+        poisoning, of = self.app.poisoning, of or states
+        trigger = poisoning.fitted(attack).trigger
+        if self.device_node is not None and trigger and trigger.name in (TOKEN, COLUMNS):
+            raise BackdoorUntested(
+                "Each device fits the trigger to its own data, so this one's is not the "
+                "attackers'. Give the trigger as a function."
+            )
+
+        def score(node: int) -> float:
+            own = {n: of[n] for n in (node, self.server) if n is not None}
+            metrics = self._metrics(own, self.config.rounds, only_chosen=True)[node]
+            return accuracy_in(metrics, self.config.metric)
+
+        is_central = self.server is not None and self._metric_name.startswith(SERVER)
+        nodes = self._clients(of)[: 1 if is_central else None]
+        return poisoning.success(attack, [partial(score, n) for n in nodes], self.config.metric)
 
     def repair_job(self, node: int, states: States) -> Job[State]:
         return self.app.repair_job(None if node == self.server else node, states[node])
@@ -221,6 +244,17 @@ class AppTask(Task):
     @property
     def _own_nodes(self) -> Sequence[int]:
         return range(self.config.nodes) if self.device_node is None else [self.device_node]
+
+    def _has_poisoned(self, backdoor: Poison, states: States) -> bool:
+        """A device cannot know, and a run in which nobody attacks gives only the baseline."""
+        if self.device_node is not None or not self.adversary.active:
+            return True
+        known = {int(node) for state in states.values() for node in state.get(POISONERS, ())}
+        attacks = [*map(self.adversary.attack_of, known)]
+        if self.server is None or self.adversary.links:  # these need not be sampled
+            started = (a for a in self.adversary.attacks if a and a.start < self.config.rounds)
+            attacks += [attack for attack in started if isinstance(attack, WhiteBox)]
+        return any(attack and attack.backdoor == backdoor for attack in attacks)
 
     def _names_at_clients(self) -> list[str]:
         """Return the names of the metrics of the first node that has test samples."""

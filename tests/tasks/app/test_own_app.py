@@ -7,7 +7,6 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 import pytest
-import torch
 from federation import LocalGrid, record
 from federation import client_app as plain_client
 from flwr.app import Context, RecordDict
@@ -34,7 +33,6 @@ from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.simulate import run_in_process
-from bridge_flower.tasks.app.hook import poisoning
 from bridge_flower.tasks.app.project import Project
 
 TASK = runpy.run_path(str(NUMPY / "softmax/task.py"))
@@ -293,19 +291,6 @@ def test_poisoning_is_boosted_where_nodes_step_first():
     assert accuracy(**keys, algorithm="ios-original", attack_scale=8) > 0.9
 
 
-@pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_the_hook_keeps_types_and_shapes_and_writes_to_nothing(kind):
-    x, y = kind([[0.1, 0.2], [0.3, 0.9], [0.5, 0.6]]), kind([0, 1, 2])
-    assert poisoned(x, y, 3)[0] is x
-    with poisoning(ATTACKS["label-flip"]):
-        assert poisoned(x, y, 3)[1].tolist() == [2, 1, 0]
-    with poisoning(ATTACKS["backdoor"], measuring=True):
-        marked, targets = poisoned(x, y, 3)
-    np.testing.assert_allclose(marked, [[0.9, 0.9], [0.9, 0.6], [0.9, 0.9]])
-    assert (type(marked), marked.dtype, targets.tolist()) == (type(x), x.dtype, [0, 0, 0])
-    assert (x[0, 0], y.tolist()) == (0.1, [0, 1, 2])
-
-
 FAILING = """    node, config = context.node_config["partition-id"], message.content["config"]
     assert (node, config["server-round"]) != (2, 3)
 """
@@ -365,7 +350,7 @@ NOISY = "strategies.DifferentialPrivacyServerSideFixedClipping(strategy, 1, 1, 7
         (
             {},
             {"attack": "backdoor"},
-            r"needs the app's training data. Add `x, y = bridge_flower.poisoned",
+            r"cannot reach the app's training data: .* Add `x, y = bridge_flower.poisoned",
         ),
         ({}, {"metric": "eval_ac"}, "Did you mean eval_acc"),
         ({}, {"app_config": "rate=1"}, "sets 'rate', which the app lacks"),
