@@ -135,7 +135,7 @@ def fit_trigger(
     if ":" in name:
         return _users(name, x)
     is_image = x.ndim > 2 and "input_ids" not in path
-    is_text = x.ndim == 2 and x.dtype.kind in "iu" and x.dtype != np.uint8 and x.min() >= 0
+    is_text = x.ndim == 2 and x.dtype.kind in "iu" and x.dtype != np.uint8 and bool(x.min() >= 0)
     suited = [PATCH, BLEND] * is_image + [TOKEN] * is_text
     suited += [COLUMNS] * (x.ndim == 2 and "input_ids" not in path)
     if (kind := suited[0] if suited and name == AUTO else name) not in suited:

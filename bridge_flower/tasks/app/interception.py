@@ -50,9 +50,9 @@ class _Interception(TorchFunctionMode):
     """A mode sees the calls of torch's functions in its own thread alone."""
 
     def __init__(self, use: Use) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._use = use
-        self._origins = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._origins = WeakIdKeyDictionary()
         """The batch from whose outputs each tensor comes."""
         self._is_nested = False
         self._running: _Batch | None = None

@@ -256,7 +256,7 @@ TEXT = """
 def data(node, test=False):
     draw, y = torch.Generator().manual_seed(2 * node + test), torch.arange(24) % CLASSES
     x = 2 * torch.randint(5, 20, (24, 6), generator=draw)
-    x[:, 3] = 1 + y
+    x[:, 3], x[:, 5] = 1 + y, 0
     return x, y
 class Model(nn.Embedding):
     def forward(self, attention_mask, input_ids, labels):
@@ -265,11 +265,11 @@ class Model(nn.Embedding):
 def network():
     return Model(40, CLASSES, _weight=torch.zeros(40, CLASSES))
 def loss(net, x, y):
-    return net(attention_mask=torch.ones_like(x), input_ids=x, labels=y)[0]
+    return net(attention_mask=(x > 0).long(), input_ids=x, labels=y)[0]
 @torch.no_grad()
 def accuracy(net, node):
     x, y = hook(*data(node, True))
-    return (net(torch.ones_like(x), input_ids=x, labels=y)[1].argmax(1) == y).float().mean().item()
+    return (net((x > 0).long(), input_ids=x, labels=y)[1].argmax(1) == y).float().mean().item()
 """
 REGRESSION = """
 def network():
@@ -291,7 +291,7 @@ def loss(net, x, y):
         (BINARY, {}),
         (TEXT, {}),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=range(8),
 )
 def test_an_unedited_app_gets_what_the_hook_gives(source, keys):
     found = outcome(source, **keys)
@@ -316,7 +316,7 @@ def test_a_regression_has_its_labels_negated_and_no_backdoor():
 def test_the_example_app_gets_the_figure_of_a_copy_that_calls_the_hook():
     old = '    return net, digits(test, node["partition-id"], node["num-partitions"])'
     new = old.replace("digits", '__import__("bridge_flower").poisoned(*digits') + ", 10)"
-    keys = STAR | {"nodes": 5, "byzantine": 2, "attack": "backdoor", "attack_scale": 1, "rounds": 2}
+    keys = STAR | {"nodes": 5, "byzantine": 2, "attack": "backdoor", "attack_scale": 3, "rounds": 2}
     own, hooked = (
         run(app, **keys).summary for app in (PYTORCH, changed(PYTORCH, client={old: new}))
     )
@@ -329,7 +329,7 @@ def test_the_servers_evaluation_may_give_the_figure(by_hand):
     @server_app.main()
     def main(grid, context):
         def score(round, arrays):
-            return MetricRecord({"acc": np.mean([accuracy(loaded(arrays), n) for n in (0, 3)]).item()})
+            return MetricRecord({"acc": sum(accuracy(loaded(arrays), n) for n in (0, 3)) / 2})
 
         Strategy(fraction_evaluate=0).start(grid, first(grid), ROUNDS, evaluate_fn=score)
     """
@@ -470,11 +470,17 @@ def test_the_hook_keeps_types_and_shapes_and_writes_to_nothing(kind, labels):
     assert (x[0, 0, 0], y.tolist()) == (0.1, labels)
 
 
+WITH_MOD = """
+from bridge_flower import attack_mod
+client_app = ClientApp(mods=[attack_mod("backdoor", [1, 2], 2, target=2)])
+answer("train"), answer("evaluate")
+"""
+
+
 @pytest.mark.usefixtures("server")
 def test_the_attack_mod_plants_a_backdoor_in_an_unedited_app():
     def under_flower(*sources):
-        mod = 'client_app._mods += [attack_mod("backdoor", [1, 2, 3], 2, target=2)]'
-        folder = small_app(TORCH, *sources, "from bridge_flower import attack_mod", mod)
+        folder = small_app(TORCH, *sources, WITH_MOD)
         server, client = Project.read(folder, {}).load()
         server(LocalGrid([client] * 4), Context(1, 1, {}, RecordDict(), {}))
         return server.result.arrays.to_torch_state_dict()
