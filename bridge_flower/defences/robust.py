@@ -12,7 +12,7 @@ from bridge_flower.defences.base import Case, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import Rule
-from bridge_flower.rules.robust import Robust, weigh
+from bridge_flower.rules.robust import Robust, Weighing, weigh
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, flattened, split_like
 
@@ -20,9 +20,13 @@ LAST, PAST = "robust.last", "robust.past"
 """Its last result, and the running mean of its results. They are empty at first."""
 SPREAD, RECORD = "robust.spread", "robust.record"
 """The widest spread so far, and a row of `records` for each sender."""
+LASTING, MEDIANS = "robust.lasting", "robust.medians"
+"""The widest spread that has lasted, and the median distances of some rounds, the latest first."""
 LACKING = "robust.lacking"
 """The classes that the trusted samples lack."""
 PAST_DECAY, LACKING_ROUNDS = 0.9, 32
+RECENT_ROUNDS, LATEST_ROUNDS, SUDDEN_FALL = 16, 4, 3.0
+"""A recent round was unusually wide if its median is so many times each of the latest ones."""
 RECORD_ROWS = 7
 """Those that `records` names, which is not imported until it is used."""
 
@@ -34,7 +38,8 @@ class RobustWithMemory(ByRule):
     def start(self, layout: Layout, senders: int) -> State:
         none = np.zeros(0, np.float32)
         record = np.zeros((senders, RECORD_ROWS))
-        return {LAST: none, PAST: none, SPREAD: np.zeros(1), RECORD: record, LACKING: none}
+        spreads = {SPREAD: np.zeros(1), LASTING: np.zeros(1), MEDIANS: np.zeros(RECENT_ROUNDS)}
+        return {LAST: none, PAST: none, RECORD: record, LACKING: none} | spreads
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         from bridge_flower.defences import records  # numba loads at first use
@@ -63,11 +68,24 @@ class RobustWithMemory(ByRule):
             both = stack_of([split_like(memory[PAST], [model]), [model]])
             [past] = both.mean(np.array([PAST_DECAY, 1 - PAST_DECAY]))
         everyone[inbox.positions] = record.T
-        changes |= {LAST: model, PAST: past, SPREAD: np.array([weighed.spread]), RECORD: everyone}
+        changes |= {LAST: model, PAST: past, RECORD: everyone} | _spreads(memory, weighed, setting)
         return Combined(split_like(model, like), changes)
 
     def combine_all(self, cases: Sequence[Case]) -> list[Combined]:
         return Defence.combine_all(self, cases)
+
+
+def _spreads(memory: State, weighed: Weighing, setting: Setting) -> State:
+    """Forget a width that has not lasted, or it would turn the filter off for good."""
+    medians, lasting, spread = memory[MEDIANS].tolist(), memory[LASTING].item(), weighed.spread
+    # A round with consensus steps counts by its widest exchange.
+    medians = medians if setting.clock.exchange else [0.0, *medians[:-1]]
+    medians[0] = max(medians[0], weighed.median)
+    if max(medians) > SUDDEN_FALL * (latest := max(medians[:LATEST_ROUNDS])):
+        spread = min(spread, max(lasting, latest))
+    else:
+        lasting = max(lasting, min(spread, medians[-1]))
+    return {SPREAD: np.array([spread]), LASTING: np.array([lasting]), MEDIANS: np.array(medians)}
 
 
 def _lacking(memory: State, model: Layers, setting: Setting) -> Vector:

@@ -70,8 +70,10 @@ class Weighing(NamedTuple):
     weights: Vector
     factors: Vector
     """The part of the weights that is clipping."""
+    median: float
+    """Of the distances from the centre."""
     spread: float
-    """The largest median distance from the centre, of this round and the earlier ones."""
+    """The largest such median, of this round and the earlier ones."""
     from_mean: Vector
     """The distances from the weighted mean."""
     from_origin: Vector
@@ -85,8 +87,8 @@ def weigh(
 
     squares, sizes = vectors.squared_distances(), tuple(map(len, origin))
     factors, distances, spread = kernels.clipping(squares, standing, b, widest)
-    # In units of a typical distance, squares neither overflow nor vanish.
-    unit = min(max(kernels.ranked(distances, len(vectors) // 2), 1e-30), 1e30)
+    median = kernels.ranked(distances, len(vectors) // 2)
+    unit = min(max(median, 1e-30), 1e30)  # in which squares neither overflow nor vanish
     floor = COLUMN_FLOOR / max(sum(sizes), 1)
     peaks, totals = vectors.column_peaks(origin, _matrices(sizes, layout), 1 / unit, floor, b)
     # A peak is a length to the fourth power. Below 1, no column of the array stands out.
@@ -96,7 +98,7 @@ def weigh(
     if not squares[heaviest := weights.argmax()] @ weights:  # a mean of equals would be rounded
         weights = (np.arange(len(weights)) == heaviest).astype(float)
     from_mean = kernels.distances_from_mean(squares, weights)
-    return Weighing(weights, factors, spread, from_mean, unit * np.sqrt(totals))
+    return Weighing(weights, factors, median, spread, from_mean, unit * np.sqrt(totals))
 
 
 @lru_cache(maxsize=16)

@@ -29,9 +29,9 @@ class Server:
         self.defence, self.layout, self.trusted = as_defence(Robust(B)), Layout(), trusted
         self.memory, self.w, self.round = self.defence.start(self.layout, COUNT), np.zeros(SIZE), 0
 
-    def run(self, rounds, attack=lambda steps: steps[:B], heard=lambda: np.arange(COUNT)):
+    def run(self, rounds, attack=lambda steps: steps[:B], heard=lambda: np.arange(COUNT), width=1):
         for _ in range(rounds):
-            steps, rows = RATE * (CENTRES - self.w), heard()
+            steps, rows = RATE * (CENTRES - self.w + (width - 1) * (CENTRES - BEST)), heard()
             steps[:B] = attack(steps)
             stack = stack_of([self.w + step] for step in steps[rows])
             inbox = Inbox(stack.take(rows[:0]), stack, rows, np.ones(len(rows)), rows[:0])
@@ -117,6 +117,47 @@ def test_one_round_cannot_widen_the_spread_by_more_than_half():
     inbox = Inbox(stack.take(rows[:0]), stack, rows, np.ones(COUNT), rows[:0])
     after = server.defence.combine(server.memory, inbox, Setting(Clock(5), Layout())).memory
     assert after[SPREAD] == pytest.approx(1.5 * before)
+
+
+WIDE = {"the first": [100], "a later one": [1] * 30 + [5], "several": [1] * 30 + [100] * 6}
+
+
+@pytest.mark.parametrize("widths", WIDE.values(), ids=WIDE)
+def test_the_filter_works_again_after_unusually_wide_rounds(widths):
+    def pushed(server):
+        """How far a joint push moves the model in one round, against the honest mean."""
+        server.memory[RECORD][:] = 0
+        return (server.w + RATE * (BEST - server.w) - server.run(1, pushed_back).w).mean()
+
+    server = Server()
+    for width in widths:
+        server.run(1, width=width)
+    usual = Server().run(len(widths) + 20)
+    assert server.run(20).memory[SPREAD] == pytest.approx(usual.memory[SPREAD], rel=0.05)
+    assert pushed(server) == pytest.approx(pushed(usual), rel=0.1)
+
+
+def test_little_is_left_of_a_wide_round_that_a_running_mean_of_steps_draws_out():
+    server = Server()
+    for round in range(40):
+        server.run(1, width=1 + 30 * 0.85**round)
+    assert server.memory[SPREAD] < 1.6 * Server().run(40).memory[SPREAD]
+
+
+def test_a_spread_that_has_lasted_is_kept_however_far_the_updates_shrink():
+    server = Server().run(20)
+    before = server.memory[SPREAD]
+    assert server.run(40, width=0.01).memory[SPREAD] == pytest.approx(before, rel=0.01)
+
+
+def test_consensus_steps_do_not_make_a_round_seem_unusually_wide():
+    server, rows = Server().run(1), np.arange(COUNT)
+    before, stack = server.memory[SPREAD], stack_of([1e-6 * centre] for centre in CENTRES)
+    inbox = Inbox(stack.take(rows[:0]), stack, rows, np.ones(COUNT), rows[:0])
+    for exchange in range(1, 9):
+        setting = Setting(Clock(0, exchange), Layout())
+        server.memory |= server.defence.combine(server.memory, inbox, setting).memory
+    assert server.memory[SPREAD] == before
 
 
 TRUSTED = {
