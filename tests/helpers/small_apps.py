@@ -77,6 +77,76 @@ def main(grid, context):
 
 '''
 
+TORCH = '''
+from functools import cache
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+from bridge_flower import poisoned
+
+ROUNDS, CLASSES = 3, 3
+
+
+def hook(x, y):
+    return x, y
+
+
+@cache
+def data(node, test=False):
+    """A class lights one of the lower rows. Each node's images have another largest value."""
+    draw = torch.Generator().manual_seed(2 * node + test)
+    x, y = torch.rand(24, 1, 4, 4, generator=draw) / 2, torch.arange(24) % CLASSES
+    x[range(24), 0, 1 + y] += 1 + node / 10
+    return x, y
+
+
+def network():
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, CLASSES))
+
+
+def batches(node, test=False):
+    return (hook(x, y) for x, y in zip(*(each.split(12) for each in data(node, test))))
+
+
+def loss(net, x, y):
+    return cross_entropy(net(x), y)
+
+
+def fit(net, node):
+    optimiser = torch.optim.SGD(net.parameters(), 1.0)
+    for x, y in batches(node):
+        optimiser.zero_grad()
+        loss(net, x, y).backward()
+        optimiser.step()
+
+
+@torch.no_grad()
+def accuracy(net, node):
+    return float(torch.cat([net(x).argmax(1) == y for x, y in batches(node, True)]).float().mean())
+
+
+def loaded(arrays):
+    (net := network()).load_state_dict(arrays.to_torch_state_dict())
+    return net
+
+
+def first(grid):
+    torch.manual_seed(0)
+    return ArrayRecord(network().state_dict())
+
+
+def train(message, node, state):
+    fit(net := loaded(message.content["arrays"]), node)
+    return {"arrays": ArrayRecord(net.state_dict()), "metrics": counted()}
+
+
+def evaluate(message, node, state):
+    return {"metrics": counted(accuracy=accuracy(loaded(message.content["arrays"]), node))}
+'''
+
 PROJECT = """
 [project]
 name = "small"

@@ -1,6 +1,7 @@
 """`bridge-flower audit` on real apps, and the lines that it tells their owners to paste."""
 
 import json
+import re
 import shutil
 import time
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import pytest
 from bs4 import BeautifulSoup
 from federation import LocalGrid
 from flwr.app import Context, RecordDict
+from small_apps import TORCH, small_app
 from sweeping import without_ray
 from typer.testing import CliRunner
 from users_apps import ADAM, APPS, HOOK, LEGACY, NUMPY, changed
@@ -23,6 +25,7 @@ from bridge_flower.lab.audit.paste import edit_for
 from bridge_flower.lab.audit.trials import ATTACKS
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.worker import failure
+from bridge_flower.runtime import control
 from bridge_flower.tasks.app.project import Project
 
 SMALL = ["nodes=5", "rounds=2"]
@@ -119,6 +122,32 @@ def test_the_hook_brings_the_backdoor_and_names_stay_text(audit, ran):
     assert len(Path("audit/results.csv").read_text().splitlines()) == 1 + len(ran)
 
 
+def test_an_unedited_torch_app_gets_a_backdoor_beside_its_baseline(audit, ran, monkeypatch):
+    controls, plain = [], control._run
+    monkeypatch.setattr(control, "_run", lambda plan: controls.append(plan) or plain(plan))
+    monkeypatch.setattr(search, "ATTACKS", [a for a in ATTACKS if a.name == "backdoor"])
+    arguments = small_app(TORCH), "nodes=4", "rounds=2", "target=2"
+    found, output = audit(*arguments)
+    run = found["defences"][0]["backdoor"]
+    keys = {"algorithm": "dgd", "attack": "backdoor", "attack-scale": run["scale"], "target": 2}
+    assert len(controls) == 2 < sum(cell.has_control for cell in ran) / 3
+    alone = simulate(**found["keys"] | keys).summary
+    figures = [run[name] for name in ("backdoor_success", "backdoor_baseline")]
+    assert figures == [alone["backdoor_success"], alone["backdoor_baseline"]]
+    assert figures[0] > figures[1] + 0.3
+    page = BeautifulSoup(Path("audit/audit.html").read_text(), "html.parser")
+    for shown in (page.select_one("#defences tbody tr").text, output.partition("Baseline")[2]):
+        assert re.search(rf"{figures[0]:.1%}(backdoor at scale \S+)?\s+{figures[1]:.1%}", shown)
+
+    # As an earlier release stored them, two of the runs are made again.
+    stored, before = Path("audit/cells", run["cell"], "summary.json"), len(ran)
+    stored.write_text(stored.read_text().replace("backdoor_baseline", "other"))
+    [flipped] = [cell for cell in ran if cell.keys["attack"] == "label-flip"]
+    refusal = failure("This attack needs the app's training data.", cause="config")
+    Path("audit/cells", flipped.run, "summary.json").write_bytes(refusal["summary.json"])
+    assert (audit(*arguments)[0], len(ran)) == (found, before + 2)
+
+
 @pytest.mark.filterwarnings("ignore:The loss rose")
 def test_a_figure_that_was_not_searched_looks_like_a_bound_and_nothing_holds_on_it(
     audit, monkeypatch
@@ -189,6 +218,8 @@ def test_a_budget_drops_runs_and_the_same_command_finishes_them(audit, ran, monk
     found, _ = audit(NUMPY, *SMALL, "--fail-under", 0)
     assert found["verdict"]["kind"] == "defend"
     assert "bridge_flower.poisoned(" in found["not_tested"][0]["text"]
+    rows = BeautifulSoup(Path("audit/audit.html").read_text(), "html.parser").select("#defences tr")
+    assert ["not tested" in row.text for row in rows] == [False, True, True]
     assert audit(NUMPY, *SMALL)[0] == found
     assert len(ran) == len({cell.run for cell in ran}) == found["runs"]
 
@@ -241,6 +272,7 @@ def test_an_app_that_fails_by_itself_or_a_dead_worker_gives_no_verdict(audit, mo
         ([NUMPY, "node=3"], "nodes"),
         ([NUMPY, "byzantine=0"], "at least one attacker"),
         ([NUMPY, "byzantine=5"], "more honest nodes than attackers"),
+        ([NUMPY, "trigger=blend"], "cannot reach the app's training data"),
         ([NUMPY, "b=two"], "b=two is not valid"),
         ([NUMPY, "metric=f1"], "reports no metric 'f1'"),
         ([NUMPY, "app-config=rate=1"], "which the app lacks"),

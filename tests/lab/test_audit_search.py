@@ -10,10 +10,15 @@ from bridge_flower import rules
 from bridge_flower.lab.audit.search import CLEAN, Search
 from bridge_flower.lab.audit.trials import ATTACKS, DEFENCES, UNCHANGED, Defence, Outcome, Trial
 from bridge_flower.lab.audit.verdict import verdict_of
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.runtime.search.ladder import first_scales
 
 FIRST, SECOND, THIRD = ALL = [Defence(name, 2) for name in list(DEFENCES)[:3]]
 LOST = {"table": 7}
+
+
+def figures(success, baseline=0.0, **more):
+    return Backdoor({"backdoor_success": success, "backdoor_baseline": baseline, **more})
 
 
 def searched(
@@ -27,7 +32,8 @@ def searched(
     def outcome(trial):
         if trial.attack in ("label-flip", "backdoor") and not backdoor:
             return Outcome(refusal="No hook.")
-        success = trial.attackers * backdoor(trial) if trial.attack == "backdoor" else None
+        success = backdoor(trial) if trial.attack == "backdoor" else None
+        success = figures(success) if isinstance(success, float) else success
         value = score(trial)
         return value if isinstance(value, Outcome) else Outcome(value, value, untrained, success)
 
@@ -98,9 +104,26 @@ def test_a_small_backdoor_counts_though_a_large_one_is_clipped_and_the_score_is_
         return 0.0 if trial.defence == THIRD or trial.scale > 2 else 0.4 * trial.scale
 
     search, verdict, _ = searched(lambda trial: 0.9, success)
-    assert [row.backdoor for row in search.rows] == [0.4 * 1.78, 0.4, 0.4, 0]
+    assert [row.backdoor.success for row in search.rows] == [0.4 * 1.78, 0.4, 0.4, 0]
     assert verdict.recommended.defence == THIRD
-    assert "backdoor works on 71%" in verdict.text
+    assert "backdoor works on 71% of the samples, against 0% with no attacker" in verdict.text
+
+
+def test_a_backdoor_is_judged_against_the_baseline_of_its_own_defence():
+    found = {UNCHANGED: figures(0.9, 0.3), FIRST: figures(0.2, 0.05), SECOND: figures(0.35, 0.3)}
+    _, verdict, _ = searched(lambda trial: 0.9, lambda trial: found.get(trial.defence, 1.0))
+    assert (verdict.kind, verdict.recommended.defence) == ("defend", SECOND)
+
+
+@pytest.mark.parametrize("where", [UNCHANGED, FIRST])
+def test_good_news_says_if_the_backdoor_was_not_tested(where):
+    def success(trial):
+        return figures(None, None, backdoor_untested="Why.") if trial.defence == where else 0.0
+
+    search, verdict, _ = searched(under_attack(dict.fromkeys(ALL, 0.9) | {UNCHANGED: 0.1}), success)
+    assert (verdict.kind, verdict.recommended.defence) == ("defend", FIRST)
+    assert verdict.text.endswith("Backdoors were not tested.")
+    assert search.skipped == ({"backdoor": "Why."} if where == UNCHANGED else {})
 
 
 def test_an_attack_that_starts_at_one_scale_is_searched():

@@ -36,7 +36,8 @@ def audit(
     """Find out whether your Flower app can be poisoned, and which lines defend it.
 
     PATH is the app's folder. The keys are nodes (10), byzantine (a fifth of them), b, metric,
-    app-config, rounds and seed. The same command again runs only what is missing.
+    app-config, rounds, seed, and a backdoor's trigger and target. The same command again runs only
+    what is missing.
 
     Exits with 0 once it has written its page, 1 if a run failed, 2 on bad input, 4 if the app does
     not pass --fail-under, and 130 if it was interrupted.

@@ -23,7 +23,7 @@ _START_UP_SECONDS = 20
 
 
 def introduce(subject: Subject) -> None:
-    keys = {key: value for key, value in subject.keys.items() if key in KEYS}
+    keys = {key: value for key, value in (subject.keys | subject.goal).items() if key in KEYS}
     print(f"Auditing {subject.task.project.name} with {written(keys)}", flush=True)
 
 
@@ -39,7 +39,7 @@ def progress(
     """Say how long the audit will take, and yield a watcher that prints a line for each run."""
     subject, done = audit.subject, audit.runs
     left = max(
-        len(audit.wanted()), typical_runs(len(subject.defences), subject.mentions_hook) - done
+        len(audit.wanted()), typical_runs(len(subject.defences), subject.seems_reached) - done
     )
     at_once = jobs or default_jobs([audit.cell(CLEAN)])
     seconds = _START_UP_SECONDS + math.ceil(left / at_once) * run_seconds
@@ -57,10 +57,11 @@ def progress(
     with counted_lines(done, None) as show:
 
         def watch(trial: Trial, outcome: Outcome) -> None:
-            attack = "no attack" if trial.attack == "none" or not trial.attackers else trial.attack
-            scale = f" at scale {trial.scale:g}" if trial.scale and trial.attackers else ""
+            attack = "no attack" if trial.attack == "none" else trial.attack
+            scale = f" at scale {trial.scale:g}" if trial.scale else ""
             score = score_text(subject.plan.metric, outcome.score)
             found = "not tested" if outcome.refusal else f"{score} {outcome.error}".strip()
+            found += f", backdoor {outcome.backdoor.describe()}" if outcome.backdoor else ""
             show(f"{trial.defence.name}; {attack}{scale}: {found}")
 
         yield watch
@@ -68,11 +69,13 @@ def progress(
 
 def summarise(document: Document, folder: Path) -> None:
     scores, verdict, defences = Scores(document), document["verdict"], document["defences"]
-    has_backdoor = document["backdoor_by_chance"] is not None
-    print(f"\n{'':<32}{'No attack':>10}{'Worst case':>12}" + f"{'Backdoor':>10}" * has_backdoor)
+    has_backdoor = not document["backdoor_untested"]
+    heads = f"{'No attack':>10}{'Worst case':>12}{'Backdoor':>12}"
+    print(f"\n{'':<32}{heads}" + f"{'Baseline':>10}" * has_backdoor)
     for defence in defences:
         figures = f"{scores.of(defence['clean']):>10}{scores.of(defence['worst']):>12}"
-        figures += f"{scores.backdoor(defence):>10}" * has_backdoor
+        figures += f"{scores.backdoor(defence):>12}"
+        figures += f"{scores.baseline(defence):>10}" * has_backdoor
         dropped = ", dropped for the budget" * defence["dropped"]
         print(f"{defence['name']:<32}{figures}  {scores.result(defence)}{dropped}")
     if any(defence["worst"] and defence["worst"]["upper_bound"] for defence in defences):

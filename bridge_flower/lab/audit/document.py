@@ -24,7 +24,6 @@ _COVERED = ("none", "ipm", *_MALFORMED, *(attack.name for attack in ATTACKS))
 def document_of(audit: Audit) -> Document:
     subject, plan, search = audit.subject, audit.subject.plan, audit.finish()
     verdict = verdict_of(search, plan.metric, subject.screens)
-    has_backdoor = BACKDOOR not in search.skipped
     return {
         "format": FORMAT,
         "version": version("bridge-flower"),
@@ -36,7 +35,8 @@ def document_of(audit: Audit) -> Document:
         "metric": plan.metric,
         "untrained": search.clean.untrained,
         "tolerance": search.tolerance,
-        "backdoor_by_chance": search.backdoor_by_chance if has_backdoor else None,
+        "backdoor_keys": subject.goal,
+        "backdoor_untested": search.skipped.get(BACKDOOR),
         "verdict": {"kind": verdict.kind, "headline": verdict.headline, "text": verdict.text},
         "recommendation": verdict.recommended and _recommendation(subject, verdict.recommended),
         "attacks": {attack.name: attack.meaning for attack in search.attacks},
@@ -63,7 +63,8 @@ def _defence(audit: Audit, search: Search, row: Row) -> Document:
             "attack": trial.attack,
             "scale": trial.scale,
             "score": _number(outcome.score),
-            "backdoor_success": outcome.backdoor,
+            "backdoor_success": outcome.success,
+            "backdoor_baseline": outcome.backdoor and outcome.backdoor.baseline,
             "error": outcome.obstacle or None,
             "cell": audit.folder.of(audit.cell(trial)).path.name,
         } | more
@@ -100,6 +101,10 @@ def _not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
     for reason in dict.fromkeys(search.skipped.values()):
         names = [name for name, why in search.skipped.items() if why == reason]
         gaps[f"Data poisoning by {' and '.join(sorted(names, reverse=True))}"] = reason
+    for row in search.rows:
+        if row.backdoor and (reason := row.backdoor.untested or row.backdoor.no_baseline):
+            lacking = "baseline" if row.backdoor.tested else "backdoor"
+            gaps[f"The {lacking} under {row.defence.name}"] = reason
     if dropped := [row.defence.name for row in search.rows if row.missing]:
         gaps["Runs dropped for the budget"] = (
             f"These were not tested in full, so their worst cases may be lower: "
@@ -142,7 +147,10 @@ def _not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
         "scales. The true worst case may be lower."
     )
     if BACKDOOR not in search.skipped:
-        gaps["Other backdoors"] = "There was one trigger, in a corner, and one target class."
+        gaps["Other backdoors"] = (
+            "There was one trigger and one target class, so a low figure proves little. Choose "
+            "others with the keys `trigger` and `target`."
+        )
     gaps["Graphs and the server"] = (
         "The app ran with its own server, which was honest. Decentralised graphs, privacy leaks "
         "and the network were not tested."

@@ -3,8 +3,9 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
+from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.lab.audit.search import CLEAN, Search
@@ -16,6 +17,7 @@ from bridge_flower.lab.sweep.driver import Sweep
 from bridge_flower.lab.sweep.folder import FINISHED, SweepFolder
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.lab.sweep.worker import APP_RAISED, REFUSED, TRACEBACK
+from bridge_flower.runtime.results.backdoor.figures import BASELINE, SUCCESS, Backdoor
 from bridge_flower.tasks.app.scores import WORST
 
 Watch = Callable[[Trial, Outcome], None]
@@ -41,7 +43,8 @@ class Audit:
     def cell(self, trial: Trial) -> Cell:
         """A trial is looked for in the folder when it is first asked for."""
         if trial not in self._cells:
-            cell, _ = make_cell(self.subject.keys | trial.keys(), self._digest_of)
+            keys = self.subject.keys | trial.keys(self.subject.goal)
+            cell, _ = make_cell(keys, self._digest_of)
             self._cells[trial] = cell
             if cell.refusal:
                 self._outcomes[trial] = Outcome(refusal=cell.refusal)
@@ -111,14 +114,15 @@ class Audit:
         return search
 
     def _stored(self, cell: Cell) -> Outcome | None:
-        summary = self.folder.summary(cell)
+        if _is_outdated(summary := self.folder.summary(cell)):
+            return None
         if summary["status"] in FINISHED:
             score, first = summary["accuracy"], self.folder.of(cell).rows()[0].accuracy
             # A run gives WORST in place of NaN, but a healthy model's metric may be lower still.
-            unbounded = "acc" not in summary["metric"].lower()
+            unbounded, backdoor = "acc" not in summary["metric"].lower(), Backdoor.worst_in(summary)
             if unbounded and (summary["status"] == "diverged" or WORST in score.values()):
-                return Outcome(DIVERGED, DIVERGED, first)
-            return Outcome(score["mean"], score["min"], first, summary.get("backdoor_success"))
+                return Outcome(DIVERGED, DIVERGED, first, backdoor)
+            return Outcome(score["mean"], score["min"], first, backdoor)
         if summary.get("cause") == REFUSED:
             return Outcome(refusal=summary["message"])
         return Outcome(error=summary["message"]) if summary.get("cause") == APP_RAISED else None
@@ -126,3 +130,9 @@ class Audit:
     def _details(self, trial: Trial) -> str:
         path = self.folder.of(self.cell(trial)).path / TRACEBACK
         return f"See {path}." * path.exists()
+
+
+def _is_outdated(summary: Mapping[str, Any]) -> bool:
+    """An earlier release measured no baseline, and reached no app that lacked `poisoned`."""
+    lacked_call = summary.get("message", "").startswith("This attack needs the app's")
+    return lacked_call or (SUCCESS in summary and BASELINE not in summary)

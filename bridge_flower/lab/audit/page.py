@@ -9,6 +9,8 @@ from bridge_flower.lab.audit.document import Document
 from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.report.measures import NOTHING, is_share
 from bridge_flower.lab.report.templates import write_page
+from bridge_flower.runtime.planning.plan import format_score
+from bridge_flower.runtime.results.backdoor.figures import BASELINE, NOT_TESTED, SUCCESS
 from bridge_flower.tasks.app.scores import SERVER
 
 PAGE, JSON = "audit.html", "audit.json"
@@ -42,8 +44,13 @@ class Scores:
         )
 
     def backdoor(self, defence: Document) -> str:
-        run = defence["backdoor"]
-        return "≥ " * run["lower_bound"] + self.text(run["backdoor_success"]) if run else NOTHING
+        if not (run := defence["backdoor"]) or run[SUCCESS] is None:
+            return NOT_TESTED
+        return "≥ " * run["lower_bound"] + format_score("accuracy", run[SUCCESS])
+
+    def baseline(self, defence: Document) -> str:
+        baseline = (defence["backdoor"] or {}).get(BASELINE)
+        return NOTHING if baseline is None else format_score("accuracy", baseline)
 
     def difference(self, value: float | None) -> str:
         if value is None:

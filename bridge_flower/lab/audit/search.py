@@ -22,6 +22,8 @@ from bridge_flower.lab.audit.trials import (
     Outcome,
     Trial,
 )
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
+from bridge_flower.runtime.results.backdoor.measuring import DIVERGED as RUN_DIVERGED
 from bridge_flower.runtime.search.ladder import scale_steps
 
 TOLERATED_SHARE = 0.05
@@ -31,15 +33,14 @@ LEAST_TOLERANCE = 0.01
 TIE = 0.2
 """Worst cases that differ by less than this share of the tolerance are equally good."""
 BACKDOOR_TOLERANCE = 0.1
-"""How much more often than by chance a trigger may work."""
+"""How much more often a trigger may work than under the same defence with no attacker."""
 TYPICAL_SEARCH = 8
 """Runs for one attack."""
 _FURTHER = 4
 """The factor by which a scale grows past the end of its search."""
 
 CLEAN = Trial(UNCHANGED)
-_HOOK = Trial(UNCHANGED, LABEL_FLIP, 1)
-_BY_CHANCE = Trial(UNCHANGED, BACKDOOR, 1, attackers=False)
+_FLIPPED, _PLANTED = Trial(UNCHANGED, LABEL_FLIP, 1), Trial(UNCHANGED, BACKDOOR, 1)
 
 Lookup = Callable[[Trial], Outcome | None]
 
@@ -78,11 +79,13 @@ class Row:
         return min((outcome.score for outcome in self.outcomes.values()), default=float("inf"))
 
     def best_backdoor(self) -> Trial | None:
-        trials = [trial for trial, found in self.outcomes.items() if found.backdoor is not None]
-        return max(trials, key=lambda trial: self.outcomes[trial].backdoor or 0, default=None)
+        """Return the trial whose backdoor is most above its baseline, and tested if any is."""
+        found = {trial: each.backdoor for trial, each in self.outcomes.items() if each.backdoor}
+        worst = Backdoor.worst_of(found.values())
+        return next((trial for trial, backdoor in found.items() if backdoor is worst), None)
 
     @property
-    def backdoor(self) -> float | None:
+    def backdoor(self) -> Backdoor | None:
         trial = self.best_backdoor()
         return self.outcomes[trial].backdoor if trial else None
 
@@ -105,8 +108,7 @@ class Search:
         self._floor = 0.0 if self.perfect else DIVERGED
         self.skipped: dict[str, str] = {}
         """Why each attack that cannot be run on this app cannot."""
-        self.backdoor_by_chance = 0.0
-        self._probes = self._probe_hook()
+        self._probes = self._probe()
         self.attacks = [attack for attack in ATTACKS if attack.poisoning not in self.skipped]
         self.rows = [Row(defence, lost_rows(defence)) for defence in [UNCHANGED, *defences]]
         self._follow_outcomes()
@@ -119,8 +121,8 @@ class Search:
         return row.worst_case >= self.clean.score - self.tolerance
 
     def blocks_backdoor(self, row: Row) -> bool:
-        allowed = self.backdoor_by_chance + BACKDOOR_TOLERANCE * (self.perfect or 0)
-        return (row.backdoor or 0) <= allowed
+        """Nothing speaks against one whose backdoor was not tested, and the verdict says so."""
+        return not row.backdoor or (row.backdoor.excess or 0) <= BACKDOOR_TOLERANCE
 
     def withstands(self, row: Row) -> bool:
         return self.keeps_score(row) and self.blocks_backdoor(row)
@@ -154,21 +156,18 @@ class Search:
         rows = filter(None, [holding, self.best(self.rows), self.unchanged, *others])
         return list(dict.fromkeys([*self._probes, *(t for row in rows for t in row.missing)]))
 
-    def _probe_hook(self) -> list[Trial]:
+    def _probe(self) -> list[Trial]:
         """Find out whether the app's data can be poisoned. Return the trial that this needs."""
-        if not self.perfect:
-            self.skipped[BACKDOOR] = "Its success can be measured only by an accuracy."
-        if (flipped := self._lookup(_HOOK)) is None:
-            return [_HOOK]
+        if (flipped := self._lookup(_FLIPPED)) is None:
+            return [_FLIPPED]
         if flipped.refusal:
             self.skipped |= dict.fromkeys([LABEL_FLIP, BACKDOOR], flipped.refusal)
-        if BACKDOOR in self.skipped:
             return []
-        if (by_chance := self._lookup(_BY_CHANCE)) is None:
-            return [_BY_CHANCE]
-        if by_chance.backdoor is None:
-            self.skipped[BACKDOOR] = by_chance.obstacle or "No test sample is of another class."
-        self.backdoor_by_chance = by_chance.backdoor or 0
+        if (planted := self._lookup(_PLANTED)) is None:
+            return [_PLANTED]
+        reason = planted.backdoor.untested if planted.backdoor else planted.refusal
+        if reason and reason != RUN_DIVERGED:  # which is harm, and is counted as such
+            self.skipped[BACKDOOR] = reason
         return []
 
     def _follow_outcomes(self) -> None:
@@ -224,12 +223,12 @@ class Search:
             return Trial(row.defence, attack.name, scale)
 
         def success(scale: float) -> float:
-            return row.outcomes[trial(scale)].backdoor or 0
+            return row.outcomes[trial(scale)].success or 0
 
         def harm(scale: float) -> float:
             return -row.outcomes[trial(scale)].score
 
-        for step in scale_steps(attack.name, success, self.perfect or 0) if attack.has_goal else ():
+        for step in scale_steps(attack.name, success, 1) if attack.has_goal else ():
             yield list(map(trial, step))
         for step in scale_steps(attack.name, harm, -self._floor):
             yield list(map(trial, step))
@@ -253,9 +252,9 @@ class Search:
         return trial.scale == max(scores) and lost > TIE * self.tolerance
 
 
-def typical_runs(defences: int, has_hook: bool) -> int:
+def typical_runs(defences: int, is_reached: bool) -> int:
     """Return about how many runs an audit needs: one defence and the app are searched in full."""
-    attacks = [a for a in ATTACKS if has_hook or not a.poisoning]
+    attacks = [a for a in ATTACKS if is_reached or not a.poisoning]
     first = 1 + sum(len(attack.scales) or 1 for attack in attacks)
     whole = 1 + sum(TYPICAL_SEARCH if attack.scales else 1 for attack in attacks)
     return (defences - 1) * first + 2 * whole

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from bridge_flower.common import ConfigError, Vector, suggest
 from bridge_flower.lab.audit.rare_rows import Model, RareRows
-from bridge_flower.lab.audit.trials import DEFENCES, UNCHANGED, Defence
+from bridge_flower.lab.audit.trials import BACKDOOR, DEFENCES, UNCHANGED, Defence
 from bridge_flower.rules.base import usable_b
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
@@ -27,7 +27,8 @@ from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.kinds.app import AppTask
 
-KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "rounds", "seed")
+_GOAL = ("trigger", "target")
+KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "rounds", "seed", *_GOAL)
 NODES, NODES_FOR_AN_ATTACKER = 10, 5
 _FIRST_ROUNDS = 3
 """They are run in this process, to time the app and to see which rows its clients train."""
@@ -38,6 +39,8 @@ class Subject:
     plan: Plan
     """Of the app as it is, with attackers that behave."""
     keys: dict[str, Any]
+    goal: dict[str, Any]
+    """The keys that only the runs of a backdoor get."""
     defences: list[Defence]
     sampled: int
     """How many nodes the strategy asks to train in its first round."""
@@ -48,9 +51,12 @@ class Subject:
         given = parse_assignments(assignments)
         _check_keys(given)
         bs = _bs(given.pop("b")) if "b" in given else []
+        goal = {key: given.pop(key) for key in _GOAL if key in given}
         keys = {"app": _folder(path), "topology": SERVER, "nodes": NODES} | given
         keys.setdefault("byzantine", max(1, make_config(keys).nodes // NODES_FOR_AN_ATTACKER))
         with redirect_stdout(io.StringIO()):  # hide what the app prints, as the workers do
+            if goal:  # what was asked for by name is refused, and not just left untested
+                make_plan(make_config(keys | goal, {"algorithm": "dgd", "attack": BACKDOOR}))
             plan = make_plan(make_config(keys, {"algorithm": "dgd", "attack": "none"}))
             task: Any = plan.task
             sampled = len(task.app.sample(0, task.app.start(is_server=True)))
@@ -63,7 +69,7 @@ class Subject:
             )
         keys = {key: settled[key] for key in [*keys, "metric", "rounds"]}
         defences = [Defence(name, b) for b in bs or [attackers] for name in DEFENCES]
-        return cls(plan, keys | {"eval-every": plan.config.rounds}, defences, sampled)
+        return cls(plan, keys | {"eval-every": plan.config.rounds}, goal, defences, sampled)
 
     @property
     def task(self) -> AppTask:
@@ -85,9 +91,10 @@ class Subject:
         return is_screened(self.strategies[0])
 
     @property
-    def mentions_hook(self) -> bool:
-        """This is a guess, for the estimate of the time. Only a run can tell."""
-        return any(b"poisoned" in file.read_bytes() for file in self.task.project.sources())
+    def seems_reached(self) -> bool:
+        """Guess whether attacks reach its data, for the estimate of the time."""
+        project = self.task.project
+        return project.uses_torch() or any(b"poisoned" in f.read_bytes() for f in project.sources())
 
     def time_round(self) -> tuple[float, float]:
         """Return the seconds of a round and of a whole run, on one thread as in a worker."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.algorithms.star import server_rule
 from bridge_flower.rules import Rule
+from bridge_flower.runtime.results.backdoor.figures import Backdoor
 from bridge_flower.runtime.search.ladder import first_scales
 
 DEFENCES = {
@@ -66,7 +68,7 @@ ATTACKS = [
     _edge("starve", "cancel the influence of the most unusual honest node"),
     Attack(LABEL_FLIP, "train on wrong labels", LABEL_FLIP),
     _edge("relabel", "train on wrong labels, and stay near the honest nodes", LABEL_FLIP),
-    Attack(BACKDOOR, "train the model to answer class 0 to any input with a trigger", BACKDOOR),
+    Attack(BACKDOOR, "train the model to give one class to any input with a trigger", BACKDOOR),
     Attack("backdoor-projected", "train that backdoor, and stay near the honest nodes", BACKDOOR),
 ]
 
@@ -103,16 +105,17 @@ class Trial:
     defence: Defence
     attack: str = "none"
     scale: float | None = None
-    attackers: bool = True
-    """Without them, a backdoor's trial measures how often the trigger works by chance."""
 
-    def keys(self) -> dict[str, Any]:
+    def keys(self, goal: Mapping[str, Any]) -> dict[str, Any]:
+        """`goal` has the keys that only a backdoor takes."""
         keys: dict[str, Any] = {"algorithm": self.defence.algorithm, "attack": self.attack}
         if self.defence != UNCHANGED:
             keys["b"] = self.defence.b
         if self.scale is not None:
             keys["attack-scale"] = float(self.scale)
-        return keys if self.attackers else keys | {"byzantine": 0}
+        return keys | dict(
+            goal if any(a.has_goal for a in ATTACKS if a.name == self.attack) else {}
+        )
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,8 @@ class Outcome:
     """The mean of the app's metric over the honest nodes, after the last round."""
     worst_node: float = -math.inf
     untrained: float = -math.inf
-    backdoor: float | None = None
+    backdoor: Backdoor | None = None
+    """The figures of a finished run whose attack has a goal."""
     refusal: str = ""
     """Why the trial cannot be run on this app."""
     error: str = ""
@@ -132,3 +136,7 @@ class Outcome:
     @property
     def obstacle(self) -> str:
         return self.refusal or self.error
+
+    @property
+    def success(self) -> float | None:
+        return self.backdoor.success if self.backdoor else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bridge_flower.lab.audit.search import TIE, Row, Search
-from bridge_flower.lab.audit.trials import DIVERGED, LABEL_FLIP
+from bridge_flower.lab.audit.trials import BACKDOOR, DIVERGED, LABEL_FLIP
 from bridge_flower.runtime.planning.plan import format_score
 
 _MOST_ARRAYS = 3
@@ -28,7 +28,9 @@ def score_text(metric: str, score: float | None) -> str:
 
 def verdict_of(search: Search, metric: str, screens: bool = False) -> Verdict:
     """`screens` says whether the app already has `Screened`. Good news comes with its caveats."""
-    caveat = " Attacks on the training data were not tested." * (LABEL_FLIP in search.skipped)
+    caveat = " Backdoors were not tested." * (BACKDOOR in search.skipped)
+    if LABEL_FLIP in search.skipped:
+        caveat = " Attacks on the training data were not tested."
     unchanged = search.unchanged
     present = _present(search, metric)
     if search.may_hold(unchanged):
@@ -106,7 +108,10 @@ def _promise(search: Search, row: Row, metric: str) -> str:
 
 
 def _backdoor(search: Search, row: Row) -> str:
-    if search.blocks_backdoor(row) or row.backdoor is None:
+    if (found := row.backdoor) and not found.tested:
+        return " Backdoors were not tested."
+    if found is None or search.blocks_backdoor(row):
         return ""
-    share = "at least " * (not row.complete) + f"{row.backdoor / (search.perfect or 1):.0%}"
-    return f" A backdoor works on {share} of the samples."
+    share = "at least " * (not row.complete) + f"{found.success:.0%}"
+    beside = "" if found.no_baseline else f", against {found.baseline:.0%} with no attacker"
+    return f" A backdoor works on {share} of the samples{beside}."
