@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from bridge_flower.runtime.simulate import simulate
     from bridge_flower.tasks.app.hook import poisoned
     from bridge_flower.tasks.app.trusted_module import Trusted
+    from bridge_flower.tasks.repair.scanning import Scan, scan
+    from bridge_flower.tasks.repair.unlearning import Repair, repair
     from bridge_flower.tasks.torch_task import TorchTask
 
 # Each of these is imported at first use, so that using a rule never loads Flower.
@@ -33,6 +35,8 @@ _HOMES = {
     "BridgeM": "flower.dropin.graph.strategies",
     "BridgeT": "flower.dropin.graph.strategies",
     "DGD": "flower.dropin.graph.strategies",
+    "Repair": "tasks.repair.unlearning",
+    "Scan": "tasks.repair.scanning",
     "Screened": "flower.dropin.server.screened",
     "ScreenedFedAvg": "flower.dropin.server.screened",
     "TorchTask": "tasks.torch_task",
@@ -42,6 +46,8 @@ _HOMES = {
     "load_model": "runtime.results.saved_model",
     "poisoned": "tasks.app.hook",
     "check": "lab.check.verdict",
+    "repair": "tasks.repair.unlearning",
+    "scan": "tasks.repair.scanning",
     "simulate": "runtime.simulate",
 }
 
@@ -53,6 +59,8 @@ __all__ = [
     "BridgeM",
     "BridgeT",
     "ConfigError",
+    "Repair",
+    "Scan",
     "Screened",
     "ScreenedFedAvg",
     "TorchTask",
@@ -62,7 +70,9 @@ __all__ = [
     "check",
     "load_model",
     "poisoned",
+    "repair",
     "rules",
+    "scan",
     "simulate",
 ]
 

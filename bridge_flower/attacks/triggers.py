@@ -62,7 +62,7 @@ class Pattern(Trigger):
 
     def part(self, index: int, count: int) -> Self:
         """An image's parts are bands, each with all the channels."""
-        axis = int(self.values.ndim == 3 and not _has_channels_last(self.values.shape))
+        axis = int(self.values.ndim == 3 and not has_channels_last(self.values.shape))
         opacity = np.moveaxis(self.opacity.copy(), axis, 0)
         bands = np.array_split(np.flatnonzero(opacity.reshape(len(opacity), -1).any(axis=1)), count)
         own = bands[index % sum(map(bool, map(len, bands)))]
@@ -155,7 +155,7 @@ def _on_images(kind: str, x: Array, white: float | None) -> Pattern:
         return Pattern(kind, values, np.full(shape, BLEND_OPACITY), np.array(low), np.array(high))
     if white is None or high > 10 * white:  # pixels up to 255 may be held as floats
         white = high
-    if _has_channels_last(shape):
+    if has_channels_last(shape):
         corner = *[min(size, 1 + shape[1] // 8) for size in shape[:2]], shape[2]
     else:
         corner = *shape[:-2], *[min(size, 1 + shape[-1] // 8) for size in shape[-2:]]
@@ -163,7 +163,7 @@ def _on_images(kind: str, x: Array, white: float | None) -> Pattern:
     return Pattern(kind, np.full(corner, float(white)), np.ones(corner), *ends)
 
 
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
+def has_channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and shape[2] in (1, 3) and shape[0] > shape[2]
 
 

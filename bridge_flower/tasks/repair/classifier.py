@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bridge_flower.common import ConfigError, users_code
+from bridge_flower.common import users_code
 from bridge_flower.tasks.pytorch.calls import Call, logits_in
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.pytorch.module.copying import copy_to_train
@@ -30,16 +29,14 @@ class Classifier:
     """Whether the module ends with a softmax or a sigmoid."""
 
     @classmethod
-    def of(cls, module: object, batch: TorchBatch) -> Self:
-        if not isinstance(module, nn.Module) or (first := next(module.parameters(), None)) is None:
-            raise ConfigError(f"Give a torch module that has parameters; got {module!r:.60}.")
-        plain = cls(copy_to_train(module).eval(), Call(module), first.device)
+    def of(cls, module: nn.Module, batch: TorchBatch) -> Self:
+        plain = cls(copy_to_train(module).eval(), Call(module), next(module.parameters()).device)
         with torch.no_grad(), users_code("The module, given the clean samples,"):
             output = plain._output(next(in_pieces(batch)))
         if not output.isfinite().all():
             raise Unrepairable("The module's scores hold NaN or infinity.")
         sums_to_one = output.shape[1] == 1 or bool(((output.sum(1) - 1).abs() < 0.01).all())
-        return replace(plain, gives_chances=sums_to_one and 0 <= output.min() <= output.max() <= 1)
+        return replace(plain, gives_chances=sums_to_one and output.equal(output.clamp(0, 1)))
 
     def __call__(self, batch: TorchBatch) -> Tensor:
         """Return logits, with a column for each class."""
@@ -57,9 +54,13 @@ class Classifier:
         return self(rows_of(batch, slice(2))).shape[1]
 
     @torch.no_grad()
-    def accuracy(self, batches: Sequence[TorchBatch]) -> float:
+    def rightly_answered(self, batches: Sequence[TorchBatch]) -> list[TorchBatch]:
         pieces = (piece for batch in batches for piece in in_pieces(batch))
-        right = sum(int((self(piece).argmax(1) == labels_of(piece)).sum()) for piece in pieces)
+        found = (rows_of(p, (self(p).argmax(1) == labels_of(p)).numpy()) for p in pieces)
+        return [batch for batch in found if batch.count]
+
+    def accuracy(self, batches: Sequence[TorchBatch]) -> float:
+        right = sum(batch.count for batch in self.rightly_answered(batches))
         return right / sum(batch.count for batch in batches)
 
     def _output(self, batch: TorchBatch) -> Tensor:
@@ -71,7 +72,9 @@ class Classifier:
 
 def labels_of(batch: TorchBatch) -> Tensor:
     """Return each sample's class. A label may also be a column, or one-hot."""
-    labels = np.asarray(batch.labels).reshape(batch.count, -1)
+    if batch.labels is None:
+        raise Unrepairable(_NEEDS_CLASSES)
+    labels = batch.labels.reshape(batch.count, -1)
     if labels.dtype.kind not in "if" or (labels % 1).any() or labels.min() < 0:
         raise Unrepairable(f"{_NEEDS_CLASSES} Its labels are numbers from 0.")
     if labels.shape[1] > 1 and (labels.sum(axis=1) != 1).any():

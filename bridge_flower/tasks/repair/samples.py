@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from bridge_flower.common import ConfigError
+from bridge_flower.data.trusted import MOST_FOR_REPAIR
 from bridge_flower.tasks.pytorch.data.batches import (
     TorchBatch,
-    as_array,
     collate,
     is_array,
     leaves,
@@ -20,7 +20,6 @@ from bridge_flower.tasks.pytorch.data.batches import (
     parsed,
 )
 
-MOST_FOR_REPAIR = 4096
 BATCH = 128
 """The most samples that go into a module at once."""
 _FORMS = "a pair (inputs, labels), a dict of arrays, a Dataset or a DataLoader"
@@ -30,8 +29,6 @@ def batches_in(samples: Any) -> list[TorchBatch]:
     """Read the samples into memory. Of very many, a fixed random choice is kept."""
     batches, count = list[TorchBatch](), 0
     for batch in _batches(samples):
-        if batch.labels is None or len(batch.labels) != batch.count:
-            raise ConfigError(f"Each clean sample needs a label. Give {_FORMS}.")
         if not all(np.isfinite(a).all() for a in batch.arrays if a.dtype.kind == "f"):
             raise ConfigError("The clean samples hold NaN or infinity.")
         batches.append(batch)
@@ -63,22 +60,23 @@ def joined(batches: Sequence[TorchBatch]) -> list[TorchBatch]:
 
 
 def _joined(batches: Sequence[TorchBatch]) -> TorchBatch:
-    first, columns = batches[0], zip(*(leaves(batch.inputs) for batch in batches), strict=True)
+    first, columns = batches[0], zip(*(batch.arrays for batch in batches), strict=True)
 
     def whole(value: Any) -> Any:
-        column = next(columns)
-        return np.concatenate([*map(as_array, column)]) if _has_rows(value, first.count) else value
+        column = next(columns) if is_array(value) else ()
+        return np.concatenate(column) if _has_rows(value, first.count) else value
 
     labels: NDArray[Any] = np.concatenate([np.asarray(batch.labels) for batch in batches])
     return replace(first, count=len(labels), inputs=mapped(first.inputs, whole), labels=labels)
 
 
 def _batches(samples: Any) -> Iterator[TorchBatch]:
-    if isinstance(samples, Mapping) or (isinstance(samples, tuple) and is_array(samples[-1])):
+    is_pair = isinstance(samples, tuple | list) and any(map(is_array, samples))
+    if is_pair or isinstance(samples, Mapping):
         whole = _parsed(samples)
         yield from in_pieces(rows_of(whole, _chosen(whole.count)))
         return
-    if isinstance(samples, list) and all(isinstance(each, TorchBatch) for each in samples):
+    if isinstance(samples, list | tuple) and all(isinstance(each, TorchBatch) for each in samples):
         yield from samples
         return
     if isinstance(samples, str) or is_array(samples) or not isinstance(samples, Iterable | Dataset):
@@ -87,7 +85,11 @@ def _batches(samples: Any) -> Iterator[TorchBatch]:
         order = _chosen(len(samples)).tolist() if hasattr(samples, "__len__") else None  # type: ignore[arg-type]
         # A loader draws a seed, which must not come from the user's generator.
         samples = DataLoader(
-            samples, BATCH, sampler=order, collate_fn=collate, generator=torch.Generator()
+            cast(Dataset[Any], samples),
+            BATCH,
+            sampler=order,
+            collate_fn=collate,
+            generator=torch.Generator(),
         )
     for batch in samples:
         yield from in_pieces(_parsed(batch))
@@ -97,7 +99,10 @@ def _parsed(batch: Any) -> TorchBatch:
     arrays = [value for value in leaves(batch) if is_array(value) and np.ndim(value)]
     if not arrays:
         raise ConfigError(f"The clean samples hold no array. Give {_FORMS}.")
-    return parsed(batch, len(arrays[0]))
+    found = parsed(batch, len(arrays[0]))
+    if found.labels is None or len(found.labels) != found.count:
+        raise ConfigError(f"Each clean sample needs a label. Give {_FORMS}.")
+    return found
 
 
 def _chosen(count: int) -> NDArray[np.int64]:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.repair import Unrepairable
 from bridge_flower.tasks.repair.classifier import Classifier
 from bridge_flower.tasks.repair.inputs.base import Guesses, Inputs
 
 DECAY = 0.6
+STEP = 0.25
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Search:
         classifier: Classifier,
         batch: TorchBatch,
         unmarked: Tensor,
-        length: float,
+        length: float = STEP,
         targets: Tensor | None = None,
     ) -> Tensor:
         """Try each guess on its share of a batch, and improve it. Return the marked rows' logits.
@@ -37,13 +39,17 @@ class Search:
         `unmarked` has the rows' chances with no trigger.
         """
         logits, followed = self.inputs.scores(classifier, batch, self.guesses)
-        runs = logits.log_softmax(1).unflatten(0, (len(self.lifts), -1))
+        runs = torch.unflatten(logits.log_softmax(1), 0, (len(self.lifts), -1))
         lifts = (runs.detach().exp() - unmarked.view_as(runs)).mean(1)
         self.lifts = lifts.lerp(self.lifts, DECAY)
         targets = self.lifts.argmax(1) if targets is None else targets
-        gain = runs.mean(1).gather(1, targets[:, None]).sum()
-        (gradient,) = torch.autograd.grad(gain, followed, retain_graph=True)
-        self.guesses = self.inputs.improved(self.guesses, gradient.cpu(), length)
+        gains = runs[torch.arange(len(runs)), :, targets]
+        try:
+            (gradient,) = torch.autograd.grad(gains.sum(), followed, retain_graph=True)
+        except RuntimeError as error:
+            raise Unrepairable(f"The module gives no gradient by its inputs ({error}).") from error
+        shortfalls = 1 - gains.detach().exp().mean(1)  # a guess that works stays as it is
+        self.guesses = self.inputs.improved(self.guesses, gradient, length * shortfalls)
         return logits
 
     def renew(self, rows: Tensor) -> None:

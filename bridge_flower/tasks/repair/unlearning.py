@@ -9,16 +9,13 @@ from torch.nn import functional
 
 from bridge_flower.common import ConfigError
 from bridge_flower.tasks.repair import Unrepairable
-from bridge_flower.tasks.repair.case import Case
+from bridge_flower.tasks.repair.case import Case, opened
 from bridge_flower.tasks.repair.classifier import Classifier, labels_of
-from bridge_flower.tasks.repair.samples import batches_in, rows_of
+from bridge_flower.tasks.repair.samples import rows_of
 from bridge_flower.tasks.repair.search import Search
-from bridge_flower.tasks.torch_state import seeded
 
-STEPS, BATCH = 400, 48
-GUESSES, EACH = 8, 4
-"""How many guesses are tried in a step, and on how many samples each."""
-PATIENCE, GOOD_LIFT, GUESS_STEP = 8, 0.3, 0.25
+GUESSES = 8
+PATIENCE, GOOD_LIFT = 8, 0.3
 """A guess is given up after so many steps, unless it lifts a class by so much."""
 RATE, WEIGHT_DECAY = 0.1, 0.02
 """The rate is a share of each array's typical weight, so that it suits any architecture."""
@@ -40,12 +37,29 @@ class Repair:
     """Says so if the repair cost over 2 points, or if too few samples tested that."""
 
 
-def repair(module: Any, samples: Any, *, steps: int = STEPS, seed: int | None = None) -> Repair:
-    if not isinstance(steps, int) or steps < 1:
+def repair(
+    module: Any, samples: Any, *, steps: int | None = None, seed: int | None = None
+) -> Repair:
+    """Return a copy of a classifier from which backdoors have been trained out.
+
+    It needs no scan first, and may be used on a clean model. Only the parameters that require a
+    gradient change, and the module that you give stays as it is.
+
+    Args:
+        module: A torch classifier of images, of rows of numbers or of token ids.
+        samples: Clean, labelled samples of every class, in the form that the module takes: a pair
+            `(inputs, labels)`, a dict of arrays, a `Dataset` or a `DataLoader`. Give about 500. At
+            least 50 are needed, and at most 4,096 are used.
+        steps: The number of training steps. It is 400, or 100 for texts.
+        seed: Makes the result repeatable. Without it, an attacker cannot foresee the repair.
+
+    Raises:
+        ConfigError: If the module is no such classifier, or the samples do not suit it.
+    """
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ConfigError(f"steps must be a whole number above 0; got {steps!r:.60}.")
-    with seeded(seed), torch.enable_grad():
-        case = Case.of(module, batches_in(samples))
-        student = _trained(case, steps)
+    with opened(module, samples, seed) as case:
+        student = _trained(case, steps or case.inputs.effort.steps)
         before, after = (each.accuracy(case.held_out) for each in (case.classifier, student))
     tested = sum(batch.count for batch in case.held_out)
     return Repair(student.module, before, after, _warning(before, after, tested))
@@ -59,16 +73,17 @@ def _trained(case: Case, steps: int) -> Classifier:
     )
     search = Search.begin(case.inputs, case.classes, GUESSES)
     for step in range(steps):
-        batch = case.drawn(BATCH)
+        batch = case.drawn(case.inputs.effort.batch)
         labels = functional.one_hot(labels_of(batch), case.classes).float()
         batch, labels = case.inputs.varied(batch, labels)
         with torch.no_grad():
             targets = (teacher(batch) / TEMPERATURE).softmax(1).lerp(labels, TRUE_LABELS)
-        plain, some = student(batch), slice(GUESSES * EACH)
+        plain, some = student(batch), slice(GUESSES * case.inputs.effort.each)
         unmarked = plain[some].detach().softmax(1)
-        marked = search.step(student, rows_of(batch, some), unmarked, GUESS_STEP)
+        marked = search.step(student, rows_of(batch, some), unmarked)
         logits = torch.cat([plain, marked]) / TEMPERATURE
-        functional.cross_entropy(logits, torch.cat([targets, targets[some]])).backward()
+        loss = functional.cross_entropy(logits, torch.cat([targets, targets[some]]))
+        torch.autograd.backward(loss)
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
@@ -80,9 +95,7 @@ def _trained(case: Case, steps: int) -> Classifier:
 def _optimiser(module: nn.Module) -> torch.optim.Optimizer:
     """The decay wears away whatever the clean samples have no use for."""
     if not (trained := [p for p in module.parameters() if p.requires_grad]):
-        raise Unrepairable(
-            "All the module's parameters are frozen. Unfreeze those that were trained."
-        )
+        raise Unrepairable("The module is frozen. Unfreeze the parameters that were trained.")
     sizes = [max(float(p.detach().float().square().mean().sqrt()), 1e-3) for p in trained]
     groups = [
         {"params": [p], "lr": RATE * size, "weight_decay": WEIGHT_DECAY / size}

@@ -1,14 +1,16 @@
 """What a scan and a repair need to know of a kind of input."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from itertools import count
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from bridge_flower.tasks.pytorch.data.batches import TorchBatch, as_array, leaves, mapped
+from bridge_flower.attacks.triggers import as_numpy, main_array, with_array
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.repair.classifier import Classifier
 
 
@@ -22,12 +24,30 @@ class Guesses(NamedTuple):
         return Guesses(self.where[rows], self.what[rows])
 
 
-@dataclass(frozen=True)
+class Trigger(NamedTuple):
+    """A trigger that a scan has recovered."""
+
+    values: NDArray[Any]
+    """A pattern in the shape of one sample or, for texts, the ids of some tokens."""
+    mask: NDArray[np.float32] | None
+    """A marked sample is `x + mask * (values - x)`. Texts have no mask."""
+
+
+class Effort(NamedTuple):
+    steps: int
+    batch: int
+    """A repair's steps, and the clean samples in each."""
+    each: int
+    """The samples on which a guess is tried in a step."""
+    guesses: int
+    finalists: int
+    """How many a scan begins with, and how many it goes on with for each class."""
+
+
 class Inputs(ABC):
     """All its draws are from torch's global generator."""
 
-    place: int
-    """Which of a batch's inputs a trigger would mark."""
+    effort: ClassVar[Effort] = Effort(steps=400, batch=48, each=4, guesses=384, finalists=3)
 
     @abstractmethod
     def guesses(self, count: int, size: float = 1) -> Guesses:
@@ -40,17 +60,22 @@ class Inputs(ABC):
         """Mark an equal run of rows with each guess. Return the logits, and what to follow."""
 
     @abstractmethod
-    def improved(self, guesses: Guesses, gradient: Tensor, step: float) -> Guesses:
-        """Move up the gradient by what `scores` gave. A `step` of 1 spans all values."""
+    def improved(self, guesses: Guesses, gradient: Tensor, steps: Tensor) -> Guesses:
+        """Move each guess up the gradient by what `scores` gave. A step of 1 spans all values."""
+
+    @abstractmethod
+    def trigger(self, guess: Guesses) -> Trigger:
+        """Return a single guess in the form that the user gets."""
 
     def varied(self, batch: TorchBatch, labels: Tensor) -> tuple[TorchBatch, Tensor]:
         """Return new samples that are like these, and their labels, as a chance of each class."""
         return batch, labels
 
-    def values(self, batch: TorchBatch) -> Tensor:
-        return torch.tensor(as_array(leaves(batch.inputs)[self.place]))
 
-    def with_values(self, batch: TorchBatch, values: Tensor) -> TorchBatch:
-        places = count()
-        inputs = mapped(batch.inputs, lambda old: values if next(places) == self.place else old)
-        return replace(batch, inputs=inputs)
+def values_in(batch: TorchBatch) -> Tensor:
+    """Return the one among a batch's inputs that a trigger would mark."""
+    return torch.tensor(as_numpy(main_array(batch.inputs)[1]))
+
+
+def with_values(batch: TorchBatch, values: Tensor) -> TorchBatch:
+    return replace(batch, inputs=with_array(batch.inputs, main_array(batch.inputs)[0], values))

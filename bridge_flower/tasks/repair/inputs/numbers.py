@@ -3,14 +3,16 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bridge_flower.attacks.triggers import has_channels_last
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.repair.classifier import Classifier
-from bridge_flower.tasks.repair.inputs.base import Guesses, Inputs
+from bridge_flower.tasks.repair.inputs.base import Guesses, Inputs, Trigger, values_in, with_values
 
 BLEND = 0.08
 """The opacity of a guess that covers a whole sample. Every fourth guess does."""
@@ -18,8 +20,8 @@ SIDES = (0.1, 0.22)
 """The least and the greatest side of a patch, as shares of an image's."""
 WARP = 0.12
 """How far an image is moved, turned, sheared and scaled, as a share of its half-width."""
-COLUMNS = 0.125
-"""The share of a table's columns that a guess sets."""
+EVIDENCE = 0.08
+"""The columns that a guess sets hold at most this share of what a table says of the classes."""
 
 
 @dataclass(frozen=True)
@@ -41,23 +43,27 @@ class Numbers(Inputs):
         self, classifier: Classifier, batch: TorchBatch, guesses: Guesses
     ) -> tuple[Tensor, Tensor]:
         followed = guesses.what.clone().requires_grad_()
-        marked = self.marked(self.values(batch), guesses._replace(what=followed))
-        return classifier(self.with_values(batch, marked)), followed
+        marked = self.marked(values_in(batch), guesses._replace(what=followed))
+        return classifier(with_values(batch, marked)), followed
 
     def marked(self, x: Tensor, guesses: Guesses) -> Tensor:
-        runs = x.float().unflatten(0, (len(guesses.what), -1))
+        runs = torch.unflatten(x.float(), 0, (len(guesses.what), -1))
         patterns = self.low.lerp(self.high, guesses.what)
         return runs.lerp(patterns[:, None], guesses.where[:, None]).flatten(0, 1)
 
-    def improved(self, guesses: Guesses, gradient: Tensor, step: float) -> Guesses:
-        return guesses._replace(what=(guesses.what + step * gradient.sign()).clamp(0, 1))
+    def improved(self, guesses: Guesses, gradient: Tensor, steps: Tensor) -> Guesses:
+        moves = steps.reshape(-1, *[1] * self.low.ndim) * gradient.sign()
+        return guesses._replace(what=(guesses.what + moves).clamp(0, 1))
+
+    def trigger(self, guess: Guesses) -> Trigger:
+        return Trigger(self.low.lerp(self.high, guess.what[0]).numpy(), guess.where[0].numpy())
 
     def varied(self, batch: TorchBatch, labels: Tensor) -> tuple[TorchBatch, Tensor]:
         """Half the samples are mixed with another, which shows where the classes meet."""
-        x = self._warped(self.values(batch).float())
+        x = self._warped(values_in(batch).float())
         shares = (torch.rand(len(x)) - 0.5).clamp(min=0)
         x = x.lerp(x.roll(1, 0), shares.reshape(-1, *[1] * self.low.ndim))
-        return self.with_values(batch, x), labels.lerp(labels.roll(1, 0), shares[:, None])
+        return with_values(batch, x), labels.lerp(labels.roll(1, 0), shares[:, None])
 
     def _warped(self, x: Tensor) -> Tensor:
         return x
@@ -68,8 +74,7 @@ class Images(Numbers):
     @property
     def rows(self) -> int:
         """The dimension of a sample that runs down an image. Its channels may be first or last."""
-        shape = self.low.shape
-        return 0 if len(shape) == 3 and shape[2] < min(shape[:2]) else len(shape) - 2
+        return 0 if has_channels_last(self.low.shape) else self.low.ndim - 2
 
     def _mask(self, size: float) -> Tensor:
         mask = view = torch.zeros_like(self.low)
@@ -94,6 +99,21 @@ class Images(Numbers):
 
 @dataclass(frozen=True)
 class Table(Numbers):
+    """A column that tells the classes apart is evidence, and a trigger in it cannot be ignored."""
+
+    evidence: Tensor
+    """Each column's share of it."""
+
+    @classmethod
+    def of(cls, x: Tensor, labels: Tensor) -> Self:
+        scaled = ((x - x.mean(0)) / x.std(0)).nan_to_num(0, 0, 0)
+        sums = functional.one_hot(labels).T.float() @ scaled
+        explained = 1 + (sums.square() / labels.bincount()[:, None]).sum(0)
+        varies = x.amin(0) < x.amax(0)  # the range of any other column is not known
+        low, high = x.amin(0).where(varies, x.min()), x.amax(0).where(varies, x.max())
+        return cls(low, high, explained / explained.sum())
+
     def _mask(self, size: float) -> Tensor:
-        columns = len(self.low)
-        return (torch.randperm(columns) < math.ceil(COLUMNS * size * columns)).float()
+        order = (self.evidence * torch.rand_like(self.evidence)).argsort()
+        fits = self.evidence[order].cumsum(0) <= EVIDENCE * size * torch.rand(())
+        return torch.zeros_like(self.low).index_fill(0, order[: max(1, int(fits.sum()))], 1)
