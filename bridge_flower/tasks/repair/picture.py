@@ -20,7 +20,8 @@ def draw_scan(
 
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     figure.suptitle("No backdoor was found" if suspect is None else f"Class {suspect} is suspect")
-    left, right = map(figure.add_subfigure, figure.add_gridspec(1, 2, width_ratios=(3, 2)))
+    grid = figure.add_gridspec(1, 2, width_ratios=(3, 2))
+    left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     title = f"The best trigger found, for class {next(iter(successes))}"
     if trigger.mask is None:
         axes = left.subplots(subplot_kw={"title": title, "xticks": [], "yticks": []})

@@ -87,7 +87,7 @@ def test_only_a_seed_makes_it_repeatable():
         lambda x, y: [*zip(x, y.tolist(), strict=True)],
         lambda x, y: DataLoader(TensorDataset(x, y), batch_size=1),
         lambda x, y: DataLoader(
-            [{"x": x[n], "name": str(n), "label": y[n]} for n in range(300)], 200
+            [{"input": x[n], "name": str(n), "label": y[n]} for n in range(300)], 200
         ),
     ],
 )
