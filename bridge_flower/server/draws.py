@@ -3,9 +3,12 @@
 A sample holds fewer attackers than the federation only if chance has chosen it. A strategy may
 instead go by what the nodes report, and its class does not tell. So its call of `random.sample`, by
 which Flower draws, is watched. Without one that explains the sample, all b attackers may be in it.
+Counting the nodes asked would not tell either, and replaying the draw from the generator's state
+would fail whenever the nodes are listed in another order, or anything else has drawn.
 """
 
 import random
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -32,8 +35,8 @@ _FRACTIONS = {
     "min_evaluate_nodes": "fraction_evaluate",
     "min_evaluate_clients": "fraction_evaluate",
 }
-_SHORT = "_short_samples"
-"""The attribute in which a strategy counts them by setting, so that its checkpoints do too."""
+_SHORT, _STALLS = "_short_samples", "_stalls"
+"""The attributes in which a strategy counts such rounds, so that its checkpoints do too."""
 
 
 def ask(
@@ -48,10 +51,13 @@ def ask(
     It is lowered again afterwards, or else Flower would wait for ever for a node that has left.
     """
     own, short = setting(strategy, minimum, 0), short_samples(strategy, minimum)
+    wanted = max(int(everyone.pool * setting(strategy, _FRACTIONS[minimum], 0)), own)
     least = min(screening.least_sample, everyone.pool)
     if not short:  # so far, its samples have been as random as `enough` takes them to be
-        wanted = max(int(everyone.pool * setting(strategy, _FRACTIONS[minimum], 0)), own)
         least = min(least, screening.enough(everyone._replace(size=wanted)))
+    if spare := min(vars(strategy).get(_STALLS, 0), screening.rule.b):
+        size = min(max(least, wanted) + spare, everyone.pool)
+        least = size if short else screening.enough(everyone._replace(size=size))
     raised = with_setting(strategy, minimum, least) if least > own else nullcontext()
     with raised, _watching() as draws:
         instructions = list(configure())
@@ -66,6 +72,15 @@ def ask(
                 *(len(nodes), needed, minimum, screening.least_sample, HOW_TO_DRAW),
             )
     return instructions, draw if _explains(draw, nodes) else NO_DRAW
+
+
+def note_stall(strategy: object, screening: Screening, asked: int) -> None:
+    """Have one more node asked from now on, since too few have answered a large enough sample.
+
+    A lower quorum would be unsafe: those who are silent may all be honest, and have been cut off.
+    """
+    if asked >= screening.least_sample:
+        vars(strategy)[_STALLS] = vars(strategy).get(_STALLS, 0) + 1
 
 
 def sample_of(
@@ -92,13 +107,14 @@ def _node_of(instruction: Any) -> Any:
 
 @contextmanager
 def _watching() -> Iterator[list[Draw]]:
-    draws, real = list[Draw](), random.sample
+    draws, real, thread = list[Draw](), random.sample, threading.get_ident()
 
     def sample(population: Any, k: int, *, counts: Any = None) -> list[Any]:
         drawn = real(population, k) if counts is None else real(population, k, counts=counts)
         are_ids = isinstance(population, list | tuple) and {*map(type, population)} <= {int, str}
         is_even = are_ids and counts is None and len(set(population)) == len(population)
-        draws.append((len(population), list(map(str, drawn))) if is_even else NO_DRAW)
+        if threading.get_ident() == thread:
+            draws.append((len(population), list(map(str, drawn))) if is_even else NO_DRAW)
         return drawn
 
     with patch.object(random, "sample", sample):

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from itertools import combinations, count
 from math import comb
@@ -180,13 +181,45 @@ def test_honest_nodes_that_drop_out_leave_the_attackers_no_majority():
     assert abs(round_of(strategy, with_attackers(8, 17))[1]).max() < 3
 
 
+def test_samples_grow_until_silent_attackers_seldom_stall_a_round():
+    """Of the samples of 20, 12% hold four attackers, without whom there is no quorum."""
+    strategy, grid = Screened(FedAvg(fraction_train=0.1), rules.TrimmedMean(20)), grid_of(200)
+    content = {"arrays": record(FIRST), "metrics": MetricRecord({"num-examples": 1})}
+    random.seed(0)
+    stalls = 0
+    for number in range(1, 201):
+        asked = strategy.configure_train(number, record(FIRST), ConfigRecord(), grid)
+        assert len(asked) == 20 + stalls
+        heard = [message for message in asked if message.metadata.dst_node_id >= 120]
+        replies = [Message(RecordDict(content), reply_to=message) for message in heard]
+        stalls += strategy.aggregate_train(number, replies)[0] is None
+    assert 0 < stalls <= 200 * tail(4, 20, 200, 20) / 3
+
+
+def test_an_outage_enlarges_a_sample_by_at_most_b():
+    strategy = Screened(FedAvg(fraction_train=0.1), rules.TrimmedMean(3))
+    sizes = [len(round_of(strategy, [], number)[0]) for number in range(1, 7)]
+    assert sizes == [20, 21, 22, 23, 23, 23]
+
+
+def test_what_another_thread_draws_does_not_hide_the_strategys_draw():
+    class Busy(FedAvg):
+        def configure_train(self, *arguments):
+            with ThreadPoolExecutor() as other:
+                other.submit(random.sample, [1, 2, 3], 2).result()
+            return super().configure_train(*arguments)
+
+    strategy = Screened(Busy(fraction_train=0.1), rules.TrimmedMean(20))
+    assert round_of(strategy, with_attackers(0))[1] is not None
+
+
 def test_the_sample_follows_the_number_of_nodes():
     strategy = Screened(FedAvg(fraction_train=0.01), rules.TrimmedMean(20))
     for nodes in 400, 150, 45, 30:
         allowed = (
             n for n in count(4) if n >= nodes or tail((n + 1) // 2, n, nodes, 20) <= 0.01 / 400
         )
-        assert len(round_of(strategy, [], nodes=nodes)[0]) == next(allowed)
+        assert len(round_of(strategy, with_attackers(0, 41), nodes=nodes)[0]) == next(allowed)
 
 
 class ByLoss(FedAvg):
@@ -300,6 +333,14 @@ def test_a_simulation_samples_and_screens_as_screened_does(algorithm, rule, size
     wrapped = run(small_app(*sources, WRAPPED.format(rule)), **FEDERATION, algorithm="dgd")
     np.testing.assert_equal(found.models, wrapped.models)
     assert found.summary["accuracy"]["mean"] > 0.8
+
+
+def test_a_simulation_enlarges_its_samples_after_a_stall_as_screened_does():
+    sources, keys = ("FRACTION = 0.01", SCHEDULED), FEDERATION | {"attack": "silent", "rounds": 8}
+    found = run(small_app(*sources), **keys, algorithm="bridge-t")
+    assert found.summary["unscreened"]
+    wrapped = run(small_app(*sources, WRAPPED.format("TrimmedMean(6)")), **keys, algorithm="dgd")
+    np.testing.assert_equal(found.models, wrapped.models)
 
 
 @pytest.mark.parametrize("size", ["12", "max(12, self.min_train_nodes)"])

@@ -19,7 +19,7 @@ from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
-from bridge_flower.server.draws import NO_DRAW, Draw, Instruction, ask, sample_of
+from bridge_flower.server.draws import NO_DRAW, Draw, Instruction, ask, note_stall, sample_of
 from bridge_flower.server.forms import form_of
 from bridge_flower.server.models import Memory, models_like, screen_models
 from bridge_flower.server.reports.records import named
@@ -129,6 +129,7 @@ class Screen(LastRound):
             check_any_usable(self._tally)  # honest nodes too, so waiting will not help
         self._warn_of_faults(tolerated(self._screening.rule, max(asked, self._draw[0])))
         if model is None:
+            note_stall(self, screening, asked)
             return None, good
         # The older API's list of arrays becomes a record with the keys "0", "1" and so on.
         exempt = frozenset(map(str, form.exempt if form else ()))

@@ -17,6 +17,7 @@ from bridge_flower.defences.base import Defence
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import usable_b
 from bridge_flower.rules.models.parts import Parts
+from bridge_flower.server.draws import note_stall
 from bridge_flower.server.forms import form_of, reals_of, record_from, well_formed
 from bridge_flower.server.models import model_of
 from bridge_flower.server.reports.columns import common_names
@@ -52,6 +53,8 @@ class OtherRecords:
     ) -> bool:
         """Give the strategy the replies that were heard, and say whether screening let it step."""
         if outcome.model is None:
+            if server.screening:
+                note_stall(server.strategy, outcome.screening, outcome.heard.asked)
             return False
         heard, lasts = outcome.heard, {node: last for node, (_, last) in asked.items()}
         vectors = {n: heard.neighbours[row][0] for row, n in enumerate(heard.positions.tolist())}
