@@ -39,6 +39,7 @@ _TAKE_NO_VALUES = {"view_as", "reshape_as", "expand_as", "type_as", "to"}
 
 @dataclass(frozen=True)
 class _Batch:
+    module: nn.Module
     inputs: Any
     """The module's arguments, as the app gave them."""
     size: int
@@ -114,17 +115,18 @@ class _Interception(TorchFunctionMode):
             path, x = main_array(inputs)
         if x is None or not (x.ndim and len(x)):
             return None, inputs
-        if earlier := self._origin(x):  # as in head(body(x))
+        # In head(body(x)) the batch goes on. An adversarial sample goes back in, as a new one.
+        if (earlier := self._origin(x)) and earlier.module is not module:
             return earlier, inputs
         use, learns = self._use, torch.is_grad_enabled()
         # Training may include a validation, and an evaluation may first adapt the model.
         if isinstance(use, Evaluation) and learns and module.training:
-            return _Batch(inputs, len(x), False), inputs
+            return _Batch(module, inputs, len(x), False), inputs
         if (isinstance(use, Training) and not learns) or (marked := use.marked(inputs)) is None:
-            return _Batch(inputs, len(x), not use.needs_mark), inputs
+            return _Batch(module, inputs, len(x), not use.needs_mark), inputs
         if getattr(x, "requires_grad", False):
             marked = with_array(marked, path, x - x.detach() + main_array(marked)[1])
-        return _Batch(inputs, len(x), True), marked
+        return _Batch(module, inputs, len(x), True), marked
 
     def _loss(
         self, batch: _Batch, loss: Any, scores: Tensor, given: Tensor, *more: Any, **options: Any

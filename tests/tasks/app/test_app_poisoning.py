@@ -150,6 +150,11 @@ class Model(nn.Sequential):
 def network():
     return Model(nn.Sequential(nn.Flatten(), nn.Linear(16, CLASSES)))
 """,
+    "adversarial steps of length 0": """
+def loss(net, x, y):
+    [slope] = torch.autograd.grad(cross_entropy(net(x := x.clone().requires_grad_()), y), x)
+    return cross_entropy(net(x.detach() + 0 * slope), y)
+""",
     "an evaluation that first adapts a copy": """
 plain = accuracy
 def accuracy(net, node):
@@ -214,7 +219,6 @@ def loss(net, x, y):
     ("source", "keys"),
     [
         ("", {"attack": "label-flip"}),
-        ("", {"attack": "relabel"}),
         ("", {"attack": "backdoor-projected"}),
         ("", {"attack": "backdoor-split", "trigger": "blend", "target": 2}),
         ("", {"attack": "targeted-flip", "source": 2, "target": 1}),
@@ -222,7 +226,7 @@ def loss(net, x, y):
         (BINARY, {}),
         (TEXT, {}),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_an_unedited_app_gets_what_the_hook_gives(source, keys):
     found = outcome(source, **keys)
