@@ -1,4 +1,4 @@
-"""`Trusted`. Torch is imported only in its methods, since an app may do without."""
+"""The public `Trusted`. Torch is imported only in its methods, since an app may do without."""
 
 import copy
 import re
