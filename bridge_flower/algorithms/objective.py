@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge_flower.common import Vector
 from bridge_flower.common.layout import Layout
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 
 
 class Objective(ABC):
@@ -27,7 +27,7 @@ class Objective(ABC):
         return Layout()
 
     @property
-    def trusted(self) -> Trusted | None:
+    def trusted(self) -> TrustedObjective | None:
         """The loss on the samples that the node's defence may trust, if it has any."""
         return None
 

@@ -20,7 +20,7 @@ from bridge_flower.attacks.base import (
 )
 from bridge_flower.common import Clock, Packet, Purpose, Vector, stream
 from bridge_flower.common.gpu import download
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules.stacks.backends import stack_of
 
 MaliciousUpdates = dict[int, Packet]
@@ -55,7 +55,7 @@ class Victim:
     """Returns the model from which it would train, if it received these."""
     positions: Mapping[int, int] = field(default_factory=dict)
     """Each sender's index among all its neighbours."""
-    trusted: Trusted | None = None
+    trusted: TrustedObjective | None = None
 
 
 @dataclass

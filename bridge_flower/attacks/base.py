@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bridge_flower.common import AUTO, ConfigError, Packet, Vector
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Stack
 
@@ -71,7 +71,7 @@ class View:
     _heard: Stack = field(repr=False)
     """The vectors of the honest neighbours, not copied."""
     shapes: Sequence[tuple[int, ...]] = ()
-    trusted: Trusted | None = field(default=None, repr=False)
+    trusted: TrustedObjective | None = field(default=None, repr=False)
     _insider: Insider | None = field(default=None, repr=False)
     """Only a `WhiteBox` attack has it."""
     _before_step: Callable[[], Vector] | None = field(default=None, repr=False)

@@ -16,7 +16,7 @@ from bridge_flower.common import Clock, Mask, State
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.options import check_options
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules.stacks.stack import Layers
 
 
@@ -27,7 +27,7 @@ class Setting(NamedTuple):
     layout: Layout
     key: Sequence[int] = ()
     """A seed for whatever it draws at random."""
-    trusted: Trusted | None = None
+    trusted: TrustedObjective | None = None
 
 
 Case = tuple[State, Inbox, Setting]

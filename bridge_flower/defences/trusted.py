@@ -33,7 +33,7 @@ _WORST = 1e300
 _NONE = np.zeros(0, bool)
 
 
-class Trusted(ABC):
+class TrustedObjective(ABC):
     def rises(self, origin: Layers, vectors: Stack, lacking: Mask = _NONE) -> Vector:
         """Return how much the loss rises on a short way from the origin towards each vector."""
         distances = vectors.distances_to(origin)
@@ -62,7 +62,7 @@ class Trusted(ABC):
 
 
 @dataclass(frozen=True)
-class TrustedGradient(Trusted):
+class TrustedGradient(TrustedObjective):
     """It costs one gradient in a round."""
 
     gradient: Callable[[Vector], Vector]
@@ -82,7 +82,7 @@ class TrustedGradient(Trusted):
 
 
 @dataclass(frozen=True)
-class TrustedLoss(Trusted):
+class TrustedLoss(TrustedObjective):
     """It costs a call for each sender, and one more."""
 
     loss: Callable[[Layers], float]

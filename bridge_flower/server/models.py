@@ -12,7 +12,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memory import following
 from bridge_flower.defences.memoryless import ByRule
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules.base import commonest, rebuilt, validated
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
@@ -53,7 +53,7 @@ def screen_models(
     faulty: Sequence[Hashable] = (),
     share: float | None = None,
     claims: Mapping[Any, Any] | None = None,
-    trusted: Callable[[Parts], Trusted] | None = None,
+    trusted: Callable[[Parts], TrustedObjective] | None = None,
 ) -> ScreenedModels:
     """Screen the models that have the form, or failing that the one which most of them have.
 

@@ -14,7 +14,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Chain, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules import Median, Rule, TrimmedMean
 from bridge_flower.rules.stacks.stack import Layers, Stack
 from bridge_flower.rules.tolerance import any_minority
@@ -102,7 +102,7 @@ class Screening:
         inbox: Inbox,
         number: int,
         layout: Layout,
-        trusted: Trusted | None = None,
+        trusted: TrustedObjective | None = None,
     ) -> Outcome:
         """Screen a round, whose `number` counts from 1 as a strategy's does."""
         if self.judge and len(inbox) < quorum(self.rule, inbox.asked, len(inbox.rejected)):

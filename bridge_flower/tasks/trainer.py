@@ -17,7 +17,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.threads import run_in_threads, threads_for
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import TrustedSamples
-from bridge_flower.defences.trusted import Trusted, TrustedGradient
+from bridge_flower.defences.trusted import TrustedGradient, TrustedObjective
 from bridge_flower.tasks.base import BackdoorUntested, Scores
 from bridge_flower.tasks.meters import class_meters
 from bridge_flower.tasks.models.base import CompiledModel, Draw, Model, squared_error
@@ -221,7 +221,7 @@ class Batch(Objective):
         return self._trainer.layout
 
     @property
-    def trusted(self) -> Trusted | None:
+    def trusted(self) -> TrustedObjective | None:
         return TrustedGradient(self._trusted_gradient) if self._trainer.trusted else None
 
     def _trusted_gradient(self, w: Vector) -> Vector:

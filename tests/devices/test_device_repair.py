@@ -36,7 +36,8 @@ def model_in(folder):
     return w
 
 
-def test_a_peer_takes_out_the_backdoor_that_its_neighbours_taught_it():
+def test_a_peer_takes_out_the_backdoor_that_its_neighbours_taught_it(monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 0)  # the seed of a device's repair
     attack = {"byzantine": "1,2,3", "attack": "backdoor", "attack-scale": 1}
     write(**attack, trigger="repairs:marked", rounds=60, **{"round-grace": 30})
     peers = [peer(), *(peer(node, trusted="0") for node in "123")]

@@ -13,7 +13,7 @@ from bridge_flower.attacks.base import Query
 from bridge_flower.common import Packet, State, Vector
 from bridge_flower.common.gpu import beside, download
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.trusted import Trusted, TrustedGradient, TrustedLoss
+from bridge_flower.defences.trusted import TrustedGradient, TrustedLoss, TrustedObjective
 from bridge_flower.runtime.channels.base import Channel, Nodes
 from bridge_flower.runtime.channels.mail import Links, Mail
 from bridge_flower.runtime.channels.network import SENT, Network
@@ -133,7 +133,7 @@ class SimulatedChannel(Channel):
         )
 
 
-def _on_arrays(trusted: Trusted | None, like: Vector) -> Trusted | None:
+def _on_arrays(trusted: TrustedObjective | None, like: Vector) -> TrustedObjective | None:
     """Return a trusted loss that takes arrays, and moves them to where a node's vectors are."""
     if isinstance(trusted, TrustedGradient):
         return TrustedGradient(lambda w: download(trusted.gradient(beside(w, like))))

@@ -13,12 +13,11 @@ from bridge_flower.common import Vector
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.tasks.base import States
+from bridge_flower.tasks.repair import MOST_COST
 from bridge_flower.tasks.repair.final import UNREPAIRED, Repairs, not_repaired, repair_each
 
 REPAIR = "repair"
 """Its entry in a summary."""
-MOST_COST = 0.02
-"""A repair that loses more of the test accuracy is a warning."""
 AFTER_DIVERGING = Repairs(reason="The run diverged.")
 
 

@@ -18,7 +18,7 @@ from bridge_flower.attacks.base import Poison
 from bridge_flower.common import AppError, ConfigError, State, Vector, load_users
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.defences.trusted import Trusted, TrustedLoss
+from bridge_flower.defences.trusted import TrustedLoss, TrustedObjective
 from bridge_flower.server.forms import form_of, reals_of, record_from
 from bridge_flower.server.models import models_like
 from bridge_flower.server.screening import Outcome
@@ -41,7 +41,7 @@ from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import unsaved_state
 from bridge_flower.tasks.app.trusted import TrustedFunction
-from bridge_flower.tasks.app.trusted_module import Trusted as TrustedModule
+from bridge_flower.tasks.app.trusted_module import Trusted
 from bridge_flower.tasks.base import Job
 from bridge_flower.tasks.generators import borrowed
 
@@ -345,7 +345,7 @@ class App:
         is_older = isinstance(self.server.strategy, LegacyStrategy)
         context = self._clients.context(node)
         function = self._made.get(node) or TrustedFunction.of(self.trusted, is_older, context)
-        if isinstance(function.function, TrustedModule):
+        if isinstance(function.function, Trusted):
             self._made[node] = function
         return function
 
@@ -436,7 +436,7 @@ class NodeTraining(Training):
         self._state = state
 
     @cached_property
-    def trusted(self) -> Trusted | None:
+    def trusted(self) -> TrustedObjective | None:
         """Most of those who are given it never call it, so it is made at first use."""
         if self.task.trusted is None:
             return None

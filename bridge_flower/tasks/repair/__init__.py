@@ -1,3 +1,6 @@
 """Finding a backdoor in a torch module, and taking it out, with a few clean samples."""
 
 from bridge_flower.tasks.base import Unrepairable as Unrepairable
+
+MOST_COST = 0.02
+"""A repair that loses more accuracy is a warning."""

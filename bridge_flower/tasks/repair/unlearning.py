@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from bridge_flower.common import ConfigError
-from bridge_flower.tasks.repair import Unrepairable
+from bridge_flower.tasks.repair import MOST_COST, Unrepairable
 from bridge_flower.tasks.repair.case import Case, opened
 from bridge_flower.tasks.repair.classifier import Classifier, labels_of
 from bridge_flower.tasks.repair.samples import rows_of
@@ -20,7 +20,6 @@ PATIENCE, GOOD_LIFT = 8, 0.3
 RATE, WEIGHT_DECAY = 0.1, 0.02
 """The rate is a share of each array's typical weight, so that it suits any architecture."""
 TEMPERATURE, TRUE_LABELS = 4.0, 0.1
-MOST_COST = 0.02
 LEAST_HELD_OUT = 50
 
 

@@ -21,7 +21,7 @@ from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.memory import following
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.flower.client import unpack_all
 from bridge_flower.flower.dropin.graph.rule_text import read_algorithm
 from bridge_flower.flower.dropin.models import is_quantised, model_in, without
@@ -219,7 +219,7 @@ class ModHost(Training):
         return self._flat.parts
 
     @property
-    def trusted(self) -> Trusted | None:
+    def trusted(self) -> TrustedObjective | None:
         if not (function := self.trusted_loss):
             return None
         if self.clock == Clock():  # no attacker has had a part in this model

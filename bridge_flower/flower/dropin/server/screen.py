@@ -12,7 +12,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.detector import opinions
 from bridge_flower.defences.robust import as_defence
-from bridge_flower.defences.trusted import Trusted
+from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.flower.dropin.options import config_of, detector_of
 from bridge_flower.flower.dropin.server.last_round import LastRound
 from bridge_flower.rules import Rule
@@ -105,7 +105,7 @@ class Screen(LastRound):
             self._trusted.check(model, server_round)
         self._announce_repair()
 
-    def _trusted_loss(self, server_round: int, form: Parts) -> Trusted:
+    def _trusted_loss(self, server_round: int, form: Parts) -> TrustedObjective:
         assert self._trusted
         return self._trusted.loss(server_round, models_like(form))
 
