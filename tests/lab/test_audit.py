@@ -137,7 +137,7 @@ def test_an_unedited_torch_app_gets_a_backdoor_beside_its_baseline(audit, ran, m
     assert figures[0] > figures[1] + 0.3
     page = BeautifulSoup(Path("audit/audit.html").read_text(), "html.parser")
     for shown in (page.select_one("#defences tbody tr").text, output.partition("Baseline")[2]):
-        assert re.search(rf"{figures[0]:.1%}(backdoor at scale \S+)?\s+{figures[1]:.1%}", shown)
+        assert re.search(rf"{figures[0]:.1%}(baseline)?\s+{figures[1]:.1%}", shown)
 
     # As an earlier release stored them, two of the runs are made again.
     stored, before = Path("audit/cells", run["cell"], "summary.json"), len(ran)

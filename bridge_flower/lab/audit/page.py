@@ -46,7 +46,7 @@ class Scores:
     def backdoor(self, defence: Document) -> str:
         if not (run := defence["backdoor"]) or run[SUCCESS] is None:
             return NOT_TESTED
-        return "≥ " * run["lower_bound"] + format_score("accuracy", run[SUCCESS])
+        return "≥ " * bool(run["lower_bound"]) + format_score("accuracy", run[SUCCESS])
 
     def baseline(self, defence: Document) -> str:
         baseline = (defence["backdoor"] or {}).get(BASELINE)
