@@ -20,14 +20,19 @@ SIZES = [2.0**-halvings for halvings in range(6)]
 
 @dataclass(frozen=True)
 class Scan:
-    """What `scan` returns."""
+    """What `scan` returns.
+
+    Args:
+        suspect: The class that a backdoor seems to give, or None.
+        successes: For up to ten classes, the share of the right answers for other classes that
+            its best trigger turned into it.
+        trigger: The most successful one, as `(values, mask)`, suspect or not. It marks a sample
+            as `x + mask * (values - x)`. For texts it has the ids of some tokens, and no mask.
+    """
 
     suspect: int | None
-    """The class that a backdoor seems to give, or None."""
     successes: dict[int, float]
-    """For up to ten classes, the share of the right answers that a trigger turned into it."""
     trigger: Trigger = field(repr=False)
-    """The most successful one, whether or not its class is suspect."""
     _sample: NDArray[Any] = field(repr=False)
 
     def save_picture(self, path: str | PathLike[str]) -> None:

@@ -25,15 +25,19 @@ LEAST_HELD_OUT = 50
 
 @dataclass(frozen=True)
 class Repair:
-    """What `repair` returns."""
+    """What `repair` returns.
+
+    Args:
+        module: The repaired copy, in evaluation mode.
+        accuracy_before: That of the given module, on a fifth of the samples.
+        accuracy_after: That of the copy, on the same fifth, on which it was not trained.
+        warning: A sentence if the repair cost over 2 points, or too few samples tested that.
+    """
 
     module: nn.Module
-    """The repaired copy, in evaluation mode."""
     accuracy_before: float
     accuracy_after: float
-    """Both are on the fifth of the samples that the repair did not train on."""
     warning: str = ""
-    """Says so if the repair cost over 2 points, or if too few samples tested that."""
 
 
 def repair(

@@ -25,12 +25,10 @@ class Guesses(NamedTuple):
 
 
 class Trigger(NamedTuple):
-    """A trigger that a scan has recovered."""
+    """As `Scan` describes it."""
 
     values: NDArray[Any]
-    """A pattern in the shape of one sample or, for texts, the ids of some tokens."""
     mask: NDArray[np.float32] | None
-    """A marked sample is `x + mask * (values - x)`. Texts have no mask."""
 
 
 class Effort(NamedTuple):
