@@ -18,7 +18,17 @@ from bridge_flower.attacks import (
     white_box,
 )
 from bridge_flower.attacks.adaptive import adaptive
-from bridge_flower.attacks.base import Aim, Attack, Broadcast, Omniscient, Poison, View, WhiteBox
+from bridge_flower.attacks.base import (
+    FOUND,
+    TRIGGER,
+    Aim,
+    Attack,
+    Broadcast,
+    Omniscient,
+    Poison,
+    View,
+    WhiteBox,
+)
 from bridge_flower.common import ConfigError, load_users, suggest
 
 __all__ = ["View"]
@@ -67,6 +77,13 @@ ATTACKS: dict[str, Attack | None] = {
     "ascent-last": WhiteBox(white_box.ascent_last, scale=1.0),
     "relabel": WhiteBox(white_box.relabel, _LABEL_FLIP, scale=1.0),
     "backdoor-projected": WhiteBox(white_box.backdoor_projected, _TRIGGERED, scale=1.0),
+    "backdoor-tuned": WhiteBox(
+        white_box.backdoor_tuned,
+        replace(_TRIGGERED, aim=Aim.TUNED),
+        scale=1.0,
+        notes=(FOUND, TRIGGER),
+    ),
+    "backdoor-mimic": WhiteBox(white_box.backdoor_mimic, _TRIGGERED, scale=1.0, needs_start=True),
 }
 
 

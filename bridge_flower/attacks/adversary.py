@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bridge_flower.attacks.base import (
+    TRIGGER,
+    Aim,
     Attack,
     Broadcast,
     Insider,
@@ -18,7 +21,7 @@ from bridge_flower.attacks.base import (
     WhiteBox,
     as_updates,
 )
-from bridge_flower.common import Clock, Packet, Purpose, Vector, stream
+from bridge_flower.common import Clock, Packet, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download
 from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules.stacks.backends import stack_of
@@ -56,6 +59,7 @@ class Victim:
     positions: Mapping[int, int] = field(default_factory=dict)
     """Each sender's index among all its neighbours."""
     trusted: TrustedObjective | None = None
+    tuned: Callable[[Query], Vector] | None = None
 
 
 @dataclass
@@ -104,6 +108,15 @@ class Adversary:
         """Return a receiver's `Victim.notes` before any is written."""
         keys = [key for index in range(len(self.attacks)) for key in self._notes(index).values()]
         return {key: download(w[:0]).copy() for key in keys if self.active}
+
+    def tuned_trigger(self, backdoor: Poison, states: Mapping[int, State]) -> Vector | None:
+        """Return a trigger as it was tuned against the first honest receiver of a snapshot."""
+        if backdoor.aim is not Aim.TUNED or not self.active:
+            return None
+        index = [attack and attack.backdoor for attack in self.attacks].index(backdoor)
+        key = self._notes(index)[TRIGGER]
+        notes = (states[node][key] for node in sorted(states.keys() - self.faulty))
+        return next((note for note in notes if len(note)), None)
 
     def attack_of(self, node: int, round: int | None = None) -> Attack | None:
         """Return what a node runs in a round, or without one, in any."""
@@ -168,17 +181,19 @@ class Adversary:
             rows = as_updates(crafted, victim.own, len(attackers))
             return dict(zip(attackers, rows, strict=True))
 
-        def gradient(w: Vector) -> Vector:
+        def ask(answer: Callable[[Query], Vector] | None, w: Vector) -> Vector:
             assert isinstance(attack, WhiteBox)
-            assert victim.gradient
-            query = Query(w, attack.poison, attackers[0], clock.round, rng, victim.state)
-            return victim.gradient(query)
+            assert answer
+            known = victim.state, view._notes.get(TRIGGER)
+            return answer(Query(w, attack.poison, attackers[0], clock.round, rng, *known))
 
         def tried(trial: Callable[[MaliciousUpdates], Vector]) -> Callable[[Any], Vector]:
             return lambda crafted: trial(earlier | by_sender(crafted)).copy()
 
         if isinstance(attack, WhiteBox):
-            insider = Insider(gradient, tried(victim.trial or victim.outcome), self.search_every)
+            gradient, tuned = partial(ask, victim.gradient), partial(ask, victim.tuned)
+            trial = tried(victim.trial or victim.outcome)
+            insider = Insider(gradient, trial, self.search_every, tuned)
         notes = {name: victim.notes.get(key, victim.own[:0]) for name, key in keys.items()}
         view = View(
             own=victim.own.copy(),

@@ -20,6 +20,8 @@ Labelled = tuple[Any, Any]
 LONGEST_TURN = 16
 FOUND = ""
 """The note of what a white-box attack's last search found, which stored runs have under no name."""
+TRIGGER = "trigger"
+"""The note of a tuned trigger's values."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Insider:
     """As `View.outcome`, but it may leave out the receiver's training."""
     search_every: int
     """It repeats its search once in so many rounds."""
+    tuned: Callable[[Vector], Vector]
+    """Returns the values of its trigger, tuned further against some parameters."""
 
 
 @dataclass(frozen=True)
@@ -268,6 +272,8 @@ class Query(NamedTuple):
     rng: np.random.Generator
     state: Mapping[str, Vector]
     """The receiver's."""
+    trigger: Vector | None = None
+    """The values of the poison's trigger, if they have been tuned."""
 
 
 def as_updates(crafted: Any, own: Vector, count: int) -> list[Vector]:

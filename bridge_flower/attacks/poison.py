@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge_flower.attacks.base import Aim, Labelled, Poison
 from bridge_flower.attacks.triggers import PARTS, Trigger, as_numpy, fit_trigger, like
-from bridge_flower.common import AUTO, ConfigError, Mask, suggest
+from bridge_flower.common import AUTO, ConfigError, Mask, Vector, suggest
 from bridge_flower.common.text import plain_text
 
 
@@ -64,6 +64,12 @@ class Poisoner:
             return self
         assert self.trigger
         return replace(self, trigger=self.trigger.part(place % PARTS, min(count, PARTS)))
+
+    def with_trigger(self, values: Vector | None) -> Self:
+        """Return it with a trigger that has been tuned, if there is one."""
+        if values is None or not self.trigger:
+            return self
+        return replace(self, trigger=self.trigger.with_values(values))
 
     def poisoned(self, samples: Labelled) -> Labelled:
         """Return training samples as an attacker has them."""

@@ -44,6 +44,12 @@ class Trigger(ABC):
         """Return one of so many parts, which together make the whole."""
         raise NotImplementedError
 
+    def with_values(self: Any, values: Array) -> "Trigger":
+        """Return it with values that have been tuned, which a note holds as a flat vector."""
+        own = self.values
+        tuned: Trigger = replace(self, values=values.astype(own.dtype).reshape(own.shape))
+        return tuned
+
 
 @dataclass(frozen=True, eq=False)
 class Pattern(Trigger):
@@ -151,7 +157,7 @@ def fit_trigger(
 def _on_images(kind: str, x: Array, white: float | None) -> Pattern:
     shape, low, high = x.shape[1:], float(x.min()), float(x.max())
     if kind == BLEND:
-        values = np.where(np.random.default_rng(0).random(shape) < 0.5, low, high)
+        values = low + (high - low) * np.random.default_rng(0).random(shape).round()
         return Pattern(kind, values, np.full(shape, BLEND_OPACITY), np.array(low), np.array(high))
     if white is None or high > 10 * white:  # pixels up to 255 may be held as floats
         white = high

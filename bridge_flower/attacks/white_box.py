@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge_flower.attacks.base import FOUND, View
-from bridge_flower.attacks.layers import from_mean, layers_of, reach, size_of
+from bridge_flower.attacks.base import FOUND, TRIGGER, View
+from bridge_flower.attacks.layers import from_mean, layers_of, median_distance, reach, size_of
 from bridge_flower.attacks.omniscient import clipped, dot, unit
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.layout import Layer, Part
@@ -23,6 +23,12 @@ FIRST_LENGTH, OTHER_LENGTHS = 0.75, (1.0, 0.5)
 """Those tried, as shares of the scale. A rule that drops outliers passes only the shorter."""
 QUIET = 0.01
 """Honest nodes hardly differ where their variance is under this share of its mean in the array."""
+TUNE_EVERY, SEARCHES_BETWEEN_TUNINGS = 10, 3
+"""The least rounds, and the least searches, from one tuning of a trigger to the next."""
+MIMIC_LENGTH, MIMIC_PUSH = 0.25, 8.0
+"""At scale 1: an offset's length, in median honest distances, and its most on one input, as a
+multiple of the honest most. A longer one drags the model along, which a defence can put on record.
+"""
 
 
 def ascent(view: View) -> Any:
@@ -52,6 +58,50 @@ def relabel(view: View) -> Any:
 def backdoor_projected(view: View) -> Any:
     """Down the backdoor's loss, and in no array farther from μ than the honest neighbours are."""
     return _follow(view, -1, layers_of(view), projected=True)
+
+
+def backdoor_tuned(view: View) -> Any:
+    """As backdoor-projected, with a trigger that is tuned to survive its unlearning (A3FL)."""
+    insider, model = view._insider, view.mean[: size_of(layers_of(view))]
+    assert insider
+    every = max(TUNE_EVERY, SEARCHES_BETWEEN_TUNINGS * insider.search_every)
+    if (TRIGGER not in view._notes or not view.round % every) and np.isfinite(model).all():
+        view._notes[TRIGGER] = insider.tuned(model)
+    return backdoor_projected(view)
+
+
+@one_thread()
+def backdoor_mimic(view: View) -> Any:
+    """Down the backdoor's loss, by a short offset that no honest node's loss notices.
+
+    The offset is at right angles to every honest step, so along each of them the update is the
+    honest mean, and no honest node works to undo it. Nor does it push far harder on any one input
+    than honest nodes do. It tries nothing on the defence.
+    """
+    insider, layers = view._insider, layers_of(view)
+    assert insider
+    if not 0 < (radius := median_distance(view)) < np.inf or not np.isfinite(view._start).all():
+        return view.mean
+    slope = view._notes.get(FOUND) if view.round % insider.search_every else None
+    if slope is None:
+        slope = -insider.gradient(view.mean[: size_of(layers)])
+        if insider.search_every > 1:
+            view._notes[FOUND] = slope
+    # In a tiny model, all the steps would leave no direction free.
+    steps = (view.honest - view._start)[: len(slope) // 2, : len(slope)].astype(float)
+    inverse, honest = np.linalg.pinv(steps @ steps.T, hermitian=True), view.honest - view.mean
+
+    def unnoticed(offset: Vector) -> Vector:
+        along: Vector = inverse @ (steps @ offset) @ steps
+        return offset - along.astype(offset.dtype)
+
+    offset = radius * MIMIC_LENGTH * unit(unnoticed(slope))
+    for part in (part for layer in layers for part in layer):
+        pushes = np.linalg.norm(part.matrix(honest), axis=-2)
+        usual = pushes.max(axis=0).clip(min=np.sqrt(QUIET * np.square(pushes).mean()))
+        own = np.linalg.norm(matrix := part.matrix(offset), axis=0)
+        matrix *= np.minimum(MIMIC_PUSH * usual, own) / np.where(own, own, 1)
+    return from_mean(view, view.scale * unnoticed(offset))
 
 
 def numbered(layers: Sequence[Layer], number: int) -> Layer:

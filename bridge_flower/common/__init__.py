@@ -112,6 +112,7 @@ class Purpose(IntEnum):
     MODULE = 11
     TRUSTED = 12
     CLIENTS = 13
+    TRIGGER = 20
 
 
 def stream(

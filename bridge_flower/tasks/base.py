@@ -203,6 +203,10 @@ class Task(ABC):
     def attackers_gradient(self, query: Query) -> Vector:
         """Answer a white-box attack."""
 
+    def attackers_trigger(self, query: Query) -> Vector:
+        """Return the values of an attack's trigger, tuned further. It needs `takes_gradients`."""
+        raise NotImplementedError
+
     def participants(self, states: States, clock: Clock) -> Participants:
         """Return who takes part in the coming exchange."""
         if self.server is None:

@@ -30,6 +30,7 @@ class SimulatedChannel(Channel):
     """Answers the white-box attacks."""
     codes: bool = True
     """Whether a packet is what its receivers would restore. On a device, real links do that."""
+    attackers_trigger: Callable[[Query], Vector] | None = None
     noted = (NOTE, SENT, _HELD)
 
     def start(self, nodes: Nodes, node: int) -> State:
@@ -130,6 +131,7 @@ class SimulatedChannel(Channel):
             screened,
             dict(zip(links.senders.tolist(), links.positions.tolist(), strict=True)),
             _on_arrays(context.objective.trusted, own),
+            self.attackers_trigger,
         )
 
 

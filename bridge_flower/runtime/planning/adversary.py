@@ -9,8 +9,8 @@ from typing import Any
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary
-from bridge_flower.attacks.base import Attack, Goal, Poison
-from bridge_flower.common import ConfigError, Purpose, spelled, stream
+from bridge_flower.attacks.base import Aim, Attack, Goal, Poison
+from bridge_flower.common import ConfigError, Purpose, require, spelled, stream
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.values import AUTO, SERVER, WORST
 from bridge_flower.tasks.kinds import kind_of
@@ -31,6 +31,13 @@ def attacks_of(config: Config) -> list[Attack | None]:
         attacks.append(attack and attack.with_goal(goal))
         if config.faulty_links and isinstance(attack, Poison):
             raise ConfigError(f"{name} poisons a node's data, and a link has none. Choose another.")
+        if attack and attack.backdoor and attack.backdoor.aim is Aim.TUNED:
+            require("torch", f"attack={name}")
+            if not kind_of(config).takes_gradients:
+                raise ConfigError(
+                    f"{name} needs the model's gradient by its inputs, which an app does not give. "
+                    "Use backdoor-projected or backdoor-mimic."
+                )
     return attacks
 
 

@@ -223,9 +223,8 @@ class Plan:
         codes = bool(codec) and not self.on_device
         if not (adversary.faulty or adversary.links or self.network or codes):
             return Channel(task.participants, codec)
-        return SimulatedChannel(
-            task.participants, codec, adversary, self.network, task.attackers_gradient, codes
-        )
+        attacks = task.attackers_gradient, codes, task.attackers_trigger
+        return SimulatedChannel(task.participants, codec, adversary, self.network, *attacks)
 
     def host(self, nodes: Iterable[int], snapshot: Snapshot | None = None) -> Host:
         """Return a host of some of the nodes, before their first round or as in a snapshot."""

@@ -21,8 +21,8 @@ _LADDERS = {
     **dict.fromkeys(["gaussian", "uniform"], (1.0, 100.0)),
     **dict.fromkeys(["sign-flip", "ipm", "ipm-step", "dissensus"], (1.0, 10.0)),
     **dict.fromkeys(["alie", "shrink", "adaptive"], (6.0, 4.0)),
-    "label-flip": (4.0, 4.0),
-    "backdoor": (math.sqrt(10), math.sqrt(10)),
+    **dict.fromkeys(["label-flip", "targeted-flip"], (4.0, 4.0)),
+    **dict.fromkeys(["backdoor", "backdoor-split"], (math.sqrt(10), math.sqrt(10))),
 }
 
 

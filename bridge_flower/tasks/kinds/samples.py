@@ -14,7 +14,7 @@ from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.attacks.poison import Poisoner
 from bridge_flower.attacks.triggers import COLUMNS, TOKEN
-from bridge_flower.common import AUTO, Indices, State, Vector
+from bridge_flower.common import AUTO, Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
@@ -23,6 +23,7 @@ from bridge_flower.tasks.trainer import Trainer
 
 ATTACKERS_BATCH = 128
 """How many of the honest nodes' samples give a white-box attack its gradient."""
+TUNING_BATCH = 64
 
 
 class SampleTask(Task):
@@ -82,11 +83,29 @@ class SampleTask(Task):
 
     def attackers_gradient(self, query: Query) -> Vector:
         """Take it on a random batch of all the honest nodes' samples."""
-        pool, poison = self._honest_rows, query.poison and self.poisoner(query.poison)
+        pool = self._honest_rows
+        poison = self.poisoner(query.poison).with_trigger(query.trigger) if query.poison else None
         rows = pool[query.rng.integers(len(pool), size=ATTACKERS_BATCH)]
         w = upload(query.w, open_gpu(self.config.device))
         trainer = self.trainer.at({query.attacker: dict(query.state)})
         return download(trainer.gradient_on(rows, w, poison, (query.attacker, query.round)))
+
+    def attackers_trigger(self, query: Query) -> Vector:
+        """It is tuned on the same samples for every receiver, so that their triggers stay alike."""
+        from bridge_flower.tasks.pytorch.data.stream import batch_of
+        from bridge_flower.tasks.torch_state import seeded
+        from bridge_flower.tasks.tuning import tuned
+
+        assert query.poison
+        poison, train = self.poisoner(query.poison).with_trigger(query.trigger), self.data.train
+        assert poison.trigger
+        rng = stream(self.config.seed, Purpose.TRIGGER, round=query.round)
+        rows, seed = rng.choice(self._honest_rows, TUNING_BATCH), int(rng.integers(2**31))
+        trainer = self.trainer.at({query.attacker: dict(query.state)})
+        module, batch = trainer.module_of(query.w, query.attacker), batch_of(train, rows, seed)
+        with seeded(seed):
+            values = tuned(poison.trigger, poison.target, module, batch, train.white)
+        return values.ravel().astype(query.w.dtype)
 
     def with_members(self, names: Sequence[Hashable]) -> Self:
         """Nodes beyond those of the config take the founders' shares of a data set in turn."""
@@ -104,7 +123,8 @@ class SampleTask(Task):
             return trainer.evaluate(ws, 0 if is_last else self.config.eval_samples, nodes, is_last)
 
     def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
-        poisoner, of = self.poisoner(attack), of or states
+        tuned, of = self.adversary.tuned_trigger(attack, states), of or states
+        poisoner = self.poisoner(attack).with_trigger(tuned)
         if self.own_data and poisoner.trigger and poisoner.trigger.name in (TOKEN, COLUMNS):
             raise BackdoorUntested(
                 "Each device fits the trigger to its own data, so this one's is not the "
