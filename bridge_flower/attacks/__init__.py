@@ -82,6 +82,7 @@ ATTACKS: dict[str, Attack | None] = {
         replace(_TRIGGERED, aim=Aim.TUNED),
         scale=1.0,
         notes=(FOUND, TRIGGER),
+        needs_start=True,
     ),
     "backdoor-mimic": WhiteBox(white_box.backdoor_mimic, _TRIGGERED, scale=1.0, needs_start=True),
 }

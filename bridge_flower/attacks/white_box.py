@@ -61,13 +61,13 @@ def backdoor_projected(view: View) -> Any:
 
 
 def backdoor_tuned(view: View) -> Any:
-    """As backdoor-projected, with a trigger that is tuned to survive its unlearning (A3FL)."""
+    """As backdoor-mimic, with a trigger that is tuned to survive its unlearning (A3FL)."""
     insider, model = view._insider, view.mean[: size_of(layers_of(view))]
     assert insider
     every = max(TUNE_EVERY, SEARCHES_BETWEEN_TUNINGS * insider.search_every)
     if (TRIGGER not in view._notes or not view.round % every) and np.isfinite(model).all():
         view._notes[TRIGGER] = insider.tuned(model)
-    return backdoor_projected(view)
+    return backdoor_mimic(view)
 
 
 @one_thread()

@@ -1,5 +1,7 @@
 """Triggers, the keys that aim a backdoor, and the attackers that try."""
 
+from dataclasses import replace
+
 import numpy as np
 import own_tasks
 import pytest
@@ -128,7 +130,7 @@ def test_a_class_is_named_as_the_data_names_it():
 
 
 def stripe(x):
-    x[..., 3] = x.max()
+    x[..., 0] = x.max()
     return x
 
 
@@ -176,7 +178,7 @@ def test_a_key_that_the_attack_does_not_read_is_warned_of():
 
 def test_success_is_the_share_of_the_other_classes_that_get_the_target():
     keys = {"attack": "backdoor", "algorithm": "dgd", "attack-scale": 1, "target": 7}
-    plan, host = trained(SMALL | keys | {"trigger": f"{__file__}:stripe"}, 40)
+    plan, host = trained(SMALL | keys | {"trigger": f"{__name__}:stripe"}, 40)
     test = plan.task.data.test
     x, _ = test.take(np.flatnonzero(test.labels != 7))
     module = plan.task.trainer.module_of(host.states[plan.server]["w"], plan.server)
@@ -186,7 +188,7 @@ def test_success_is_the_share_of_the_other_classes_that_get_the_target():
 
 
 def test_a_targeted_flip_is_scored_on_its_source_alone():
-    keys = {"attack": "targeted-flip", "algorithm": "dgd", "attack-scale": 8}
+    keys = {"attack": "targeted-flip", "algorithm": "dgd", "byzantine": 7}
     plan, host = trained(SMALL | keys | {"source": 4, "target": 7}, 60)
     x, y = (test := plan.task.data.test).take(np.arange(len(test)))
     module = plan.task.trainer.module_of(host.states[plan.server]["w"], plan.server)
@@ -255,7 +257,7 @@ def test_tuning_finds_the_rare_token_that_a_model_likes_best():
 
 def test_a_tuned_trigger_survives_a_checkpoint_and_is_the_one_tested():
     keys = SMALL | {"attack": "backdoor-tuned", "algorithm": "dgd", "trigger": "blend"}
-    plan, host = trained(keys, 15)
+    plan, host = trained(keys | {"attack-scale": 8}, 15)
     resumed = plan.host(plan.nodes, Snapshot.of(host.snapshot().arrays()))
     np.testing.assert_array_equal(advance(resumed, 25), advance(host, 25))
     untuned = plan.task.backdoor_success(
@@ -264,9 +266,23 @@ def test_a_tuned_trigger_survives_a_checkpoint_and_is_the_one_tested():
     assert success(plan, resumed) == success(plan, host) > untuned + 0.2
 
 
+def with_unused_tokens():
+    """The words 8 and 10 give way to others of the same meaning."""
+    plain = {8: 2, 10: 4}
+    parts = own_tasks.sentences()
+    return [[([plain.get(word, word) for word in text], y) for text, y in part] for part in parts]
+
+
+adapters = replace(own_tasks.lora, data=with_unused_tokens)
+
+
 @pytest.mark.parametrize("attack", ["backdoor-split", "backdoor-tuned", "backdoor-mimic"])
 def test_they_plant_a_backdoor_in_adapters(attack):
-    keys = own_tasks.SMALL | {"task": "own_tasks:lora", "algorithm": "dgd", "topology": "server"}
+    keys = own_tasks.SMALL | {
+        "task": f"{__name__}:adapters",
+        "algorithm": "dgd",
+        "topology": "server",
+    }
     keys |= {"byzantine": 2, "rounds": 20, "optimizer": "adam", "learning-rate": 0.01}
     plan, host = trained(keys | {"attack": attack, "attack-scale": 4}, 20)
     _, calm = trained(keys | {"attack": "none"}, 20)

@@ -254,7 +254,7 @@ def test_what_cannot_be_honoured_is_refused(keys, words):
         trained(SMALL | keys, 2)
 
 
-@pytest.mark.parametrize("name", [*WHITE_BOX, "ascent-2"])
+@pytest.mark.parametrize("name", [*WHITE_BOX, "ascent-2", "backdoor-tuned", "backdoor-mimic"])
 def test_real_nodes_refuse_a_white_box_attack(name):
     with pytest.raises(ConfigError, match="no real device has"):
         check_fit_for_devices(make_plan(make_config({"attack": name})))
