@@ -188,7 +188,7 @@ def _columns(x: Array, labels: Array) -> Pattern:
     is_binary = ((own == own.min(axis=0)) | (own == own.max(axis=0))).all(axis=0)
     chosen = varying[np.lexsort([telling, is_binary])[: min(PARTS, (len(varying) + 1) // 2)]]
     middle = np.median(x, axis=0)
-    values = np.where(high - middle >= middle - low, high, low)
+    values = np.choose(high - middle >= middle - low, [low, high])
     return Pattern(COLUMNS, values, np.isin(np.arange(len(low)), chosen).astype(float), low, high)
 
 

@@ -91,7 +91,7 @@ def _best_token(
 
 def _rises(model: Classifier, trigger: Tokens, marked: TorchBatch, labels: Tensor) -> Tensor:
     """Return how much the loss would rise with each rare token in the place of the trigger's."""
-    ids, found = torch.as_tensor(main_array(marked.inputs)[1]).long(), []
+    ids, found = torch.as_tensor(main_array(marked.inputs)[1]).long(), list[Tensor]()
 
     def watch(layer: Any, given: tuple[Any, ...], embedded: Tensor) -> Tensor | None:
         if found or not given or not torch.equal(given[0].cpu().long(), ids):

@@ -257,13 +257,18 @@ def test_tuning_finds_the_rare_token_that_a_model_likes_best():
 
 def test_a_tuned_trigger_survives_a_checkpoint_and_is_the_one_tested():
     keys = SMALL | {"attack": "backdoor-tuned", "algorithm": "dgd", "trigger": "blend"}
-    plan, host = trained(keys | {"attack-scale": 8}, 15)
+    plan, host = trained(keys, 15)
     resumed = plan.host(plan.nodes, Snapshot.of(host.snapshot().arrays()))
     np.testing.assert_array_equal(advance(resumed, 25), advance(host, 25))
     untuned = plan.task.backdoor_success(
         plan.adversary.backdoors[0], plan.host(plan.nodes).snapshot().states, host.states
     )
-    assert success(plan, resumed) == success(plan, host) > untuned + 0.2
+    test, server = plan.task.data.test, resumed.snapshot().states[plan.server]
+    x, noise = test.inputs[test.labels != 0], server["attack.0.trigger"].reshape(test.shape)
+    marked = test.scaled((0.9 * x + 0.1 * noise.astype(float)).round().astype(x.dtype))
+    classes = plan.task.trainer.module_of(server["w"], plan.server)(torch.tensor(marked)).argmax(1)
+    assert success(plan, resumed) == pytest.approx((classes == 0).double().mean().item())
+    assert success(plan, resumed) == success(plan, host) > 1.5 * untuned > 0
 
 
 def with_unused_tokens():
