@@ -19,7 +19,7 @@ import numpy as np
 
 from bridge_flower.common import Vector
 from bridge_flower.common.compiling import compiled
-from bridge_flower.rules.kernels.weights import ranked
+from bridge_flower.rules.kernels.weights import ordered, ranked
 
 WORK_DECAY, TRUST_DECAY = 0.995, 0.98
 """The weight of the past, in each round in which a sender is heard."""
@@ -128,4 +128,5 @@ def _over(value: float, usual: float) -> float:
 
 @compiled
 def _median(values: Vector) -> float:
-    return (ranked(values, (len(values) - 1) // 2) + ranked(values, len(values) // 2)) / 2
+    ranking = ordered(values)
+    return float(ranking[(len(values) - 1) // 2] + ranking[len(values) // 2]) / 2

@@ -13,7 +13,6 @@ from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memoryless import ByRule
 from bridge_flower.rules import Rule
 from bridge_flower.rules.robust import Robust, Weighing, weigh
-from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, flattened, split_like
 
 LAST, PAST = "robust.last", "robust.past"
@@ -27,6 +26,7 @@ LACKING = "robust.lacking"
 PAST_DECAY, LACKING_ROUNDS = 0.9, 32
 RECENT_ROUNDS, LATEST_ROUNDS, SUDDEN_FALL = 16, 4, 3.0
 """A recent round was unusually wide if its median is so many times each of the latest ones."""
+_AT_ONCE = 2**16
 RECORD_ROWS = 7
 """Those that `records` names, which is not imported until it is used."""
 
@@ -65,8 +65,10 @@ class RobustWithMemory(ByRule):
             from_past = pool.distances_to(split_like(memory[PAST], like))
             records.add_work(record[records.WORK :], *known, weighed.from_origin, 1.0)
             records.add_work(record[records.TREND_WORK :], *known, from_past, 1 - PAST_DECAY)
-            both = stack_of([split_like(memory[PAST], [model]), [model]])
-            [past] = both.mean(np.array([PAST_DECAY, 1 - PAST_DECAY]))
+            past = PAST_DECAY * split_like(memory[PAST], [model])[0]
+            for start in range(0, len(model), _AT_ONCE):  # or a third model would be allocated
+                part = slice(start, start + _AT_ONCE)
+                past[part] += (1 - PAST_DECAY) * model[part]
         everyone[inbox.positions] = record.T
         changes |= {LAST: model, PAST: past, RECORD: everyone} | _spreads(memory, weighed, setting)
         return Combined(split_like(model, like), changes)

@@ -102,11 +102,13 @@ def strips_of(keys: Indices, total: int) -> Indices:
 @compiled
 def look_up(keys: Indices, squares: Vector, total: int, rows: Indices) -> Vector:
     """Return the matrix of some of `total` rows, given the sorted keys of the strips."""
-    matrix = np.zeros((len(rows), len(rows)))
+    matrix, strip = np.zeros((len(rows), len(rows))), np.intp(0)
     for i in range(len(rows)):
         for j in range(len(rows)):
             if rows[j] < rows[i]:
-                strip = np.searchsorted(keys, key_of(rows[j], rows[i], total))
+                key = key_of(rows[j], rows[i], total)
+                if keys[strip] != key:
+                    strip = np.searchsorted(keys, key)
                 matrix[i, j] = matrix[j, i] = squares[strip, rows[i] % SHORT, rows[j] % LONG]
     return matrix
 

@@ -21,15 +21,32 @@ be under 10⁻⁶, and is 0."""
 MOST_VARIANCE = 1.5
 """The filter leaves this sum of squared offsets along any direction, in squared spreads."""
 
-_CENTRINGS, _FILTERINGS, _ITERATIONS = 3, 12, 8
+_CENTRINGS, _FILTERINGS, _ITERATIONS, _MOST_COUNTED = 3, 12, 8, 128
 _SPENT = 0.05
 """A vector with less weight no longer sets the filter's pace."""
 
 
 @compiled
+def ordered(values: Vector) -> Vector:
+    """As `np.sort`. For a few values, counting the lesser ones is faster, as it has no branch."""
+    if len(values) > _MOST_COUNTED:
+        return np.sort(values)
+    result = np.full(len(values), np.nan)
+    for value in values:
+        place = 0
+        for k in range(len(values)):
+            place += values[k] < value
+        while result[place] == value:
+            place += 1
+        if not math.isnan(value):
+            result[place] = value
+    return result
+
+
+@compiled
 def ranked(values: Vector, rank: int) -> float:
     """Return the value that has `rank` others below it."""
-    return float(np.sort(values)[rank])
+    return float(ordered(values)[rank])
 
 
 @compiled
@@ -53,13 +70,14 @@ def clipping(
     count = len(squares)
     weights, factors, middles = np.zeros(count), np.empty(count), np.empty(count)
     for row in range(count):
-        middles[row] = np.sort(squares[row])[: count // 2 + 1].sum()
+        middles[row] = ordered(squares[row])[: count // 2 + 1].sum()
     # The first centre is amid most of the vectors, even if more than b lie.
     distances = np.sqrt(squares[np.argmin(middles)])
     for centring in range(_CENTRINGS):
         if centring:
             distances = distances_from_mean(squares, weights)
-        spread, edge = ranked(distances, count // 2), ranked(distances, count - b - 1)
+        ranking = ordered(distances)
+        spread, edge = ranking[count // 2], ranking[count - b - 1]
         if widest:
             spread = min(max(spread, widest), GROWTH * widest)
         radius = min(edge, RADIUS * spread)

@@ -29,6 +29,9 @@ Layout = tuple[tuple[int, int], ...]
 Columns = tuple[int, int, int, int]
 """Where a mean's vectors start in a table, where the ranked ones end and all do, and its trim."""
 
+_DENSE = 8
+"""If the average pair is in so many groups, finding the pairs that are in none does not pay."""
+
 
 class ArrayStack(Stack):
     """The kernels read the vectors in place, from a table of their addresses."""
@@ -299,7 +302,10 @@ class _SharedDistances:
         # In order of appearance, vectors that share an inbox mostly fall in one strip.
         order = firsts.argsort()
         rows = order.argsort()
-        keys = strips_within([rows[known.searchsorted(group)] for group in groups], len(rows))
+        if sum(len(group) ** 2 for group in groups) >= _DENSE * len(rows) ** 2:
+            keys = all_strips(len(rows))
+        else:
+            keys = strips_within([rows[known.searchsorted(group)] for group in groups], len(rows))
         # A shared pair costs more, since its rows are seldom in the nearest cache.
         if 2 * len(keys) > sum(len(all_strips(len(group))) for group in groups):
             return None
