@@ -91,9 +91,8 @@ def weigh(
     unit = min(max(median, 1e-30), 1e30)  # in which squares neither overflow nor vanish
     floor = COLUMN_FLOOR / max(sum(sizes), 1)
     peaks, totals = vectors.column_peaks(origin, _matrices(sizes, layout), 1 / unit, floor, b)
-    # A peak is a length to the fourth power. Below 1, no column of the array stands out.
-    edges = np.maximum(np.sort(peaks, axis=1)[:, -b - 1, None], 1) * COLUMN_SLACK**4
-    factors = np.minimum(factors, (peaks / edges).max(axis=0, initial=1) ** -0.25)
+    # A peak is a length to the fourth power.
+    factors = np.minimum(factors, kernels.excesses(peaks, b, COLUMN_SLACK**4) ** -0.25)
     weights = factors * kernels.filtered(squares, distances, factors, standing, b, spread)
     if not squares[heaviest := weights.argmax()] @ weights:  # a mean of equals would be rounded
         weights = (np.arange(len(weights)) == heaviest).astype(float)

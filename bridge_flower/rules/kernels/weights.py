@@ -93,6 +93,18 @@ def clipping(
 
 
 @compiled
+def excesses(peaks: Vector, b: int, slack: float) -> Vector:
+    """Return by what factor each vector's peak exceeds the usual one, in its worst array."""
+    worst = np.ones(peaks.shape[1])
+    for array in peaks:
+        # Below 1, no column of the array stands out.
+        edge = max(ranked(array, len(array) - b - 1), 1.0) * slack
+        for row in range(len(array)):
+            worst[row] = max(worst[row], array[row] / edge)
+    return worst
+
+
+@compiled
 def filtered(
     squares: Vector, distances: Vector, factors: Vector, standing: Vector, b: int, spread: float
 ) -> Vector:
