@@ -39,7 +39,7 @@ class RobustGossip(StepFirst):
         return RobustWithMemory(Robust(self.b))
 
     def on_star(self) -> Algorithm:
-        return _RobustOnStar(Robust(self.b), self)
+        return _RobustOnStar(self.defence, self)
 
     def smooth(self, state: State, step: Vector, turn: StepContext) -> State:
         if isinstance(turn.objective, Training) or turn.optimiser.averages:

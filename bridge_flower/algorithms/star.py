@@ -17,7 +17,7 @@ from bridge_flower.algorithms.wrapper import Wrapper
 from bridge_flower.common import State, Vector
 from bridge_flower.defences.base import Defence
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.defences.memoryless import RuleDefence
 from bridge_flower.rules import Krum, Median, Rule, TrimmedMean
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Outcome, Screening
@@ -78,7 +78,9 @@ class Star(Wrapper):
         """
         screening = Screening(defence := self.algorithm.defence, self.judge)
         by_number = type(screening.rule) in (TrimmedMean, Krum, Median) and not self.strategy
-        is_kept = not (defence and defence.screens) or (by_number and isinstance(defence, ByRule))
+        is_kept = not (defence and defence.screens) or (
+            by_number and isinstance(defence, RuleDefence)
+        )
         return replace(screening, by_content=not is_kept)
 
     def _serve(self, state: State, inbox: Inbox, turn: StepContext) -> State:
@@ -102,13 +104,6 @@ class Star(Wrapper):
         return changes
 
 
-def least_clients(algorithm: Algorithm) -> int:
-    """Return how many clients a server needs for an algorithm."""
-    if not (defence := (on_star := algorithm.on_star()).defence):
-        return on_star.min_neighbours
-    return max(defence.min_vectors, 2 * Screening(defence).rule.b + 1)
-
-
 def server_screening(algorithm: Algorithm) -> Screening:
     """Return what says how many clients a server must draw, as its method `enough` does."""
     on_star = algorithm.on_star()
@@ -118,7 +113,7 @@ def server_screening(algorithm: Algorithm) -> Screening:
 def server_rule(algorithm: Algorithm) -> Rule | None:
     """Return the rule that a server screens by, where the algorithm is one."""
     defence = algorithm.on_star().defence
-    return defence.rule if isinstance(defence, ByRule) else None
+    return defence.rule if isinstance(defence, RuleDefence) else None
 
 
 def screens(algorithm: Algorithm) -> bool:

@@ -48,6 +48,11 @@ class Inbox:
         """How many neighbours were listened to."""
         return len(self) + len(self.rejected) + self.missing
 
+    @property
+    def _pool(self) -> Stack:
+        """The neighbours' vectors, and then any own one."""
+        return self.neighbours + self.own if len(self.own) else self.neighbours
+
     def vectors(self) -> Vector:
         """Copy the neighbours' vectors into one array.
 

@@ -10,7 +10,9 @@ from bridge_flower.rules import Rule
 
 
 @dataclass(frozen=True)
-class ByRule(Defence):
+class RuleDefence(Defence):
+    """A defence that stands for a rule, and has its b and its needs."""
+
     rule: Rule
 
     @property
@@ -25,6 +27,9 @@ class ByRule(Defence):
     def min_vectors(self) -> int:
         return self.rule.min_vectors
 
+
+@dataclass(frozen=True)
+class ByRule(RuleDefence):
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         rule = self._in(setting)
         if len(inbox.own):
@@ -54,5 +59,4 @@ class Mean(Defence):
     takes_tensors = True
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
-        pool = inbox.neighbours + inbox.own if len(inbox.own) else inbox.neighbours
-        return Combined(pool.mean() if len(pool) else None, {})
+        return Combined(pool.mean() if len(pool := inbox._pool) else None, {})

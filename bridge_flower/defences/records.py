@@ -39,7 +39,7 @@ TRUST_RATE, SLACK, MOST_DEVIATIONS, LEAST_TRUST = 0.3, 0.5, 3.0, -5.0
 """Trust is the logarithm of a weight. In a round it moves at this rate for each median deviation of
 the loss, of which a slack is forgiven and only so many count."""
 
-WORK, TREND_WORK, TRUST = 0, 3, 6
+WORK, TREND_WORK, TRUST, ROWS = 0, 3, 6, 7
 """Rows of a record, which has a column for each sender. After each kind of work come the progress
 in the sender's rounds, which is the like sum of the squared moves, and its peak."""
 

@@ -1,6 +1,5 @@
 """`rules.Robust` with its memory, at a node or a server. docs/robust.md gives the reasons."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +7,9 @@ import numpy as np
 from bridge_flower.common import State, Vector
 from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
-from bridge_flower.defences.base import Case, Combined, Defence, Setting
+from bridge_flower.defences.base import Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.defences.memoryless import ByRule, RuleDefence
 from bridge_flower.rules import Rule
 from bridge_flower.rules.robust import Robust, Weighing, weigh
 from bridge_flower.rules.stacks.stack import Layers, flattened, split_like
@@ -27,26 +26,25 @@ PAST_DECAY, LACKING_ROUNDS = 0.9, 32
 RECENT_ROUNDS, LATEST_ROUNDS, SUDDEN_FALL = 16, 4, 3.0
 """A recent round was unusually wide if its median is so many times each of the latest ones."""
 _AT_ONCE = 2**16
-RECORD_ROWS = 7
-"""Those that `records` names, which is not imported until it is used."""
 
 
 @dataclass(frozen=True)
-class RobustWithMemory(ByRule):
+class RobustWithMemory(RuleDefence):
     takes_trusted = True
 
     def start(self, layout: Layout, senders: int) -> State:
-        none = np.zeros(0, np.float32)
-        record = np.zeros((senders, RECORD_ROWS))
+        from bridge_flower.defences import records  # numba loads at first use
+
+        none, record = np.zeros(0, np.float32), np.zeros((senders, records.ROWS))
         spreads = {SPREAD: np.zeros(1), LASTING: np.zeros(1), MEDIANS: np.zeros(RECENT_ROUNDS)}
         return {LAST: none, PAST: none, RECORD: record, LACKING: none} | spreads
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
-        from bridge_flower.defences import records  # numba loads at first use
+        from bridge_flower.defences import records
 
         if (b := inbox.faults(self.rule.b, self.rule._least_neighbours)) is None:
             return Combined(None, {})
-        pool = inbox.neighbours + inbox.own if len(inbox.own) else inbox.neighbours
+        pool = inbox._pool
         like, everyone = pool[0], download(memory[RECORD]).copy()
         record = everyone[inbox.positions].T.copy()
         has_begun = len(memory[LAST]) == sum(map(len, like))
@@ -72,9 +70,6 @@ class RobustWithMemory(ByRule):
         everyone[inbox.positions] = record.T
         changes |= {LAST: model, PAST: past, RECORD: everyone} | _spreads(memory, weighed, setting)
         return Combined(split_like(model, like), changes)
-
-    def combine_all(self, cases: Sequence[Case]) -> list[Combined]:
-        return Defence.combine_all(self, cases)
 
 
 def _spreads(memory: State, weighed: Weighing, setting: Setting) -> State:

@@ -54,6 +54,10 @@ class TrustedObjective(ABC):
         return unused & ~unused.all()  # or they are no classes' biases
 
     @abstractmethod
+    def on_arrays(self, like: Vector) -> "TrustedObjective":
+        """Return the same loss for arrays, which it moves to where a node's vectors are."""
+
+    @abstractmethod
     def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector: ...
 
     @abstractmethod
@@ -63,10 +67,13 @@ class TrustedObjective(ABC):
 
 @dataclass(frozen=True)
 class TrustedGradient(TrustedObjective):
-    """It costs one gradient in a round."""
+    """It costs one gradient in a round, and `lacking` costs two."""
 
     gradient: Callable[[Vector], Vector]
     """Of the loss on the trusted samples, at a flat vector. It must change nothing."""
+
+    def on_arrays(self, like: Vector) -> TrustedObjective:
+        return TrustedGradient(lambda w: download(self.gradient(beside(w, like))))
 
     def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector:
         slope = split_like(self.gradient(flattened(_lowered(origin, lacking))), origin)
@@ -83,10 +90,13 @@ class TrustedGradient(TrustedObjective):
 
 @dataclass(frozen=True)
 class TrustedLoss(TrustedObjective):
-    """It costs a call for each sender, and one more."""
+    """It costs a call for each sender, and `lacking` one for each class. Both take one more."""
 
     loss: Callable[[Layers], float]
     """On the trusted samples, of a vector in the form of the senders'. It must change nothing."""
+
+    def on_arrays(self, like: Vector) -> TrustedObjective:
+        return TrustedLoss(lambda layers: self.loss([beside(each, like) for each in layers]))
 
     def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector:
         if not np.isfinite(before := self.loss(_lowered(origin, lacking))):

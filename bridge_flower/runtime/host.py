@@ -84,9 +84,13 @@ class Host:
         """An entry that an earlier release did not store is as at a start from the stored model."""
         self.states, self.notes = {}, {}
         self.clock, self.tally = snapshot.clock, snapshot.tally.copy()
+        entries = set[str]()  # all nodes have the same, and a start may cost a gradient
         for node in self.neighbourhoods:
             stored = self.stepper.completed(snapshot.states[node])
-            self.start(node, stored["w"])
+            self.states[node], self.notes[node] = {}, {}
+            if not (entries and entries <= stored.keys()):
+                self.start(node, stored["w"])
+                entries = {*self.states[node], *self.notes[node]}
             for name, entry in stored.items():
                 if name.startswith(self.channel.noted):
                     self.notes[node][name] = entry

@@ -11,7 +11,7 @@ from bridge_flower.common import Indices
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memory import following
-from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.defences.memoryless import ByRule, RuleDefence
 from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules.base import commonest, rebuilt, validated
 from bridge_flower.rules.models.parts import Parts
@@ -69,7 +69,7 @@ def screen_models(
     if share and claims:
         weighted = Weighted(screening.rule, [claims.get(node) for node in nodes], share)
         screening = replace(screening, defence=weighted)
-    joins = layout.size <= _MOST_JOINED or not isinstance(screening.defence, ByRule)
+    joins = layout.size <= _MOST_JOINED or not isinstance(screening.defence, RuleDefence)
 
     loss = trusted(form) if trusted and form else None
 

@@ -13,7 +13,7 @@ from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Chain, Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.memoryless import ByRule
+from bridge_flower.defences.memoryless import RuleDefence
 from bridge_flower.defences.trusted import TrustedObjective
 from bridge_flower.rules import Median, Rule, TrimmedMean
 from bridge_flower.rules.stacks.stack import Layers, Stack
@@ -60,10 +60,16 @@ class Screening:
         return _rule_of(self.defence)
 
     @property
-    def least_sample(self) -> int:
+    def least_clients(self) -> int:
+        """With fewer, no round could be screened."""
         if not self.defence:
             return self.min_vectors
-        return max(least_sample(self.rule), self.defence.min_vectors, 2 * self.attackers + 1)
+        return max(self.defence.min_vectors, 2 * max(self.rule.b, self.attackers) + 1)
+
+    @property
+    def least_sample(self) -> int:
+        """The fewest worth asking, if there are so many."""
+        return max(self.least_clients, least_sample(self.rule) if self.defence else 0)
 
     @property
     def chain(self) -> Defence:
@@ -92,7 +98,7 @@ class Screening:
         assert self.defence
         rule, dropped = self.rule, len(inbox.rejected)
         lowered = rule._least_vectors(rule.b - _known_faults(rule, dropped))
-        least = lowered if isinstance(self.defence, ByRule) else self.defence.min_vectors
+        least = lowered if isinstance(self.defence, RuleDefence) else self.defence.min_vectors
         majority = Median(self.attackers) if self.attackers else rule
         return max(least, quorum(majority, inbox.asked, dropped))
 
@@ -179,13 +185,13 @@ def _known_faults(rule: Rule, dropped: int) -> int:
 
 def _rule_of(defence: Defence | None) -> Rule:
     """Another defence has the median with its `b`, which without one tolerates any minority."""
-    if isinstance(defence, ByRule):
+    if isinstance(defence, RuleDefence):
         return defence.rule
     return TrimmedMean(0) if defence and not defence.screens else Median(getattr(defence, "b", 0))
 
 
 def _with_b(defence: Defence, b: int) -> Defence:
-    if isinstance(defence, ByRule):
+    if isinstance(defence, RuleDefence):
         return replace(defence, rule=defence.rule._with_b(b))
     vars(other := copy.copy(defence))["b"] = b
     return other

@@ -212,7 +212,7 @@ class Task(ABC):
         if self.server is None:
             return Participants()
         server, clients = [self.server], self.server
-        if (count := self.sample_size(clock.round)) == clients:
+        if (count := self.sample_size) == clients:
             return Participants(server if clock.exchange == TO_SERVER else range(clients))
         rng = stream(self.config.seed, Purpose.CLIENTS, round=clock.round)
         sample = set(rng.choice(clients, count, replace=False).tolist())
@@ -220,11 +220,12 @@ class Task(ABC):
             return Participants(steppers=server, senders=sample)
         return Participants(steppers=sample, senders=server)
 
-    def sample_size(self, round: int) -> int:
-        """Return how many clients a server asks. As in Flower, the fraction is rounded down."""
+    @cached_property
+    def sample_size(self) -> int:
+        """How many clients a server asks. As in Flower, the fraction is rounded down."""
         config = self.config
         wanted = int(np.round(config.fraction * config.nodes, 6))
-        sample = Sample(wanted, config.nodes, round + 1, config.rounds)
+        sample = Sample(wanted, config.nodes, 1, config.rounds)
         return server_screening(self.algorithm).enough(sample)
 
     def server_strategy(self) -> ServerStrategy | None:

@@ -15,6 +15,7 @@ from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.robust import RECORD, SPREAD, as_defence
 from bridge_flower.defences.trusted import TrustedGradient, TrustedLoss
 from bridge_flower.rules import Robust
+from bridge_flower.rules.kernels.weights import ordered
 from bridge_flower.rules.stacks.backends import stack_of
 
 COUNT, B, SIZE, RATE = 15, 3, 60, 0.02
@@ -117,6 +118,12 @@ def test_one_round_cannot_widen_the_spread_by_more_than_half():
     inbox = Inbox(stack.take(rows[:0]), stack, rows, np.ones(COUNT), rows[:0])
     after = server.defence.combine(server.memory, inbox, Setting(Clock(5), Layout())).memory
     assert after[SPREAD] == pytest.approx(1.5 * before)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 128, 129])
+def test_the_kernels_order_values_as_numpy_does(count):
+    values = np.random.default_rng(count).choice([-np.inf, -1, 0, 1e-300, 2, np.inf, np.nan], count)
+    np.testing.assert_equal(ordered(values), np.sort(values))
 
 
 WIDE = {"the first": [100], "a later one": [1] * 30 + [5], "several": [1] * 30 + [100] * 6}

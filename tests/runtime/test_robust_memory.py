@@ -1,6 +1,7 @@
 """What `robust` remembers, wherever a node's state travels."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import networkx as nx
 import numpy as np
@@ -42,6 +43,13 @@ def test_a_state_that_lacks_entries_gets_those_of_a_start():
     for node, state in models.items():
         host.start(node, state["w"])
     np.testing.assert_equal(advance(restored, 3), advance(host, 3))
+
+
+def test_restoring_whole_states_starts_only_one_node(monkeypatch):
+    plan, host = trained(KEYS | GRAPH, rounds=2)
+    monkeypatch.setattr(host, "start", start := Mock(wraps=host.start))
+    host.restore(host.snapshot())
+    assert start.call_count == 1 < len(plan.nodes)
 
 
 def test_a_record_follows_its_sender_when_the_neighbours_change():

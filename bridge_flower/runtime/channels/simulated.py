@@ -11,9 +11,8 @@ from bridge_flower.algorithms.training import Training
 from bridge_flower.attacks.adversary import NOTE, Adversary, MaliciousUpdates, Victim
 from bridge_flower.attacks.base import Query
 from bridge_flower.common import Packet, State, Vector
-from bridge_flower.common.gpu import beside, download
+from bridge_flower.common.gpu import download
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.trusted import TrustedGradient, TrustedLoss, TrustedObjective
 from bridge_flower.runtime.channels.base import Channel, Nodes
 from bridge_flower.runtime.channels.mail import Links, Mail
 from bridge_flower.runtime.channels.network import SENT, Network
@@ -130,18 +129,9 @@ class SimulatedChannel(Channel):
             before_step,
             screened,
             dict(zip(links.senders.tolist(), links.positions.tolist(), strict=True)),
-            _on_arrays(context.objective.trusted, own),
+            (trusted := context.objective.trusted) and trusted.on_arrays(own),
             self.attackers_trigger,
         )
-
-
-def _on_arrays(trusted: TrustedObjective | None, like: Vector) -> TrustedObjective | None:
-    """Return a trusted loss that takes arrays, and moves them to where a node's vectors are."""
-    if isinstance(trusted, TrustedGradient):
-        return TrustedGradient(lambda w: download(trusted.gradient(beside(w, like))))
-    if isinstance(trusted, TrustedLoss):
-        return TrustedLoss(lambda layers: trusted.loss([beside(each, like) for each in layers]))
-    return trusted
 
 
 def _held(packet: Packet, like: Vector) -> Vector:

@@ -33,6 +33,7 @@ _ALGORITHM_VERSION = "algorithm-version"
 _VERSIONS = {"algorithm": _ALGORITHM_VERSION, "detect": "detector-version"}
 _REMOVED_ENTRIES = "trail", "axes"
 """What `robust-v1` and `robust-v2` kept in a node's state."""
+_DROP_IN_STATE = "bridge.state."
 _KEYS_FORMAT = "config-format"
 _PATH_KEYS = ("dataset", "app", "task", "partition", "algorithm", "attack", "trusted")
 _USERS_FILE = re.compile(r"[^,+:]*/(?=[^/]+\.py:)")
@@ -147,7 +148,8 @@ def current_state(state: State, stored: Identity, wanted: Identity) -> State:
     if "robust" not in replaced(stored, wanted):
         return state
     # A drop-in's checkpoint also holds the model's arrays, under whatever names they have.
-    gone = {"bridge.state." * ("run" in stored) + name for name in _REMOVED_ENTRIES}
+    prefix = _DROP_IN_STATE * any(name.startswith(_DROP_IN_STATE) for name in state)
+    gone = {prefix + name for name in _REMOVED_ENTRIES}
     return {name: entry for name, entry in state.items() if name not in gone}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import networkx as nx
 
 from bridge_flower.algorithms.base import Algorithm
-from bridge_flower.algorithms.star import least_clients
+from bridge_flower.algorithms.star import server_screening
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.data.own_data import TEST, TRAIN
 from bridge_flower.runtime.config.keys import Config
@@ -56,7 +56,7 @@ def named_graph(config: Config, min_neighbours: int) -> nx.Graph:
 
 def star(config: Config, with_b: Callable[[int], Algorithm]) -> Topology:
     """Return the clients and, after them, a server that is fit for the algorithm."""
-    if config.nodes < (needed := least_clients(with_b(config.b))):
+    if config.nodes < (needed := server_screening(with_b(config.b)).least_clients):
         raise ConfigError(
             f"A server with {config.algorithm} and b={config.b} needs {needed} nodes, and there "
             f"are {config.nodes}. Lower b, or raise nodes."

@@ -118,7 +118,7 @@ def plan_without_data(
         )
     own = graph is not None or bool(names)
     plan = Plan(config, method, algorithm, topology, own, adversary, nodes, warnings)
-    asked = plan.task.sample_size(0) if config.fraction < 1 else 0
+    asked = plan.task.sample_size if config.fraction < 1 else 0
     if asked > round(config.fraction * learners, 6):
         warnings.append(
             f"fraction={config.fraction} gives too few clients for {config.algorithm}, so the "

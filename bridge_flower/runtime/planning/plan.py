@@ -189,7 +189,7 @@ class Plan:
         screening = f" with b={config.b}" if self.method.takes_b else ""
         server = " and a server" * (self.server is not None)
         if config.fraction < 1:
-            server += f" that asks {self.task.sample_size(0)} in a round"
+            server += f" that asks {self.task.sample_size} in a round"
         trusted = f"; trusting {self.describe_trusted()}" * bool(config.trusted)
         return (
             f"{config.algorithm}{screening}: {config.nodes} nodes{server}, {faults}; "

@@ -74,7 +74,7 @@ class ModHost(Training):
         self._ties: dict[Any, Any] = {}
         """From each tied key to the first key of its array."""
         self._report = AppReport(RecordDict())
-        self.clock = Clock()
+        self.clock, self._is_checked = Clock(), False
         self.reply: Message | None = None
         """The reply of the user's function, if the last step called it."""
         self.problem = ""
@@ -222,8 +222,9 @@ class ModHost(Training):
     def trusted(self) -> TrustedObjective | None:
         if not (function := self.trusted_loss):
             return None
-        if self.clock == Clock():  # no attacker has had a part in this model
+        if self.clock == Clock() and not self._is_checked:  # no attacker has had a part in it
             function.check(self.model, 1)
+            self._is_checked = True
         return function.loss(self.clock.round + 1, lambda w: self._record(flattened(w)))
 
     @property

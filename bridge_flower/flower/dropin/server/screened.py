@@ -189,6 +189,7 @@ class Screened(Wrapper, MessageScreen):
         trusted: For `Robust`, a `Trusted`, by which the replies are judged and the last model is
             repaired. For judging alone, it may be a function that returns the loss of an
             `ArrayRecord`, or an `evaluate_fn`. That is called once for each reply, and once more.
+            In every 32nd round, and while a class has no sample, it is called for each class too.
         keep_local: Keys of the model, with wildcards if you like, for which each node gets back
             its own last values and not the aggregate.
         max_share: Weight the nodes by their `num-examples`, capped so that any b of them hold at
