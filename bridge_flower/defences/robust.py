@@ -37,7 +37,7 @@ class RobustWithMemory(RuleDefence):
 
         none, record = np.zeros(0, np.float32), np.zeros((senders, records.ROWS))
         spreads = {SPREAD: np.zeros(1), LASTING: np.zeros(1), MEDIANS: np.zeros(RECENT_ROUNDS)}
-        return {LAST: none, PAST: none, RECORD: record, LACKING: none} | spreads
+        return {LAST: none, PAST: none, RECORD: record, LACKING: none, **spreads}
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         from bridge_flower.defences import records
