@@ -193,10 +193,10 @@ def test_a_revoked_device_gets_no_place(caplog):
 def test_a_restarted_device_is_asked_again_and_goes_on_from_its_checkpoint(monkeypatch):
     restored, row, restore = [], DeviceRecorder._row, Host.restore
 
-    def crash_once(recorder, host):
+    def crash_once(recorder, host, *rest):
         if 2 in host.states and host.clock.round == 4 and not restored:
             raise MemoryError
-        return row(recorder, host)
+        return row(recorder, host, *rest)
 
     monkeypatch.setattr(DeviceRecorder, "_row", crash_once)
     monkeypatch.setattr(Host, "restore", lambda *a: restored.append(a[1].clock) or restore(*a))
