@@ -13,7 +13,7 @@ from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam, Optimiser
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.attacks.poison import Poisoner
-from bridge_flower.attacks.triggers import COLUMNS, TOKEN
+from bridge_flower.attacks.triggers import COLUMNS, TOKEN, Tokens
 from bridge_flower.common import AUTO, Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.samples import Dataset, Samples
@@ -23,7 +23,8 @@ from bridge_flower.tasks.trainer import Trainer
 
 ATTACKERS_BATCH = 128
 """How many of the honest nodes' samples give a white-box attack its gradient."""
-TUNING_BATCH = 64
+TEXTS_BATCH = 32
+"""That number for a backdoor in text, where it would cost more than all the honest training."""
 
 
 class SampleTask(Task):
@@ -83,9 +84,8 @@ class SampleTask(Task):
 
     def attackers_gradient(self, query: Query) -> Vector:
         """Take it on a random batch of all the honest nodes' samples."""
-        pool = self._honest_rows
         poison = self.poisoner(query.poison).with_trigger(query.trigger) if query.poison else None
-        rows = pool[query.rng.integers(len(pool), size=ATTACKERS_BATCH)]
+        rows = self._attackers_rows(poison, query.rng)
         w = upload(query.w, open_gpu(self.config.device))
         trainer = self.trainer.at({query.attacker: dict(query.state)})
         return download(trainer.gradient_on(rows, w, poison, (query.attacker, query.round)))
@@ -100,7 +100,7 @@ class SampleTask(Task):
         poison, train = self.poisoner(query.poison).with_trigger(query.trigger), self.data.train
         assert poison.trigger
         rng = stream(self.config.seed, Purpose.TRIGGER, round=query.round)
-        rows, seed = rng.choice(self._honest_rows, TUNING_BATCH), int(rng.integers(2**31))
+        rows, seed = self._attackers_rows(poison, rng)[::2], int(rng.integers(2**31))
         trainer = self.trainer.at({query.attacker: dict(query.state)})
         module, batch = trainer.module_of(query.w, query.attacker), batch_of(train, rows, seed)
         with seeded(seed):
@@ -168,6 +168,10 @@ class SampleTask(Task):
     @property
     @abstractmethod
     def model(self) -> Any: ...
+
+    def _attackers_rows(self, poison: Poisoner | None, rng: np.random.Generator) -> Indices:
+        pool, is_text = self._honest_rows, poison and isinstance(poison.trigger, Tokens)
+        return pool[rng.integers(len(pool), size=TEXTS_BATCH if is_text else ATTACKERS_BATCH)]
 
     def _trainer_class(self) -> type[Trainer]:
         return Trainer
