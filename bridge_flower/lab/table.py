@@ -26,7 +26,7 @@ def scales_tried(search: Mapping[str, Any], metric: str, text: Callable[[float],
     def backdoor(found: Backdoor | None) -> list[str]:
         if not found or found.success is None:
             return [NOT_TESTED, "–"]
-        return [text(found.success), NONE if found.baseline is None else text(found.baseline)]
+        return [f"{found.success:.1%}", NONE if found.baseline is None else f"{found.baseline:.1%}"]
 
     def row(trial: Mapping[str, Any]) -> list[str]:
         chosen = ", and the worst" * (trial["scale"] == search["scale"])

@@ -87,3 +87,12 @@ def test_each_seed_has_its_half_life():
     ]
     [row] = reported(*runs)[0]["Each backdoor (%)"]
     assert row["Half-life in rounds"] == "11 to 15 / over 40"
+
+
+def test_a_success_is_in_percent_whatever_the_unit_of_an_apps_metric():
+    app = {"app": "app", "metric": "accuracy", "accuracy": 95.0}
+    earlier = attacked(0.5, None, entries={"accuracy": {"mean": 95.0}}, algorithm="dgd", **app)
+    del earlier.summary["backdoor_baseline"]
+    tables, study = reported(earlier, attacked(0.75, 0.02, **app))
+    assert [row["Backdoor success"] for row in tables["Each backdoor"]] == ["0.5", "75.0"]
+    assert "against bridge-t is 75.0%, with a baseline of 2.0%." in study.findings[0]

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from operator import methodcaller
 
 from bridge_flower.lab.report.entry import Entry, lowest
-from bridge_flower.lab.report.measures import NOTHING, Metric
+from bridge_flower.lab.report.measures import ACCURACY, NOTHING, Metric
 from bridge_flower.lab.report.panels import Panel, Series, by_setting, grouped
 from bridge_flower.lab.report.study import Run
-from bridge_flower.lab.report.success import Success, unit_of
+from bridge_flower.lab.report.success import Success
 from bridge_flower.lab.report.tables import with_settings
 from bridge_flower.lab.table import BACKDOOR, BACKDOOR_BASELINE, Table
 
@@ -41,9 +41,9 @@ def _worst_cases(settings: Sequence[Sequence[Panel]], metric: Metric) -> Table:
         for label in dict.fromkeys(label for column in columns for label in column):
             met = [column.get(label) for column in columns]
             for stage, before in _stages(met).items():
-                at, worst = Success.worst([Success.of(series, metric, before) for series in met])
+                at, worst = Success.worst([Success.of(series, before) for series in met])
                 row = [panels[0].setting, label, stage, panels[at].attack, *_texts(worst)]
-                row.append(_most_in_one_run(met, metric, before))
+                row.append(_most_in_one_run(met, before))
                 row.append(lowest([_accuracy(series, metric, before) for series in met]).full)
                 rows.append(row + dgd)
     header = ["Method", "Models", "Worst attack", *_FIGURES, "Most above it in one run"]
@@ -57,7 +57,7 @@ def _each(panels: Sequence[Panel], metric: Metric) -> Table:
     rows = [
         [
             *(panel.setting, panel.attack, series.label, stage),
-            *_texts(Success.of(series, metric, before)),
+            *_texts(Success.of(series, before)),
             _accuracy(series, metric, before).full,
             *[_half_lives(series) if before else NOTHING] * followed,
         ]
@@ -87,13 +87,13 @@ def _accuracy(series: Series | None, metric: Metric, before_repair: bool = False
     return Entry.of(series, metric, figure)
 
 
-def _most_in_one_run(met: Sequence[Series | None], metric: Metric, before_repair: bool) -> str:
-    runs = {run: series for series in met if series for run in series.measured}
+def _most_in_one_run(met: Sequence[Series | None], before_repair: bool) -> str:
+    runs = [run for series in met if series for run in series.measured]
     found = {run: backdoor for run in runs if (backdoor := run.backdoor(before_repair))}
     excess = {run: b.excess for run, b in found.items() if b.excess is not None}
     if not excess or any(backdoor.no_baseline for backdoor in found.values()):
         return NOTHING
-    return unit_of(runs[next(iter(excess))], metric).text(max(excess.values()))
+    return ACCURACY.text(max(excess.values()))
 
 
 def _half_lives(series: Series) -> str:

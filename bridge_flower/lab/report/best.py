@@ -61,12 +61,12 @@ def _safest(matrix: Matrix) -> list[str]:
 
 
 def _backdoor(matrix: Matrix, label: str) -> str:
-    found, unit = matrix.worst_cases[label].backdoor, "%" * matrix.metric.is_share
+    found = matrix.worst_cases[label].backdoor
     if not found.is_known:
         return f" A backdoor was not tested against {label}." * (found.success.full == NOT_TESTED)
     baseline = found.baseline.full
-    beside = "no baseline" if baseline == NONE else f"a baseline of {baseline}{unit}"
-    return f" A backdoor's success against {label} is {found.success.full}{unit}, with {beside}."
+    beside = "no baseline" if baseline == NONE else f"a baseline of {baseline}%"
+    return f" A backdoor's success against {label} is {found.success.full}%, with {beside}."
 
 
 def _circumstances(matrix: Matrix, best: Sequence[str]) -> str:

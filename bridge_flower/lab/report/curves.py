@@ -15,7 +15,6 @@ from bridge_flower.lab.report.panels import Panel, Series, grouped
 from bridge_flower.lab.report.rates import losses_along, slope, slope_text
 from bridge_flower.lab.report.shares import points_of
 from bridge_flower.lab.report.style import Looks, add_legend, log_ticks, sheet
-from bridge_flower.lab.report.success import unit_of
 
 SCALAR_BYTES = 4
 _LOG_BEYOND = 20
@@ -43,17 +42,16 @@ def backdoor_by_round(panels: Sequence[Panel], looks: Looks) -> Figure:
         for series in panel.methods:
             if not (backdoors := series.followed):
                 continue
-            look, unit = looks[series.label], unit_of(series, panel.metric)
+            look = looks[series.label]
             curves = [backdoor.by_round for backdoor in backdoors]
             x = np.array([at for at in curves[0] if all(at in curve for curve in curves)])
-            values = unit.scale * np.array([[curve[at] for at in x] for curve in curves])
+            values = 100 * np.array([[curve[at] for at in x] for curve in curves])
             axes.plot(x, values.mean(axis=0), label=series.label, markevery=0.2, **look)
             _band(axes, x, values.min(axis=0), values.max(axis=0), look)
             if baselines := [b.baseline for b in backdoors if b.baseline is not None]:
-                level = unit.scale * float(np.mean(baselines))
+                level = 100 * float(np.mean(baselines))
                 axes.axhline(level, color=look["color"], linestyle=":", linewidth=0.8)
-            if unit.is_share:
-                axes.set(ylim=(-2, 102), ylabel="Backdoor success (%)")
+        axes.set(ylim=(-2, 102), ylabel="Backdoor success (%)")
         for stop in filter(
             None, map(int, str(panel.methods[0].runs[0].keys["attack-stop"]).split(","))
         ):

@@ -86,7 +86,7 @@ class Matrix:
                 columns[at].get(label),
                 lowest([Entry.of(series, RECALL, _RECALL) for series in due]),
                 lowest([Entry.of(series, metric, _WORST_NODE) for series in due]),
-                Success.worst([Success.of(c.get(label), metric) for c in backdoors or [{}]])[1],
+                Success.worst([Success.of(c.get(label)) for c in backdoors or [{}]])[1],
             )
         ranked = sorted(
             methods, key=lambda label: -np.nan_to_num(methods[label][-1].value, nan=-1e300)

@@ -43,8 +43,9 @@ BACKDOOR_MARKS = (
     "was not tested is left out."
 )
 BACKDOORS = (
-    "The success is the share of the marked test samples that get the attacker's class. Repaired "
-    "models have a baseline that is repaired too. The lowest accuracy is that under any backdoor."
+    "The success is the percentage of the marked test samples that get the attacker's class. "
+    "Repaired models have a baseline that is repaired too. The lowest accuracy is that under any "
+    "backdoor."
 )
 FOLLOWED = (
     " A curve is of the models before any repair. Its dotted line is the last round's baseline, "

@@ -227,7 +227,7 @@ def _read_sweep(folder: SweepFolder) -> Study:
 
 
 def _shorten_paths(runs: Sequence[Run]) -> None:
-    for key in ("dataset", "topology", "task", "partition", "app", "trusted"):
+    for key in ("dataset", "topology", "task", "partition", "app", "trusted", "trigger"):
         if named := [run for run in runs if Path(str(run.keys[key])).is_absolute()]:
             shared = os.path.commonpath([Path(run.keys[key]).parent for run in named])
             for run in named:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from bridge_flower.lab.report.entry import Entry
-from bridge_flower.lab.report.measures import ACCURACY, Metric
+from bridge_flower.lab.report.measures import ACCURACY
 from bridge_flower.lab.report.panels import Series
 from bridge_flower.lab.table import NONE
 from bridge_flower.runtime.results.backdoor.figures import NOT_TESTED
@@ -20,14 +20,13 @@ class Success:
     """How far the one is above the other. The worst attack has the most."""
 
     @classmethod
-    def of(cls, series: Series | None, metric: Metric, before_repair: bool = False) -> Self:
+    def of(cls, series: Series | None, before_repair: bool = False) -> Self:
         """Each seed counts with its backdoor and its scale that are most above the baseline."""
         runs = series.measured if series else []
         worst = {run: run.backdoor(before_repair) for run in runs}
-        unit = unit_of(series, metric)
 
         def entry(name: str) -> Entry:
-            return Entry.of(series, unit, lambda run: getattr(worst[run], name, None))
+            return Entry.of(series, ACCURACY, lambda run: getattr(worst[run], name, None))
 
         found = cls(entry("success"), entry("baseline"), entry("excess"))
         if any(backdoor and backdoor.no_baseline for backdoor in worst.values()):
@@ -53,8 +52,3 @@ class Success:
     @property
     def _rank(self) -> tuple[float, bool]:
         return self.excess.value if self.is_known else -math.inf, self.success.full == NOT_TESTED
-
-
-def unit_of(series: Series | None, metric: Metric) -> Metric:
-    """A success is a share of the samples, but an app measures it by its own metric."""
-    return metric if series and series.runs[0].keys["app"] else ACCURACY

@@ -90,7 +90,7 @@ def last_round(panels: Sequence[Panel]) -> list[Table]:
 
     def figures(series: Series, panel: Panel) -> list[str]:
         sent, count = series.finals("bytes_sent"), len(series.measured)
-        backdoor = Success.of(series, panel.metric)
+        backdoor = Success.of(series)
         return [
             Entry.of(series, panel.metric, lambda run: run.last("accuracy")).full,
             Entry.of(series, panel.metric, lambda run: run.last("accuracy_min")).brief,

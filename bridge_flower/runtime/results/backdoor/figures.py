@@ -90,7 +90,11 @@ class Backdoor:
     def _figure(self, name: str) -> float | None:
         """A run that was not repaired has the same figures before as after."""
         value = self.entries.get(name + BEFORE_REPAIR * (self.before_repair and self.is_repaired))
-        return None if value is None else float(value)
+        if value is None:
+            return None
+        # An earlier release gave an app's success in the unit of its accuracy.
+        largest = max(value, self.entries.get("accuracy", {}).get("mean") or 0)
+        return float(value) / (100 if BASELINE not in self.entries and largest > 1 else 1)
 
 
 def described(summary: Mapping[str, Any]) -> Iterator[str]:
