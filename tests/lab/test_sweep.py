@@ -133,6 +133,16 @@ def test_a_result_is_stale_once_the_users_data_changes():
     assert run_of("a") == run_of("a") != run_of("b")
 
 
+def test_a_result_is_stale_once_the_users_trigger_changes():
+    def run_of(value):
+        users_files._digest.cache_clear()  # as in a new command
+        Path("marks.py").write_text(f"def mark(x):\n    return x + {value}")
+        keys = SMALL | {"attack": "backdoor", "trigger": "marks.py:mark"}
+        return make_cells([keys], baselines=False)[0].run
+
+    assert run_of(1) == run_of(1) != run_of(2)
+
+
 @pytest.mark.parametrize("name", ["mine.py:lie", "mine:lie"])
 def test_a_result_is_stale_once_a_file_that_the_users_module_imports_changes(monkeypatch, name):
     def run_after(file, text):

@@ -22,10 +22,12 @@ def users_names(key_sets: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """Return each `module:name` or `file.py:name` among some keys, with its key."""
     found: dict[str, str] = {}
     for keys in key_sets:
-        for key in ("algorithm", "attack", "task", "partition"):
+        for key in ("algorithm", "attack", "task", "partition", "trigger"):
             value = keys.get(key, "")
             if key == "partition" and value.strip().lower().startswith(BY_COLUMN):
                 continue
+            if key == "trigger" and keys.get("app") and ".py:" not in value:
+                continue  # only a loaded app can import its modules, and its digest covers them
             names = re.split("[,+]", value) if key in ("algorithm", "attack") else [value]
             found |= {name: key for name in names if ":" in name}
     return found

@@ -35,7 +35,7 @@ _REMOVED_ENTRIES = "trail", "axes"
 """What `robust-v1` and `robust-v2` kept in a node's state."""
 _DROP_IN_STATE = "bridge.state."
 _KEYS_FORMAT = "config-format"
-_PATH_KEYS = ("dataset", "app", "task", "partition", "algorithm", "attack", "trusted")
+_PATH_KEYS = ("dataset", "app", "task", "partition", "algorithm", "attack", "trusted", "trigger")
 _USERS_FILE = re.compile(r"[^,+:]*/(?=[^/]+\.py:)")
 _DROP_IN_TEXTS = {
     ", exchange=0)": ")",
