@@ -150,7 +150,7 @@ class DeviceReport(Payload):
     scores: dict[str, float | None] = field(default_factory=dict)
     """Its model's named scores, once it has finished."""
     repairs: Repairs | None = None
-    """What became of its model, once it has finished with trusted samples."""
+    """With trusted samples, what has become of its model."""
     base: str | None = None
     """On the relay, the digest of its frozen base."""
     own_data: bool | None = None

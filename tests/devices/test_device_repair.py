@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from bridge_flower import simulate
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.flower.grid import VerifiedGrid
 from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.tasks.repair.final import Repairs
 
@@ -86,10 +87,25 @@ def test_supernodes_hand_the_server_their_repaired_models(overlay):
     np.testing.assert_equal(load_file("server/models.safetensors"), expected)
 
 
+@pytest.mark.usefixtures("server", "halving")
+def test_the_server_waits_for_a_repair_that_only_a_node_config_asks_for(monkeypatch):
+    timeouts, gather, grid = [], VerifiedGrid.gather, devices()
+
+    def noting(self, messages, timeout, *more):
+        timeouts.append(timeout)
+        return gather(self, messages, timeout, *more)
+
+    monkeypatch.setattr(VerifiedGrid, "gather", noting)
+    grid.contexts[grid.ids[0]].node_config["trusted"] = "50"
+    assert run(grid, algorithm="robust", rounds=2)["repair"]["repaired"] == 1
+    assert timeouts[-1] == timeouts[-2] + 600
+
+
 def test_a_device_that_lies_about_its_repair_moves_no_figure():
     lie = Repairs(10**9, 10**9, float("nan"), 1e300, warning="\x1b[2J" + "x" * 10**4)
     found = Repairs.claimed([Repairs(1, 1, 0.9, 0.8), Repairs(1, 1, 0.9, 0.8), lie, None])
     assert (found.models, found.repaired) == (4, 3)
     assert (found.accuracy_before, found.accuracy_after) == (0.9, 0.8)
     assert found.warning.isprintable()
+    assert found.warning.startswith("A node says: '")
     assert len(found.warning) <= 500

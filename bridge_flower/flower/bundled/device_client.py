@@ -19,6 +19,7 @@ from bridge_flower.runtime.results.folder import MODELS, RunFolder
 from bridge_flower.runtime.results.repairing import repairs_in
 from bridge_flower.runtime.results.reported_metrics import table_of
 from bridge_flower.runtime.results.scores import means_in
+from bridge_flower.tasks.repair.final import PENDING
 
 
 def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> DeviceReport:
@@ -34,7 +35,7 @@ def run_device(request: RunDevice, shared_plan: Plan, context: Context) -> Devic
     rows = {row.round: row for row in folder.rows()}  # a repair's row stands for its round
     report = replace(report, rows=table_of(list(rows.values())))
     if not folder.finished:
-        return report
+        return replace(report, repairs=PENDING if plan.repairs else None)
     logger.info("Results are in %s", folder.path)
     [model] = load_file(folder.path / MODELS).values()
     opinions = opinions_in(folder.summary(), plan, node) if plan.detector else None

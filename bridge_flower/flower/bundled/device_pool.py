@@ -67,6 +67,8 @@ class DevicePool:
         """The devices name their folders by it, and so find their checkpoints on a resume."""
         self._tables: dict[int, Vector] = {}
         self._finished: dict[int, DeviceReport] = {}
+        self._repairs = plan.repairs
+        """Whether any device ends with a repair. One may trust samples by its own node config."""
 
     def run(self, folder: RunFolder, watch: Watch) -> Result:
         """The rows are made only once the devices have trained to the end.
@@ -150,9 +152,9 @@ class DevicePool:
         nodes = [node for node in self._plan.nodes if node not in self._misfits]
         requests = {node: RunDevice(self._spec, self._run, node, clock) for node in nodes}
         is_last = clock is not None and self._algorithm.after(clock).round == config.rounds
-        replies = self._deliver(router.messages(requests), is_last and self._plan.repairs)
-        reports = router.good_replies(replies, DeviceReport)
-        reports = self._misfits.without(reports)
+        replies = self._deliver(router.messages(requests), is_last and self._repairs)
+        reports = self._misfits.without(router.good_replies(replies, DeviceReport))
+        self._repairs |= any(report.repairs for report in reports.values())
         if len(reports) <= self._faults:
             raise ConfigError(f"Only {len(reports)} of the nodes could go on. The log says why.")
         allowed = not self._plan.task.scores_a_share, bool(config.metric)

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from bridge_flower.common import refuse_if_not_installed
@@ -54,7 +54,13 @@ class Repairs:
     def claimed(cls, claims: Sequence[Self | None]) -> Self | None:
         """Combine what each device says of its model, unless none has trusted samples."""
         silent = cls(reason="Some nodes have reported no repair.")
-        return cls.of_all([claim or silent for claim in claims]) if any(claims) else None
+        each = [claim._quoted() if claim else silent for claim in claims]
+        return cls.of_all(each) if any(claims) else None
+
+    def _quoted(self) -> Self:
+        """A device's words must not pass for our own."""
+        texts = (text and f"A node says: {text!r:.400}" for text in (self.reason, self.warning))
+        return replace(self, reason=next(texts), warning=next(texts))
 
     def entry(self) -> dict[str, Any]:
         """Return it for a summary or a result, without what is empty."""
