@@ -198,6 +198,13 @@ class Attack:
         """The poisoning whose success a run with this attack measures, if there is one."""
         return None
 
+    @property
+    def goal_keys(self) -> set[str]:
+        """The fields of `Goal` that it reads."""
+        if not self.backdoor:
+            return set()
+        return {"target", "source" if self.backdoor.aim is Aim.SOURCE else "trigger"}
+
     def with_goal(self, goal: Goal) -> Self:
         return self
 

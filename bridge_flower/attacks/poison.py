@@ -1,6 +1,6 @@
 """Data poisoning: attacks that alter a node's own training samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +10,8 @@ from bridge_flower.attacks.base import Aim, Labelled, Poison
 from bridge_flower.attacks.triggers import PARTS, Trigger, as_numpy, fit_trigger, like
 from bridge_flower.common import AUTO, ConfigError, Mask, Vector, suggest
 from bridge_flower.common.text import plain_text
+
+TRIGGER_VERSION = "trigger-version"
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,12 @@ class Poisoner:
         inputs, labels = samples
         marked = self.trigger.marked(inputs) if self.trigger else inputs
         return marked, like(labels, np.full(len(labels), self.target))
+
+
+def trigger_version(poisoners: Iterable[Poisoner]) -> dict[str, int]:
+    """Return what sets a run's identity apart, if its keys once stood for another trigger."""
+    usual = (each.trigger for each in poisoners if each.attack.goal.trigger == AUTO)
+    return {TRIGGER_VERSION: 2} if any(each and not each.is_former for each in usual) else {}
 
 
 def label_flip(samples: Labelled, by: Poisoner) -> Labelled:

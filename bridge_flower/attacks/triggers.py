@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +27,8 @@ Path = tuple[Any, ...]
 @dataclass(frozen=True, eq=False)
 class Trigger(ABC):
     name: str
+    is_former: bool = field(default=False, kw_only=True)
+    """Whether it is the corner that earlier releases put on all samples."""
 
     def marked(self, inputs: Any, rows: slice = slice(None)) -> Any:
         """Return a batch's inputs, in their own form and types, with the mark on some rows."""
@@ -159,6 +161,7 @@ def _on_images(kind: str, x: Array, white: float | None) -> Pattern:
     if kind == BLEND:
         values = low + (high - low) * np.random.default_rng(0).random(shape).round()
         return Pattern(kind, values, np.full(shape, BLEND_OPACITY), np.array(low), np.array(high))
+    is_former = not has_channels_last(shape) and (white is None or high <= 10 * white)
     if white is None or high > 10 * white:  # pixels up to 255 may be held as floats
         white = high
     if has_channels_last(shape):
@@ -166,7 +169,7 @@ def _on_images(kind: str, x: Array, white: float | None) -> Pattern:
     else:
         corner = *shape[:-2], *[min(size, 1 + shape[-1] // 8) for size in shape[-2:]]
     ends = np.array(low), np.array(max(high, white))
-    return Pattern(kind, np.full(corner, float(white)), np.ones(corner), *ends)
+    return Pattern(kind, np.full(corner, float(white)), np.ones(corner), *ends, is_former=is_former)
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:

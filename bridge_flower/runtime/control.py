@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from bridge_flower.attacks.poison import TRIGGER_VERSION
 from bridge_flower.runtime.config.attackers import ATTACK_KEYS
 from bridge_flower.runtime.config.keys import DEFAULTS
 from bridge_flower.runtime.loop import Overlay, run_rounds
@@ -54,7 +55,7 @@ def _run(plan: Plan) -> Ending:
 
 def _name(plan: Plan) -> str:
     """The keys have the paths of the user's files, and the identity has their contents."""
-    idle = ATTACK_KEYS | {"out", "resume"}
+    idle = ATTACK_KEYS | {"out", "resume", TRIGGER_VERSION}
     parts = plan.config.keys(), plan.identity | plan.start_identity
     return json.dumps([{k: v for k, v in p.items() if k not in idle} for p in parts], default=str)
 

@@ -16,6 +16,8 @@ from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, server_screening
 from bridge_flower.attacks.adversary import Adversary
 from bridge_flower.attacks.base import Poison, Query
+from bridge_flower.attacks.poison import Poisoner
+from bridge_flower.attacks.triggers import COLUMNS, TOKEN
 from bridge_flower.common import (
     Clock,
     ConfigError,
@@ -50,6 +52,14 @@ class Unrepairable(ConfigError):  # noqa: N818
 
 class BackdoorUntested(Exception):  # noqa: N818
     """`Task.backdoor_success` can give no true figure. The message is a sentence that says why."""
+
+
+def check_same_on_devices(poisoner: Poisoner) -> None:
+    if poisoner.trigger and poisoner.trigger.name in (TOKEN, COLUMNS):
+        raise BackdoorUntested(
+            "Each device fits the trigger to its own data, so this one's is not the "
+            "attackers'. Give the trigger as a function."
+        )
 
 
 class Keys(Protocol):
@@ -277,6 +287,10 @@ class Task(ABC):
     def scores_a_share(self) -> bool:
         """Whether the config alone shows that the accuracy lies between 0 and 1."""
         return False
+
+    @property
+    def trusts_samples(self) -> bool:
+        return bool(self.config.trusted)
 
     def repair_job(self, node: int, states: States) -> Job[State]:
         """Return a node's model and its trusted samples, and the way back to a state.

@@ -1,5 +1,6 @@
 """A backdoor's baseline and lifetime, held against runs that are made apart."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,14 @@ from placements import run_on
 from repairs import figures_of, halving_fixture  # noqa: F401
 from sweeping import swept
 
-from bridge_flower import simulate
+from bridge_flower import ConfigError, simulate
 from bridge_flower.lab.report.sections import sections_of
 from bridge_flower.lab.report.study import read_study
 from bridge_flower.runtime import control
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.results.backdoor.lifetime import Lifetime
+from bridge_flower.runtime.results.folder import RunFolder
 from bridge_flower.runtime.simulate import run_in_process
 
 CLEAN = {"nodes": 5, "topology": "complete", "algorithm": "dgd", "model": "softmax", "rounds": 6}
@@ -46,11 +48,33 @@ def test_the_baseline_of_a_repaired_run_is_repaired_too(halving):
 
 
 def test_each_of_several_backdoors_has_its_figures_and_the_summary_the_worst():
-    keys = {"attack": "backdoor,backdoor", "attack-start": "0,6"}
+    keys = {"attack": "backdoor,backdoor", "attack-start": "0,5"}
     summary = simulate(**KEYS | keys).summary
     assert [each["attack"] for each in summary["backdoors"]] == ["backdoor"] * 2
     assert all(each["backdoor_baseline"] is not None for each in summary["backdoors"])
     assert summary["backdoor_success"] == max(b["backdoor_success"] for b in summary["backdoors"])
+
+
+def test_an_attack_that_changed_no_sample_is_not_tested():
+    flip = CLEAN | {"attack": "targeted-flip", "nodes": 10, "partition": "one-class", "rounds": 1}
+    assert simulate(**flip).summary["backdoor_success"] is not None
+    for keys, why in (flip | {"source": 7}, "source"), (KEYS | {"attack-start": 6}, "attack-start"):
+        summary = simulate(**keys).summary
+        assert summary["backdoor_success"] is None
+        assert why in summary["backdoor_untested"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "goes_on"), [((1, 8, 8), True), ((8, 8, 3), False), ((6,), False)]
+)
+def test_an_earlier_releases_run_goes_on_only_under_the_same_trigger(shape, goes_on):
+    np.savez("d.npz", x=np.random.default_rng(0).random((60, *shape)), y=np.arange(60) % 2)
+    keys = KEYS | {"dataset": "d.npz", "trigger": "auto", "rounds": 1}
+    folder = RunFolder(simulate(**keys).out)
+    identity = {k: v for k, v in folder.summary()["identity"].items() if "trigger" not in k}
+    folder.update_summary(identity=identity)
+    with nullcontext() if goes_on else pytest.raises(ConfigError, match="another trigger"):
+        simulate(resume=folder.path, rounds=2)
 
 
 def test_a_search_makes_its_control_once_and_a_failed_one_costs_only_the_baseline(monkeypatch):

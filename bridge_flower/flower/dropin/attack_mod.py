@@ -13,7 +13,7 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from numpy.typing import NDArray
 
 from bridge_flower.attacks import ATTACKS, find_attack
-from bridge_flower.attacks.base import Aim, Attack, Broadcast, Goal, Omniscient, Poison, View
+from bridge_flower.attacks.base import Attack, Broadcast, Goal, Omniscient, Poison, View
 from bridge_flower.common import AUTO, ConfigError, Purpose, Vector, stream
 from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.flower.dropin.models import is_quantised
@@ -151,12 +151,10 @@ def _find(attack: str | Callable[[Vector], Any], scale: float | None) -> Attack 
 
 
 def _with_goal(attack: Attack | None, goal: Goal) -> Attack | None:
-    aim = attack.backdoor.aim if attack and attack.backdoor else None
-    used = {"trigger": aim not in (None, Aim.SOURCE), "target": aim, "source": aim is Aim.SOURCE}
     for name, value in goal._asdict().items():
         if not isinstance(value, str):
             raise ConfigError(f"Name the {name} as text, such as 'blend' or 'module:function'.")
-        if value != AUTO and not used[name]:
+        if value != AUTO and not (attack and name in attack.goal_keys):
             raise ConfigError(f"This attack has no {name}. Leave it out.")
     return attack and attack.with_goal(goal)
 

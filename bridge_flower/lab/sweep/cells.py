@@ -165,6 +165,8 @@ def _identity(plan: Plan) -> dict[str, Any]:
         idle |= ATTACK_KEYS
     identity = {key: value for key, value in plan.identity.items() if key not in idle}
     identity |= {"repair": True} if plan.repairs else {}
+    if plan.config.app and not (plan.config.repair or plan.config.trusted):
+        identity["repair"] = False  # the app's own strategy may have trusted samples
     names = plan.topology.names if plan.own_graph else None
     identity |= {"evaluations": [plan.eval_every, plan.config.eval_samples], "names": names}
     return identity | ({"files": files} if (files := fingerprints(plan.config.keys())) else {})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bridge_flower.algorithms.base import Algorithm
 from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
-from bridge_flower.attacks.base import Aim, Attack
+from bridge_flower.attacks.base import Attack, Goal
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.data.datasets import DATASETS, SOURCES
 from bridge_flower.data.trusted import OWN, names_a_function
@@ -105,9 +105,8 @@ def idle_keys(
         idle["attack_scale"] = f"attack={config.attack}"
     if config.attack == "none":
         idle |= dict.fromkeys(["attack_start", "attack_stop", "faulty_links"], "attack=none")
-    aims = {attack.backdoor.aim for attack in attacks if attack and attack.backdoor}
-    used = {"target": aims, "source": Aim.SOURCE in aims, "trigger": aims - {Aim.SOURCE}}
-    idle |= {key: f"attack={config.attack}" for key, is_used in used.items() if not is_used}
+    used = {key for attack in attacks if attack for key in attack.goal_keys}
+    idle |= {key: f"attack={config.attack}" for key in Goal._fields if key not in used}
     if config.partition != "dirichlet":
         idle["dirichlet_alpha"] = f"partition={config.partition}"
     if config.overlay != "direct":

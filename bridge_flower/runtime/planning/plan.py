@@ -115,7 +115,7 @@ class Plan:
     @property
     def repairs(self) -> bool:
         """Whether the run ends by repairing its models."""
-        return self.config.repair and bool(self.config.trusted)
+        return self.config.repair and self.task.trusts_samples
 
     def initial(self) -> Vector:
         return self.task.initial()

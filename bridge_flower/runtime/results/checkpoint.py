@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from bridge_flower.attacks.poison import TRIGGER_VERSION
 from bridge_flower.common import ConfigError, parse_json
 from bridge_flower.common.durable import rename
 from bridge_flower.runtime.migrations.keys import FORMER_DEFAULTS, refuse_later
@@ -125,6 +126,11 @@ def differing_keys(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list
 
 def check_same_run(path: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     for key in differing_keys(stored, wanted):
+        if key == TRIGGER_VERSION:
+            raise ConfigError(
+                f"{path} is from a release whose backdoor had another trigger on such data. "
+                "Start the run anew, with another out."
+            )
         both = FORMER_DEFAULTS | dict(stored), FORMER_DEFAULTS | dict(wanted)
         was, now = (repr(keys[key]) if key in keys else "the default" for keys in both)
         raise ConfigError(

@@ -93,6 +93,7 @@ class App:
         self._made: dict[int | None, TrustedFunction] = {}
         """Each node's `Trusted`, whose making may read its samples from the disk."""
         self.server.expect(rounds or self.server.rounds)
+        self.own_trusted = self.server.take_over_repair() if others else None
         self.layout = RecordLayout(self.server.arrays)
         self._initial = ArrayRecord(dict(self.server.arrays))
         self._first_state = self._live_state = self.server.save()
@@ -253,7 +254,7 @@ class App:
 
     def repair_job(self, node: int | None, state: State) -> Job[State]:
         """Return that of a node of a graph or, for None, of the server."""
-        job = self._trusted_at(node).job(self.model_of(state))
+        job = (self.own_trusted or self._trusted_at(node)).job(self.model_of(state))
 
         def state_of(module: Any) -> State:
             model = job.model_of(module)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bridge_flower.attacks.base import Aim, Labelled, Poison
+from bridge_flower.attacks.base import Labelled, Poison
 from bridge_flower.attacks.poison import Poisoner
 from bridge_flower.attacks.triggers import as_numpy, main_array
 from bridge_flower.common import AppError, ConfigError
@@ -173,7 +173,7 @@ def _using(use: Use) -> Iterator[None]:
 
 
 def _has_trigger(attack: Poison) -> bool:
-    return attack.aim not in (None, Aim.SOURCE)
+    return "trigger" in attack.goal_keys
 
 
 def _fitted(attack: Poison, samples: Labelled, classes: int | None) -> Poisoner:

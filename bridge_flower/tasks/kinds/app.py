@@ -14,7 +14,7 @@ from bridge_flower.algorithms.optimiser import Optimiser
 from bridge_flower.algorithms.star import TO_SERVER, ServerStrategy, screens, server_screening
 from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query, WhiteBox
-from bridge_flower.attacks.triggers import COLUMNS, TOKEN
+from bridge_flower.attacks.poison import trigger_version
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
 from bridge_flower.server.draws import HOW_TO_DRAW
 from bridge_flower.server.privacy import refuse_central_noise, within_reach
@@ -36,7 +36,16 @@ from bridge_flower.tasks.app.scores import (
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import is_users
 from bridge_flower.tasks.app.without_server import check_needs_no_server
-from bridge_flower.tasks.base import BackdoorUntested, Job, Keys, Scores, Settled, States, Task
+from bridge_flower.tasks.base import (
+    BackdoorUntested,
+    Job,
+    Keys,
+    Scores,
+    Settled,
+    States,
+    Task,
+    check_same_on_devices,
+)
 from bridge_flower.tasks.saved.init_model import read_init_model
 from bridge_flower.tasks.saved.module_file import write_parts
 
@@ -97,16 +106,16 @@ class AppTask(Task):
         return self.app.initial()
 
     def first_state(self, node: int) -> State:
-        nobody = {POISONERS: np.zeros(0, int)} if self.adversary.backdoors else {}
         if node == self.server and self.config.init_model:
-            return self.app.start_server_from(self.initial()) | nobody
-        return self.app.start(is_server=node == self.server) | nobody
+            return self.app.start_server_from(self.initial()) | self._no_poisoners
+        return self.app.start(is_server=node == self.server) | self._no_poisoners
 
     def completed(self, state: State) -> State:
-        """In a checkpoint of an earlier release, the vectors lack any complex arrays."""
-        if not state or len(state["w"]) == len(self.app.layout):
-            return state
-        return {"w": self.app.with_complex(state)} | {k: state[k] for k in self.app.start(False)}
+        """A checkpoint of an earlier release lacks the poisoners, and any complex arrays."""
+        if state and len(state["w"]) != len(self.app.layout):
+            own = {key: state[key] for key in self.app.start(False)}
+            state = {"w": self.app.with_complex(state)} | own
+        return state and self._no_poisoners | state
 
     def objective(self, node: int, round: int) -> Objective:
         attack = self.adversary.attack_of(node, round)
@@ -191,12 +200,8 @@ class AppTask(Task):
                 "sampled while they attacked, or have none of a class that the attack changes."
             )
         poisoning, of = self.app.poisoning, of or states
-        trigger = poisoning.fitted(attack).trigger
-        if self.device_node is not None and trigger and trigger.name in (TOKEN, COLUMNS):
-            raise BackdoorUntested(
-                "Each device fits the trigger to its own data, so this one's is not the "
-                "attackers'. Give the trigger as a function."
-            )
+        if self.device_node is not None:
+            check_same_on_devices(poisoning.fitted(attack))
 
         def score(node: int) -> float:
             own = {n: of[n] for n in (node, self.server) if n is not None}
@@ -206,6 +211,11 @@ class AppTask(Task):
         is_central = self.server is not None and self._metric_name.startswith(SERVER)
         nodes = self._clients(of)[: 1 if is_central else None]
         return poisoning.success(attack, [partial(score, n) for n in nodes], self.config.metric)
+
+    @property
+    def trusts_samples(self) -> bool:
+        """Those of the app's own strategy count too, once it is loaded."""
+        return super().trusts_samples or bool(self.code and self.app.own_trusted)
 
     def repair_job(self, node: int, states: States) -> Job[State]:
         return self.app.repair_job(None if node == self.server else node, states[node])
@@ -227,10 +237,16 @@ class AppTask(Task):
     def identity(self) -> dict[str, Any]:
         """It is kept, since the app's files may change after it was loaded."""
         # `rounds` is here even at its default, which would otherwise stand for the app's own.
-        return {"rounds": self.config.rounds, "app's code and config": self.project.digest()}
+        identity = {"rounds": self.config.rounds, "app's code and config": self.project.digest()}
+        fitted = self.adversary.backdoors if self.code and self.device_node is None else []
+        return identity | trigger_version(self.app.poisoning.fitted(each) for each in fitted)
 
     def describe(self) -> str:
         return f"the app {self.project.name}"
+
+    @property
+    def _no_poisoners(self) -> State:
+        return {POISONERS: np.zeros(0, int)} if self.adversary.backdoors else {}
 
     @property
     def _metric_name(self) -> str:
@@ -252,8 +268,7 @@ class AppTask(Task):
         known = {int(node) for state in states.values() for node in state.get(POISONERS, ())}
         attacks = [*map(self.adversary.attack_of, known)]
         if self.server is None or self.adversary.links:  # these need not be sampled
-            started = (a for a in self.adversary.attacks if a and a.start < self.config.rounds)
-            attacks += [attack for attack in started if isinstance(attack, WhiteBox)]
+            attacks += [each for each in self.adversary.attacks if isinstance(each, WhiteBox)]
         return any(attack and attack.backdoor == backdoor for attack in attacks)
 
     def _names_at_clients(self) -> list[str]:

@@ -12,13 +12,21 @@ import numpy as np
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam, Optimiser
 from bridge_flower.attacks.base import Poison, Query
-from bridge_flower.attacks.poison import Poisoner
-from bridge_flower.attacks.triggers import COLUMNS, TOKEN, Tokens
+from bridge_flower.attacks.poison import Poisoner, trigger_version
+from bridge_flower.attacks.triggers import Tokens
 from bridge_flower.common import AUTO, Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
-from bridge_flower.tasks.base import BackdoorUntested, Job, Scores, States, Task, Unrepairable
+from bridge_flower.tasks.base import (
+    BackdoorUntested,
+    Job,
+    Scores,
+    States,
+    Task,
+    Unrepairable,
+    check_same_on_devices,
+)
 from bridge_flower.tasks.trainer import Trainer
 
 ATTACKERS_BATCH = 128
@@ -125,11 +133,13 @@ class SampleTask(Task):
     def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
         tuned, of = self.adversary.tuned_trigger(attack, states), of or states
         poisoner = self.poisoner(attack).with_trigger(tuned)
-        if self.own_data and poisoner.trigger and poisoner.trigger.name in (TOKEN, COLUMNS):
-            raise BackdoorUntested(
-                "Each device fits the trigger to its own data, so this one's is not the "
-                "attackers'. Give the trigger as a function."
-            )
+        if self.own_data:
+            check_same_on_devices(poisoner)
+        elif poisoner.source is not None and self.adversary.active:
+            attackers = [n for n in self.adversary.order if self.adversary.attack_of(n) == attack]
+            labels = self.data.train.labels
+            if not any(poisoner.source in labels[self.shards[n]] for n in attackers):
+                raise BackdoorUntested("No attacker has a sample of the class `source`.")
         nodes = self.reported(of)
         return self.trainer.at(of).success_of(poisoner, [of[n]["w"] for n in nodes], nodes)
 
@@ -150,7 +160,9 @@ class SampleTask(Task):
     @property
     def identity(self) -> dict[str, Any]:
         is_users = self.own_data or (self.loaded and self.reads_users_data)
-        identity = {"data": self.data.train.digest()} if is_users else {}
+        identity: dict[str, Any] = {"data": self.data.train.digest()} if is_users else {}
+        if self.loaded and self.device_node is None:
+            identity |= trigger_version(map(self.poisoner, self.adversary.backdoors))
         return identity | ({"trusted": file.digest()} if (file := self._trusted_file) else {})
 
     @property

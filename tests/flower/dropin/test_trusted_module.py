@@ -15,7 +15,7 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp.strategy import FedAdam, FedAvg
 from processes import free_ports
 from repairs import accuracy_and_success, halving_fixture, marked, network, tensors  # noqa: F401
-from small_apps import run, small_app
+from small_apps import STAR, run, small_app
 from torch.nn.functional import cross_entropy
 
 from bridge_flower import (
@@ -204,3 +204,21 @@ def test_a_simulated_app_is_repaired_and_scored_by_its_own_evaluation(topology):
     found = repair["accuracy_before"], repair["accuracy_after"], result.summary["accuracy"]["mean"]
     assert found == pytest.approx((accuracy, accuracy / 2, accuracy / 2))
     assert "The repair cost" in result.summary["warnings"][-1]
+
+
+OWN_STRATEGY = """
+from bridge_flower import ScreenedFedAvg, rules
+
+def Strategy():
+    return ScreenedFedAvg(rule=rules.Robust(1), trusted=trusted(None))
+"""
+
+
+def test_a_simulation_makes_and_reports_the_repair_of_an_apps_own_strategy(halving):
+    app, keys = small_app(APP, OWN_STRATEGY), STAR | {"checkpoint-every": 1}
+    plain, result = (run(app, **keys, repair=on) for on in (False, True))
+    assert halving == [3]
+    assert_halved(result.models, plain.models)
+    assert "The repair cost" in result.summary["warnings"][-1]
+    short = run(app, **keys, rounds=2)
+    np.testing.assert_equal(run(app, **keys, resume=short.out, rounds=6).models, result.models)

@@ -345,7 +345,7 @@ class Strategy(strategies.FedAvg):
         ([HOOK], {"metric": "num-examples"}, "metric=num-examples is none"),
         ([NEVER_SAMPLED], {}, "No attacker trained"),
         ([NEVER_SAMPLED], {"attack": "backdoor-projected"}, "No attacker trained"),
-        ([], GRAPH | {"attack_start": 3}, "No attacker trained"),
+        ([], GRAPH | {"attack_start": 3}, "ended before attack-start=3"),
         (
             [
                 "plain = data\ndef data(node, test=False):\n    x, y = plain(node, test)\n"

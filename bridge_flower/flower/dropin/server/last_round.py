@@ -29,6 +29,8 @@ class LastRound:
     """What the repair has left."""
     _passes_on: bool | None = None
     """Whether the strategy last returned the model that it was given. None before any step."""
+    _leaves_repair = False
+    """Whether a simulation makes the repair in its place."""
 
     @property
     def repair(self) -> dict[str, Any]:
@@ -57,7 +59,7 @@ class LastRound:
         Many strategies only save the mean of what they get, and so get the repaired model. One with
         an optimiser of its own makes another model, and is followed by the repair.
         """
-        if not self._trusted or self._trusted.obstacle:
+        if not self._trusted or self._trusted.obstacle or self._leaves_repair:
             return step(round) if round else Step(None)
         is_last = self._rounds is not None and number >= self._rounds
         if round and is_last and self._passes_on is not False:

@@ -50,8 +50,11 @@ def backdoor_entries(
     `lines` have the `round` and the `successes` of each evaluation, if they were followed.
     """
     unattacked, found = cache(lambda: control(plan) if plan.adversary.active else ending), []
-    for place, (name, backdoor, stop) in enumerate(backdoors_of(plan)):
-        entries = _figures(plan, backdoor, ending, unattacked)
+    for place, (name, backdoor, start, stop) in enumerate(backdoors_of(plan)):
+        if plan.adversary.active and start >= plan.config.rounds:
+            entries = _untested(f"The run ended before attack-start={start}.")
+        else:
+            entries = _figures(plan, backdoor, ending, unattacked)
         curve = {at["round"]: s for at in lines if (s := at["successes"][place]) is not None}
         found.append((name, Backdoor(entries | _course(Backdoor(entries, True), curve, stop))))
     if not (worst := Backdoor.worst_of(backdoor for _, backdoor in found)):
@@ -64,15 +67,15 @@ def untested_entries(plan: Plan, reason: str) -> dict[str, Any]:
     return _untested(reason) if plan.adversary.backdoors else {}
 
 
-def backdoors_of(plan: Plan) -> list[tuple[str, Poison, int]]:
-    """Return each with the name of its attack, and the round after which that stops, or 0."""
+def backdoors_of(plan: Plan) -> list[tuple[str, Poison, int, int]]:
+    """Return each with the name of its attack, and that one's `start` and `stop`."""
     attacks = zip(plan.config.attack.split(","), plan.adversary.attacks, strict=True)
-    return [(name, each.backdoor, each.stop) for name, each in attacks if each and each.backdoor]
+    return [(name, a.backdoor, a.start, a.stop) for name, a in attacks if a and a.backdoor]
 
 
 def is_followed(plan: Plan) -> bool:
     """Say whether each evaluation tries the triggers too, which doubles its cost."""
-    return plan.adversary.active and any(stop for _, _, stop in backdoors_of(plan))
+    return plan.adversary.active and any(stop for *_, stop in backdoors_of(plan))
 
 
 def successes(plan: Plan, states: States) -> list[float | None]:
@@ -81,7 +84,7 @@ def successes(plan: Plan, states: States) -> list[float | None]:
             return success_of(plan, backdoor, states, states)
         return None
 
-    return [tried(backdoor) for _, backdoor, _ in backdoors_of(plan)]
+    return [tried(backdoor) for _, backdoor, *_ in backdoors_of(plan)]
 
 
 def success_of(plan: Plan, backdoor: Poison, states: States, of: States) -> float:

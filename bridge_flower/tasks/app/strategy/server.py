@@ -29,6 +29,7 @@ from bridge_flower.tasks.app.strategy.attributes import (
     unsaved_digests,
 )
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy, reported
+from bridge_flower.tasks.app.trusted import TrustedFunction
 
 Records = Mapping[str, Any]
 
@@ -110,6 +111,18 @@ class Server:
             self.known_rounds = rounds
             for screened in screened_in(self.strategy):
                 screened._rounds = rounds
+
+    def take_over_repair(self) -> TrustedFunction | None:
+        """Return the `Trusted` of the app's own `Screened`, which then only screens by it.
+
+        The run repairs a copy instead, so that it can report the cost, and go on from the original.
+        """
+        for screened in screened_in(self.strategy):
+            trusted = vars(screened).get("_trusted")
+            if isinstance(trusted, TrustedFunction) and not trusted.obstacle:
+                screened._leaves_repair = True
+                return trusted
+        return None
 
     def train_messages(self, round: int) -> dict[int, Message]:
         """Return the message for each node that the strategy samples."""
