@@ -99,7 +99,8 @@ def test_a_cost_of_over_two_points_is_a_warning(monkeypatch):
 
 def test_a_model_that_cannot_be_repaired_is_kept_and_the_result_says_why(monkeypatch, cli):
     def reason(**keys):
-        result = simulate(**keys)
+        with pytest.warns(UserWarning, match="Backdoors were not removed"):
+            result = simulate(**keys)
         np.testing.assert_equal(result.models, trained(**keys))
         assert result.summary["repair"]["repaired"] == 0
         assert not (result.out / "unrepaired").exists()
@@ -110,8 +111,7 @@ def test_a_model_that_cannot_be_repaired_is_kept_and_the_result_says_why(monkeyp
     assert "needs classes" in reason(**STAR | {"dataset": "line.npz", "model": "linear"})
 
     monkeypatch.setattr(unlearning, "repair", lambda *_, seed: 1 / 0)
-    with pytest.warns(UserWarning, match="The repair failed"):
-        assert "ZeroDivisionError" in reason(**STAR)
+    assert "ZeroDivisionError" in reason(**STAR)
 
     for name in [name for name in sys.modules if name.startswith("bridge_flower.tasks.pytorch")]:
         monkeypatch.delitem(sys.modules, name)

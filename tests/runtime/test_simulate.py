@@ -154,7 +154,8 @@ def test_the_saved_config_is_complete_and_repeats_the_run(keys):
     saved = read_keys(first.out / "config.toml")
     assert saved.keys() == FIELDS.keys()
     unsettled = {key for key, value in saved.items() if value == "auto"}
-    assert unsettled <= {"schedule", "problem", "consensus-steps", "header"}
+    by_the_data = {"problem", "header", "trigger", "target", "source"}
+    assert unsettled <= {"schedule", "consensus-steps", *by_the_data}
     assert bits(simulate(**saved).models) == bits(first.models)
 
 

@@ -69,7 +69,8 @@ class Repairs:
 
     @property
     def warnings(self) -> list[str]:
-        return [self.warning] * bool(self.warning) + [self.reason] * self.failed
+        is_partial = self.repaired < self.models
+        return [self.warning] * bool(self.warning) + [self.describe()] * is_partial
 
     def describe(self, accuracy: Callable[[float], str] = "{:.1%}".format) -> str:
         if not self.repaired:

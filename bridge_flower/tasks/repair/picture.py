@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from bridge_flower.attacks.triggers import has_channels_last
 from bridge_flower.common import require
-from bridge_flower.tasks.repair.inputs.base import Trigger
+from bridge_flower.tasks.repair import Recovered
 
 
 def draw_scan(
-    suspect: int | None, successes: Mapping[int, float], trigger: Trigger, sample: NDArray[Any]
+    suspect: int | None, successes: Mapping[int, float], trigger: Recovered, sample: NDArray[Any]
 ) -> Any:
     require("matplotlib", "A scan's picture")
     from matplotlib.figure import Figure

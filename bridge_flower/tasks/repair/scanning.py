@@ -6,11 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from bridge_flower.tasks.repair import Unrepairable
-from bridge_flower.tasks.repair.case import opened
-from bridge_flower.tasks.repair.inputs.base import Trigger, values_in
+from bridge_flower.common import require
+from bridge_flower.tasks.repair import Recovered, Unrepairable
 from bridge_flower.tasks.repair.picture import draw_scan
-from bridge_flower.tasks.repair.recovery import best_triggers
 
 ALARM, USUAL = 0.85, 0.5
 """One or two classes stand out if they reach the first success, and no other the second."""
@@ -32,7 +30,7 @@ class Scan:
 
     suspect: int | None
     successes: dict[int, float]
-    trigger: Trigger = field(repr=False)
+    trigger: Recovered = field(repr=False)
     _sample: NDArray[Any] = field(repr=False)
 
     def save_picture(self, path: str | PathLike[str]) -> None:
@@ -55,6 +53,11 @@ def scan(module: Any, samples: Any, *, seed: int | None = None) -> Scan:
         ConfigError: As `repair` does, and if even the slightest triggers give several classes,
             so that a backdoor would not stand out.
     """
+    require("torch", "The scan")
+    from bridge_flower.tasks.repair.case import opened
+    from bridge_flower.tasks.repair.inputs.base import values_in
+    from bridge_flower.tasks.repair.recovery import best_triggers
+
     with opened(module, samples, seed) as case:
         for size in SIZES:
             found = sorted(best_triggers(case, size).items(), key=lambda item: -item[1][0])

@@ -1,25 +1,11 @@
-"""`repair`: a copy learns the module's answers on clean samples, and to ignore any trigger."""
+"""`repair`. Torch is imported only when it is called, since a program may do without."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
-from torch.nn import functional
+from bridge_flower.common import ConfigError, require
+from bridge_flower.tasks.repair import MOST_COST
 
-from bridge_flower.common import ConfigError
-from bridge_flower.tasks.repair import MOST_COST, Unrepairable
-from bridge_flower.tasks.repair.case import Case, opened
-from bridge_flower.tasks.repair.classifier import Classifier, labels_of
-from bridge_flower.tasks.repair.samples import rows_of
-from bridge_flower.tasks.repair.search import Search
-
-GUESSES = 8
-PATIENCE, GOOD_LIFT = 8, 0.3
-"""A guess is given up after so many steps, unless it lifts a class by so much."""
-RATE, WEIGHT_DECAY = 0.1, 0.02
-"""The rate is a share of each array's typical weight, so that it suits any architecture."""
-TEMPERATURE, TRUE_LABELS = 4.0, 0.1
 LEAST_HELD_OUT = 50
 
 
@@ -34,7 +20,7 @@ class Repair:
         warning: A sentence if the repair cost over 2 points, or too few samples tested that.
     """
 
-    module: nn.Module
+    module: Any
     accuracy_before: float
     accuracy_after: float
     warning: str = ""
@@ -59,52 +45,17 @@ def repair(
     Raises:
         ConfigError: If the module is no such classifier, or the samples do not suit it.
     """
+    require("torch", "The repair")
+    from bridge_flower.tasks.repair.case import opened
+    from bridge_flower.tasks.repair.training import trained_copy
+
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ConfigError(f"steps must be a whole number above 0; got {steps!r:.60}.")
     with opened(module, samples, seed) as case:
-        student = _trained(case, steps or case.inputs.effort.steps)
+        student = trained_copy(case, steps or case.inputs.effort.steps)
         before, after = (each.accuracy(case.held_out) for each in (case.classifier, student))
     tested = sum(batch.count for batch in case.held_out)
     return Repair(student.module, before, after, _warning(before, after, tested))
-
-
-def _trained(case: Case, steps: int) -> Classifier:
-    teacher, student = case.classifier, case.classifier.copy()
-    optimiser = _optimiser(student.module)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min(10 * (step + 1), steps - step) / steps
-    )
-    search = Search.begin(case.inputs, case.classes, GUESSES)
-    for step in range(steps):
-        batch = case.drawn(case.inputs.effort.batch)
-        labels = functional.one_hot(labels_of(batch), case.classes).float()
-        batch, labels = case.inputs.varied(batch, labels)
-        with torch.no_grad():
-            targets = (teacher(batch) / TEMPERATURE).softmax(1).lerp(labels, TRUE_LABELS)
-        plain, some = student(batch), slice(GUESSES * case.inputs.effort.each)
-        unmarked = plain[some].detach().softmax(1)
-        marked = search.step(student, rows_of(batch, some), unmarked)
-        logits = torch.cat([plain, marked]) / TEMPERATURE
-        loss = functional.cross_entropy(logits, torch.cat([targets, targets[some]]))
-        torch.autograd.backward(loss)
-        optimiser.step()
-        optimiser.zero_grad()
-        schedule.step()
-        is_due = (torch.arange(GUESSES) + step) % PATIENCE == 0
-        search.renew(is_due & (search.lifts.amax(1) < GOOD_LIFT))
-    return student
-
-
-def _optimiser(module: nn.Module) -> torch.optim.Optimizer:
-    """The decay wears away whatever the clean samples have no use for."""
-    if not (trained := [p for p in module.parameters() if p.requires_grad]):
-        raise Unrepairable("The module is frozen. Unfreeze the parameters that were trained.")
-    sizes = [max(float(p.detach().float().square().mean().sqrt()), 1e-3) for p in trained]
-    groups = [
-        {"params": [p], "lr": RATE * size, "weight_decay": WEIGHT_DECAY / size}
-        for p, size in zip(trained, sizes, strict=True)
-    ]
-    return torch.optim.AdamW(groups)
 
 
 def _warning(before: float, after: float, tested: int) -> str:

@@ -2,15 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from bridge_flower.attacks.triggers import as_numpy, main_array, with_array
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.repair import Recovered
 from bridge_flower.tasks.repair.classifier import Classifier
 
 
@@ -22,13 +21,6 @@ class Guesses(NamedTuple):
 
     def at(self, rows: Tensor) -> "Guesses":
         return Guesses(self.where[rows], self.what[rows])
-
-
-class Trigger(NamedTuple):
-    """As `Scan` describes it."""
-
-    values: NDArray[Any]
-    mask: NDArray[np.float32] | None
 
 
 class Effort(NamedTuple):
@@ -62,7 +54,7 @@ class Inputs(ABC):
         """Move each guess up the gradient by what `scores` gave. A step of 1 spans all values."""
 
     @abstractmethod
-    def trigger(self, guess: Guesses) -> Trigger:
+    def trigger(self, guess: Guesses) -> Recovered:
         """Return a single guess in the form that the user gets."""
 
     def varied(self, batch: TorchBatch, labels: Tensor) -> tuple[TorchBatch, Tensor]:

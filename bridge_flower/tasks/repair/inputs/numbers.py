@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from bridge_flower.attacks.triggers import has_channels_last
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.repair import Recovered
 from bridge_flower.tasks.repair.classifier import Classifier
-from bridge_flower.tasks.repair.inputs.base import Guesses, Inputs, Trigger, values_in, with_values
+from bridge_flower.tasks.repair.inputs.base import Guesses, Inputs, values_in, with_values
 
 BLEND = 0.08
 """The opacity of a guess that covers a whole sample. Every fourth guess does."""
@@ -55,8 +56,8 @@ class Numbers(Inputs):
         moves = steps.reshape(-1, *[1] * self.low.ndim) * gradient.sign()
         return guesses._replace(what=(guesses.what + moves).clamp(0, 1))
 
-    def trigger(self, guess: Guesses) -> Trigger:
-        return Trigger(self.low.lerp(self.high, guess.what[0]).numpy(), guess.where[0].numpy())
+    def trigger(self, guess: Guesses) -> Recovered:
+        return Recovered(self.low.lerp(self.high, guess.what[0]).numpy(), guess.where[0].numpy())
 
     def varied(self, batch: TorchBatch, labels: Tensor) -> tuple[TorchBatch, Tensor]:
         """Half the samples are mixed with another, which shows where the classes meet."""

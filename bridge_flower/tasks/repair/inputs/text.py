@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
+from bridge_flower.tasks.repair import Recovered
 from bridge_flower.tasks.repair.classifier import Classifier
 from bridge_flower.tasks.repair.inputs.base import (
     Effort,
     Guesses,
     Inputs,
-    Trigger,
     values_in,
     with_values,
 )
@@ -67,8 +67,8 @@ class Text(Inputs):
         what[rows[swaps], slots[swaps]] = self.unseen[best.indices[rows, ranks]][swaps]
         return guesses._replace(what=what)
 
-    def trigger(self, guess: Guesses) -> Trigger:
-        return Trigger(guess.what[0].numpy(), None)
+    def trigger(self, guess: Guesses) -> Recovered:
+        return Recovered(guess.what[0].numpy(), None)
 
     def _slots(self, ids: Tensor, places: Tensor, tokens: int) -> Tensor:
         """Say which token of its guess goes to each place. The first and the last are special."""
