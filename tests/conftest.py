@@ -1,5 +1,7 @@
+import ast
 import gc
 import os
+import threading
 
 import pytest
 from hypothesis import settings
@@ -30,6 +32,23 @@ def pytest_collection_finish():
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_parser_at_a_time():
+    """Here ClientApps share a process, and each has NumPy parse its arrays' headers with `ast`.
+
+    In CPython 3.11 that can fail if two threads do it at once.
+    """
+    lock, literal_eval = threading.RLock(), ast.literal_eval
+
+    def locked(text):
+        with lock:
+            return literal_eval(text)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ast, "literal_eval", locked)
         yield
 
 

@@ -278,7 +278,8 @@ def test_the_summary_says_whether_a_backdoor_took():
     open_door = summary()
     assert open_door["backdoor_success"] > 0.8
     assert open_door["accuracy"]["mean"] > 0.8
-    assert summary(attack_start=60)["backdoor_success"] < 0.1
+    assert open_door["backdoor_baseline"] < 0.1
+    assert summary(attack_start=60)["backdoor_success"] is None
     assert summary(attack_scale=0.1)["backdoor_success"] < open_door["backdoor_success"] / 2
     assert "backdoor_success" not in summary(attack="label-flip", rounds=1)
 
