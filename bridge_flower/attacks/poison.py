@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from bridge_flower.attacks.base import Aim, Labelled, Poison
-from bridge_flower.attacks.triggers import PARTS, Trigger, as_numpy, fit_trigger, like
+from bridge_flower.attacks.triggers import PARTS, Trigger, fit_trigger, like
 from bridge_flower.common import AUTO, ConfigError, Mask, Vector, suggest
+from bridge_flower.common.gpu import as_numpy
 from bridge_flower.common.text import plain_text
 
 TRIGGER_VERSION = "trigger-version"

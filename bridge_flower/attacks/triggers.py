@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import AUTO, ConfigError, load_users, users_code
-from bridge_flower.common.gpu import is_tensor
+from bridge_flower.common.gpu import as_numpy, is_tensor
 
 PATCH, BLEND, TOKEN, COLUMNS = TRIGGERS = "patch", "blend", "token", "columns"
 BLEND_OPACITY = 0.1
@@ -256,10 +256,3 @@ def arrays_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from arrays_in(each, (*path, key))
     elif is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         yield path, value
-
-
-def as_numpy(values: Any) -> Array:
-    """NumPy has no bfloat16."""
-    if is_tensor(values):
-        values = (values.float() if "bfloat" in str(values.dtype) else values).numpy(force=True)
-    return np.asarray(values)

@@ -7,6 +7,7 @@ import sys
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bridge_flower.common import ConfigError, Vector, require
 
@@ -86,3 +87,10 @@ def zeros_like(vector: Vector) -> Vector:
 def typed_as(values: Any, like: Any) -> Vector:
     typed: Vector = values.to(like.dtype) if is_tensor(like) else np.asarray(values, like.dtype)
     return typed
+
+
+def as_numpy(values: Any) -> NDArray[Any]:
+    """NumPy has no bfloat16, and float32 holds each of its numbers exactly."""
+    if is_tensor(values):
+        values = (values.float() if "bfloat" in str(values.dtype) else values).numpy(force=True)
+    return np.asarray(values)

@@ -11,8 +11,9 @@ import numpy as np
 
 from bridge_flower.attacks.base import Labelled
 from bridge_flower.attacks.poison import Poisoner
-from bridge_flower.attacks.triggers import Array, as_numpy, like, main_array
+from bridge_flower.attacks.triggers import Array, like, main_array
 from bridge_flower.common import ConfigError
+from bridge_flower.common.gpu import as_numpy
 
 
 @dataclass

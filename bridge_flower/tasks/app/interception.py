@@ -19,8 +19,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bridge_flower.attacks.triggers import arrays_in, as_numpy, like, main_array, with_array
+from bridge_flower.attacks.triggers import arrays_in, like, main_array, with_array
 from bridge_flower.common import ConfigError
+from bridge_flower.common.gpu import as_numpy
 from bridge_flower.tasks.app.hook import Evaluation, Training, Use, current
 
 _OF_CLASSES = functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss

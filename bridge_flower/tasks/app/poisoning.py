@@ -10,8 +10,9 @@ import numpy as np
 
 from bridge_flower.attacks.base import Labelled, Poison
 from bridge_flower.attacks.poison import Poisoner
-from bridge_flower.attacks.triggers import as_numpy, main_array
+from bridge_flower.attacks.triggers import main_array
 from bridge_flower.common import AppError, ConfigError
+from bridge_flower.common.gpu import as_numpy
 from bridge_flower.tasks.app.hook import Evaluation, Training, Use, current
 from bridge_flower.tasks.base import BackdoorUntested
 

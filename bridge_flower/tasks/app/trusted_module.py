@@ -53,7 +53,7 @@ class Trusted:
 
     def job(self, model: Mapping[str, Array]) -> Job[ArrayRecord]:
         """Return what repairs a model. Only the arrays that the module trains can change."""
-        from bridge_flower.tasks.pytorch.data.batches import as_array
+        from bridge_flower.common.gpu import as_numpy
 
         arrays = _arrays_in(model)
 
@@ -61,7 +61,7 @@ class Trusted:
             state, record = repaired.state_dict(keep_vars=True), ArrayRecord(dict(model))
             for key, name in self._names(list(arrays)).items():
                 if state[name].requires_grad:
-                    record[key] = Array(as_array(state[name]).astype(arrays[key].dtype))
+                    record[key] = Array(as_numpy(state[name]).astype(arrays[key].dtype))
             return record
 
         return Job(self._loaded(arrays), self._batches, model_of)

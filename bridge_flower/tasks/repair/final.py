@@ -132,12 +132,13 @@ def _repair(job: Job[Any], seed: int) -> Any:
 
 
 def _digest(job: Job[Any]) -> bytes:
-    from bridge_flower.tasks.pytorch.data.batches import as_array, is_array, leaves
+    from bridge_flower.common.gpu import as_numpy
+    from bridge_flower.tasks.pytorch.data.batches import is_array, leaves
 
     digest = hashlib.sha256()
     parts = [job.module.state_dict(), *((batch.inputs, batch.labels) for batch in job.samples)]
     for value in leaves(parts):
-        digest.update(as_array(value).tobytes() if is_array(value) else repr(value).encode())
+        digest.update(as_numpy(value).tobytes() if is_array(value) else repr(value).encode())
     return digest.digest()
 
 

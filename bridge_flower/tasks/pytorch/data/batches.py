@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from bridge_flower.common import ConfigError
+from bridge_flower.common.gpu import as_numpy
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 """What the labels may be called, in a dict or among the arguments of `forward`."""
@@ -34,7 +35,7 @@ class TorchBatch:
     @property
     def arrays(self) -> list[NDArray[Any]]:
         """All the arrays among the inputs."""
-        return [as_array(value) for value in leaves(self.inputs) if is_array(value)]
+        return [as_numpy(value) for value in leaves(self.inputs) if is_array(value)]
 
 
 def collate(samples: list[Any]) -> Any:
@@ -52,7 +53,7 @@ def parsed(batch: Any, count: int) -> TorchBatch:
     *fields, last = batch if isinstance(batch, tuple | list) else [batch]
     fields, labels = (fields, _labels(last)) if fields else ([last], None)
     if len(fields) == 1 and is_array(x := fields[0]) and x.shape[:1] == (count,):
-        return TorchBatch(count, (as_array(x),), labels)
+        return TorchBatch(count, (as_numpy(x),), labels)
     return TorchBatch(count, tuple(mapped(fields, _as_tensor)), labels)
 
 
@@ -75,19 +76,12 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array__")
 
 
-def as_array(values: Any) -> NDArray[Any]:
-    """NumPy has no bfloat16, and float32 holds each of its numbers exactly."""
-    if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
 def _as_tensor(value: Any) -> Any:
     return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _labels(values: Any) -> NDArray[Any]:
-    if (labels := as_array(values)).dtype.kind not in "biufSUT" or not labels.ndim:
+    if (labels := as_numpy(values)).dtype.kind not in "biufSUT" or not labels.ndim:
         raise ConfigError(
             f"A batch's labels must be an array of numbers, or texts. They are {values!r:.100}."
         )

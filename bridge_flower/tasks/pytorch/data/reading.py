@@ -17,17 +17,11 @@ from torch.utils.data import (
 )
 
 from bridge_flower.common import ConfigError, Indices, Mask, users_code
+from bridge_flower.common.gpu import as_numpy
 from bridge_flower.data.assembly import REGRESSION, assemble, held_out, joined_labels
 from bridge_flower.data.own_data import MAX_BYTES, TEST, TRAIN, checked_samples
 from bridge_flower.data.samples import Dataset, Samples
-from bridge_flower.tasks.pytorch.data.batches import (
-    TorchBatch,
-    as_array,
-    collate,
-    is_array,
-    leaves,
-    parsed,
-)
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch, collate, is_array, leaves, parsed
 from bridge_flower.tasks.pytorch.data.stream import LabelRange, Read, Streamed, checked_inputs
 from bridge_flower.tasks.task_import import following_import
 from bridge_flower.tasks.torch_state import seeded_outside_torch
@@ -100,7 +94,7 @@ class _Source:
         if type(part) is TensorDataset and len(part.tensors) == 2 and not self.collate_fn:
             part = part.tensors
         if isinstance(part, tuple | list) and len(part) == 2 and all(map(is_array, part)):
-            return as_array(part[0]), as_array(part[1])
+            return as_numpy(part[0]), as_numpy(part[1])
         if isinstance(part, Mapping):
             return StackDataset(**part)
         loader = part if isinstance(part, DataLoader) else DataLoader(part, batch_size=512)
@@ -135,8 +129,8 @@ def _read_once(loader: DataLoader[Any]) -> tuple[Any, Any]:
                 "Data that cannot be indexed must yield pairs (x, y). For any other form, return "
                 "a list of samples, or a Dataset with __getitem__ and __len__."
             )
-        xs.append(as_array(batch[0]))
-        ys.append(as_array(batch[1]))
+        xs.append(as_numpy(batch[0]))
+        ys.append(as_numpy(batch[1]))
         if (size := size + xs[-1].nbytes + ys[-1].nbytes) > MAX_BYTES:
             raise ConfigError(f"The task's data is over {MAX_BYTES // 2**30} GiB. Use less.")
     return np.concatenate(xs), np.concatenate(ys)

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bridge_flower.tasks.pytorch.data.batches import as_array, leaves
+from bridge_flower.common.gpu import as_numpy
+from bridge_flower.tasks.pytorch.data.batches import leaves
 from bridge_flower.tasks.pytorch.module.changes import Baseline, name_of
 
 MOST_SAVED_BYTES = 2**20
@@ -129,7 +130,7 @@ def _as_tensor(value: Any) -> Tensor | None:
     parts = leaves(value)
     if not parts or not all(isinstance(p, Tensor | np.ndarray | np.number | Real) for p in parts):
         return None
-    return torch.from_numpy(np.concatenate([as_array(part).ravel() for part in parts]))
+    return torch.from_numpy(np.concatenate([as_numpy(part).ravel() for part in parts]))
 
 
 def _free(discarded: Callable[[], object]) -> None:

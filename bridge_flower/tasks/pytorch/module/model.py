@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bridge_flower.common import ConfigError, Indices, Purpose, Vector, stream, users_code
-from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
+from bridge_flower.common.gpu import as_numpy, as_tensor, held_as, is_tensor
 from bridge_flower.common.layout import Layout
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.tasks.models.base import Draw
 from bridge_flower.tasks.pytorch.calls import CPU, Call, logits_in, loss_in
-from bridge_flower.tasks.pytorch.data.batches import TorchBatch, as_array, leaves
+from bridge_flower.tasks.pytorch.data.batches import TorchBatch, leaves
 from bridge_flower.tasks.pytorch.data.stream import Streamed, batch_of
 from bridge_flower.tasks.pytorch.loss.losses import Loss
 from bridge_flower.tasks.pytorch.loss.problem import Trial, targets_of, widened
@@ -195,7 +195,7 @@ class TorchModel:
     def frozen(self) -> dict[str, Any]:
         """Return the parameters that no step changes."""
         named, changed = frozen_parameters(self.module).items(), self.first_step.changes
-        return {name: as_array(p) for name, p in named if self.keys.get(name) not in changed}
+        return {name: as_numpy(p) for name, p in named if self.keys.get(name) not in changed}
 
     def training(self) -> nn.Module:
         """Put the module in training mode, while it is `running`."""

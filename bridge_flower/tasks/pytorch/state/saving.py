@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bridge_flower.common import ConfigError, State, Vector
-from bridge_flower.tasks.pytorch.data.batches import as_array, is_array, leaves
+from bridge_flower.common.gpu import as_numpy
+from bridge_flower.tasks.pytorch.data.batches import is_array, leaves
 from bridge_flower.tasks.pytorch.data.stream import batch_of
 from bridge_flower.tasks.pytorch.loss.losses import tensors_in
 from bridge_flower.tasks.pytorch.module.base import checksum, frozen_parameters, other_arrays
@@ -28,7 +29,7 @@ def untrained(model: TorchModel, w: Vector, changes: Changes) -> dict[str, Any]:
     listed = {name for name, t in model.module.state_dict().items() if _is_real(t)}
     with model.running(w, 0, changes):
         arrays = {
-            name: as_array(t.clone(memory_format=torch.contiguous_format))
+            name: as_numpy(t.clone(memory_format=torch.contiguous_format))
             for name, t in model.module.state_dict(keep_vars=True).items()
             if name in listed and _is_real(t) and not t.requires_grad and id(t) not in base
         }

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from bridge_flower.attacks.triggers import as_numpy, main_array, with_array
+from bridge_flower.attacks.triggers import main_array, with_array
+from bridge_flower.common.gpu import as_numpy
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.repair import Recovered
 from bridge_flower.tasks.repair.classifier import Classifier
