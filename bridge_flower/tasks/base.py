@@ -83,6 +83,7 @@ class Keys(Protocol):
     local_steps: int
     metric: str
     model: str
+    node_config: str
     momentum: float
     nesterov: bool
     nodes: int
@@ -164,7 +165,7 @@ class Task(ABC):
     @staticmethod
     def refused_keys(config: Keys) -> dict[str, str]:
         """Return the keys that must keep their defaults, each with the reason."""
-        return {"app_config": "it needs app=FOLDER"}
+        return dict.fromkeys(("app_config", "node_config"), "it needs app=FOLDER")
 
     @staticmethod
     def own_reader(config: Keys) -> Callable[[], Dataset] | None:

@@ -176,8 +176,11 @@ def accuracy(app, **keys):
     return run(app, **keys).summary["accuracy"]["mean"]
 
 
-def under_flower(app):
+def under_flower(app, node_config=lambda node: {}):
     """Return the last model of the app's own ServerApp, which Flower's own loop drives."""
     server, client = Project.read(app, {}).load()
-    server(LocalGrid([client] * 7), Context(1, 1, {}, RecordDict(), {}))
+    grid = LocalGrid([client] * 7)
+    for node, id in enumerate(grid.ids):
+        grid.contexts[id].node_config |= node_config(node)
+    server(grid, Context(1, 1, {}, RecordDict(), {}))
     return {key: array.numpy() for key, array in server.result.arrays.items()}

@@ -32,7 +32,7 @@ from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.formats.reading import by_ids, ids_of
 from bridge_flower.topology.graph import Topology
 
-_DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts")
+_DEVICES_OWN = ("certs", "insecure", "out", "resume", "hosts", "node-config")
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.kinds.app import AppTask
 
 _GOAL = ("trigger", "target")
-KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "rounds", "seed", *_GOAL)
+KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "node-config", "rounds", "seed", *_GOAL)
 NODES, NODES_FOR_AN_ATTACKER = 10, 5
 _FIRST_ROUNDS = 3
 """They are run in this process, to time the app and to see which rows its clients train."""

@@ -29,7 +29,7 @@ _SETTINGS = ("title", "baselines", "base")
 _TAKES_A_LIST = {"attack", "attack-scale", "attack-start", "attack-stop", "byzantine", "ignore"}
 _MAY_HOLD_COMMAS = _TAKES_A_LIST | {
     *("options", "data-dir", "topology", "dataset", "task", "label", "title", "base"),
-    *("app", "app-config"),
+    *("app", "app-config", "node-config"),
 }
 _FOR_AN_APP = {"data-dir", *map(spelled, THE_APPS_OWN)}
 

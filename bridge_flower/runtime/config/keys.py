@@ -220,6 +220,11 @@ class Config(BaseModel):
     app_config: Annotated[str, BeforeValidator(values.app_config)] = Field(
         "", description='Changes to the app\'s own run config, such as `"lr=0.1,local-epochs=2"`.'
     )
+    node_config: Annotated[str, BeforeValidator(values.node_config)] = Field(
+        "",
+        description="What your app's clients find in `context.node_config`, such as "
+        "`\"path='data/{node}'\"`.",
+    )
     metric: str = Field(
         "",
         description="The metric of your app or task that is reported as `accuracy`. For an app, "

@@ -3,13 +3,16 @@
 Flower refuses lists and tables in a run config, so both are kept as text with commas.
 """
 
+import json
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationInfo
 
 from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.attacks import ASCENT_IN_LAYER, ATTACKS, PREFIXES
@@ -21,6 +24,7 @@ from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import BY_COLUMN
 from bridge_flower.data.schema import is_inline
 from bridge_flower.data.trusted import OWN, names_a_function, names_a_path
+from bridge_flower.tasks.app.node_config import with_whole_paths
 from bridge_flower.tasks.app.project import APP_FILE, app_config_in
 from bridge_flower.topology.families import FAMILIES
 
@@ -223,6 +227,15 @@ def app_config(value: object) -> object:
     else:
         return value
     return ",".join(f"{shlex.quote(key)}={shlex.quote(pairs[key])}" for key in sorted(pairs))
+
+
+def node_config(value: object, earlier: ValidationInfo) -> object:
+    if isinstance(value, Mapping):
+        written = partial(json.dumps, ensure_ascii=False, default=str)
+        value = " ".join(f"{key}={written(given)}" for key, given in value.items())
+    if not isinstance(value, str):
+        return value
+    return with_whole_paths(value.strip(), earlier.data.get("app", ""))
 
 
 def _items(text: str) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -54,11 +54,6 @@ _LOADING = threading.Lock()
 """Loading changes `sys.modules` and Flower's classes."""
 
 
-class Device(NamedTuple):
-    node: int
-    node_config: Mapping[str, Any]
-
-
 class App:
     """All that changes during a run is in the nodes' states. The live strategy follows them."""
 
@@ -66,28 +61,29 @@ class App:
         self,
         project: Project,
         nodes: int,
+        node_configs: Mapping[int | None, Mapping[str, Any]],
         seed: int,
         others: OtherRecords | None = None,
-        device: Device | None = None,
+        device: int | None = None,
         rounds: int | None = None,
         trusted: str = "",
     ) -> None:
         """A star has `others`. A graph has none, since its strategy reads no reply.
 
-        `rounds` takes the place of the app's own number. `trusted` names a function.
+        `device` is a real device's node. `rounds` takes the place of the app's own number.
+        `trusted` names a function.
         """
         self.project, self._others, self.poisoning = project, others, Poisoning()
-        self._seed = None if device else seed
+        self._seed = seed if device is None else None
         with _LOADING:
             allow_messages()
             if project.uses_torch() and find_spec("torch"):
                 import_module("torch")  # so that it is seeded for a model that is made on import
             server_app, client_app = self._load(seed)  # all devices need the same first model
-            node_config = device.node_config if device else None
-            self._clients = Clients(client_app, nodes, project.run_config, node_config)
+            self._clients = Clients(client_app, nodes, project.run_config, node_configs)
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
-            if device:
-                self._forget_seed(device.node)
+            if device is not None:
+                self._forget_seed(device)
             with borrowed(seed):
                 self.trusted = load_users("trusted function", trusted) if trusted else None
         self._made: dict[int | None, TrustedFunction] = {}

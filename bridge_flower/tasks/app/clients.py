@@ -18,6 +18,7 @@ from bridge_flower.tasks.app.flower_internals import (
     give_id,
     with_metadata,
 )
+from bridge_flower.tasks.app.node_config import naming_missing_keys
 from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
 
 FIRST_ID = 1000
@@ -35,11 +36,11 @@ class Clients(Grid):
         app: ClientApp,
         count: int,
         run_config: Mapping[str, Any],
-        node_config: Mapping[str, Any] | None = None,
+        node_configs: Mapping[int | None, Mapping[str, Any]],
     ) -> None:
-        """A device gives its `node_config`, and then answers for any node, from its own data."""
+        """`node_configs` has what the user adds to each node's usual one."""
         self.app, self.count, self._run_config = app, count, run_config
-        self._node_config = node_config or {}
+        self._node_configs = node_configs
         self._replies: dict[str, Message] = {}
         self.after_training: Contexts = {}
         """As each node's last training left it, where that is known here."""
@@ -51,7 +52,8 @@ class Clients(Grid):
     def context(self, node: int | None) -> Context:
         """Return a node's context with an empty state. For None it is the server's."""
         place = {} if node is None else {"partition-id": node}
-        node_config: Any = {**place, "num-partitions": self.count, **self._node_config}
+        given = self._node_configs.get(node, {})
+        node_config: Any = {**place, "num-partitions": self.count, **given}
         id = SERVER_ID if node is None else FIRST_ID + node
         return Context(RUN_ID, id, node_config, RecordDict(), dict(self._run_config))
 
@@ -59,7 +61,8 @@ class Clients(Grid):
         """Return a node's reply, and its `context.state` afterwards."""
         context = self.context(node_of(message))
         context.state = unpack(state, context.state)
-        reply = self.app(message, context)
+        with naming_missing_keys(context.node_config):
+            reply = self.app(message, context)
         if not isinstance(reply, Message):
             raise TypeError(f"it returned {type(reply).__name__}, and not a Message")
         return reply, pack(context.state) if context.state else NOTHING

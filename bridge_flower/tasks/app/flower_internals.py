@@ -61,8 +61,8 @@ def read_node_config(text: str) -> dict[str, Any]:
         if config := parse_config_args([text]):
             return dict(config)
     raise ConfigError(
-        f"--node-config {text!r:.100} cannot be read. Give a TOML file, or put text in quotes, as "
-        "in \"partition-id=3 data-path='/srv/data'\"."
+        f"The node-config {text!r:.100} cannot be read. Give a TOML file, or put text in quotes, "
+        "as in \"partition-id=3 data-path='/srv/data'\"."
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from bridge_flower.server.draws import HOW_TO_DRAW
 from bridge_flower.server.privacy import refuse_central_noise, within_reach
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Outcome
-from bridge_flower.tasks.app.app import POISONERS, App, Device, NodeTraining
+from bridge_flower.tasks.app.app import POISONERS, App, NodeTraining
 from bridge_flower.tasks.app.flower_internals import read_node_config
+from bridge_flower.tasks.app.node_config import numbered
 from bridge_flower.tasks.app.project import THE_APPS_OWN, Project, app_config_in
 from bridge_flower.tasks.app.scores import (
     SERVER,
@@ -61,19 +63,18 @@ class AppTask(Task):
     def app(self) -> App:
         if isinstance(self.code, App):
             return self.code
-        config, node, device = self.config, self.device_node, None
-        if node is not None:  # those beyond the config's take the founders' partitions in turn
-            usual = {"partition-id": node % config.nodes, "num-partitions": config.nodes}
-            given = read_node_config(self.node_config) if self.node_config else {}
-            device = Device(node, usual | given)
-        nodes = max(config.nodes, device.node + 1 if device else 0)
+        config, device = self.config, self.device_node
+        nodes, configs = max(config.nodes, (device or 0) + 1), self._node_configs
+        if device is not None:  # those beyond the config's take the founders' partitions in turn
+            usual = {"partition-id": device % config.nodes, "num-partitions": config.nodes}
+            # It answers for any node, from its own data.
+            configs = dict.fromkeys([None, *range(nodes)], usual | configs.get(device, {}))
         others = None
         if self.server is not None:
             others = OtherRecords(self.adversary, self.server, self.algorithm.on_star().defence)
         rounds = config.rounds if "rounds" in config.model_fields_set else None
-        app = App(
-            self.project, nodes, config.seed, others, device, rounds, str(config.trusted or "")
-        )
+        trusted = str(config.trusted or "")
+        app = App(self.project, nodes, configs, config.seed, others, device, rounds, trusted)
         if others and screens(self.algorithm):
             app.server.screening = server_screening(self.algorithm)
         return app
@@ -238,11 +239,18 @@ class AppTask(Task):
         """It is kept, since the app's files may change after it was loaded."""
         # `rounds` is here even at its default, which would otherwise stand for the app's own.
         identity = {"rounds": self.config.rounds, "app's code and config": self.project.digest()}
+        if self.config.node_config.endswith(".toml"):
+            identity["node configs"] = sha256(repr(self._node_configs).encode()).hexdigest()[:16]
         fitted = self.adversary.backdoors if self.code and self.device_node is None else []
         return identity | trigger_version(self.app.poisoning.fitted(each) for each in fitted)
 
     def describe(self) -> str:
         return f"the app {self.project.name}"
+
+    @cached_property
+    def _node_configs(self) -> dict[int | None, dict[str, Any]]:
+        text = self.node_config or self.config.node_config
+        return {node: read_node_config(numbered(text, node)) for node in self._own_nodes if text}
 
     @property
     def _no_poisoners(self) -> State:
