@@ -124,8 +124,8 @@ class VerifiedGrid(Grid):
         self.trained |= MessageType.TRAIN in kinds
         return self._grid.push_messages(messages)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._grid.pull_messages(message_ids)
+    def pull_messages(self, *args: Any, **kwargs: Any) -> Iterable[Message]:
+        return self._grid.pull_messages(*args, **kwargs)
 
 
 class PendingMessages:

@@ -165,7 +165,9 @@ class App:
                 if round and self.server.hears_evaluations:
                     self._hear_evaluations(round)
                 with self.server.watching():
-                    self._messages, self._configured = self.server.train_messages(round), round
+                    ended = self.server.stopped_after
+                    self._messages = {} if ended else self.server.train_messages(round)
+                self._configured = round
             return list(self._messages)
         if round < self._configured:
             self._follow(self._first_state)
@@ -201,6 +203,9 @@ class App:
     def aggregate(self, server: State, round: int, outcome: Outcome) -> State:
         """Let the app's strategy make the server's next state."""
         assert self._others
+        if self.server.stopped_after:  # the rounds that are left keep the model
+            self._live_state, self._configured = self.server.save(), -1
+            return {"w": server["w"], SERVER_STATE: self._live_state}
         if not self._replies:
             return {"w": server["w"]} if outcome.model else {}
         if self._aggregations and (unsaved := self.server.unsaved - self._only_evaluated):

@@ -102,8 +102,16 @@ class Clients(Grid):
             self._replies[ids[-1]] = self.answer(message)
         return ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self._replies.pop(id) for id in message_ids if id in self._replies]
+    def pull_messages(  # type: ignore[override, unused-ignore]
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> Iterable[Message]:
+        """Flower has had both names for the ids. Without any, all replies are returned."""
+        given = [ids for ids in (reply_to_message_ids, message_ids) if ids is not None]
+        ids = [*(given[0] if given else self._replies)]
+        return [self._replies.pop(id) for id in ids if id in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

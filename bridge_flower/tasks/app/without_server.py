@@ -21,6 +21,8 @@ _MEND = "A graph has no server to do that. Use topology=server."
 
 def check_needs_no_server(app: App, node: int) -> None:
     """Try a user's own strategy on copies of one node's first reply. Nothing is kept."""
+    if app.server.stop:
+        raise ConfigError(f"The app's should_stop decides when its training ends. {_MEND}")
     if not app.server.has_own_aggregation:
         return
     with app.server.unchanged():

@@ -318,6 +318,8 @@ class AppTask(Task):
             if on_server or not (only_chosen or self.server is None):
                 for owner, model in models.items():
                     central[owner] = numbers(app.server.evaluate(round, model, on_server), SERVER)
+                    if app.server.stopped_after:
+                        central[owner][SERVER + "stopped-after"] = app.server.stopped_after
         found = {}
         for node, owner in usable.items():
             excused = not on_server and has_no_samples(own[node], count)

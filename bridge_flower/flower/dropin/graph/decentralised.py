@@ -1,5 +1,6 @@
 """The server's half of a decentralised run of a user's own app. The other is `bridge_mod`."""
 
+import inspect
 import random
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -23,6 +24,7 @@ from bridge_flower.flower.dropin.options import (
 from bridge_flower.flower.grid import logger, wait_for_nodes
 from bridge_flower.flower.protocol import AppReport
 from bridge_flower.rules import Rule
+from bridge_flower.runtime.config.conflicts import takes_trusted
 from bridge_flower.server.message_api import (
     Aggregator,
     aggregate_metrics,
@@ -173,6 +175,7 @@ class Decentralised(Strategy):
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        should_stop: Callable[[int, Result], bool] | None = None,
     ) -> DecentralisedResult:
         """Run the strategy, as Flower's `Strategy.start` does.
 
@@ -187,6 +190,7 @@ class Decentralised(Strategy):
             train_config: What the app's `train` gets as its config.
             evaluate_config: What the app's `evaluate` gets as its config.
             evaluate_fn: Is called on the server with the round and the median of the models.
+            should_stop: As in Flower 1.43, on the relay. The consensus steps follow the stop.
 
         Returns:
             Flower's result. Its `arrays` are the coordinate-wise median of the nodes' models. It
@@ -196,6 +200,7 @@ class Decentralised(Strategy):
         Raises:
             ConfigError: If no node's training ever gave a usable model.
         """
+        early: dict[str, Any] = self._stopping(should_stop) if should_stop else {}
         run = self._begin(grid, initial_arrays, train_config or ConfigRecord(), timeout, num_rounds)
         direct = run.router.direct
         per_message = self._rounds_per_message = max(1, num_rounds) if direct else 1
@@ -211,7 +216,10 @@ class Decentralised(Strategy):
                 # It gets a copy, because reading a record may empty it.
                 evaluate_fn
                 and (lambda round, model: evaluate_fn(round * per_message, without(model))),
+                **early,
             )
+        if result.arrays is initial_arrays:  # as Flower has it from 1.43, if no round gave a model
+            result.arrays = ArrayRecord()
         run.evidence.check_something_was_trained()
         if direct:
             result.train_metrics_clientapp = self._history
@@ -276,6 +284,28 @@ class Decentralised(Strategy):
 
     def _choose(self) -> Choice:
         return of_rule(self.rule)
+
+    def _stopping(self, should_stop: Callable[[int, Result], bool]) -> dict[str, Any]:
+        """Return the argument by which Flower's loop ends early, once the nodes have agreed."""
+        if "should_stop" not in inspect.signature(Strategy.start).parameters:
+            raise ConfigError("should_stop needs Flower 1.43 or later.")
+        if self._config.overlay == "direct":
+            raise ConfigError(
+                "should_stop cannot be honoured: on the direct overlay the server sees no round "
+                'but the last. Use overlay="relay".'
+            )
+        if takes_trusted(self._choice.algorithm) and not self._steps:
+            raise ConfigError(
+                "should_stop needs consensus_steps, after which the nodes may repair their models."
+            )
+
+        def stop(round: int, result: Result) -> bool:
+            run = self._running()
+            if (stops := should_stop(round, result)) and round < run.schedule.rounds:
+                result.arrays = run.end_after(round) or result.arrays
+            return stops
+
+        return {"should_stop": stop}
 
     def _running(self) -> GraphRun:
         if self._run is None:

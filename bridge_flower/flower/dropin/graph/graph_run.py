@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -162,6 +162,16 @@ class GraphRun:
             if self.router.direct or not self._clock.exchange:
                 return outcome
             replies = self.grid.send_and_receive(self._messages(), timeout=self._settings.timeout)
+
+    def end_after(self, round: int) -> ArrayRecord | None:
+        """Make the round that is over the last one: run its consensus steps, and any repair."""
+        self._ending = replace(self._ending, rounds=round)
+        self.schedule = replace(self.schedule, rounds=round)
+        if not self._ending.steps:
+            return None
+        self._clock = Clock(round - 1, self._ending.algorithm.exchanges(round - 1))
+        replies = self.grid.send_and_receive(self._messages(), timeout=self._settings.timeout)
+        return self.finish_round(replies).consensus
 
     def evaluation(
         self, nodes: Iterable[int], round: int, arrays: ArrayRecord, config: ConfigRecord

@@ -37,6 +37,8 @@ class MessageScreen(Screen, Strategy):
     """The name under which the strategy last sent the model."""
     _obstacle = ""
     """Why a round whose replies were usable gave no model."""
+    _has_model = False
+    """Whether any round has given one."""
 
     def _set_up_messages(self, keep_local: str | Iterable[str]) -> None:
         self._keep_local = [keep_local] if isinstance(keep_local, str) else list(keep_local)
@@ -45,6 +47,7 @@ class MessageScreen(Screen, Strategy):
     def _forget(self) -> None:
         super()._forget()
         self._obstacle, self._first_local = "", ArrayRecord()
+        vars(self).pop("_has_model", None)
         self._local: dict[Hashable, ArrayRecord] = {}
 
     @property
@@ -71,6 +74,8 @@ class MessageScreen(Screen, Strategy):
         result = start(VerifiedGrid(grid))
         check_any_usable(self._tally)
         if isinstance(result, Result):  # a user's own `start` may return anything
+            if result.arrays is initial_arrays and not self._has_model:
+                result.arrays = ArrayRecord()  # as Flower has it before 1.43
             if self._obstacle and not result.arrays:
                 raise ConfigError(f"Nothing was trained. {self._obstacle}")
             if result.arrays:  # a user's own `start` may end early, or choose another model
@@ -116,6 +121,7 @@ class MessageScreen(Screen, Strategy):
         step = self._stepped(server_round, round, aggregate)
         self._warn_of_changes(step.changed)
         self._obstacle = step.obstacle or self._obstacle
+        self._has_model |= step.model is not None
         return step.model, step.metrics
 
     def configure_evaluate(
@@ -313,18 +319,10 @@ class ScreenedFedAvg(MessageScreen, FedAvg):
     def _inner(self) -> Any:
         return super(MessageScreen, self)  # FedAvg, unless a subclass has mixed in another
 
-    def start(
-        self,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-    ) -> Result:
-        rest = initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
-        result: Result = self._start_screened(
-            lambda verified: self._inner.start(verified, *rest), grid, initial_arrays, num_rounds
-        )
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
+        def start(verified: VerifiedGrid) -> Any:
+            return self._inner.start(verified, initial_arrays, *args, **kwargs)
+
+        rounds = _rounds_in(self._inner.start, grid, initial_arrays, *args, **kwargs)
+        result: Result = self._start_screened(start, grid, initial_arrays, rounds)
         return result

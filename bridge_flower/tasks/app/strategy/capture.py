@@ -16,8 +16,9 @@ from bridge_flower.server.strategies import nested
 from bridge_flower.tasks.app.calls import app_code, quiet_strategy
 from bridge_flower.tasks.app.clients import Clients
 from bridge_flower.tasks.app.flower_internals import RUN_ID, SERVER_ID, diverted_start
+from bridge_flower.tasks.app.strategy.early_stop import EarlyStop
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
-from bridge_flower.tasks.app.strategy.server import Server
+from bridge_flower.tasks.app.strategy.server import Server, is_users
 
 _LEAST_NODES = [
     f"min_{what}"
@@ -48,16 +49,23 @@ def capture_server(
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Any = None,
+        should_stop: Any = None,
         *more: Any,
         **options: Any,
     ) -> NoReturn:
+        is_own = any(is_users(getattr(type(each), "start", is_users)) for each in nested(strategy))
+        if (more or options) and not is_own:
+            raise ConfigError(
+                f"The app gives its strategy's start {', '.join(options) or 'further arguments'}, "
+                "which cannot be simulated. A later release of bridge-flower may know of that."
+            )
         _check_enough_nodes(strategy, clients.count)
         if not isinstance(num_rounds, Integral) or num_rounds < 1:
             raise ConfigError(f"The app asks for {num_rounds!r:.40} rounds. It needs 1 or more.")
         configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
-        outcome.put(
-            Server(strategy, clients, seed, initial_arrays, int(num_rounds), *configs, evaluate_fn)
-        )
+        known = initial_arrays, int(num_rounds), *configs, evaluate_fn
+        stop = EarlyStop(should_stop) if callable(should_stop) else None
+        outcome.put(Server(strategy, clients, seed, *known, stop=stop))
         released.wait()
         raise _Started
 

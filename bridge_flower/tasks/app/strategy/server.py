@@ -14,7 +14,7 @@ from bridge_flower.common import ConfigError, Vector
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.server import draws, message_api, older_api
 from bridge_flower.server.sampling import Sample
-from bridge_flower.server.screening import Screening, content_order
+from bridge_flower.server.screening import Screening, content_order, quorum
 from bridge_flower.server.step import Round
 from bridge_flower.server.strategies import nested, screened_in, setting, with_setting
 from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
@@ -28,6 +28,7 @@ from bridge_flower.tasks.app.strategy.attributes import (
     save_attributes,
     unsaved_digests,
 )
+from bridge_flower.tasks.app.strategy.early_stop import CENTRAL, EVALUATE, TRAIN, EarlyStop
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy, reported
 from bridge_flower.tasks.app.trusted import TrustedFunction
 
@@ -63,6 +64,12 @@ class Server:
     """How many rounds `Screened` would know the run to have."""
     sample: Sample | None = None
     """The last one for training, if it was drawn at random."""
+    stop: EarlyStop | None = None
+
+    @property
+    def stopped_after(self) -> int:
+        """The round after which the app's `should_stop` has ended the training, or 0."""
+        return self.stop.after if self.stop else 0
 
     @property
     def strategies(self) -> list[Any]:
@@ -81,6 +88,8 @@ class Server:
     @property
     def hears_evaluations(self) -> bool:
         """A `start` of the user's own is never called, and may prepare what the other needs."""
+        if self.stop:
+            return not self.stop.after
         return self.overrides("aggregate_evaluate") and not self.overrides("start")
 
     @property
@@ -126,6 +135,8 @@ class Server:
 
     def train_messages(self, round: int) -> dict[int, Message]:
         """Return the message for each node that the strategy samples."""
+        if self.stop and not round:
+            self.stop.note(CENTRAL, 0, self.evaluate(0, dict(self.arrays), False) or None)
         seed_generators(self.seed, Phase.CONFIGURE, round=round)
         self.clients.queries.clear()
         with (
@@ -146,7 +157,9 @@ class Server:
     def aggregate(self, round: int, replies: list[Message], sent: Sequence[Records] = ()) -> None:
         """`sent` has the replies' records as they were before any value was barred from reading."""
         with self._aggregating(round), _unbarred(self.strategy, sent):
-            arrays, _ = self.strategy.aggregate_train(round + 1, replies)
+            arrays, metrics = self.strategy.aggregate_train(round + 1, replies)
+        if self.stop:
+            self.stop.note(TRAIN, round + 1, metrics)
         self.arrays = self.arrays if arrays is None else arrays
 
     def aggregate_screened(
@@ -166,6 +179,8 @@ class Server:
             else:
                 good = {n: replies[n] for n in in_order(lambda n: message_api.reported(replies[n]))}
                 step = message_api.aggregate_train(own, own.aggregate_train, round, name, good)
+        if self.stop:
+            self.stop.note(TRAIN, round.number, step.metrics)
         self.arrays = self.arrays if step.model is None else step.model
         return step.obstacle
 
@@ -195,8 +210,10 @@ class Server:
                     replies += [self.clients.answer(message)] if answers(node) else []
                 except Exception as error:  # as it may where the node has yet to train
                     replies.append(Message(Error(0, repr(error)), reply_to=message))
+            if self.stop:
+                self._ask_to_stop(self.stop, rounds_done, replies)
             # The older API would not have gone on without a client to ask.
-            if replies or not isinstance(self.strategy, LegacyStrategy):
+            elif replies or not isinstance(self.strategy, LegacyStrategy):
                 self.strategy.aggregate_evaluate(rounds_done, replies)
 
     def evaluate(self, rounds_done: int, arrays: Model, insist: bool) -> Mapping[str, Any]:
@@ -242,10 +259,13 @@ class Server:
         """Return the global model, the train config, and all else that the server has changed."""
         attributes = [save_attributes(strategy) for strategy in self.strategies]
         queried = self.clients.after_queries
-        return pack([self.arrays, self.train_config, attributes, queried, sorted(self.unsaved)])
+        saved = [self.arrays, self.train_config, attributes, queried, sorted(self.unsaved)]
+        return pack([*saved, self.stop.save()] if self.stop else saved)
 
     def load(self, saved: NDArray[Any]) -> None:
         self.arrays, self.train_config, attributes, *later = unpack(saved)
+        if self.stop and len(later) > 2:
+            self.stop.load(later.pop())
         self.clients.after_queries, unsaved = later or ({}, [])  # earlier releases had neither
         if lost := sorted(set(unsaved) - self.unsaved):
             raise ConfigError(f"The run cannot go on from its saved state: {unsaved_state(lost)}")
@@ -255,6 +275,22 @@ class Server:
     @property
     def _minimum(self) -> str:
         return "min_fit_clients" if isinstance(self.strategy, LegacyStrategy) else "min_train_nodes"
+
+    def _ask_to_stop(self, stop: EarlyStop, round: int, replies: list[Message]) -> None:
+        """It is shown the metrics that `Screened` would give, if the run screens."""
+        own, good = self.strategy, [reply for reply in replies if not reply.has_error()]
+        if self.screening:
+            rule = self.screening.on(self.sample).rule
+            least = quorum(rule, len(replies), 0) if replies else 0
+            scores = message_api.aggregate_evaluate(
+                own, own.aggregate_evaluate, round, rule, least, good
+            )
+        else:
+            scores = own.aggregate_evaluate(round, replies)
+        stop.note(EVALUATE, round, scores)
+        stop.note(CENTRAL, round, self.evaluate(round, dict(self.arrays), False) or None)
+        with app_code(f"The app's should_stop failed after round {round}"):
+            stop.ask(round, self.arrays)
 
     @contextmanager
     def _aggregating(self, round: int) -> Iterator[None]:
