@@ -11,6 +11,12 @@ from bridge_flower.common import ConfigError
 from bridge_flower.server.strategies import nested
 
 ADVICE = "For privacy, train each client with DP-SGD, as Opacus does inside the app's train."
+TO_SCREEN_A_SUM = (
+    "Secure aggregation shows the server only the sum of the updates, so there is nothing to "
+    "screen. The server would have to see each update, or the sum of each small group, which "
+    "hides a client only within its group and tolerates fewer attackers, or else use a protocol "
+    "made for robust aggregation, which Flower lacks and which costs far more computation."
+)
 
 _WRAPPERS = "DifferentialPrivacy", "DPFedAvg"
 _DEPTH, _WIDTH = 5, 100

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import QFedAvg, Strategy
 from numpy.typing import NDArray
 
@@ -64,6 +65,8 @@ class Server:
     """How many rounds `Screened` would know the run to have."""
     sample: Sample | None = None
     """The last one for training, if it was drawn at random."""
+    secure: SecAggPlusWorkflow | None = None
+    """The workflow by which the app aggregates, if that is a secure one."""
     stop: EarlyStop | None = None
 
     @property
