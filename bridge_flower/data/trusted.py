@@ -15,6 +15,11 @@ BATCH = 128
 """The most trusted samples that a node or a server uses in one round."""
 MOST_FOR_REPAIR = 4096
 """A repair holds its samples in memory, and a node's own may be far more."""
+NEEDS_SERVER = (
+    "only a simulated server can take samples from an app's clients, and no graph or real device. "
+    "Set topology=server, or name a function that gives a loss or a Trusted, as "
+    "trusted=module:function"
+)
 
 
 def names_a_function(trusted: int | str) -> bool:

@@ -8,7 +8,7 @@ from bridge_flower.algorithms.optimiser import FROM_TASK, OPTIMISER_KEYS, SGD
 from bridge_flower.attacks.base import Attack, Goal
 from bridge_flower.common import ConfigError, spelled
 from bridge_flower.data.datasets import DATASETS, SOURCES
-from bridge_flower.data.trusted import OWN, names_a_function
+from bridge_flower.data.trusted import MOST_FOR_REPAIR, NEEDS_SERVER, OWN, names_a_function
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED, SERVER
 from bridge_flower.tasks.kinds import kind_of
@@ -84,7 +84,11 @@ def check_trusted(config: Config, algorithm: Algorithm) -> None:
         return
     if not takes_trusted(algorithm.on_star() if config.topology == SERVER else algorithm):
         reason = f"{config.algorithm} has no use for it. Leave it out, or set algorithm=robust"
-    elif config.app and not names_a_function(trusted):
+    elif config.app and isinstance(trusted, int) and config.topology != SERVER:
+        reason = NEEDS_SERVER
+    elif config.app and isinstance(trusted, int) and trusted > MOST_FOR_REPAIR:
+        reason = f"an app's server uses at most {MOST_FOR_REPAIR:,} samples. Lower it"
+    elif config.app and isinstance(trusted, str) and not names_a_function(trusted):
         reason = "an app finds its own data. Name a function that gives a loss, as module:name"
     elif names_a_function(trusted) and not config.app:
         reason = "a function is for an app. Give a number of samples, or a file of them"

@@ -78,7 +78,7 @@ class Config(BaseModel):
         0,
         description="The samples by which `robust` also judges the updates: a number of training "
         "samples to set aside, the path of your own, or `own` for each node's training data on a "
-        "graph. With `app`, it is your function, as `module:name` or `file.py:name`.",
+        "graph. With `app`, it is a number, or your function as `module:name` or `file.py:name`.",
     )
     repair: bool = Field(
         True,

@@ -125,6 +125,34 @@ class Evaluation(Use):
         return self.poisoner.tested((self.spare[0][rows], self.spare[1][rows]))
 
 
+class Enough(BaseException):
+    """Ends a training that is only watched. An app's `except Exception` lets it pass."""
+
+
+@dataclass
+class Watching(Use):
+    """Changes no batch, and stops the training between two steps."""
+
+    learnt: Callable[[Any, Any, Array, int], bool]
+    """Takes a module, its arguments, their labels and the number of classes. True stops it."""
+    passes: int = 0
+    has_enough: bool = False
+
+    def marked(self, inputs: Any) -> Any:
+        if self.has_enough:
+            raise Enough
+        self.passes += 1
+
+    def note(self, module: Any, inputs: Any, labels: Array, classes: int) -> None:
+        self.has_enough = self.has_enough or self.learnt(module, inputs, labels, classes)
+
+    def _marked(self, samples: Labelled) -> Any:
+        return samples[0]
+
+    def given(self, samples: Labelled, classes: int) -> Labelled:
+        return samples
+
+
 current: ContextVar[Use | None] = ContextVar("poisoning", default=None)
 
 

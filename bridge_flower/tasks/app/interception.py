@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bridge_flower.attacks.triggers import arrays_in, like, main_array, with_array
 from bridge_flower.common import ConfigError
 from bridge_flower.common.gpu import as_numpy
-from bridge_flower.tasks.app.hook import Evaluation, Training, Use, current
+from bridge_flower.tasks.app.hook import Evaluation, Training, Use, Watching, current
 
 _OF_CLASSES = functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss
 _THRESHOLDS = {functional.binary_cross_entropy: 0.5, functional.binary_cross_entropy_with_logits: 0}
@@ -123,7 +123,7 @@ class _Interception(TorchFunctionMode):
         # Training may include a validation, and an evaluation may first adapt the model.
         if isinstance(use, Evaluation) and learns and module.training:
             return _Batch(module, inputs, len(x), False), inputs
-        if (isinstance(use, Training) and not learns) or (marked := use.marked(inputs)) is None:
+        if not (learns or isinstance(use, Evaluation)) or (marked := use.marked(inputs)) is None:
             return _Batch(module, inputs, len(x), not use.needs_mark), inputs
         if getattr(x, "requires_grad", False):
             marked = with_array(marked, path, x - x.detach() + main_array(marked)[1])
@@ -142,6 +142,11 @@ class _Interception(TorchFunctionMode):
             changed, learnt = use.relabelled((batch.inputs, labels), classes)
             value = loss(scores, _as_given(given, labels, changed), *more, **options)
             value.register_hook(lambda gradient: learnt())
+            return value
+        # Labels that come from a module, as in a distillation, are not the samples' own.
+        elif is_usable and isinstance(use, Watching) and classes and given not in self._origins:
+            if (value := loss(scores, given, *more, **options)).requires_grad:
+                value.register_hook(lambda _: use.note(batch.module, batch.inputs, labels, classes))
             return value
         return loss(scores, given, *more, **options)
 

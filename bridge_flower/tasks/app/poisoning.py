@@ -48,7 +48,7 @@ class Poisoning:
         for train in trainings:
             use = Training(None, any(map(_has_trigger, attacks)), None, None, keep)
             try:
-                with _using(use):
+                with using(use):
                     train()
             except AppError as error:
                 train()  # a fault of its own is to be reported as such
@@ -81,7 +81,7 @@ class Poisoning:
                 self.samples, self.classes = _unlabelled(batch), classes
 
         fitted_to = self.samples and self.samples[0]
-        with _using(use := Training(self.by_call, _has_trigger(attack), fitted_to, poisoner, keep)):
+        with using(use := Training(self.by_call, _has_trigger(attack), fitted_to, poisoner, keep)):
             yield use
         if self.by_call is False and not use.passes:
             raise ConfigError("An attacker has no batch to poison. Make other nodes the attackers.")
@@ -158,12 +158,13 @@ def _reported(
 
 
 def _evaluated(use: Evaluation, evaluate: Callable[[], float]) -> float:
-    with _using(use):
+    with using(use):
         return evaluate()
 
 
 @contextmanager
-def _using(use: Use) -> Iterator[None]:
+def using(use: Use) -> Iterator[None]:
+    """Give `use` the app's batches within the block."""
     with ExitStack() as stack:
         stack.callback(current.reset, current.set(use))
         if not use.by_call and "torch" in sys.modules:

@@ -17,6 +17,7 @@ from bridge_flower.algorithms.training import LocalTraining
 from bridge_flower.attacks.base import Poison, Query, WhiteBox
 from bridge_flower.attacks.poison import trigger_version
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
+from bridge_flower.data.trusted import NEEDS_SERVER
 from bridge_flower.server.draws import HOW_TO_DRAW
 from bridge_flower.server.privacy import refuse_central_noise, within_reach
 from bridge_flower.server.sampling import Sample
@@ -37,6 +38,7 @@ from bridge_flower.tasks.app.scores import (
 )
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import is_users
+from bridge_flower.tasks.app.trusted_samples import trust_clients_samples
 from bridge_flower.tasks.app.without_server import check_needs_no_server
 from bridge_flower.tasks.base import (
     BackdoorUntested,
@@ -73,10 +75,14 @@ class AppTask(Task):
         if self.server is not None:
             others = OtherRecords(self.adversary, self.server, self.algorithm.on_star().defence)
         rounds = config.rounds if "rounds" in config.model_fields_set else None
-        trusted = str(config.trusted or "")
-        app = App(self.project, nodes, configs, config.seed, others, device, rounds, trusted)
+        function = config.trusted if isinstance(config.trusted, str) else ""
+        app = App(self.project, nodes, configs, config.seed, others, device, rounds, function)
         if others and screens(self.algorithm):
             app.server.screening = server_screening(self.algorithm)
+        if config.trusted and not function:
+            if not others:  # a graph that was given takes the place of topology=server
+                raise ConfigError(f"trusted={config.trusted} cannot be honoured: {NEEDS_SERVER}.")
+            trust_clients_samples(app, int(config.trusted), nodes, config.seed)
         return app
 
     @staticmethod

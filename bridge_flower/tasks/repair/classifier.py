@@ -35,8 +35,7 @@ class Classifier:
             output = plain._output(next(in_pieces(batch)))
         if not output.isfinite().all():
             raise Unrepairable("The module's scores hold NaN or infinity.")
-        sums_to_one = output.shape[1] == 1 or bool(((output.sum(1) - 1).abs() < 0.01).all())
-        return replace(plain, gives_chances=sums_to_one and output.equal(output.clamp(0, 1)))
+        return replace(plain, gives_chances=_are_chances(output) and plain._keeps_to_chances(batch))
 
     def __call__(self, batch: TorchBatch) -> Tensor:
         """Return logits, with a column for each class."""
@@ -63,11 +62,24 @@ class Classifier:
         right = sum(batch.count for batch in self.rightly_answered(batches))
         return right / sum(batch.count for batch in batches)
 
+    @torch.no_grad()
+    def _keeps_to_chances(self, batch: TorchBatch) -> bool:
+        """An untrained module's logits may look like chances, until its last array is moved."""
+        moved = self.copy()
+        for last in [p for p in moved.module.parameters() if p.requires_grad][-1:]:
+            last.sub_(10)
+        return _are_chances(moved._output(next(in_pieces(batch))))
+
     def _output(self, batch: TorchBatch) -> Tensor:
         output = logits_in(self.call(self.module, batch, self.device))
         if output is None or output.shape[:1] != (batch.count,) or output.squeeze().ndim > 2:
             raise Unrepairable(_NEEDS_CLASSES)
         return output.reshape(batch.count, -1).cpu()
+
+
+def _are_chances(output: Tensor) -> bool:
+    sums_to_one = output.shape[1] == 1 or bool(((output.sum(1) - 1).abs() < 0.01).all())
+    return sums_to_one and output.equal(output.clamp(0, 1))
 
 
 def labels_of(batch: TorchBatch) -> Tensor:
