@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import Vector
+from bridge_flower.common import Packet, Vector
 from bridge_flower.common.gpu import download, library_of
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
@@ -23,6 +23,12 @@ from bridge_flower.runtime.results.backdoor.measuring import (
     untested_entries,
 )
 from bridge_flower.runtime.results.checkpoint import check_same_run, extended, write_checkpoint
+from bridge_flower.runtime.results.evaluations import (
+    Evaluation,
+    OnEvaluation,
+    evaluation_of,
+    stored_evaluations,
+)
 from bridge_flower.runtime.results.folder import APP_METRICS, BACKDOOR, Result, RunFolder
 from bridge_flower.runtime.results.metrics import Row, Watch
 from bridge_flower.runtime.results.outcome import diverged, outcome_of
@@ -82,6 +88,7 @@ class SimulationRecorder(Recorder[H]):
         watch: Watch,
         reports: Callable[[H], list[Report]],
         control: Control,
+        on_evaluation: OnEvaluation | None = None,
     ) -> None:
         super().__init__(intervals_of(plan))
         self._plan, self._folder, self._watch, self._reports = plan, folder, watch, reports
@@ -89,6 +96,9 @@ class SimulationRecorder(Recorder[H]):
         self.rows: list[Row] = []
         self._scores: Spreads | None = None
         """The named scores of the last row, if this process measured it."""
+        self._on_evaluation = on_evaluation
+        self._untold: list[Evaluation] = []
+        """They wait until an error in `on_evaluation` can lose nothing."""
 
     @contextmanager
     def recording(self, host: H) -> Iterator[None]:
@@ -97,7 +107,18 @@ class SimulationRecorder(Recorder[H]):
             if checkpoint:
                 host.restore(checkpoint)
                 self._saved_round = checkpoint.clock.round
+            if self._on_evaluation:
+                self._untold = list(stored_evaluations(self._folder))
             yield
+
+    def record(self, host: H, received: Mapping[int, Packet]) -> None:
+        super().record(host, received)
+        try:
+            self._tell()
+        except BaseException:
+            if self.intervals.checkpoint and host.clock.round > self._saved_round:
+                self._save(host)
+            raise
 
     def done(self, host: H) -> bool:
         return super().done(host) or diverged(self.rows)
@@ -124,6 +145,11 @@ class SimulationRecorder(Recorder[H]):
         else:
             entries |= backdoor_entries(plan, ending, self._control, folder.lines(BACKDOOR))
         self.result = end_run(plan, folder, self.rows, models, entries)
+        self._tell()
+
+    def _tell(self) -> None:
+        while self._on_evaluation and self._untold:
+            self._on_evaluation(self._untold.pop(0))
 
     def _repair(self, states: States) -> Repaired:
         plan = self._plan
@@ -148,6 +174,10 @@ class SimulationRecorder(Recorder[H]):
             self._folder.add_line(APP_METRICS, round, metrics=self._scores)
         self.rows.append(row := combine(round, reports))
         self._folder.add_row(row)
+        if self._on_evaluation:
+            repaired = len(self.rows) > 1 and self.rows[-2].round == round
+            own = self._scores if self._plan.task.own_metrics else None
+            self._untold.append(evaluation_of(row, own, repaired))
         self._watch(row)
 
     def _save(self, host: H) -> None:

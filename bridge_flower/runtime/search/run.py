@@ -56,6 +56,12 @@ def run_search(
     return folder.summary()
 
 
+def finished_trials(folder: RunFolder) -> list[tuple[Scale, RunFolder]]:
+    """Return the runs that a resumed search does not repeat, with their scales."""
+    trials = map(RunFolder, sorted(folder.path.glob(f"{TRIALS}/scale-*")))
+    return [(read_toml(t.path / CONFIG)["attack-scale"], t) for t in trials if t.finished]
+
+
 def _trial_path(folder: RunFolder, scale: Scale) -> Path:
     return folder.path / TRIALS / f"scale-{scale}"
 
