@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OUTAGES := tests/e2e/test_superlink_outages.py
 
-.PHONY: demo test test-e2e test-outages test-processes test-slow lint docs generated install
+.PHONY: demo test test-e2e test-outages test-processes test-slow test-nightly lint docs generated install
 
 demo: .venv/demo-installed
 	$(BIN)/bridge-flower run simulations --flower
@@ -25,6 +25,9 @@ test-processes: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-nightly: install
+	$(BIN)/python scripts/flower_versions.py nightly
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 Each version is installed without its dependencies into a folder of its own, and is put ahead of
 the environment's own on the path. No test that starts a Flower process is run.
-Usage: flower_versions.py [--folder DIR] [VERSION ...]
+Usage: flower_versions.py [--folder DIR] [VERSION | nightly ...]
 """
 
 import argparse
@@ -23,9 +23,11 @@ TESTS = [
     "placement",
     "privacy",
     "protocol",
+    "publishing",
     "real_models",
     "screened",
     "screened_fedavg",
+    "should_stop",
     "weights",
 ]
 # That leaves out the trial of every rule on every bad reply. The rules do not depend on Flower.
@@ -34,12 +36,13 @@ SELECTION = ["-m", "not flower and not slow", "-k", "not eleven"]
 
 def passes(version, folder):
     target = folder.absolute() / f"flwr-{version}"
-    if not target.exists():
-        install = ["install", "--quiet", "--no-deps", "--target", target, f"flwr=={version}"]
+    if (nightly := version == "nightly") or not target.exists():
+        package = "flwr-nightly" if nightly else f"flwr=={version}"
+        install = ["install", "--quiet", "--no-deps", "--upgrade", "--target", target, package]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), str(ROOT)])}
     options = {"cwd": ROOT, "env": environment}
-    check = f"import flwr; assert flwr.__version__ == {version!r}, flwr.__version__"
+    check = f"import flwr; assert flwr.__file__.startswith({str(target)!r}), flwr.__file__"
     subprocess.run([sys.executable, "-c", check], check=True, **options)
     print(f"Flower {version}", flush=True)
     files = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in TESTS]

@@ -18,6 +18,21 @@ from bridge_flower.topology.families import FAMILIES
 
 TASK_FILE, EXAMPLE_FILE = "my_task.py", "rings.csv"
 _KEYS = {"nodes": 20, "rounds": 300}
+_README = """\
+# {name}
+
+The model is in `my_task.py`, and the keys are in `pyproject.toml`. Install bridge-flower, and then
+run `bridge-flower run .` or `flwr run . --stream`. Any number of SuperNodes will do.
+
+Before `flwr app publish`, set `publisher` to your Flower account, and the `description` and
+`license`. The folder's name must start with a letter, and have at most 32 letters, digits and
+hyphens. Tables are not uploaded, so say here how to get the file that `dataset` names.
+"""
+_IGNORED = """\
+# Results, which `flwr app publish` would otherwise upload.
+/first-run/
+/runs/
+"""
 
 
 def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
@@ -45,8 +60,10 @@ def write_starter(folder: Path, given: Mapping[str, Any]) -> str:
                 update=dict.fromkeys({"byzantine", "attack"} - {*keys}, AUTO)
             )
             name = re.sub("[^a-z0-9]+", "-", folder.absolute().name.lower()).strip("-")[:24]
-            text = pyproject_text(config, name if name[:1].isalpha() else f"app{name}")
-            Path(draft, "pyproject.toml").write_text(text, encoding="utf-8")
+            name = name if name[:1].isalpha() else f"app{name}"
+            Path(draft, "pyproject.toml").write_text(pyproject_text(config, name), encoding="utf-8")
+            Path(draft, "README.md").write_text(_README.format(name=name))
+            Path(draft, ".gitignore").write_text(_IGNORED)
             folder.mkdir(parents=True, exist_ok=True)
             for file in filter(Path.is_file, Path(draft).iterdir()):
                 shutil.copyfile(file, folder / file.name)
