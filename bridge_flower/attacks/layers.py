@@ -20,7 +20,7 @@ def layers_of(view: View) -> list[Layer]:
 
 
 def size_of(layers: Sequence[Layer]) -> int:
-    size: int = layers[-1][-1].place.stop
+    size: int = max(part.place.stop for part in layers[-1])
     return size
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from bridge_flower.common import Vector
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 Layer = list[Part]
-"""A weight of two or more dimensions, and the smaller arrays after it, such as its biases."""
+"""A weight of two or more dimensions, its biases, and the smaller arrays that come next."""
 
 
 @dataclass(frozen=True)
@@ -76,29 +76,45 @@ class Layout:
 
         Only the length of the biases tells how a weight is stored, and not even that if it is
         square, or is an embedding before a norm. So most weights must say that the model is stored
-        outputs-last, as Keras has it. The last weight is no embedding, and speaks for itself.
+        outputs-last, as Keras has it. The last weight is no embedding, and speaks for itself. One
+        without biases is outputs-last if it takes the outputs of the weight before it that way.
         """
-        pairs = list(zip(self.shapes, [*self.shapes[1:], ()], strict=False))
-        first, last = (
-            [len(shape) > 1 and biases == (shape[axis],) for shape, biases in pairs]
-            for axis in (0, -1)
-        )
-        final = max((k for k, shape in enumerate(self.shapes) if len(shape) > 1), default=0)
-        most, parts = sum(last) > sum(first), []
-        for k, shape in enumerate(self.shapes):
-            outputs_last = last[k] and (most or (k == final and not first[k]))
-            if math.prod(shape):
-                parts.append(Part(self.places[k], shape, outputs_last))
-        return parts
+        shapes, weights = self.shapes, _weights(self.shapes)
+        first, last = (_with_biases(shapes, self._biases_at, axis) for axis in (0, -1))
+        fed = _fed(shapes, -1)
+        if first or last:
+            found = last | fed if len(last) > len(first) else (last - first) & {weights[-1]}
+        else:  # a pair of LoRA's matrices fits both ways
+            is_chain = fed and fed == set(weights[1:]) and weights[1] not in _fed(shapes, 0)
+            found = set(weights if is_chain else ())
+        parts = enumerate(zip(self.places, shapes, strict=True))
+        return [Part(place, shape, k in found) for k, (place, shape) in parts if math.prod(shape)]
 
     @cached_property
     def layers(self) -> list[Layer]:
-        layers = list[Layer]()
-        for part in self.parts:
+        layers, parts = list[Layer](), list(self.parts)
+        for k, (biases, weight) in enumerate(pairwise(self.parts) if self._biases_at < 0 else ()):
+            if len(weight.shape) > 1 and biases.shape == (weight.outputs,):
+                parts[k : k + 2] = weight, biases
+        for part in parts:
             if len(part.shape) > 1 or not layers:
                 layers.append([])
             layers[-1].append(part)
         return layers
+
+    @cached_property
+    def _biases_at(self) -> int:
+        """1 if biases follow their weight, and -1 if they precede it, as JAX's sorted keys do.
+
+        A layer's biases are also as long as the next one's inputs, so all that fits is counted.
+        """
+        shapes, weights = self.shapes, _weights(self.shapes)
+
+        def fit(side: int) -> int:
+            return max(len(_with_biases(shapes, side, a)) + len(_fed(shapes, a)) for a in (0, -1))
+
+        leading = _with_biases(shapes, -1, 0) | _with_biases(shapes, -1, -1)
+        return -1 if weights and weights[0] in leading and fit(-1) > fit(1) else 1
 
     @property
     def size(self) -> int:
@@ -108,3 +124,19 @@ class Layout:
 @lru_cache(maxsize=16)
 def _cached(shapes: tuple[Shape, ...]) -> Layout:
     return Layout(shapes)
+
+
+def _weights(shapes: Sequence[Shape]) -> list[int]:
+    return [k for k, shape in enumerate(shapes) if len(shape) > 1]
+
+
+def _with_biases(shapes: Sequence[Shape], side: int, axis: int) -> set[int]:
+    """Return the weights that have biases on this side, if this axis counts their outputs."""
+    beside = dict(enumerate(shapes, -side))
+    return {k for k in _weights(shapes) if beside.get(k) == (shapes[k][axis],)}
+
+
+def _fed(shapes: Sequence[Shape], axis: int) -> set[int]:
+    """Return the weights with an input for each output of the one before, likewise."""
+    inputs = -2 if axis else 1
+    return {k for j, k in pairwise(_weights(shapes)) if shapes[k][inputs] == shapes[j][axis]}

@@ -5,7 +5,6 @@ row of weights. So a raised row of a sender's offset from the median is like one
 and the median model can classify it.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -78,12 +77,16 @@ def _last_layers(vectors: Sequence[Layers], layout: Layout) -> tuple[Vector, Vec
     weight, biases = layout.layers[-1][:2]
     if len(weight.shape) != 2 or biases.shape != (weight.outputs,) or weight.outputs < 2:
         return None
-    start, size, stop = weight.place.start, math.prod(weight.shape), biases.place.stop
+    start = min(weight.place.start, biases.place.start)
+    stop = max(weight.place.stop, biases.place.stop)
     values = np.stack([_span(vector, start, stop) for vector in vectors])
     if values.shape[1] < stop - start:  # a method may send part of a model
         return None
     values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-    return weight._replace(place=slice(size)).matrix(values), values[:, size:]
+    of_weight, of_biases = (
+        slice(p.place.start - start, p.place.stop - start) for p in (weight, biases)
+    )
+    return weight._replace(place=of_weight).matrix(values), values[:, of_biases]
 
 
 def _span(vector: Layers, start: int, stop: int) -> Vector:

@@ -88,12 +88,14 @@ def _spreads(memory: State, weighed: Weighing, setting: Setting) -> State:
 def _lacking(memory: State, model: Layers, setting: Setting) -> Vector:
     """The samples may change, and leaving out a class that they hold would distort the loss."""
     assert setting.trusted
-    known, parts = download(memory[LACKING]), setting.layout.parts
-    outputs = parts[-1].outputs if len(parts) > 1 and len(parts[-1].shape) == 1 else 0
-    is_whole = len(known) == outputs and not known.any()
-    if not outputs or (is_whole and setting.clock.round % LACKING_ROUNDS):
-        return known[:outputs]
-    return setting.trusted.lacking(model, outputs).astype(known.dtype)
+    known, layout = download(memory[LACKING]), setting.layout
+    if len(layout.parts) < 2 or len((biases := layout.layers[-1][-1]).shape) != 1:
+        return known[:0]
+    after = layout.size - biases.place.stop
+    is_whole = len(known) == biases.outputs + after and not known.any()
+    if is_whole and setting.clock.round % LACKING_ROUNDS:
+        return known
+    return setting.trusted.lacking(model, biases.outputs, after).astype(known.dtype)
 
 
 def as_defence(given: Rule | Defence) -> Defence:

@@ -47,11 +47,14 @@ class TrustedObjective(ABC):
             rises[teachers] = np.minimum(rises[teachers], np.median(rises))
         return rises
 
-    def lacking(self, model: Layers, outputs: int) -> Mask:
-        """Say which of the model's last values are the biases of classes that have no sample."""
+    def lacking(self, model: Layers, outputs: int, after: int = 0) -> Mask:
+        """Say which of the model's last values are the biases of classes that have no sample.
+
+        `after` counts those that follow the biases, as their weight does in JAX.
+        """
         with np.errstate(all="ignore"):
-            unused = self._unused(model, outputs)
-        return unused & ~unused.all()  # or they are no classes' biases
+            unused = self._unused(model, outputs, after)
+        return np.pad(unused & ~unused.all(), (0, after))  # or they are no classes' biases
 
     @abstractmethod
     def on_arrays(self, like: Vector) -> "TrustedObjective":
@@ -61,7 +64,7 @@ class TrustedObjective(ABC):
     def _rises(self, origin: Layers, vectors: Stack, shares: Vector, lacking: Mask) -> Vector: ...
 
     @abstractmethod
-    def _unused(self, model: Layers, outputs: int) -> Mask:
+    def _unused(self, model: Layers, outputs: int, after: int) -> Mask:
         """Say which of them can be lowered without raising the loss."""
 
 
@@ -79,11 +82,12 @@ class TrustedGradient(TrustedObjective):
         slope = split_like(self.gradient(flattened(_lowered(origin, lacking))), origin)
         return shares * vectors.inner_products(origin, slope, slope)[:-1, 1]
 
-    def _unused(self, model: Layers, outputs: int) -> Mask:
+    def _unused(self, model: Layers, outputs: int, after: int) -> Mask:
         unused = np.zeros(outputs, bool)
         for parity in range(2):  # to a softmax, lowering all is no change
             half = np.arange(outputs) % 2 == parity
-            slopes = download(self.gradient(flattened(_lowered(model, half)))[-outputs:])
+            lowered = flattened(_lowered(model, np.pad(half, (0, after))))
+            slopes = download(self.gradient(lowered)[-outputs - after :][:outputs])
             unused |= half & (slopes == 0)
         return unused
 
@@ -107,10 +111,11 @@ class TrustedLoss(TrustedObjective):
         probes = (moved(start, vectors.take(row), shares[row]) for row in rows)
         return np.array([self.loss(_lowered(probe, lacking)) - before for probe in probes])
 
-    def _unused(self, model: Layers, outputs: int) -> Mask:
+    def _unused(self, model: Layers, outputs: int, after: int) -> Mask:
         if outputs > MOST_PROBED:
             return np.zeros(outputs, bool)
-        before, each = self.loss(model), np.eye(outputs, dtype=bool)
+        before = self.loss(model)
+        each = (np.pad(one, (0, after)) for one in np.eye(outputs, dtype=bool))
         return np.array([self.loss(_lowered(model, one)) <= before for one in each])
 
 

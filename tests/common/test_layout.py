@@ -19,6 +19,20 @@ KERAS = [shape[::-1] for shape in TORCH]
         # An embedding before a LayerNorm looks like a Keras layer, but the others outvote it.
         ([(50, 8), (8,), (8,), (4, 8), (4,), (2, 4), (2,)], [50, 4, 2]),
         ([(5, 0), (0,), (4, 6)], [4]),
+        # Sorted keys put the biases first, as in Flax's CNN.
+        (
+            [(6,), (5, 5, 1, 6), (16,), (5, 5, 6, 16), (84,), (256, 84), (10,), (84, 10)],
+            [6, 16, 84, 10],
+        ),
+        ([(3,), (20, 3)], [3]),
+        ([(12,), (12, 20), (3,), (3, 12)], [12, 3]),
+        # A norm of the inputs is no bias.
+        ([(20,), (20,), (12, 20), (12,), (3, 12)], [20, 12, 3]),
+        # Without biases, each layer's outputs are the next one's inputs.
+        ([(20, 12), (12, 12), (12, 3)], [12, 12, 3]),
+        ([(12, 20), (12, 12), (3, 12)], [12, 12, 3]),
+        ([(20, 12), (12,), (12, 3)], [12, 3]),
+        ([(2, 8), (8, 2), (2, 16), (16, 2)], [2, 8, 2, 16]),
     ],
 )
 def test_the_biases_tell_which_axis_counts_the_outputs(shapes, outputs):
