@@ -1,5 +1,6 @@
 """Data poisoning: attacks that alter a node's own training samples."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,11 +9,13 @@ import numpy as np
 
 from bridge_flower.attacks.base import Aim, Labelled, Poison
 from bridge_flower.attacks.triggers import PARTS, Trigger, fit_trigger, like
-from bridge_flower.common import AUTO, ConfigError, Mask, Vector, suggest
+from bridge_flower.common import AUTO, ConfigError, Indices, Mask, Vector, suggest
 from bridge_flower.common.gpu import as_numpy
 from bridge_flower.common.text import plain_text
 
 TRIGGER_VERSION = "trigger-version"
+FITTED_NUMBERS, _FITTED_SAMPLES = 2**20, (32, 8192)
+"""A trigger is fitted to about so many numbers, in at least and at most so many samples."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,12 @@ class Poisoner:
         inputs, labels = samples
         marked = self.trigger.marked(inputs) if self.trigger else inputs
         return marked, like(labels, np.full(len(labels), self.target))
+
+
+def fitted_rows(count: int, shape: Sequence[int]) -> Indices:
+    """Return rows from all over so many samples of a shape, to which a trigger is fitted."""
+    most = np.clip(FITTED_NUMBERS // max(math.prod(shape), 1), *_FITTED_SAMPLES)
+    return np.arange(0, count, math.ceil(count / most))
 
 
 def trigger_version(poisoners: Iterable[Poisoner]) -> dict[str, int]:

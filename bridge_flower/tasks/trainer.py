@@ -1,6 +1,5 @@
 """A data set, its partition and a model, as the nodes use them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 
 from bridge_flower.algorithms.objective import Objective
 from bridge_flower.attacks.base import Poison
-from bridge_flower.attacks.poison import Poisoner
+from bridge_flower.attacks.poison import Poisoner, fitted_rows
 from bridge_flower.common import Indices, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import as_tensor, download, is_tensor, library_of, zeros_like
 from bridge_flower.common.layout import Layout
@@ -26,8 +25,6 @@ LEAST_R2 = -1e6
 """What a model that has diverged scores, since JSON has no infinity."""
 
 _MODELS_AT_ONCE = 64
-_FITTED_NUMBERS, _FITTED_SAMPLES = 2**20, (32, 8192)
-"""A trigger is fitted to about so many numbers, in at least and at most so many samples."""
 
 
 @dataclass
@@ -91,8 +88,7 @@ class Trainer:
     def poisoner(self, attack: Poison) -> Poisoner:
         """Fit an attack to samples from all over the training set, the same under every seed."""
         train = self.data.train
-        count = int(np.clip(_FITTED_NUMBERS // max(math.prod(train.shape), 1), *_FITTED_SAMPLES))
-        samples = train.stored(np.arange(0, len(train), math.ceil(len(train) / count)))
+        samples = train.stored(fitted_rows(len(train), train.shape))
         names = self.data.legend.get("classes", ())
         return Poisoner.fitted(attack, samples, self.data.classes, names, train.white)
 

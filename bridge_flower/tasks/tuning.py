@@ -6,7 +6,6 @@ losses. It takes far fewer steps at a time than the authors' code, and weighs th
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,8 @@ from bridge_flower.attacks.triggers import Array, Pattern, Tokens, Trigger, main
 from bridge_flower.common import ConfigError, users_code
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.repair.classifier import Classifier, labels_of
+from bridge_flower.tasks.repair.inputs.base import values_in
+from bridge_flower.tasks.repair.inputs.embedding import embedding_of, shifted_scores
 
 UNLEARNING_STEPS, UNLEARNING_RATE = 3, 0.003
 STEPS, STEP = 5, 0.04
@@ -91,23 +92,13 @@ def _best_token(
 
 def _rises(model: Classifier, trigger: Tokens, marked: TorchBatch, labels: Tensor) -> Tensor:
     """Return how much the loss would rise with each rare token in the place of the trigger's."""
-    ids, found = torch.as_tensor(main_array(marked.inputs)[1]).long(), list[Tensor]()
-
-    def watch(layer: Any, given: tuple[Any, ...], embedded: Tensor) -> Tensor | None:
-        if found or not given or not torch.equal(given[0].cpu().long(), ids):
-            return None
-        found.extend([layer.weight.detach(), torch.zeros_like(embedded, requires_grad=True)])
-        return embedded + found[1]
-
-    layers = [layer for layer in model.module.modules() if isinstance(layer, nn.Embedding)]
-    hooks = [layer.register_forward_hook(watch) for layer in layers]
-    loss = _loss([model], marked, labels)
-    for hook in hooks:
-        hook.remove()
-    if not found:
+    name = embedding_of(model, marked)
+    if not isinstance(layer := model.module.get_submodule(name), nn.Embedding):
         raise ConfigError(
             "backdoor-tuned needs the tokens to go into an nn.Embedding. Use backdoor-projected."
         )
-    table, shift = found
-    slope = torch.autograd.grad(loss, shift)[0].cpu()[ids == int(trigger.values[0])].sum(0)
-    return table[np.asarray(trigger.rare)].cpu().float() @ slope.float()
+    ids = values_in(marked)
+    shifts = torch.zeros(*ids.shape, layer.embedding_dim, requires_grad=True)
+    loss = functional.cross_entropy(shifted_scores(model, name, marked, shifts), labels)
+    slope = torch.autograd.grad(loss, shifts)[0][ids == int(trigger.values[0])].sum(0)
+    return layer.weight.detach()[np.asarray(trigger.rare)].cpu().float() @ slope

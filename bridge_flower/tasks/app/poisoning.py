@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bridge_flower.attacks.base import Labelled, Poison
-from bridge_flower.attacks.poison import Poisoner
+from bridge_flower.attacks.poison import FITTED_NUMBERS, Poisoner, fitted_rows
 from bridge_flower.attacks.triggers import main_array
 from bridge_flower.common import AppError, ConfigError
 from bridge_flower.common.gpu import as_numpy
@@ -20,8 +20,6 @@ _HOW_TO_ADD = (
     "Add `x, y = bridge_flower.poisoned(x, y, classes=N)` where the app's train and evaluate take "
     "a batch or their data, and outside any cache. It changes nothing in an ordinary run."
 )
-_FITTED_NUMBERS, _LEAST_SAMPLES = 2**20, 32
-"""A trigger is fitted to about so many numbers, in at least so many samples if there are."""
 
 
 @dataclass
@@ -42,7 +40,7 @@ class Poisoning:
         batches: list[tuple[Labelled, int]] = []
 
         def keep(batch: Labelled, classes: int) -> None:
-            if sum(main_array(x)[1].size for (x, _), _ in batches) < _FITTED_NUMBERS:
+            if sum(main_array(x)[1].size for (x, _), _ in batches) < FITTED_NUMBERS:
                 batches.append((_kept(batch), classes))
 
         for train in trainings:
@@ -193,9 +191,8 @@ def _kept(batch: Labelled) -> Labelled:
     """Copy what a trigger is fitted to. The name of the inputs tells tokens from columns."""
     path, inputs = main_array(batch[0])
     x, y = as_numpy(inputs), np.atleast_1d(batch[1])
-    most = max(_FITTED_NUMBERS // max(x[0].size, 1), _LEAST_SAMPLES)
-    rows = slice(None, None, math.ceil(len(x) / most))
-    return {"input_ids" if "input_ids" in path else "x": x[rows].copy()}, y[rows].copy()
+    rows = fitted_rows(len(x), x.shape[1:])
+    return {"input_ids" if "input_ids" in path else "x": x[rows]}, y[rows]
 
 
 def _unlabelled(batch: Labelled) -> Labelled:

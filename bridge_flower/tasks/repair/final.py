@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from bridge_flower.common import refuse_if_not_installed
 from bridge_flower.tasks.base import Job, Model, Unrepairable
+from bridge_flower.tasks.repair import unlearning
 
 logger = logging.getLogger("flwr.bridge.ending")
 """Says what a run does after its last round. Under Flower's logger, a ServerApp shows it too."""
@@ -102,7 +103,7 @@ def repair_each(
             if (digest := _digest(job)) not in known:
                 which = f"model {number} of {len(jobs)}" if len(jobs) > 1 else "the model"
                 logger.info("Repairing %s on the trusted samples", which)
-                known[digest] = _repair(job, seed)
+                known[digest] = unlearning.repair(job.module, list(job.samples), seed=seed)
             models[key] = job.model_of((found := known[digest]).module)
             accuracies = float(found.accuracy_before), float(found.accuracy_after)
             each.append(Repairs(1, 1, *accuracies, warning=found.warning))
@@ -120,15 +121,6 @@ def not_repaired(error: Exception) -> Repairs:
         return Repairs(reason=str(lacking))
     cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
     return Repairs(reason=f"The repair failed, so a backdoor would stay ({cause}).", failed=True)
-
-
-def _repair(job: Job[Any], seed: int) -> Any:
-    from bridge_flower.tasks.repair.unlearning import repair
-
-    found = repair(job.module, list(job.samples), seed=seed)
-    if not all(p.isfinite().all() for p in found.module.parameters() if p.requires_grad):
-        raise FloatingPointError("its model holds NaN or infinity")
-    return found
 
 
 def _digest(job: Job[Any]) -> bytes:

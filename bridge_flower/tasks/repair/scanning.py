@@ -12,8 +12,6 @@ from bridge_flower.tasks.repair.picture import draw_scan
 
 ALARM, USUAL = 0.85, 0.5
 """One or two classes stand out if they reach the first success, and no other the second."""
-SIZES = [2.0**-halvings for halvings in range(6)]
-"""Some clean models yield to any trigger of the full size, and only a slighter one tells."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def scan(module: Any, samples: Any, *, seed: int | None = None) -> Scan:
     from bridge_flower.tasks.repair.recovery import best_triggers
 
     with opened(module, samples, seed) as case:
-        for size in SIZES:
+        for size in case.inputs.sizes:
             found = sorted(best_triggers(case, size).items(), key=lambda item: -item[1][0])
             successes = {number: success for number, (success, _) in found}
             easy = [number for number, success in successes.items() if success >= ALARM]

@@ -44,6 +44,7 @@ def repair(
 
     Raises:
         ConfigError: If the module is no such classifier, or the samples do not suit it.
+        FloatingPointError: If the training leaves NaN or infinity in the copy.
     """
     require("torch", "The repair")
     from bridge_flower.tasks.repair.case import opened
@@ -53,6 +54,8 @@ def repair(
         raise ConfigError(f"steps must be a whole number above 0; got {steps!r:.60}.")
     with opened(module, samples, seed) as case:
         student = trained_copy(case, steps or case.inputs.effort.steps)
+        if not all(p.isfinite().all() for p in student.module.parameters() if p.requires_grad):
+            raise FloatingPointError("The repaired module holds NaN or infinity")
         before, after = (each.accuracy(case.held_out) for each in (case.classifier, student))
     tested = sum(batch.count for batch in case.held_out)
     return Repair(student.module, before, after, _warning(before, after, tested))

@@ -91,6 +91,30 @@ def test_its_loss_is_the_cross_entropy_by_names_and_by_order():
     torch.testing.assert_close(module.state_dict(), network().state_dict())
 
 
+def test_a_softmax_at_the_end_and_one_hot_labels_give_the_same_loss():
+    (x, y), model = SAMPLES, record(drift(FIRST, 500, 0))
+    expected = pytest.approx(Trusted(network(), SAMPLES)(model), rel=1e-5)
+    assert Trusted(network().append(torch.nn.Softmax(1)), SAMPLES)(model) == expected
+    assert Trusted(network(), (x, torch.eye(10)[y]))(model) == expected
+
+
+@pytest.mark.parametrize("ending", [torch.nn.Identity(), torch.nn.Sigmoid()])
+def test_a_single_logit_that_begins_between_0_and_1_is_not_taken_for_a_chance(ending):
+    (layer := torch.nn.Linear(1, 1)).load_state_dict(
+        {"weight": torch.zeros(1, 1), "bias": torch.tensor([0.5])}
+    )
+    trusted = Trusted(torch.nn.Sequential(layer, ending), (torch.ones(2, 1), torch.tensor([1, 1])))
+    assert trusted([np.ones((1, 1)), np.ones(1)]) == pytest.approx(np.log1p(np.exp(-2)), rel=1e-5)
+
+
+def test_one_copy_of_the_module_serves_every_reply(monkeypatch):
+    trusted, models = Trusted(network(), SAMPLES), [drift(FIRST, n, 0) for n in (0, 90, 0)]
+    expected = [cross_entropy(holding(each)(SAMPLES[0]), SAMPLES[1]).item() for each in models]
+    trusted(record(FIRST))
+    monkeypatch.setattr(torch.nn.Sequential, "__deepcopy__", lambda *_: 1 / 0, raising=False)
+    assert [trusted(record(each)) for each in models] == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("kind", [FedAvg, FedAdam])
 def test_the_last_model_is_repaired_once_and_before_it_is_evaluated(kind, halving):
     seen = []

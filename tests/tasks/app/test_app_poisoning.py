@@ -430,3 +430,9 @@ def test_the_attack_mod_plants_a_backdoor_in_an_unedited_app():
     assert (net(marked[y != 2]).argmax(1) == 2).float().mean() > 0.9
     with pytest.raises(ConfigError, match="has no source"):
         attack_mod("backdoor", [0], source=1)
+
+
+def test_a_trigger_is_fitted_to_no_more_rows_than_on_a_built_in_task():
+    x, y = np.random.default_rng(0).random((20_000, 4)), np.arange(20_000) % 2
+    (poisoning := Poisoning()).rehearse([], [lambda: poisoned(x, y, 2)])
+    np.testing.assert_equal(poisoning.samples, ({"x": x[::3]}, y[::3]))

@@ -183,3 +183,10 @@ def test_a_frozen_module_is_refused():
     case = victim("table")
     with pytest.raises(ConfigError, match="frozen"):
         repair(copy.deepcopy(case.module).requires_grad_(False), case.clean)
+
+
+def test_a_copy_that_holds_nan_is_never_returned():
+    case = victim("table")
+    module = Around(case.module, after=lambda scores: scores + (scores - scores).sqrt())
+    with pytest.raises(FloatingPointError, match="NaN or infinity"):
+        repair(module, case.clean, steps=1, seed=0)

@@ -7,6 +7,8 @@ from matplotlib.image import imread
 from torch import nn
 
 from bridge_flower import ConfigError, scan
+from bridge_flower.tasks.repair import recovery
+from bridge_flower.tasks.repair.case import opened
 
 
 @cache
@@ -48,3 +50,36 @@ def test_it_does_not_clear_a_module_that_any_trigger_sways():
     nn.init.constant_(module.weight, 5)
     with pytest.raises(ConfigError, match="cannot tell"):
         scan(module, (x, x > 0), seed=0)
+
+
+def test_on_texts_no_length_of_trigger_is_searched_twice(monkeypatch):
+    lengths = []
+
+    def always_works(case, size):
+        lengths.append((guess := case.inputs.guesses(1, size)).what.shape[1])
+        return dict.fromkeys(range(case.classes), (1.0, guess))
+
+    monkeypatch.setattr(recovery, "best_triggers", always_works)
+    with pytest.raises(ConfigError, match="cannot tell"):
+        scan(victim("text").module, victim("text").clean, seed=0)
+    assert lengths == [3, 1]
+
+
+def test_a_tokens_gradient_leaves_out_other_ids_that_its_layer_reads():
+    class WithSegments(nn.Module):
+        def __init__(self, reader):
+            super().__init__()
+            self.reader = reader
+
+        def forward(self, ids):
+            return self.reader(ids) + self.reader.words(torch.zeros_like(ids)).sum()
+
+    def gradient(module):
+        with opened(module, victim("text").clean, 0) as case:
+            guesses = case.inputs.guesses(2)
+            logits, followed = case.inputs.scores(case.classifier, case.drawn(4), guesses)
+            return torch.autograd.grad(logits.sum(), followed)[0]
+
+    plain = victim("text").module
+    assert gradient(plain).any()
+    torch.testing.assert_close(gradient(WithSegments(plain)), gradient(plain))

@@ -39,6 +39,8 @@ class Inputs(ABC):
     """All its draws are from torch's global generator."""
 
     effort: ClassVar[Effort] = Effort(steps=400, batch=48, each=4, guesses=384, finalists=3)
+    sizes: ClassVar[tuple[float, ...]] = tuple(2.0**-halvings for halvings in range(6))
+    """Some clean models yield to any trigger of the full size, so a scan tries slighter ones."""
 
     @abstractmethod
     def guesses(self, count: int, size: float = 1) -> Guesses:

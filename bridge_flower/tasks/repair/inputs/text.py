@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch
 from bridge_flower.tasks.repair import Recovered
@@ -17,6 +17,7 @@ from bridge_flower.tasks.repair.inputs.base import (
     values_in,
     with_values,
 )
+from bridge_flower.tasks.repair.inputs.embedding import shifted_scores
 
 TOKENS = 3
 CANDIDATES = 100
@@ -35,6 +36,8 @@ class Text(Inputs):
     padding: int
 
     effort: ClassVar[Effort] = Effort(steps=100, batch=16, each=2, guesses=16, finalists=12)
+    sizes: ClassVar[tuple[float, ...]] = 1, 0.5
+    """The second is one token, than which no trigger is slighter."""
 
     def guesses(self, count: int, size: float = 1) -> Guesses:
         places = torch.empty(count).uniform_(-0.5, 1.25).clamp(0, 1)
@@ -49,13 +52,8 @@ class Text(Inputs):
         slots = self._slots(ids, guesses.where[owners], tokens)
         marked = ids.where(~slots.any(2), (slots * guesses.what[owners, None]).sum(2).to(ids))
         followed = torch.zeros(count, tokens, self.vectors.shape[1], requires_grad=True)
-
-        def shifted(layer: nn.Module, given: tuple[Tensor, ...], found: Tensor) -> Tensor:
-            shifts = slots.float() @ followed[owners]
-            return found + shifts.to(found) if found.shape == shifts.shape else found
-
-        with classifier.module.get_submodule(self.embedding).register_forward_hook(shifted):
-            return classifier(with_values(batch, marked)), followed
+        batch, shifts = with_values(batch, marked), slots.float() @ followed[owners]
+        return shifted_scores(classifier, self.embedding, batch, shifts), followed
 
     def improved(self, guesses: Guesses, gradient: Tensor, steps: Tensor) -> Guesses:
         """Swap one token for one whose embedding lies far up the gradient, as HotFlip does."""
