@@ -1,5 +1,6 @@
 """Talking to SuperNodes that may give a false identity."""
 
+import inspect
 import logging
 import math
 import time
@@ -47,12 +48,18 @@ def is_deployment(grid: Grid) -> bool:
 class VerifiedGrid(Grid):
     """A grid whose replies bear the id of the node that was asked.
 
-    A reply's own metadata is whatever its sender wrote. But the SuperLink lets only the addressee
-    answer a message, so a reply that is pulled by that message's id alone is the addressee's.
+    Up to Flower 1.42, a reply's own metadata is whatever its sender wrote. But the SuperLink lets
+    only the addressee answer a message, so a reply that is pulled by that message's id alone is
+    the addressee's. From 1.43 it is the reverse: any node may answer, but only under its own id.
     """
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
+        self._senders_are_true: bool = (
+            grid._senders_are_true
+            if isinstance(grid, VerifiedGrid)
+            else "reply_to_message_ids" in inspect.signature(grid.pull_messages).parameters
+        )
         self.trained = False
         """Whether any node has been asked to train."""
 
@@ -95,6 +102,10 @@ class VerifiedGrid(Grid):
         """Return the first reply to a message, if there is one yet."""
         try:
             for reply in self._grid.pull_messages([id]):
+                senders = asked.metadata.dst_node_id, asked.metadata.src_node_id  # the SuperLink
+                if self._senders_are_true and reply.metadata.src_node_id not in senders:
+                    logger.warning("Dropped a reply from a node that was not asked.")
+                    continue
                 if reply.has_error():
                     return Message(reply.error, reply_to=asked)
                 return Message(reply.content, reply_to=asked)

@@ -1,5 +1,6 @@
 """What Flower 1.43 adds to `Strategy.start` and to a grid, on that release and on earlier ones."""
 
+import copy
 import inspect
 
 import networkx as nx
@@ -200,9 +201,26 @@ def test_our_grids_take_the_ids_under_either_name(name):
     def echo(message, context):
         return Message(RecordDict(), reply_to=message)
 
-    grid = VerifiedGrid(Clients(echo, 3, {}))
+    grid = VerifiedGrid(Clients(echo, 3, {}, {}))
     ids = grid.push_messages([Message(RecordDict(), FIRST_ID + n, "query") for n in range(3)])
     assert grid.pull_messages([]) == []
     first = grid.pull_messages(**{name: ids[1:2]}) if name else grid.pull_messages(ids[1:2])
     pulled = [reply.metadata.reply_to_message_id for reply in [*first, *grid.pull_messages()]]
     assert pulled == [ids[1], ids[0], ids[2]]
+
+
+@pytest.mark.parametrize("name", ["wrapper", "graph"])
+def test_no_node_answers_for_another_where_the_superlink_would_let_it(name):
+    class Newer(LocalGrid):
+        def pull_messages(self, reply_to_message_ids=None):
+            return super().pull_messages(reply_to_message_ids)
+
+    def forestalled(reply):
+        forged = copy.deepcopy(reply)
+        forged.content, vars(forged.metadata)["_src_node_id"] = RecordDict(), plain.ids[6]
+        return [forged, reply]
+
+    strategy, plain = STRATEGIES[name]()
+    newer = Newer(list(plain.apps.values()), dict.fromkeys(range(3), forestalled))
+    found, expected = (strategy.start(g, record(model()), 1).arrays for g in (newer, plain))
+    np.testing.assert_equal(arrays(found), arrays(expected))
