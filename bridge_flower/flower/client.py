@@ -23,6 +23,9 @@ from bridge_flower.flower.protocol import (
 )
 from bridge_flower.flower.records import read_request, to_records, unpack
 
+ClientAppCallable = Callable[[Message, Context], Message]
+Mod = Callable[[Message, Context, ClientAppCallable], Message]
+
 
 def answer(
     message: Message, context: Context, handle: Callable[[Any], Payload | Message]

@@ -16,7 +16,6 @@ from bridge_flower.tasks.app.flower_internals import (
     SERVER_ID,
     empty_run,
     give_id,
-    with_metadata,
 )
 from bridge_flower.tasks.app.node_config import naming_missing_keys
 from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
@@ -142,9 +141,9 @@ def node_of(message: Message) -> int:
 
 def as_delivered(message: Message, node: int) -> Message:
     """Return a copy for one node. Messages share their records, which the app may change."""
-    metadata = copy.copy(message.metadata)
-    metadata.dst_node_id = FIRST_ID + node
-    return with_metadata(copy_of(message.content), metadata)
+    delivered = copy.deepcopy(message, {id(message.content): copy_of(message.content)})
+    delivered.metadata.dst_node_id = FIRST_ID + node
+    return delivered
 
 
 def copy_of(content: Mapping[str, Any]) -> RecordDict:

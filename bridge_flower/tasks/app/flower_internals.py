@@ -7,15 +7,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, cast, get_type_hints
+from typing import Any, get_type_hints
 from unittest.mock import patch
 
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.common.config import parse_config_args
 from flwr.compat.common import recorddict_compat
 from flwr.server.workflow import DefaultWorkflow
-from flwr.server.workflow.default_workflows import default_fit_workflow
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -43,11 +42,6 @@ def empty_run() -> Any:
     """Return what a grid has as its `run`."""
     kind = get_type_hints(vars(Grid)["run"].fget)["return"]  # it moves between Flower's releases
     return kind.create_empty(RUN_ID)
-
-
-def with_metadata(content: RecordDict, metadata: Metadata) -> Message:
-    """Make a message as a node does from what it receives."""
-    return cast(Message, cast(Any, Message)(content=content, metadata=metadata))
 
 
 def give_id(message: Message) -> None:
@@ -89,7 +83,7 @@ def diverted_start(start: Callable[..., Any], start_legacy: Callable[..., Any]) 
         start_legacy(**components)
 
     def workflow(flow: DefaultWorkflow, grid: Any, context: Any) -> None:
-        if flow.fit_workflow is not default_fit_workflow:
+        if flow.fit_workflow is not DefaultWorkflow().fit_workflow:
             raise ConfigError(
                 "The app has a fit workflow of its own, which cannot be run here. Under secure "
                 "aggregation the server sees only a sum, so nothing can be screened."

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
-from flwr.clientapp.typing import ClientAppCallable
 
 from bridge_flower.common import Clock
-from bridge_flower.flower.client import answer, direct_overlay
+from bridge_flower.flower.client import ClientAppCallable, answer, direct_overlay
 from bridge_flower.flower.dropin.graph.mod_host import Memory, ModHost, sends_its_model
 from bridge_flower.flower.dropin.graph.mod_recorder import ModRecorder
 from bridge_flower.flower.dropin.models import model_key, without
