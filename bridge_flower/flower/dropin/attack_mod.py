@@ -3,31 +3,38 @@
 An attacker forges a record of any type as arrays of real numbers, which are then encoded again.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ConfigRecord, Context, Error, Message, MessageType, RecordDict
-from flwr.clientapp.typing import ClientAppCallable, Mod
 from numpy.typing import NDArray
 
+from bridge_flower.algorithms.star import TO_SERVER
 from bridge_flower.attacks import ATTACKS, find_attack
 from bridge_flower.attacks.base import Attack, Broadcast, Goal, Omniscient, Poison, View
+from bridge_flower.attacks.omniscient import dissensus
 from bridge_flower.common import AUTO, ConfigError, Purpose, Vector, stream
 from bridge_flower.common.npy import MalformedError, view_npy
+from bridge_flower.flower.client import ClientAppCallable, Mod
 from bridge_flower.flower.dropin.models import is_quantised
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.tasks.app.clients import copy_of
 from bridge_flower.tasks.app.layout import RecordLayout, as_reals
+from bridge_flower.tasks.app.packing import pack, unpack
 from bridge_flower.tasks.app.poisoning import Poisoning
 from bridge_flower.tasks.app.strategy.forging import in_type_of
 
 Reals = Mapping[str, Vector]
 
 _COUNT, _FOUND, _SAMPLES = "bridge.attack", "bridge.attack.data", "bridge.attack.samples"
-_NEED_THE_INBOX = "mimic", "adaptive", "starve", "cancel", "fang-krum", "fang-trim"
+_HONEST = "bridge.attack.honest"
+_NEED_THE_HONEST = "mimic", "starve"
+_NEED_THE_INBOX = "adaptive", "cancel", "fang-krum", "fang-trim"
 _OFFERED = [
     name
     for name, attack in ATTACKS.items()
@@ -44,6 +51,7 @@ def attack_mod(
     trigger: str = AUTO,
     target: int | str = AUTO,
     source: int | str = AUTO,
+    omniscient: bool = False,
 ) -> Mod:
     """Return a client mod that replaces the trained model of some nodes by a malicious update.
 
@@ -51,7 +59,9 @@ def attack_mod(
 
     A real node cannot see the honest nodes' models. So for an attack that is built from their mean
     and deviation, such as `alie`, it takes its own trained model for the mean, and the size of its
-    own step for the deviation.
+    own step for the deviation. That is another attack than the one that a simulation or an audit
+    runs. To repeat theirs, give their attackers, scale and seed, and set `omniscient`. What
+    can still differ is the app's random draws, its samples of nodes and the attackers' reports.
 
     `label-flip` and the backdoors reach a torch app's batches as they do in a simulation, and any
     other app must call `poisoned`. Each attacker fits the trigger to its own first batch, so give a
@@ -66,11 +76,13 @@ def attack_mod(
         trigger: What sets off a backdoor, as the key of that name has it.
         target: The number of the class that a backdoor or `targeted-flip` gives.
         source: The number of the class that `targeted-flip` turns into the target.
+        omniscient: Each attacker learns the honest models by also training as every honest node.
+            That needs an app whose data follows from `partition-id`, as in Flower's simulations.
 
     Raises:
         ConfigError: If the attack needs more than a real node can estimate.
     """
-    found = _with_goal(_find(attack, scale), Goal(trigger, str(target), str(source)))
+    found = _with_goal(_find(attack, scale, omniscient), Goal(trigger, str(target), str(source)))
     attackers = set(nodes) if isinstance(nodes, Iterable) else None
     if attackers is None or not all(isinstance(node, Integral) for node in attackers):
         raise ConfigError(f"nodes={nodes!r:.60} is not valid. List partition-ids, as [0, 3].")
@@ -92,6 +104,7 @@ def attack_mod(
             return call_next(message, context)
         # Read first, since the app may empty the records that it is given.
         given = {name: _reals_in(record) for name, record in message.content.items()}
+        asked = _copy(message) if omniscient and isinstance(found, Omniscient) else None
         if isinstance(found, Poison):
             poisoning = _recalled(context.state)
             with poisoning.training(found, (sorted(attackers).index(node), len(attackers))):
@@ -109,14 +122,20 @@ def attack_mod(
                 "This attack needs the model that training starts from. With bridge_mod, write "
                 "mods=[bridge_mod, attack_mod(...)]."
             )
+        others = [n for n in range(size) if n not in attackers] if isinstance(size, int) else []
+        honest = list(_trained_as(others, asked, context, call_next)) if asked else []
+        count = _count(context)
+        rng = stream(seed, Purpose.ATTACK, node, count, TO_SERVER)  # as in a simulation
         for name, reals in targets.items():
-            count = _count(context)
-            rng = stream(seed, Purpose.ATTACK, node, count)
             forged: Mapping[str, Any]
             if isinstance(found, Broadcast):
                 forged = {key: found.packet(values, rng) for key, values in reals.items()}
             else:
-                forged = _from_own_step(found, _start(name, reals, given), reals, count, rng)
+                known = [each[name] for each in honest if name in each]
+                sides = len(others), len(attackers)
+                forged = _crafted(
+                    found, _start(name, reals, given), reals, known, sides, count, rng
+                )
             if any(packet is None for packet in forged.values()):
                 # Flower waits for a reply, so an error is the nearest to silence.
                 return Message(Error(0, "attack_mod: silent"), reply_to=message)
@@ -128,7 +147,9 @@ def attack_mod(
     return mod
 
 
-def _find(attack: str | Callable[[Vector], Any], scale: float | None) -> Attack | None:
+def _find(
+    attack: str | Callable[[Vector], Any], scale: float | None, omniscient: bool
+) -> Attack | None:
     if isinstance(scale, str):
         raise ConfigError(
             f"scale={scale!r:.40} is not valid. Give a number. To find the worst one, use "
@@ -140,6 +161,11 @@ def _find(attack: str | Callable[[Vector], Any], scale: float | None) -> Attack 
         )
     else:
         found = find_attack(attack, scale)
+        if attack in _NEED_THE_HONEST and not omniscient:
+            raise ConfigError(
+                f"{attack} needs the honest models, which no real node can have. Give "
+                "omniscient=True, or use `bridge-flower run FOLDER`."
+            )
         if attack not in _OFFERED:
             raise ConfigError(
                 f"{attack} is simulated with a view of its victim's inbox, which no real node can "
@@ -200,19 +226,56 @@ def _start(name: str, trained: Reals, given: Mapping[str, Reals]) -> Reals:
     return min([*alike.values(), zero], key=distance)
 
 
-def _from_own_step(
-    attack: Attack, before: Reals, trained: Reals, count: int, rng: np.random.Generator
+def _copy(message: Message) -> Message:
+    other = copy.copy(message)
+    other.content = copy_of(message.content)
+    return other
+
+
+def _trained_as(
+    nodes: list[int], message: Message, context: Context, call_next: ClientAppCallable
+) -> Iterator[dict[str, Reals]]:
+    """Yield the arrays with which these nodes reply. The attacker keeps a `state` for each."""
+    if not nodes or HEADER in message.content:
+        raise ConfigError(
+            "omniscient needs num-partitions in the node config, and an honest node. With "
+            "bridge_mod, write mods=[bridge_mod, attack_mod(...)]."
+        )
+    states: Any = context.state.get(_HONEST, ConfigRecord())
+    for node in nodes:
+        theirs = copy.copy(context)
+        theirs.node_config = {**context.node_config, "partition-id": node}
+        theirs.state = unpack(np.frombuffer(states.get(str(node), b""), np.uint8), RecordDict())
+        reply = call_next(_copy(message), theirs)
+        states[str(node)] = pack(theirs.state).tobytes()
+        if not reply.has_error():
+            yield {name: _reals_in(record) for name, record in reply.content.items()}
+    context.state[_HONEST] = states
+
+
+def _crafted(
+    attack: Attack,
+    before: Reals,
+    trained: Reals,
+    honest: list[Reals],
+    sides: tuple[int, int],
+    round: int,
+    rng: np.random.Generator,
 ) -> Reals:
+    """`sides` are the numbers of honest nodes, or 0 if that is not known, and of attackers."""
     first, last = record_of(before), record_of(trained)
     layout = RecordLayout(first)
     start, end = layout.vector(first), layout.vector(last)
     scale = 1.0 if attack.scale is None else attack.scale
     if not isinstance(attack, Omniscient):  # poisoned, and so only boosted
         return views_of(layout.record(start + scale * (end - start), last))
-    # Two vectors whose mean is the trained model, and whose deviation is the size of the step.
-    estimate = stack_of([[start], [2 * end - start]])
-    shapes = list(layout.parts.shapes)
-    view = View(start, 1, count, rng, scale, np.asarray, dict, _heard=estimate, shapes=shapes)
+    rows = [layout.vector(record_of(each)) for each in honest]
+    if not rows:  # their mean is the trained model, and their deviation the size of the step
+        rows = [start, 2 * end - start]
+        if attack.craft is dissensus:  # it counts the rows
+            scale *= (sides[0] or 2 * sides[1]) / 2
+    heard, shapes = stack_of([row] for row in rows), list(layout.parts.shapes)
+    view = View(start, sides[1], round, rng, scale, np.asarray, dict, _heard=heard, shapes=shapes)
     return views_of(layout.record(attack.craft(view), last))
 
 
