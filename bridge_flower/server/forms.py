@@ -1,19 +1,21 @@
 """The keys, shapes and dtypes that a reply's model must have."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.common.layout import Shape
 from bridge_flower.common.npy import MalformedError, view_npy
 from bridge_flower.rules.base import Who, commonest
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.server.tally import log_dropped
 
+Key = TypeVar("Key", bound=Hashable)
 Reals = dict[str | tuple[str], Vector]
 """A record's arrays. A complex one has a last axis for its two parts, and its key in a tuple."""
 
@@ -30,6 +32,40 @@ def form_of(sent: Any) -> Parts | None:
         ) from None
     # Infinities that the model starts with, as an attention mask has, are no fault of a reply.
     return form and replace(form, exempt=frozenset(form.not_finite()))
+
+
+def places_in(whole: Mapping[Key, Shape], part: Mapping[Key, Shape]) -> dict[Key, Key]:
+    """Return the key that each array of a part has in the whole model, or nothing if it is none.
+
+    A list's arrays are numbered anew when some are left out, so they are found by their shapes.
+    """
+    if len(part) >= len(whole):
+        return {}
+    if part.items() <= whole.items():
+        return {key: key for key in part}
+    if list(map(str, part)) != list(map(str, range(len(part)))):
+        return {}
+    rest = iter(whole.items())
+    found = [next((key for key, shape in rest if shape == own), None) for own in part.values()]
+    places = {own: key for own, key in zip(part, found, strict=True) if key is not None}
+    return places if len(places) == len(part) else {}
+
+
+def shared_form(form: Parts, models: Collection[Any], least: int) -> Parts:
+    """Return the part of the model sent that at least so many replies hold, or else all of it."""
+    if not (usual := commonest(filter(None, models))):
+        return form
+    places = places_in(*({key: s.shape for key, s in p.specs.items()} for p in (form, usual)))
+    if not places:
+        return form
+    arrays = {key: form.source[place] for key, place in places.items()}
+    part = form_of(list(arrays.values()) if isinstance(form.source, list) else ArrayRecord(arrays))  # type: ignore[arg-type]
+    assert part
+    alike = 0
+    for model in models:
+        with suppress(MalformedError):
+            alike += bool(_admit(part, model, unchecked=True))
+    return part if alike >= least and part.layers else form
 
 
 def well_formed(

@@ -9,6 +9,7 @@ from flwr.server.strategy import FedAvg as OlderFedAvg
 from flwr.server.strategy import Strategy as OlderStrategy
 from flwr.serverapp.strategy import FedAvg, Strategy
 
+from bridge_flower.common import ConfigError
 from bridge_flower.defences.base import Defence
 from bridge_flower.rules import Rule
 
@@ -66,3 +67,12 @@ def is_screened(strategy: object) -> bool:
 
 def screened_in(strategy: object) -> list[Any]:
     return [each for each in nested(strategy) if isinstance(vars(each).get("rule"), Rule | Defence)]
+
+
+def refuse_trees(strategy: object) -> None:
+    for kind in (kind for each in nested(strategy) for kind in type(each).__mro__):
+        if kind.__name__.startswith("FedXgb"):
+            raise ConfigError(
+                f"{kind.__name__} takes each client's trees whole, as bytes, so they cannot be "
+                "screened. A rule needs a model of arrays that have the same shapes at every node."
+            )

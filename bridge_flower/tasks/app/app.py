@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ from bridge_flower.defences.trusted import TrustedLoss, TrustedObjective
 from bridge_flower.server.forms import form_of, reals_of, record_from
 from bridge_flower.server.models import models_like
 from bridge_flower.server.screening import Outcome
+from bridge_flower.server.strategies import refuse_trees
+from bridge_flower.tasks.app.ahead import Ahead, Call
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, node_of
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
@@ -32,6 +35,7 @@ from bridge_flower.tasks.app.project import Project
 from bridge_flower.tasks.app.replies import (
     LastReply,
     model_name,
+    part_in,
     refuse_trained_buffers,
     without_model,
 )
@@ -90,8 +94,9 @@ class App:
         """Each node's `Trusted`, whose making may read its samples from the disk."""
         self.server.expect(rounds or self.server.rounds)
         self.own_trusted = self.server.take_over_repair() if others else None
-        self.layout = RecordLayout(self.server.arrays)
-        self._initial = ArrayRecord(dict(self.server.arrays))
+        refuse_trees(self.server.strategy)
+        self._whole, self._ahead = RecordLayout(self.server.arrays), Ahead(self._clients)
+        self._device, self._last_round = device, (rounds or self.server.rounds) - 1
         self._first_state = self._live_state = self.server.save()
         """`_live_state` is the saved state that the live strategy has, or has configured from."""
         self._configured = -1
@@ -130,6 +135,25 @@ class App:
                 with app_code("The app's ClientApp failed to answer a query"):
                     clients.answer(query)
 
+    @cached_property
+    def layout(self) -> RecordLayout:
+        """Only a reply shows whether the clients keep a part of the model, such as a head."""
+        first, places = self._whole.initial, {}
+        # Whatever fails here will do so again, and is reported then.
+        with self.server.unchanged(), suppress(AppError, MalformedError):
+            self.server.load(self._first_state)
+            if asked := self._messages_ahead(0):
+                node = min(asked) if self._device is None else self._device
+                context = self._context(node, self.start(is_server=False))
+                message = as_delivered(_for(node, asked), node)
+                content = self._trained(message, context, 0, self._ahead.keep)[0]
+                places = part_in(content, first, self.server.model_names)
+        return RecordLayout(first, places) if places else self._whole
+
+    @property
+    def _initial(self) -> ArrayRecord:
+        return self.layout.initial
+
     def initial(self) -> Vector:
         return self.layout.vector(self._initial)
 
@@ -147,7 +171,8 @@ class App:
                     "of the first model. Give it the trained one as initial_parameters."
                 )
         with self.server.unchanged():
-            self.server.arrays = self.layout.record(w, self._initial)
+            model = self.layout.arrays(w, self._initial)
+            self.server.arrays = ArrayRecord(self.layout.within(model, self._whole.initial))
             return self.start(is_server=True) | {SERVER_STATE: self.server.save()}
 
     def note_contexts(self, states: Mapping[int, State]) -> None:
@@ -177,7 +202,7 @@ class App:
             self._queried = set(map(node_of, self._clients.queries))
         return list(self._messages)
 
-    def train(self, node: int, round: int, state: State, y: Vector | None) -> State:
+    def train(self, node: int, round: int, state: State, y: Vector | None, honest: bool) -> State:
         """Train a node that is in the round's sample: from y, or else from what the server sent."""
         keeps = len(state[CONTEXT]) or node in self._clients.after_queries
         if node in self._queried and len(state[REPLY]) and keeps:
@@ -186,7 +211,8 @@ class App:
                 "context.state. On a graph no server can reach that. Use topology=server."
             )
         model = None if y is None else self.model_of(state, y)
-        return self._train(node, round, self._context(node, state), self._messages[node], model)[0]
+        call = self._ahead.take if honest else self._ahead.afresh
+        return self._train(node, round, state, self._messages[node], model, call)[0]
 
     def check_mixable(self, state: State) -> None:
         """Refuse a node that has trained what lies outside its vector."""
@@ -248,7 +274,7 @@ class App:
             own = self.model_of(state)
             return function.loss(round + 1, lambda w: self.layout.arrays(w[0], own))
         sent = unpack(state[SERVER_STATE])[0]  # an attacker's trial may have moved the live one
-        form = form_of(reals_of(sent))
+        form = form_of(reals_of(self.layout.shared(sent)))
         assert form
         reals = models_like(form)
         return function.loss(round + 1, lambda w: record_from(reals(w)))
@@ -304,9 +330,11 @@ class App:
             last = LastReply.of(states[node][REPLY])
             found[node] = last.metrics if last else {}
             if asked:  # every node is evaluated, though the strategy may sample only some
-                message = asked.get(node) or next(iter(asked.values()))
+                message = _for(node, asked)
                 # A server may give each client a model of its own.
                 own = None if self._others and node in asked else model
+                if self.layout.is_part and not (rounds_done or self.server.has_own_aggregation):
+                    own = self.layout.shared(model)  # Flower's clients evaluate no other
                 context = self._context(node, states[node])
                 try:
                     found[node] |= self._evaluate(node, rounds_done, context, message, own)
@@ -314,25 +342,47 @@ class App:
                     if last:
                         raise
                     # Flower never evaluates before it trains, so the app may need what that keeps.
-                    kept = self.trial_training(node, 0, states[node], model)[CONTEXT]
+                    call = self._ahead.afresh if rounds_done else self._ahead.keep
+                    sent = self._any_for(node)
+                    kept = self._train(node, 0, states[node], sent, model, call)[0][CONTEXT]
                     found[node] |= self._evaluate(node, rounds_done, kept, message, own)
         return found
 
-    def first_metrics(self, node: int) -> Metrics:
+    def training_scores(
+        self, rounds_done: int, states: Mapping[int, State], models: Mapping[int, Model]
+    ) -> dict[int, Metrics]:
+        """Return what each node reports if it trains on from a model.
+
+        Its last report would tell nothing of the first model, nor of the last aggregate.
+        """
+        if self._others:
+            self.note_contexts(states)
+        round, found = min(rounds_done, self._last_round), {}
+        asked = self._messages_ahead(round) or self._messages_ahead(0)
+        for node, model in models.items():
+            own = None if self._others and node in asked else model
+            sent = _for(node, asked)
+            content = self._train(node, round, states[node], sent, own, self._ahead.keep)[2]
+            found[node] = metrics_in(content, TRAIN)
+        return found
+
+    def first_metrics(self, node: int, of_training: bool = False) -> Metrics:
         """Return what a node says of the app's first model. Nothing is changed."""
+        model = dict(self._whole.initial if self._others else self._initial)
         with self.server.unchanged():
             self.server.load(self._first_state)
             fresh = self.start(is_server=False)
-            return self.evaluate(0, {node: fresh}, {node: dict(self._initial)})[node]
+            score = self.training_scores if of_training else self.evaluate
+            return score(0, {node: fresh}, {node: model})[node]
 
     def trial_training(self, node: int, round: int, state: State, model: Model) -> State:
         """Train a node once, whether or not it is sampled."""
-        return self._train(node, round, self._context(node, state), self._any_for(node), model)[0]
+        return self._train(node, round, state, self._any_for(node), model, self._ahead.afresh)[0]
 
     def trial_reply(self, node: int) -> tuple[str, RecordDict]:
         """Return a node's first reply, and the name of the model in it."""
-        context = self._context(node, self.start(is_server=False))
-        return self._train(node, 0, context, self._any_for(node), None)[1:]
+        fresh = self.start(is_server=False)
+        return self._train(node, 0, fresh, self._any_for(node), None, self._ahead.afresh)[1:]
 
     def rehearse(self, attacks: Sequence[Poison], nodes: Sequence[int]) -> None:
         """Watch an honest first training, to see how attacks reach it and to fit their triggers."""
@@ -352,25 +402,34 @@ class App:
         return function
 
     def _any_for(self, node: int) -> Message:
-        asked = self._messages or self.server.train_messages(0)
-        if not asked:
-            raise ConfigError("The app's strategy asks no node to train in its first round.")
-        return asked.get(node) or next(iter(asked.values()))
+        return _for(node, self._messages or self.server.train_messages(0))
+
+    def _messages_ahead(self, round: int) -> dict[int, Message]:
+        """The copy takes the note of the sample. The caller undoes what the strategy remembers."""
+        return replace(self.server).train_messages(round)
+
+    def _trained(
+        self, message: Message, context: Vector, round: int, call: Call
+    ) -> tuple[RecordDict, Vector]:
+        seed_generators(self._seed, Phase.TRAIN, node := node_of(message), round)
+        with app_code(f"The app's train failed {_place(node, round + 1)}"):
+            reply, context = call(message, context, round)
+        if reply.has_error():
+            raise MalformedError(f"it is an error, {reply.error.reason!r:.200}")
+        return reply.content, context
 
     def _train(
-        self, node: int, round: int, context: Vector, sent: Message, model: Model | None
+        self, node: int, round: int, state: State, sent: Message, model: Model | None, call: Call
     ) -> tuple[State, str, RecordDict]:
-        message, where = self._delivered(sent, node, model), _place(node, round + 1)
-        seed_generators(self._seed, Phase.TRAIN, node, round)
-        with app_code(f"The app's train failed {where}"):
-            reply, context = self._clients.call(message, context)
+        # On a graph the strategy keeps sending the first model, which a server would have replaced.
+        message = self._delivered(sent, node, model, as_sent=bool(self._others or not round))
+        where, known = _place(node, round + 1), self.server.model_names
         try:
-            if reply.has_error():
-                raise MalformedError(f"it is an error, {reply.error.reason!r:.200}")
-            content, known = reply.content, self.server.model_names
+            content, context = self._trained(message, self._context(node, state), round, call)
             # On a star every record is attacked and screened, whichever is taken for the model.
             name = model_name(content, self.layout, known, any_will_do=bool(self._others))
-            trained = content.array_records[name]
+            if len(trained := content.array_records[name]) != len(self.layout.keys):
+                raise MalformedError("it holds the whole model, and the first reply only a part")
             w, buffers = self.layout.vector(trained), self.layout.buffers(trained)
         except MalformedError as error:
             raise AppError(f"The app's train returned no usable model {where}: {error}.") from None
@@ -413,10 +472,15 @@ class App:
             self.server.load(saved)
             self._live_state, self._configured = saved, -1
 
-    def _delivered(self, message: Message, node: int, model: Model | None) -> Message:
+    def _delivered(
+        self, message: Message, node: int, model: Model | None, as_sent: bool = False
+    ) -> Message:
+        """With `as_sent`, a part of the model is completed if the message holds the whole."""
         delivered = as_delivered(message, node)
         if model:
-            delivered.content.update({name: ArrayRecord(model) for name in self.models_in(message)})
+            for name in self.models_in(message):
+                like = message.content.array_records[name] if as_sent else model
+                delivered.content[name] = ArrayRecord(self.layout.within(model, like))
         return delivered
 
 
@@ -460,15 +524,22 @@ class NodeTraining(Training):
         train = partial(self.task.train, self.node, self.round, state, None if self.on_star else y)
         if self.attack:
             with self.task.poisoning.training(*self.attack) as use:
-                trained = train()
+                trained = train(honest=False)
             trained |= (
                 {POISONERS: np.array([self.node])} if use.changed and POISONERS in state else {}
             )
         else:
-            trained = train()
+            trained = train(honest=True)
         if self.mixed:
             self.task.check_mixable(trained)
         return trained
+
+
+def _for(node: int, asked: Mapping[int, Message]) -> Message:
+    """Return a node's message, or another's if it was not sampled."""
+    if not asked:
+        raise ConfigError("The app's strategy asks no node to train in its first round.")
+    return asked.get(node) or next(iter(asked.values()))
 
 
 def _place(node: int, round: int) -> str:

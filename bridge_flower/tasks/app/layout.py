@@ -38,12 +38,15 @@ class RecordLayout:
     """The vector holds the arrays that are floating-point and finite in the initial model.
 
     A complex number lies there as its two parts. The other arrays, such as counters and masks, are
-    buffers.
+    buffers. Where clients keep a part to themselves, the model is the rest, as they reply with it.
     """
 
-    def __init__(self, initial: ArrayRecord) -> None:
-        self.keys, self._slots, size = list(initial), dict[str, _Slot](), 0
-        for key, array in initial.items():
+    def __init__(self, first: Mapping[str, Array], places: Mapping[str, str] | None = None) -> None:
+        """`places` has the keys of such a reply, each with its key in the server's first model."""
+        self._places, self._all_keys = places or {}, set(first)
+        self.initial = ArrayRecord(self.shared(first))
+        self.keys, self._slots, size = list(self.initial), dict[str, _Slot](), 0
+        for key, array in self.initial.items():
             try:
                 values = view_npy(array.data)
             except MalformedError as error:
@@ -56,7 +59,10 @@ class RecordLayout:
                 place = slice(size, size := size + as_reals(values).size)
                 self._slots[key] = _Slot(place, values.shape, values.dtype, header.getvalue())
         if not size:
-            raise ConfigError("The app's first model has no floating-point arrays to screen.")
+            raise ConfigError(
+                "The app's first model has no floating-point arrays to screen. Start the strategy "
+                "from the model's weights. Trees, such as XGBoost's, have none to compare."
+            )
         self._dtype = np.result_type(np.float32, *(slot.real for slot in self._slots.values()))
         self._dtype_names = {key: str(slot.dtype) for key, slot in self._slots.items()}
         self._size, self._key_set = size, set(self.keys)
@@ -70,10 +76,28 @@ class RecordLayout:
     def place(self, key: str) -> slice:
         return self._slots[key].place
 
+    @property
+    def is_part(self) -> bool:
+        return bool(self._places)
+
+    def shared(self, model: Mapping[str, Array]) -> Model:
+        """Return what replies hold of a model, which may be the server's whole one."""
+        if self._places and model.keys() == self._all_keys:
+            return {key: model[place] for key, place in self._places.items()}
+        return dict(model)
+
+    def within(self, model: Mapping[str, Array], like: Mapping[str, Array]) -> Model:
+        """Return a model in the form of another, from which it takes any part that it lacks."""
+        if self._places and like.keys() == self._all_keys != model.keys():
+            return {**like, **{place: model[key] for key, place in self._places.items()}}
+        return dict(model)
+
     def names_in(self, content: RecordDict) -> list[str]:
         """Return the names of the records that have the model's keys, as a control variate does."""
         records = content.array_records.items()
-        return [name for name, record in records if record.keys() == self._key_set]
+        return [
+            name for name, record in records if record.keys() in (self._key_set, self._all_keys)
+        ]
 
     def with_complex(self, reals: Vector, others: Mapping[str, Array]) -> Vector:
         """Complete a vector of an earlier release, which left the complex arrays out."""
@@ -87,7 +111,7 @@ class RecordLayout:
 
     def vector(self, model: Mapping[str, Array]) -> Vector:
         """An array of another floating-point type is cast."""
-        w = np.empty(self._size, self._dtype)
+        w, model = np.empty(self._size, self._dtype), self.shared(model)
         for key, slot in self._slots.items():
             values = view_npy(model[key].data)
             if values.shape != slot.shape or (values.dtype.kind == "c" and not slot.is_complex):
@@ -101,13 +125,14 @@ class RecordLayout:
         return w
 
     def buffers(self, model: Mapping[str, Array]) -> dict[str, Array]:
-        return {key: model[key] for key in self.keys if key not in self._slots}
+        shared = self.shared(model)
+        return {key: shared[key] for key in self.keys if key not in self._slots}
 
     def record(self, w: Vector, buffers: Mapping[str, Array]) -> ArrayRecord:
         return ArrayRecord(self.arrays(w, buffers))
 
     def arrays(self, w: Vector, buffers: Mapping[str, Array]) -> Model:
-        arrays = {}
+        arrays, buffers = {}, self.shared(buffers)
         for key in self.keys:
             if slot := self._slots.get(key):
                 data = slot.header + w[slot.place].astype(slot.real, copy=False).tobytes()

@@ -41,11 +41,12 @@ def has_no_samples(metrics: Metrics, count: str, prefix: str = "") -> bool:
     return metrics.get(prefix + count) == 0
 
 
-def defined(metrics: Metrics, count: str, at_first: Callable[[], Metrics]) -> Metrics:
+def defined(metrics: Metrics, count: str, at_first: Callable[[], Metrics], chosen: str) -> Metrics:
     """Leave out the scores that a node's data cannot give, as one class gives no AUC.
 
     A NaN stays where the model may be its cause. That is ruled out by a finite loss, or by the NaN
-    being there `at_first`, for the model that the run started from.
+    being there `at_first`, for the model that the run started from. Of the metrics of `train`, only
+    the `chosen` one is held to that.
     """
     loss = metrics.get(loss_name("", metrics), math.nan)
 
@@ -53,20 +54,22 @@ def defined(metrics: Metrics, count: str, at_first: Callable[[], Metrics]) -> Me
         prefix = TRAIN if name.startswith(TRAIN) else ""
         if has_no_samples(metrics, count, prefix):
             return name != prefix + count
-        return math.isnan(value) and (
-            bool(prefix) or math.isfinite(loss) or math.isnan(at_first().get(name, 0))
-        )
+        is_excused = name != chosen if prefix else math.isfinite(loss)
+        return math.isnan(value) and (is_excused or math.isnan(at_first().get(name, 0)))
 
     return {name: value for name, value in metrics.items() if not is_undefined(name, value)}
 
 
-def choose_metric(wanted: str, names: Iterable[str]) -> str:
+def choose_metric(wanted: str, names: list[str]) -> str:
     """Return the `metric` key as it is in effect. A leading minus stands for its negative."""
-    names = [name for name in names if not name.startswith(TRAIN)]
-    if not names:
+    evaluates = any(prefix_of(name) != TRAIN for name in names)
+    if not (wanted or evaluates) and (loss := loss_name(TRAIN, names)):
+        return f"-{loss}"
+    if not (evaluates or (wanted and names)):
         raise ConfigError(
             "The app evaluates nothing. Give its ClientApp an evaluate function that the strategy "
-            "calls, and test samples, or give the strategy an evaluate_fn."
+            "calls, and test samples, or give the strategy an evaluate_fn, or have train report "
+            "its loss."
         )
     if wanted:
         if wanted.removeprefix("-") not in names:
@@ -91,9 +94,13 @@ def accuracy_in(metrics: Metrics, metric: str) -> float:
 
 def loss_name(metric: str, names: Iterable[str]) -> str:
     """Return the name of the loss that is measured where `metric` is, or nothing."""
-    on_server = metric.removeprefix("-").startswith(SERVER)
-    alike = [n for n in names if n.startswith(SERVER) == on_server and not n.startswith(TRAIN)]
+    alike = [name for name in names if prefix_of(name) == prefix_of(metric)]
     return min(_holding("loss", alike), key=len, default="")
+
+
+def prefix_of(metric: str) -> str:
+    """Return what says who measures a metric. It is empty for the clients' `evaluate`."""
+    return next((each for each in (SERVER, TRAIN) if metric.removeprefix("-").startswith(each)), "")
 
 
 def _holding(word: str, names: list[str]) -> list[str]:

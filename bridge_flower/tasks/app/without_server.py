@@ -34,7 +34,9 @@ def check_needs_no_server(app: App, node: int) -> None:
     unmoved = app.layout.record(sent := first if first.any() else first + 1, server.arrays)
     with suppress(AppError, KeyError, MalformedError):  # it may need replies that differ
         plain, again = (_second_round(app, server, None)[1] for _ in range(2))
-        informed = _second_round(app, server, content)[1]
+        merged, informed = _second_round(app, server, content)
+        if app.layout.is_part and len(merged) > len(app.layout.keys):
+            raise ConfigError(f"The app's strategy completes the replies to a whole model. {_MEND}")
         steady = [key for key in plain | informed if plain.get(key) == again.get(key)]
         for key in (key for key in steady if plain.get(key) != informed.get(key)):
             raise ConfigError(

@@ -28,6 +28,7 @@ from bridge_flower.tasks.app.node_config import numbered
 from bridge_flower.tasks.app.project import THE_APPS_OWN, Project, app_config_in
 from bridge_flower.tasks.app.scores import (
     SERVER,
+    TRAIN,
     Metrics,
     accuracy_in,
     choose_metric,
@@ -35,6 +36,7 @@ from bridge_flower.tasks.app.scores import (
     has_no_samples,
     loss_name,
     numbers,
+    prefix_of,
 )
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
 from bridge_flower.tasks.app.strategy.server import is_users
@@ -97,13 +99,17 @@ class AppTask(Task):
         config, app, warnings = self.config, self.app, self._check_strategy()
         if config.trusted:
             app.check_trusted(self._own_nodes[0] if self.server is None else None)
-        names = self._names_at_clients()
+        names = self._names_at_clients(self._by_training)
         if attacks := self.adversary.poisons:
             app.rehearse(attacks, self._own_nodes)
-        if config.metric.removeprefix("-") not in names:
+        if self._metric_name not in names and not self._by_training:
             with app.server.unchanged():
                 insist = bool(config.metric) or not names
-                names += numbers(app.server.evaluate(0, dict(app.server.arrays), insist), SERVER)
+                central = numbers(app.server.evaluate(0, dict(app.server.arrays), insist), SERVER)
+            # An older evaluate_fn that only saves the model must still return a loss.
+            names += central if config.metric or central != {f"{SERVER}loss": 0} else ()
+        if not names:
+            names = self._names_at_clients(of_training=True)
         settled: dict[str, Any] = {"metric": choose_metric(config.metric, names)}
         if "rounds" not in config.model_fields_set:
             settled["rounds"] = app.server.rounds
@@ -201,6 +207,11 @@ class AppTask(Task):
         return Scores(np.array(losses, float), np.array(accuracies, float), nodes)
 
     def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
+        if self._by_training:
+            raise BackdoorUntested(
+                "The app is scored by its training, which cannot show a backdoor. Its success is "
+                "measured in an evaluate function."
+            )
         if not self._has_poisoned(attack, states):
             raise BackdoorUntested(
                 "No attacker trained on a sample that it had changed. They may not have been "
@@ -267,6 +278,10 @@ class AppTask(Task):
         return self.config.metric.removeprefix("-")
 
     @property
+    def _by_training(self) -> bool:
+        return self._metric_name.startswith(TRAIN)
+
+    @property
     def _mixes(self) -> bool:
         """Whether the nodes are on a graph, and mix their models."""
         return self.algorithm.communicates and self.server is None
@@ -285,16 +300,17 @@ class AppTask(Task):
             attacks += [each for each in self.adversary.attacks if isinstance(each, WhiteBox)]
         return any(attack and attack.backdoor == backdoor for attack in attacks)
 
-    def _names_at_clients(self) -> list[str]:
-        """Return the names of the metrics of the first node that has test samples."""
+    def _names_at_clients(self, of_training: bool) -> list[str]:
+        """Return the names of the metrics of the first node that has samples."""
         for node in self._own_nodes:
-            if not has_no_samples(metrics := self._first_metrics(node), self.app.server.count_key):
+            metrics = self._first_metrics(node, of_training)
+            if not has_no_samples(metrics, self.app.server.count_key, TRAIN * of_training):
                 return list(metrics)
         # A device may be the only one without any.
         return [*metrics, self._metric_name] if self.device_node is not None else []
 
     @cached_property
-    def _first_metrics(self) -> Callable[[int], Metrics]:
+    def _first_metrics(self) -> Callable[[int, bool], Metrics]:
         return cache(self.app.first_metrics)
 
     def _clients(self, states: States) -> list[int]:
@@ -318,8 +334,12 @@ class AppTask(Task):
         on_server = name.startswith(SERVER)
         own, central = dict.fromkeys(usable, Metrics()), dict.fromkeys(models, Metrics())
         with app.server.unchanged():  # or the result would depend on `eval-every`
+            scored = {node: models[owner] for node, owner in usable.items()}
             if not (only_chosen and on_server):
-                own = app.evaluate(round, states, {n: models[o] for n, o in usable.items()})
+                own = app.evaluate(round, states, scored)
+            if self._by_training:
+                trained = app.training_scores(round, states, scored)
+                own = {node: own[node] | trained[node] for node in usable}
             # On a graph `evaluate_fn` runs once for each node, so it does only if it is needed.
             if on_server or not (only_chosen or self.server is None):
                 for owner, model in models.items():
@@ -328,14 +348,14 @@ class AppTask(Task):
                         central[owner][SERVER + "stopped-after"] = app.server.stopped_after
         found = {}
         for node, owner in usable.items():
-            excused = not on_server and has_no_samples(own[node], count)
+            excused = not on_server and has_no_samples(own[node], count, prefix_of(name))
             if name not in own[node] | central[owner] and not excused:
                 raise ConfigError(
                     f"The app reported no {name!r} at node {node} in round {round}. Where a node "
                     "has no such score, report NaN."
                 )
-            at_first = partial(self._first_metrics, node)
-            found[node] = defined(own[node], count, at_first) | central[owner]
+            at_first = partial(self._first_metrics, node, self._by_training)
+            found[node] = defined(own[node], count, at_first, name) | central[owner]
         return found
 
     def _check_sample(self, size: int, round: int) -> None:

@@ -20,13 +20,13 @@ from bridge_flower.rules.base import Who
 from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.tolerance import tolerated
 from bridge_flower.server.draws import NO_DRAW, Draw, Instruction, ask, note_stall, sample_of
-from bridge_flower.server.forms import form_of
+from bridge_flower.server.forms import form_of, shared_form
 from bridge_flower.server.models import Memory, models_like, screen_models
 from bridge_flower.server.reports.records import named
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Screening, checked_rule
 from bridge_flower.server.step import Round
-from bridge_flower.server.strategies import nested
+from bridge_flower.server.strategies import refuse_trees
 from bridge_flower.server.tally import Tally, check_any_usable, logger
 from bridge_flower.server.weights import checked_share
 from bridge_flower.tasks.app.trusted import TrustedFunction
@@ -40,6 +40,8 @@ class Screen(LastRound):
     _warned_of: Sequence[str] = ()
     _draw: Draw = NO_DRAW
     """The one that the nodes last asked came from."""
+    _shared = 0
+    """How many arrays a reply holds, once a round has been screened."""
     _takes_lists = False
     """Whether a model is a list of arrays."""
 
@@ -53,7 +55,7 @@ class Screen(LastRound):
         detect_threshold: float | None,
     ) -> None:
         self.rule = rule if isinstance(rule, Defence) else checked_rule(rule)
-        _refuse_trees(self)
+        refuse_trees(self)
         if trusted is not None:
             if not as_defence(self.rule).takes_trusted:
                 raise ConfigError(f"{rule!r} has no use for trusted. Leave it out, or use Robust.")
@@ -70,6 +72,7 @@ class Screen(LastRound):
         """It has the defence's memory too. Checkpoints know it by this name."""
         self._malformed: set[Hashable] = set()
         self._most_faulty = 0
+        vars(self).pop("_shared", None)
         self._forget_repair()
 
     @property
@@ -116,7 +119,8 @@ class Screen(LastRound):
 
         `claims` has each node's `num-examples`. Call this while counting into `_tally`.
         """
-        screening, form = self._screening_of(server_round, models), self._form
+        screening = self._screening_of(server_round, models)
+        form = self._form and self._form_of_replies(self._form, models, asked, screening)
         model, good, malformed, faulty, self._detector_scores = screen_models(
             *(screening, form, models, asked, server_round),
             memory=self._detector_scores,
@@ -131,11 +135,24 @@ class Screen(LastRound):
         if model is None:
             note_stall(self, screening, asked)
             return None, good
+        self._shared = len(model)
         # The older API's list of arrays becomes a record with the keys "0", "1" and so on.
         exempt = frozenset(map(str, form.exempt if form else ()))
         record = ArrayRecord(model) if isinstance(model, list) else model
         rule, attackers = screening.rule, screening.attackers
         return Round(server_round, rule, asked, faulty, record, exempt, attackers), good
+
+    def _form_of_replies(
+        self, sent: Parts, models: Mapping[Who, Any], asked: int, screening: Screening
+    ) -> Parts:
+        """Clients may keep a part, such as a head. The first round that is screened says which."""
+        if self._shared == len(sent.specs):
+            return sent
+        least = max(asked // 2, tolerated(screening.rule, asked)) + 1
+        form = shared_form(sent, models.values(), least)
+        if not self._shared and form is not sent:
+            self._detector_scores = {}  # any that a stalled round left are of the whole model
+        return form if self._shared in (0, len(form.specs)) else sent
 
     def _flagged(self) -> set[Hashable]:
         return {entry["node"] for entry in self.suspects if entry["flagged_by"]}
@@ -192,12 +209,3 @@ class Wrapper:
             super().__setattr__(name, value)
         else:
             setattr(self.strategy, name, value)
-
-
-def _refuse_trees(strategy: object) -> None:
-    for kind in (kind for each in nested(strategy) for kind in type(each).__mro__):
-        if kind.__name__.startswith("FedXgb"):
-            raise ConfigError(
-                f"{kind.__name__} takes each client's trees whole, as bytes, so they cannot be "
-                "screened. A rule needs a model of arrays that have the same shapes at every node."
-            )

@@ -111,7 +111,8 @@ class MessageScreen(Screen, Strategy):
             claims = {node: _claim(reply.content, key) for node, reply in answers.items()}
             round, good = self._screen_round(server_round, models, claims, asked)
         for node, parts in good.items() if self._first_local else ():
-            self._local[node] = ArrayRecord({key: parts.source[key] for key in self._first_local})
+            local = [key for key in self._first_local if key in parts.specs]
+            self._local[node] = ArrayRecord({key: parts.source[key] for key in local})
         if not round and asked < (least := self._screening_of(server_round, models).least_sample):
             self._obstacle = f"{self.rule!r} needs {least} nodes, and only {asked} were asked."
             if short_samples(self, "min_train_nodes") and not self._draw[0]:
