@@ -285,6 +285,10 @@ def loss(net, x, y):
     return cross_entropy(net(features), y)
 """
 CACHED_HOOK = HOOK + "@cache\ndef batches(node, test=False):\n    return [hook(*data(node, test))]"
+HOOK_AT_ONE_NODE = f"""{HOOK}
+def batches(node, test=False):
+    return [data(node, test) if node else hook(*data(node, test))]
+"""
 IN_A_THREAD = """
 import threading
 plain = fit
@@ -302,7 +306,7 @@ def fit(net, node):
         (ONLY_LOGGED, "backdoor", "took no gradient"),
         (FROZEN_BODY, "backdoor", "ran no torch module on a batch with gradients"),
         (IN_A_THREAD, "relabel", "ran no torch module"),
-        (CACHED_HOOK, "label-flip", "gives `poisoned` no samples in some of its calls"),
+        (HOOK_AT_ONE_NODE, "label-flip", "gives `poisoned` no samples in some of its calls"),
         (
             f"plain = loss\n{OWN_LOSS}\nown, usual = loss, fit\ndef fit(net, node):\n"
             "    globals()['loss'] = own if node else plain\n    usual(net, node)",
@@ -321,6 +325,11 @@ def fit(net, node):
 def test_an_attack_that_would_not_reach_the_training_is_refused(source, attack, words):
     with pytest.raises(ConfigError, match=words):
         outcome(source, attack=attack)
+
+
+def test_a_hook_inside_a_cache_gives_way_to_interception():
+    unhooked = CACHED_HOOK.removeprefix(HOOK)
+    assert_alike(outcome(CACHED_HOOK), outcome(unhooked))
 
 
 IN_NUMPY = """

@@ -151,7 +151,7 @@ def test_the_first_round_is_trained_as_without_it():
         with borrowed(0):
             app = loaded(STATEFUL, **keys)
             app.sample(0, app.start(is_server=True))
-            return app.train(2, 0, app.start(is_server=False), None)
+            return app.train(2, 0, app.start(is_server=False), None, honest=True)
 
     np.testing.assert_equal(trained(), trained(trusted=0))
 
@@ -172,7 +172,7 @@ def test_all_nodes_and_classes_give_samples_in_a_part_of_the_400_steps(labels, m
     np.testing.assert_equal(x[:, 0, 0, 1], y)
     assert len(np.unique(x, axis=0)) == 12
     assert None not in steps()
-    assert len(steps()) <= most_steps
+    assert len(steps()) <= most_steps + 100  # node 0 has also trained its first round ahead
 
 
 def test_others_make_up_for_small_nodes_and_for_an_empty_one():

@@ -331,7 +331,7 @@ NOISY = "strategies.DifferentialPrivacyServerSideFixedClipping(strategy, 1, 1, 7
             CLEAN,
             "no 'eval_acc' at node 1",
         ),
-        ({"client": {"@app.evaluate()": ""}}, {}, "evaluates nothing"),
+        ({"client": {"@app.evaluate()": "", "train_loss": "time"}}, {}, "evaluates nothing"),
         (
             {"server": {"    result = ": "    return\n    result = "}},
             {},
