@@ -20,6 +20,14 @@ def is_strategy(value: object) -> bool:
     return isinstance(value, Strategy | OlderStrategy)
 
 
+def is_users(definition: Any) -> bool:
+    """Say whether a class or a function is the user's own, and not Flower's or ours."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0] not in (
+        "flwr",
+        "bridge_flower",
+    )
+
+
 def nested(strategy: object) -> list[Any]:
     """Return a strategy and those that it wraps, from the outermost inwards."""
     found = [strategy]

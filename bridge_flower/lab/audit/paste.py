@@ -105,11 +105,19 @@ def _calls(
 
 def _strategy_in(call: ast.Call, is_legacy: bool) -> ast.expr | None:
     if is_legacy:
-        return _keyword(call, "strategy") if _name(call) in _LEGACY_HOLDERS else None
+        name = _name(call)
+        # Flower ignores the strategy of the components where they have a server.
+        is_holder = name in _LEGACY_HOLDERS and not _keyword(call, "server")
+        is_server = name.endswith("Server") or _keyword(call, "client_manager")
+        is_made = is_server and name not in (*_LEGACY_HOLDERS, "__init__")
+        return _keyword(call, "strategy") if is_holder or is_made else None
     # A strategy's `start` takes a grid and a model, where a thread's or a timer's takes nothing.
     has_arguments = len(call.args) + len(call.keywords) >= 2
     if isinstance(call.func, ast.Attribute) and call.func.attr == "start" and has_arguments:
-        return None if ast.unparse(call.func.value).startswith("super(") else call.func.value
+        # A `start` of the app's own may call that of its base class, in either of two ways.
+        is_base = ast.unparse(call.func.value).startswith("super(")
+        is_base |= any(ast.unparse(first) == "self" for first in call.args[:1])
+        return None if is_base else call.func.value
     return None
 
 

@@ -40,9 +40,11 @@ from bridge_flower.tasks.app.replies import (
     without_model,
 )
 from bridge_flower.tasks.app.scores import TRAIN, Metrics, metrics_in
+from bridge_flower.tasks.app.scratch import Scratch
 from bridge_flower.tasks.app.strategy.capture import capture_server
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
+from bridge_flower.tasks.app.strategy.own_loop import OwnLoop
 from bridge_flower.tasks.app.strategy.server import unsaved_state
 from bridge_flower.tasks.app.trusted import TrustedFunction
 from bridge_flower.tasks.app.trusted_module import Trusted
@@ -84,7 +86,9 @@ class App:
             if project.uses_torch() and find_spec("torch"):
                 import_module("torch")  # so that it is seeded for a model that is made on import
             server_app, client_app = self._load(seed)  # all devices need the same first model
-            self._clients = Clients(client_app, nodes, project.run_config, node_configs)
+            settings = project.run_config, node_configs
+            scratch = Scratch.for_app(project, settings) if device is None else None
+            self._clients = Clients(client_app, nodes, *settings, scratch)
             self.server = capture_server(server_app, self._clients, project.run_config, seed)
             if device is not None:
                 self._forget_seed(device)
@@ -92,6 +96,8 @@ class App:
                 self.trusted = load_users("trusted function", trusted) if trusted else None
         self._made: dict[int | None, TrustedFunction] = {}
         """Each node's `Trusted`, whose making may read its samples from the disk."""
+        own = self.server.own_start
+        self._loop = OwnLoop(self.server, own, rounds) if others and own else None
         self.server.expect(rounds or self.server.rounds)
         self.own_trusted = self.server.take_over_repair() if others else None
         refuse_trees(self.server.strategy)
@@ -233,7 +239,8 @@ class App:
             self._live_state, self._configured = self.server.save(), -1
             return {"w": server["w"], SERVER_STATE: self._live_state}
         if not self._replies:
-            return {"w": server["w"]} if outcome.model else {}
+            kept = {"w": server["w"]} if outcome.model else {}
+            return kept | ({SERVER_STATE: self.server.save()} if self.server.progress else {})
         if self._aggregations and (unsaved := self.server.unsaved - self._only_evaluated):
             raise ConfigError(
                 "This attack tries its updates on the app's strategy, and the trials cannot be "
@@ -461,8 +468,10 @@ class App:
             return
         assert self._others
         learns, before = self._others.adversary.learns, set(self.server.unsaved)
+        loop = self._loop if self.server.progress else None
+        hear = loop.advance if loop else self.server.hear_evaluations
         with self.server.watching():
-            self.server.hear_evaluations(rounds_done, lambda node: learns(node, rounds_done - 1))
+            hear(rounds_done, lambda node: learns(node, rounds_done - 1))
         self._heard = rounds_done, self._live_state, self.server.save()
         self._only_evaluated |= self.server.unsaved - before
 

@@ -19,6 +19,7 @@ class Phase(IntEnum):
     TRAIN = 2
     AGGREGATE = 3
     EVALUATE = 4
+    LOOP = 5
 
 
 def seed_generators(seed: int | None, phase: Phase, node: int = 0, round: int = 0) -> None:

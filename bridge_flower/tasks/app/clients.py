@@ -19,6 +19,7 @@ from bridge_flower.tasks.app.flower_internals import (
 )
 from bridge_flower.tasks.app.node_config import naming_missing_keys
 from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
+from bridge_flower.tasks.app.scratch import Scratch
 
 FIRST_ID = 1000
 """Node k has the Flower node id 1000 + k."""
@@ -36,10 +37,11 @@ class Clients(Grid):
         count: int,
         run_config: Mapping[str, Any],
         node_configs: Mapping[int | None, Mapping[str, Any]],
+        scratch: Scratch | None = None,
     ) -> None:
         """`node_configs` has what the user adds to each node's usual one."""
         self.app, self.count, self._run_config = app, count, run_config
-        self._node_configs = node_configs
+        self._node_configs, self.scratch = node_configs, scratch or Scratch()
         self._replies: dict[str, Message] = {}
         self.after_training: Contexts = {}
         """As each node's last training left it, where that is known here."""
@@ -60,7 +62,7 @@ class Clients(Grid):
         """Return a node's reply, and its `context.state` afterwards."""
         context = self.context(node_of(message))
         context.state = unpack(state, context.state)
-        with naming_missing_keys(context.node_config):
+        with naming_missing_keys(context.node_config), self.scratch.entered():
             reply = self.app(message, context)
         if not isinstance(reply, Message):
             raise TypeError(f"it returned {type(reply).__name__}, and not a Message")

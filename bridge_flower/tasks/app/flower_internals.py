@@ -70,7 +70,8 @@ def diverted_start(start: Callable[..., Any], start_legacy: Callable[..., Any]) 
     """Have a ServerApp call one of these functions where it would start its strategy.
 
     `start` gets the strategy and the arguments of `Strategy.start`, even if a subclass overrides
-    that. `start_legacy` gets the `strategy`, `config` and `client_manager` of the older API.
+    that. `start_legacy` gets the `strategy`, `config` and `client_manager` of the older API,
+    and any `server` or fit `workflow` of the app's own.
     """
 
     def attribute(strategy: Strategy, name: str) -> Any:
@@ -78,17 +79,13 @@ def diverted_start(start: Callable[..., Any], start_legacy: Callable[..., Any]) 
         return partial(start, strategy) if name == "start" else found
 
     def start_grid(*, grid: Any, server: Any, **components: Any) -> None:
-        if server is not None:
-            raise ConfigError("The app has a Server of its own. Give its strategy instead.")
-        start_legacy(**components)
+        if server is not None:  # as in Flower, its own two count
+            components |= {"strategy": server.strategy, "client_manager": server.client_manager()}
+        start_legacy(**components, server=server)
 
     def workflow(flow: DefaultWorkflow, grid: Any, context: Any) -> None:
-        if flow.fit_workflow is not DefaultWorkflow().fit_workflow:
-            raise ConfigError(
-                "The app has a fit workflow of its own, which cannot be run here. Under secure "
-                "aggregation the server sees only a sum, so nothing can be screened."
-            )
-        start_legacy(context.strategy, context.config, context.client_manager)
+        own = None if flow.fit_workflow is DefaultWorkflow().fit_workflow else flow.fit_workflow
+        start_legacy(context.strategy, context.config, context.client_manager, workflow=own)
 
     with (
         patch.object(Strategy, "__getattribute__", attribute),

@@ -19,9 +19,10 @@ from bridge_flower.attacks.poison import trigger_version
 from bridge_flower.common import AUTO, Clock, ConfigError, Participants, State, Vector
 from bridge_flower.data.trusted import NEEDS_SERVER
 from bridge_flower.server.draws import HOW_TO_DRAW
-from bridge_flower.server.privacy import refuse_central_noise, within_reach
+from bridge_flower.server.privacy import TO_SCREEN_A_SUM, refuse_central_noise, within_reach
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Outcome
+from bridge_flower.server.strategies import is_screened, is_users
 from bridge_flower.tasks.app.app import POISONERS, App, NodeTraining
 from bridge_flower.tasks.app.flower_internals import read_node_config
 from bridge_flower.tasks.app.node_config import numbered
@@ -39,7 +40,7 @@ from bridge_flower.tasks.app.scores import (
     prefix_of,
 )
 from bridge_flower.tasks.app.strategy.other_records import OtherRecords
-from bridge_flower.tasks.app.strategy.server import is_users
+from bridge_flower.tasks.app.strategy.secure import fewest_to_sum
 from bridge_flower.tasks.app.trusted_samples import trust_clients_samples
 from bridge_flower.tasks.app.without_server import check_needs_no_server
 from bridge_flower.tasks.base import (
@@ -363,6 +364,11 @@ class AppTask(Task):
         config, server = self.config, self.app.server
         if not (size or round):
             raise ConfigError("The app's strategy asks no node to train in its first round.")
+        if server.secure and not round and size < (least := fewest_to_sum(server.secure)):
+            raise ConfigError(
+                f"The app's strategy samples {size} of the {config.nodes} nodes, and its secure "
+                f"aggregation needs {least}. Raise nodes."
+            )
         if server.screening and round == min(1, config.rounds - 1) < server.short_samples:
             least = server.screening.on(server.sample).least_sample
             raise ConfigError(
@@ -381,14 +387,22 @@ class AppTask(Task):
                 "The app already has a decentralised strategy. Give the app as it was with its "
                 "FedAvg, and choose the defence with algorithm=NAME."
             )
+        if secure := server.secure:
+            if self.server is None or screens(self.algorithm) or is_screened(server.strategy):
+                raise ConfigError(
+                    f"{TO_SCREEN_A_SUM} To simulate the sum, give topology=server algorithm=dgd."
+                )
+            if is_users(type(secure)):
+                warnings.append(f"{type(secure).__name__} is taken to sum as Flower's own does.")
         if self.server is None or screens(self.algorithm):
             refuse_central_noise(within_reach(server.strategy))
-        heard = self.server is not None and server.hears_evaluations
-        uncalled = ["start"] + ["aggregate_evaluate"] * (not heard)
-        for kind in kinds:
-            own = [method for method in uncalled if is_users(getattr(kind, method, is_users))]
-            warnings += [f"{kind.__name__}.{method} is not called here." for method in own]
         if self.server is None:
+            if (own := server.own_start) and own.has_own_rounds:
+                raise ConfigError("The app's Server runs rounds of its own. Use topology=server.")
+            uncalled = [own.name] if own else []
+            heard = [kind for kind in kinds if is_users(kind.aggregate_evaluate)]
+            uncalled += [f"{kind.__name__}.aggregate_evaluate" for kind in heard]
+            warnings += [f"{method} is not called here." for method in uncalled]
             check_needs_no_server(self.app, self._own_nodes[0])
         innermost = kinds[-1]
         aggregate = getattr(innermost, "aggregate_train", None) or innermost.aggregate_fit

@@ -18,7 +18,6 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from bridge_flower import ConfigError
 from bridge_flower.tasks.app.flower_internals import (
     can_evaluate,
     diverted_start,
@@ -63,14 +62,15 @@ def test_every_way_of_starting_a_strategy_is_diverted_and_only_for_a_while():
     by_function = ServerApp(server_fn=lambda _: ServerAppComponents(strategy=older, config=config))
     with diverted_start(
         lambda *a: seen.append(a),
-        lambda strategy, config, client_manager: seen.append((strategy, config)),
+        lambda strategy, config, client_manager, **own: seen.append((strategy, config, own)),
     ):
         own.start("grid")
         by_function(None, CONTEXT)
         DefaultWorkflow()(None, LegacyContext(CONTEXT, config, older))
-        with pytest.raises(ConfigError, match="secure aggregation"):
-            DefaultWorkflow(SecAggPlusWorkflow(3, 2))(None, LegacyContext(CONTEXT))
-    assert seen == [(own, "grid"), (older, config), (older, config)]
+        secure = SecAggPlusWorkflow(3, 2)
+        DefaultWorkflow(secure)(None, LegacyContext(CONTEXT, config, older))
+    parts = [{"server": None}, {"workflow": None}, {"workflow": secure}]
+    assert seen == [(own, "grid"), *((older, config, each) for each in parts)]
     assert "__getattribute__" not in vars(Strategy)
 
 

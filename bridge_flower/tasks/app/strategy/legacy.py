@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.common import Code, GetParametersIns
 from flwr.server import SimpleClientManager
 from flwr.server.compat.grid_client_proxy import GridClientProxy
@@ -46,12 +46,12 @@ class LegacyStrategy(Strategy):
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+    ) -> tuple[ArrayRecord | None, Any]:
         results = list(map(self.result, replies))
         good = [result for result in results if result[1].status.code == Code.OK]
         failures = [result for result in results if result[1].status.code != Code.OK]
-        parameters, _ = self.strategy.aggregate_fit(server_round, good, failures)
-        return parameters and compat.parameters_to_arrayrecord(parameters, keep_input=True), None
+        parameters, metrics = self.strategy.aggregate_fit(server_round, good, failures)
+        return parameters and compat.parameters_to_arrayrecord(parameters, True), metrics
 
     def result(self, reply: Message) -> tuple[Any, Any]:
         """Flower's conversion would read each metric, which only the strategy's reading should."""
@@ -71,7 +71,11 @@ class LegacyStrategy(Strategy):
             for c, ins in asked
         ]
 
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> Any:
+        return self.strategy.aggregate_evaluate(server_round, *self.evaluations(replies))
+
+    def evaluations(self, replies: Iterable[Message]) -> tuple[list[Any], list[Any]]:
+        """Return the results and the failures."""
         clients, results, failures = self._manager.all(), list[Any](), list[Any]()
         for reply in replies:
             if reply.has_error():
@@ -80,7 +84,7 @@ class LegacyStrategy(Strategy):
             result = compat.recorddict_to_evaluateres(reply.content)
             pair = clients[str(reply.metadata.src_node_id)], result
             (results if result.status.code == Code.OK else failures).append(pair)
-        self.strategy.aggregate_evaluate(server_round, results, failures)
+        return results, failures
 
     def summary(self) -> None:
         pass

@@ -73,7 +73,8 @@ class OtherRecords:
                 if not (self.adversary.learns(node, round) or is_screened(server.strategy)):
                     records = {name: unforged(record) for name, record in records.items()}
                 replies.append(reply(node, records, layout.record(vectors[node], buffers[node])))
-            server.aggregate(round, replies, list(sent.values()))
+            attacking = [node for node in sent if self.adversary.attack_of(node, round)]
+            server.aggregate(round, replies, list(sent.values()), attacking)
             return True
         form = form_of(reals_of(first))
         assert form

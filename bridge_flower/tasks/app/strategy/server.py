@@ -1,9 +1,10 @@
 """An app's strategy, which a run calls step by step, and saves between rounds."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
@@ -17,7 +18,7 @@ from bridge_flower.server import draws, message_api, older_api
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.screening import Screening, content_order, quorum
 from bridge_flower.server.step import Round
-from bridge_flower.server.strategies import nested, screened_in, setting, with_setting
+from bridge_flower.server.strategies import is_users, nested, screened_in, setting, with_setting
 from bridge_flower.tasks.app.calls import Phase, app_code, quiet_strategy, seed_generators
 from bridge_flower.tasks.app.clients import Clients, node_of
 from bridge_flower.tasks.app.flower_internals import give_id
@@ -31,6 +32,8 @@ from bridge_flower.tasks.app.strategy.attributes import (
 )
 from bridge_flower.tasks.app.strategy.early_stop import CENTRAL, EVALUATE, TRAIN, EarlyStop
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy, reported
+from bridge_flower.tasks.app.strategy.own_start import OwnStart, Progress
+from bridge_flower.tasks.app.strategy.secure import sum_up
 from bridge_flower.tasks.app.trusted import TrustedFunction
 
 Records = Mapping[str, Any]
@@ -49,12 +52,12 @@ class Server:
     clients: Clients
     seed: int | None
     """None on a device."""
-    arrays: ArrayRecord
+    arrays: ArrayRecord = field(default_factory=ArrayRecord)
     """The global model."""
-    rounds: int
-    train_config: ConfigRecord
-    evaluate_config: ConfigRecord
-    evaluate_fn: Callable[[int, ArrayRecord], Mapping[str, Any] | None] | None
+    rounds: int = 1
+    train_config: ConfigRecord = field(default_factory=ConfigRecord)
+    evaluate_config: ConfigRecord = field(default_factory=ConfigRecord)
+    evaluate_fn: Callable[[int, ArrayRecord], Mapping[str, Any] | None] | None = None
     unsaved: set[str] = field(default_factory=set)
     """The attributes that `watching` has seen change, and that `save` leaves out."""
     sent_as: set[str] = field(default_factory=set)
@@ -68,10 +71,15 @@ class Server:
     secure: SecAggPlusWorkflow | None = None
     """The workflow by which the app aggregates, if that is a secure one."""
     stop: EarlyStop | None = None
+    own_start: OwnStart | None = None
+    progress: Progress | None = None
+    """That of the loop in `own_start`, if the run has one."""
 
     @property
     def stopped_after(self) -> int:
-        """The round after which the app's `should_stop` has ended the training, or 0."""
+        """The round after which the app's `should_stop` or loop has ended the training, or 0."""
+        if self.progress:
+            return self.progress.ended_after
         return self.stop.after if self.stop else 0
 
     @property
@@ -90,10 +98,9 @@ class Server:
 
     @property
     def hears_evaluations(self) -> bool:
-        """A `start` of the user's own is never called, and may prepare what the other needs."""
-        if self.stop:
-            return not self.stop.after
-        return self.overrides("aggregate_evaluate") and not self.overrides("start")
+        if self.stop or self.progress:
+            return not self.stopped_after
+        return self.overrides("aggregate_evaluate")
 
     @property
     def reads_reports(self) -> bool:
@@ -116,6 +123,21 @@ class Server:
     def short_samples(self) -> int:
         """In how many rounds the strategy has chosen too few nodes to screen."""
         return draws.short_samples(self.strategy, self._minimum)
+
+    def start_with(self, given: Mapping[str, Any]) -> None:
+        """Take the arguments of `Strategy.start`, by name."""
+        if not isinstance(rounds := given.get("num_rounds", 3), Integral) or rounds < 1:
+            raise ConfigError(f"The app asks for {rounds!r:.40} rounds. It needs 1 or more.")
+        self.rounds, self.arrays = int(rounds), given.get("initial_arrays", self.arrays)
+        self.train_config = given.get("train_config") or ConfigRecord()
+        self.evaluate_config = given.get("evaluate_config") or ConfigRecord()
+        self.evaluate_fn = given.get("evaluate_fn", self.evaluate_fn)
+        self.stop = EarlyStop(stop) if callable(stop := given.get("should_stop")) else None
+
+    @contextmanager
+    def running(self, failure: str) -> Iterator[None]:
+        with app_code(failure), quiet_strategy(), self.clients.scratch.entered():
+            yield
 
     def expect(self, rounds: int) -> None:
         """Say how long the run is, as `start` would. The older API tells a strategy nothing."""
@@ -142,11 +164,8 @@ class Server:
             self.stop.note(CENTRAL, 0, self.evaluate(0, dict(self.arrays), False) or None)
         seed_generators(self.seed, Phase.CONFIGURE, round=round)
         self.clients.queries.clear()
-        with (
-            app_code(f"The app's strategy failed to configure round {round + 1}"),
-            quiet_strategy(),
-        ):
-            arguments = round + 1, self.arrays, self.train_config, self.clients
+        with self.running(f"The app's strategy failed to configure round {round + 1}"):
+            arguments = self._told(round + 1), self.arrays, self.train_config, self.clients
             configure = partial(self.strategy.configure_train, *arguments)
             if not self.screening:
                 return self._by_node(configure())
@@ -157,13 +176,20 @@ class Server:
             self.sample = draws.sample_of(draw, (), round + 1, self.known_rounds)
             return self._by_node(messages)
 
-    def aggregate(self, round: int, replies: list[Message], sent: Sequence[Records] = ()) -> None:
+    def aggregate(
+        self,
+        round: int,
+        replies: list[Message],
+        sent: Sequence[Records] = (),
+        attackers: Collection[int] = (),
+    ) -> None:
         """`sent` has the replies' records as they were before any value was barred from reading."""
         with self._aggregating(round), _unbarred(self.strategy, sent):
-            arrays, metrics = self.strategy.aggregate_train(round + 1, replies)
-        if self.stop:
-            self.stop.note(TRAIN, round + 1, metrics)
-        self.arrays = self.arrays if arrays is None else arrays
+            if self.secure:
+                sum_up(self.secure, replies, attackers)
+            count = len(replies)
+            arrays, metrics = self.strategy.aggregate_train(self._told(round + 1), replies)
+        self._step(round + 1, count, arrays, metrics)
 
     def aggregate_screened(
         self, round: Round, name: str, replies: Mapping[int, Message], vectors: Mapping[int, Vector]
@@ -174,7 +200,8 @@ class Server:
             nodes = sorted(replies, key=reported)
             return [nodes[row] for row in content_order(stack_of([vectors[n]] for n in nodes))]
 
-        with self._aggregating(round.number - 1):
+        number, round = round.number, round._replace(number=self._told(round.number))
+        with self._aggregating(number - 1):
             if isinstance(own := self.strategy, LegacyStrategy):
                 results = {node: own.result(reply) for node, reply in replies.items()}
                 kept = [results[n] for n in in_order(lambda n: older_api.reported(results[n]))]
@@ -182,15 +209,13 @@ class Server:
             else:
                 good = {n: replies[n] for n in in_order(lambda n: message_api.reported(replies[n]))}
                 step = message_api.aggregate_train(own, own.aggregate_train, round, name, good)
-        if self.stop:
-            self.stop.note(TRAIN, round.number, step.metrics)
-        self.arrays = self.arrays if step.model is None else step.model
+        self._step(number, len(replies), step.model, step.metrics)
         return step.obstacle
 
     def evaluate_messages(self, rounds_done: int) -> dict[int, Message]:
         """If the strategy does not evaluate in this round, they are those of one where it does."""
         seed_generators(self.seed, Phase.CONFIGURE, round=rounds_done)
-        with app_code("The app's strategy failed to configure an evaluation"), quiet_strategy():
+        with self.running("The app's strategy failed to configure an evaluation"):
             for round in self._rounds_to_try(max(1, rounds_done)):
                 arguments = round, self.arrays, self.evaluate_config, self.clients
                 if messages := self._by_node(self.strategy.configure_evaluate(*arguments)):
@@ -199,25 +224,57 @@ class Server:
 
     def hear_evaluations(self, rounds_done: int, answers: Callable[[int], bool]) -> None:
         """Evaluate as Flower does after a round, since the strategy may steer by the results."""
+        asked = self.ask(rounds_done, rounds_done, self.arrays, self.evaluate_config)
+        # The older API would not have gone on without a client to ask.
+        if isinstance(self.strategy, LegacyStrategy) and not any(map(answers, asked)):
+            return
+        scores = self.hear(rounds_done, rounds_done, asked, answers)
+        if stop := self.stop:
+            stop.note(EVALUATE, rounds_done, scores)
+            central = self.evaluate(rounds_done, dict(self.arrays), False)
+            stop.note(CENTRAL, rounds_done, central or None)
+            with self.running(f"The app's should_stop failed after round {rounds_done}"):
+                stop.ask(rounds_done, self.arrays)
+
+    def ask(
+        self, rounds_done: int, number: int, arrays: ArrayRecord, config: ConfigRecord
+    ) -> dict[int, Message]:
+        """Have the strategy configure an evaluation. `number` is the round that it is told."""
         seed_generators(self.seed, Phase.CONFIGURE, self.clients.count, rounds_done)
-        arguments, replies = (rounds_done, self.arrays, self.evaluate_config, self.clients), []
-        with (
-            app_code(f"The app's strategy failed to evaluate round {rounds_done}"),
-            quiet_strategy(),
-        ):
-            for node, message in self._by_node(
-                self.strategy.configure_evaluate(*arguments)
-            ).items():
+        with self.running(f"The app's strategy failed to evaluate round {rounds_done}"):
+            asked = self.strategy.configure_evaluate(number, arrays, config, self.clients)
+            return self._by_node(asked)
+
+    def hear(
+        self,
+        rounds_done: int,
+        number: int,
+        asked: Mapping[int, Message],
+        answers: Callable[[int], bool],
+    ) -> Any:
+        """Return what the strategy makes of the replies. What steers by it gets `Screened`'s."""
+        own, replies = self.strategy, []
+        with self.running(f"The app's strategy failed to evaluate round {rounds_done}"):
+            for node, message in asked.items():
                 seed_generators(self.seed, Phase.EVALUATE, node, rounds_done)
                 try:
                     replies += [self.clients.answer(message)] if answers(node) else []
                 except Exception as error:  # as it may where the node has yet to train
                     replies.append(Message(Error(0, repr(error)), reply_to=message))
-            if self.stop:
-                self._ask_to_stop(self.stop, rounds_done, replies)
-            # The older API would not have gone on without a client to ask.
-            elif replies or not isinstance(self.strategy, LegacyStrategy):
-                self.strategy.aggregate_evaluate(rounds_done, replies)
+            if not (self.screening and (self.stop or self.progress)):
+                return own.aggregate_evaluate(number, replies)
+            rule = self.screening.on(self.sample).rule
+            least = quorum(rule, len(replies), 0) if replies else 0
+            if isinstance(own, LegacyStrategy):
+                results, failures = own.evaluations(replies)
+                if len(results) < max(least, 1):
+                    return None, {}
+                method = own.strategy.aggregate_evaluate
+                return older_api.aggregate_evaluate(own, method, number, rule, results, failures)
+            good = [reply for reply in replies if not reply.has_error()]
+            return message_api.aggregate_evaluate(
+                own, own.aggregate_evaluate, number, rule, least, good
+            )
 
     def evaluate(self, rounds_done: int, arrays: Model, insist: bool) -> Mapping[str, Any]:
         """Return what the app's own `evaluate_fn` says of a model, if it has one.
@@ -225,7 +282,7 @@ class Server:
         With `insist`, one that skips this round is told the number of a round that it scores.
         """
         seed_generators(self.seed, Phase.EVALUATE, self.clients.count, rounds_done)
-        with app_code(f"The app's evaluate_fn failed after round {rounds_done}"):
+        with self.running(f"The app's evaluate_fn failed after round {rounds_done}"):
             for round in self._rounds_to_try(rounds_done) if insist else [rounds_done]:
                 if scores := self.evaluate_fn and self.evaluate_fn(round, ArrayRecord(arrays)):
                     return dict(scores)
@@ -263,10 +320,17 @@ class Server:
         attributes = [save_attributes(strategy) for strategy in self.strategies]
         queried = self.clients.after_queries
         saved = [self.arrays, self.train_config, attributes, queried, sorted(self.unsaved)]
+        if self.progress:
+            saved.append(vars(self.progress))
         return pack([*saved, self.stop.save()] if self.stop else saved)
 
     def load(self, saved: NDArray[Any]) -> None:
+        holders: list[Any] = [self.train_config, *map(vars, self.strategies)]
+        is_here = self.clients.scratch.holds
+        places = [{k: v for k, v in holder.items() if is_here(v)} for holder in holders]
         self.arrays, self.train_config, attributes, *later = unpack(saved)
+        if self.progress:  # an earlier release did not run the loop
+            self.progress = Progress(**later.pop()) if later[2:] else Progress(is_complete=False)
         if self.stop and len(later) > 2:
             self.stop.load(later.pop())
         self.clients.after_queries, unsaved = later or ({}, [])  # earlier releases had neither
@@ -274,32 +338,28 @@ class Server:
             raise ConfigError(f"The run cannot go on from its saved state: {unsaved_state(lost)}")
         for strategy, stored in zip(self.strategies, attributes, strict=False):
             load_attributes(strategy, stored if later else completed(strategy, stored))
+        for holder, own in zip([self.train_config, *holders[1:]], places, strict=True):
+            holder.update(own)
 
     @property
     def _minimum(self) -> str:
         return "min_fit_clients" if isinstance(self.strategy, LegacyStrategy) else "min_train_nodes"
 
-    def _ask_to_stop(self, stop: EarlyStop, round: int, replies: list[Message]) -> None:
-        """It is shown the metrics that `Screened` would give, if the run screens."""
-        own, good = self.strategy, [reply for reply in replies if not reply.has_error()]
-        if self.screening:
-            rule = self.screening.on(self.sample).rule
-            least = quorum(rule, len(replies), 0) if replies else 0
-            scores = message_api.aggregate_evaluate(
-                own, own.aggregate_evaluate, round, rule, least, good
-            )
-        else:
-            scores = own.aggregate_evaluate(round, replies)
-        stop.note(EVALUATE, round, scores)
-        stop.note(CENTRAL, round, self.evaluate(round, dict(self.arrays), False) or None)
-        with app_code(f"The app's should_stop failed after round {round}"):
-            stop.ask(round, self.arrays)
+    def _told(self, number: int) -> int:
+        """The app's own loop may number the rounds in another way."""
+        return number + (self.progress.shift if self.progress else 0)
+
+    def _step(self, number: int, replies: int, arrays: ArrayRecord | None, metrics: Any) -> None:
+        if self.stop:
+            self.stop.note(TRAIN, number, metrics)
+        if self.progress:
+            self.progress.result = number, replies, arrays is not None, metrics
+        self.arrays = self.arrays if arrays is None else arrays
 
     @contextmanager
     def _aggregating(self, round: int) -> Iterator[None]:
         seed_generators(self.seed, Phase.AGGREGATE, round=round)
-        failure = f"The app's strategy failed to aggregate round {round + 1}"
-        with app_code(failure), quiet_strategy():
+        with self.running(f"The app's strategy failed to aggregate round {round + 1}"):
             yield
 
     def _by_node(self, messages: Iterable[Message]) -> dict[int, Message]:
@@ -321,14 +381,6 @@ class Server:
     def _rounds_to_try(self, first: int) -> list[int]:
         """Apps evaluate in every round, in every k-th, or in the last."""
         return [first, *range(1, min(self.rounds, _LONGEST_INTERVAL) + 1), self.rounds]
-
-
-def is_users(definition: Any) -> bool:
-    """Say whether a class or a function is the user's own, and not Flower's or ours."""
-    return str(getattr(definition, "__module__", "")).partition(".")[0] not in (
-        "flwr",
-        "bridge_flower",
-    )
 
 
 def unsaved_state(names: Iterable[str]) -> str:
