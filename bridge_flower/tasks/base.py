@@ -90,6 +90,7 @@ class Keys(Protocol):
     optimizer: str
     partition: str
     problem: str
+    resume: str
     rounds: int
     seed: int
     task: str

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ from bridge_flower.server.strategies import refuse_trees
 from bridge_flower.tasks.app.ahead import Ahead, Call
 from bridge_flower.tasks.app.calls import Phase, app_code, seed_generators
 from bridge_flower.tasks.app.clients import Clients, Contexts, as_delivered, node_of
+from bridge_flower.tasks.app.files import watching_files
 from bridge_flower.tasks.app.flower_internals import allow_messages, can_evaluate
-from bridge_flower.tasks.app.layout import Model, RecordLayout
+from bridge_flower.tasks.app.layout import Model, RecordLayout, part_of, within
 from bridge_flower.tasks.app.packing import NOTHING, pack, unpack
 from bridge_flower.tasks.app.poisoning import Poisoning
 from bridge_flower.tasks.app.project import Project
@@ -102,6 +104,8 @@ class App:
         self.own_trusted = self.server.take_over_repair() if others else None
         refuse_trees(self.server.strategy)
         self._whole, self._ahead = RecordLayout(self.server.arrays), Ahead(self._clients)
+        self._first_reply, self._rewritten = RecordDict(), list[Path]()
+        """The first training of one node, and the files that it read and wrote anew."""
         self._device, self._last_round = device, (rounds or self.server.rounds) - 1
         self._first_state = self._live_state = self.server.save()
         """`_live_state` is the saved state that the live strategy has, or has configured from."""
@@ -144,17 +148,34 @@ class App:
     @cached_property
     def layout(self) -> RecordLayout:
         """Only a reply shows whether the clients keep a part of the model, such as a head."""
-        first, places = self._whole.initial, {}
-        # Whatever fails here will do so again, and is reported then.
+        first = self._whole.initial
+        with watching_files(self._rewritten):
+            self._first_reply = self._first_training(self._ahead.keep)
+        with suppress(MalformedError):
+            if places := part_in(self._first_reply, first, self.server.model_names):
+                return RecordLayout(first, places)
+        return self._whole
+
+    def refuse_left_files(self) -> None:
+        """Refuse to train from the files of an earlier run. One that is only a log may stay."""
+        if self.layout and self._rewritten:
+            both = self._first_reply, self._first_training(self._ahead.afresh)
+            if len({pack(dict(content.array_records)).tobytes() for content in both}) > 1:
+                raise ConfigError(
+                    f"The app's train goes on from {self._rewritten[0]}, which is left from an "
+                    "earlier run. Delete each node's such file. For an audit or a sweep, whose runs "
+                    "would share them, keep that state in context.state."
+                )
+
+    def _first_training(self, call: Call) -> RecordDict:
+        """Return one node's reply. What fails here will do so again, and is reported then."""
         with self.server.unchanged(), suppress(AppError, MalformedError):
             self.server.load(self._first_state)
             if asked := self._messages_ahead(0):
                 node = min(asked) if self._device is None else self._device
                 context = self._context(node, self.start(is_server=False))
-                message = as_delivered(_for(node, asked), node)
-                content = self._trained(message, context, 0, self._ahead.keep)[0]
-                places = part_in(content, first, self.server.model_names)
-        return RecordLayout(first, places) if places else self._whole
+                return self._trained(as_delivered(_for(node, asked), node), context, 0, call)[0]
+        return RecordDict()
 
     @property
     def _initial(self) -> ArrayRecord:
@@ -178,7 +199,7 @@ class App:
                 )
         with self.server.unchanged():
             model = self.layout.arrays(w, self._initial)
-            self.server.arrays = ArrayRecord(self.layout.within(model, self._whole.initial))
+            self.server.arrays = ArrayRecord(within(model, self._whole.initial))
             return self.start(is_server=True) | {SERVER_STATE: self.server.save()}
 
     def note_contexts(self, states: Mapping[int, State]) -> None:
@@ -313,8 +334,13 @@ class App:
         """Return the names under which the strategy sends the model that it was given."""
         if same := sorted(self.server.sent_as.intersection(message.content)):
             return same
+        content, layout = message.content, self.layout if self._others else self._whole
         try:
-            return [model_name(message.content, self.layout, self.server.model_names, False)]
+            if self._others and not layout.names_in(content):  # it may add a head, for instance
+                records = content.array_records.items()
+                if larger := [name for name, each in records if part_of(each, self._initial)]:
+                    return larger[:1]
+            return [model_name(content, layout, self.server.model_names, False)]
         except MalformedError as error:
             raise ConfigError(
                 f"The app's strategy does not send the model that it was given: {error}."
@@ -329,9 +355,12 @@ class App:
         """
         if self._others:
             self.note_contexts(states)
-        asked = (
-            self.server.evaluate_messages(rounds_done) if can_evaluate(self._clients.app) else {}
-        )
+        server = self.server
+        if self.layout.is_part and not (rounds_done or server.has_own_aggregation):
+            # Flower's clients evaluate only what is made of their replies.
+            server = replace(server, arrays=ArrayRecord(self.layout.shared(server.arrays)))
+            models = {node: self.layout.shared(model) for node, model in models.items()}
+        asked = server.evaluate_messages(rounds_done) if can_evaluate(self._clients.app) else {}
         found = {}
         for node, model in models.items():
             last = LastReply.of(states[node][REPLY])
@@ -340,11 +369,10 @@ class App:
                 message = _for(node, asked)
                 # A server may give each client a model of its own.
                 own = None if self._others and node in asked else model
-                if self.layout.is_part and not (rounds_done or self.server.has_own_aggregation):
-                    own = self.layout.shared(model)  # Flower's clients evaluate no other
+                deliver = partial(self._delivered, message, node, own, replaced=not self._others)
                 context = self._context(node, states[node])
                 try:
-                    found[node] |= self._evaluate(node, rounds_done, context, message, own)
+                    found[node] |= self._evaluate(node, rounds_done, deliver(), context)
                 except AppError:
                     if last:
                         raise
@@ -352,7 +380,7 @@ class App:
                     call = self._ahead.afresh if rounds_done else self._ahead.keep
                     sent = self._any_for(node)
                     kept = self._train(node, 0, states[node], sent, model, call)[0][CONTEXT]
-                    found[node] |= self._evaluate(node, rounds_done, kept, message, own)
+                    found[node] |= self._evaluate(node, rounds_done, deliver(), kept)
         return found
 
     def training_scores(
@@ -428,15 +456,13 @@ class App:
     def _train(
         self, node: int, round: int, state: State, sent: Message, model: Model | None, call: Call
     ) -> tuple[State, str, RecordDict]:
-        # On a graph the strategy keeps sending the first model, which a server would have replaced.
-        message = self._delivered(sent, node, model, as_sent=bool(self._others or not round))
+        message = self._delivered(sent, node, model, replaced=round > 0 and not self._others)
         where, known = _place(node, round + 1), self.server.model_names
         try:
             content, context = self._trained(message, self._context(node, state), round, call)
             # On a star every record is attacked and screened, whichever is taken for the model.
             name = model_name(content, self.layout, known, any_will_do=bool(self._others))
-            if len(trained := content.array_records[name]) != len(self.layout.keys):
-                raise MalformedError("it holds the whole model, and the first reply only a part")
+            trained = content.array_records[name]
             w, buffers = self.layout.vector(trained), self.layout.buffers(trained)
         except MalformedError as error:
             raise AppError(f"The app's train returned no usable model {where}: {error}.") from None
@@ -444,12 +470,10 @@ class App:
         last = [round, name, buffers, metrics_in(content, TRAIN), kept]
         return {"w": w, CONTEXT: context, REPLY: pack(last)}, name, content
 
-    def _evaluate(
-        self, node: int, rounds_done: int, context: Vector, message: Message, model: Model | None
-    ) -> Metrics:
+    def _evaluate(self, node: int, rounds_done: int, message: Message, context: Vector) -> Metrics:
         seed_generators(self._seed, Phase.EVALUATE, node, rounds_done)
         with app_code(f"The app's evaluate failed {_place(node, rounds_done)}"):
-            reply, _ = self._clients.call(self._delivered(message, node, model), context)
+            reply, _ = self._clients.call(message, context)
         if reply.has_error():
             return {}
         status = reply.content.config_records.get("evaluateres.status")  # of a `NumPyClient`
@@ -482,14 +506,17 @@ class App:
             self._live_state, self._configured = saved, -1
 
     def _delivered(
-        self, message: Message, node: int, model: Model | None, as_sent: bool = False
+        self, message: Message, node: int, model: Model | None, replaced: bool
     ) -> Message:
-        """With `as_sent`, a part of the model is completed if the message holds the whole."""
+        """What else the message holds of a larger model stays in it.
+
+        On a graph that is the first model, which a server would have `replaced` after a round.
+        """
         delivered = as_delivered(message, node)
         if model:
             for name in self.models_in(message):
-                like = message.content.array_records[name] if as_sent else model
-                delivered.content[name] = ArrayRecord(self.layout.within(model, like))
+                sent = message.content.array_records[name]
+                delivered.content[name] = ArrayRecord(model if replaced else within(model, sent))
         return delivered
 
 

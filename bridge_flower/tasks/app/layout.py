@@ -12,6 +12,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from bridge_flower.common import ConfigError, Vector
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.npy import MalformedError, view_npy
+from bridge_flower.server.forms import places_in
 
 Model = dict[str, Array]
 
@@ -86,18 +87,10 @@ class RecordLayout:
             return {key: model[place] for key, place in self._places.items()}
         return dict(model)
 
-    def within(self, model: Mapping[str, Array], like: Mapping[str, Array]) -> Model:
-        """Return a model in the form of another, from which it takes any part that it lacks."""
-        if self._places and like.keys() == self._all_keys != model.keys():
-            return {**like, **{place: model[key] for key, place in self._places.items()}}
-        return dict(model)
-
     def names_in(self, content: RecordDict) -> list[str]:
         """Return the names of the records that have the model's keys, as a control variate does."""
         records = content.array_records.items()
-        return [
-            name for name, record in records if record.keys() in (self._key_set, self._all_keys)
-        ]
+        return [name for name, record in records if record.keys() == self._key_set]
 
     def with_complex(self, reals: Vector, others: Mapping[str, Array]) -> Vector:
         """Complete a vector of an earlier release, which left the complex arrays out."""
@@ -140,6 +133,20 @@ class RecordLayout:
             else:
                 arrays[key] = buffers[key]
         return arrays
+
+
+def part_of(whole: Mapping[str, Array], part: Mapping[str, Array]) -> dict[str, str]:
+    """Return the key that each array of a part has in a larger model, or nothing if it is none."""
+    if len(part) >= len(whole):
+        return {}
+    shapes = ({key: view_npy(a.data).shape for key, a in each.items()} for each in (whole, part))
+    return places_in(*shapes)
+
+
+def within(model: Mapping[str, Array], like: Mapping[str, Array]) -> Model:
+    """Return a model in the form of a larger one, from which it takes what it lacks."""
+    places = part_of(like, model)
+    return {**like, **{place: model[key] for key, place in places.items()}} if places else {**model}
 
 
 def as_reals(values: Vector) -> Vector:

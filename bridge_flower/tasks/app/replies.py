@@ -7,10 +7,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
 from bridge_flower.common import ConfigError, Vector
-from bridge_flower.common.layout import Shape
 from bridge_flower.common.npy import MalformedError, view_npy
-from bridge_flower.server.forms import places_in
-from bridge_flower.tasks.app.layout import RecordLayout
+from bridge_flower.tasks.app.layout import RecordLayout, part_of
 from bridge_flower.tasks.app.packing import pack, unpack
 from bridge_flower.tasks.app.scores import Metrics
 
@@ -63,15 +61,11 @@ def model_name(
 
 def part_in(content: RecordDict, first: ArrayRecord, known: list[str]) -> dict[str, str]:
     """If a reply holds only part of the first model, return where its arrays lie in that."""
-
-    def shapes(record: ArrayRecord) -> dict[str, Shape]:
-        return {key: view_npy(array.data).shape for key, array in record.items()}
-
     records = content.array_records
     if any(record.keys() == first.keys() for record in records.values()):
         return {}
     names = sorted(records, key=lambda name: name not in known)
-    return next(filter(None, (places_in(shapes(first), shapes(records[n])) for n in names)), {})
+    return next(filter(None, (part_of(first, records[name]) for name in names)), {})
 
 
 def changed_buffers(buffers: Mapping[str, Array], first: Mapping[str, Array]) -> list[str]:

@@ -100,6 +100,8 @@ class AppTask(Task):
         config, app, warnings = self.config, self.app, self._check_strategy()
         if config.trusted:
             app.check_trusted(self._own_nodes[0] if self.server is None else None)
+        if self.device_node is None and not config.resume:
+            app.refuse_left_files()
         names = self._names_at_clients(self._by_training)
         if attacks := self.adversary.poisons:
             app.rehearse(attacks, self._own_nodes)

@@ -123,6 +123,18 @@ def test_personal_heads_give_the_model_of_flower(kept, keys):
     np.testing.assert_allclose(found, body(under_flower(app)))
 
 
+def test_a_run_does_not_start_from_the_heads_that_another_has_left():
+    run(app := small_app(HEADS, IN_FILES), **STAR)
+    with pytest.raises(ConfigError, match=r"goes on from heads/0\.npy, which is left"):
+        run(app, **STAR)
+
+
+def test_a_log_that_another_run_has_left_does_no_harm():
+    source = "read_file, recall = recall, lambda *node: [read_file(*node), None][1]"
+    app = small_app(HEADS, IN_FILES, source)
+    assert run(app, **STAR).summary["accuracy"] == run(app, **STAR).summary["accuracy"]
+
+
 def test_a_strategy_may_complete_the_replies_but_only_at_a_server():
     found = last_model(app := small_app(HEADS, COMPLETING), **STAR)
     np.testing.assert_allclose(found, body(under_flower(app)))
@@ -162,6 +174,27 @@ def test_screened_lets_no_minority_shrink_the_model_and_nobody_once_it_has_begun
 def test_the_older_apis_parts_are_found_by_their_shapes(strategy, keys):
     found = last_model(small_app(HEADS, OLDER.format(strategy=strategy)), **keys)
     np.testing.assert_allclose(found, body(under_flower(small_app(HEADS))))
+
+
+def test_a_strategy_may_add_a_head_to_what_it_sends_to_its_sample():
+    source = """
+    whole, first = first(None), lambda grid: packed(w=np.zeros(3), v=np.zeros((2, 2)))
+    plain = evaluate
+
+    class Strategy(strategies.FedAvg):
+        def configure_train(self, round, arrays, *rest):
+            return super().configure_train(round, ArrayRecord({**whole, **arrays}), *rest)
+
+        def configure_evaluate(self, round, arrays, *rest):
+            asked = super().configure_evaluate(round, ArrayRecord({**whole, **arrays}), *rest)
+            return list(asked)[:2]
+
+    def evaluate(message, node, state):
+        assert "head" in message.content["arrays"]
+        return plain(message, node, state)
+    """
+    found = run(app := small_app(HEADS, source), **STAR).summary["accuracy"]["min"]
+    assert found == pytest.approx(1 - np.abs(under_flower(app)["w"] - 2).mean() / 2)
 
 
 @pytest.mark.parametrize("attack", ["sign-flip", "ascent"])
