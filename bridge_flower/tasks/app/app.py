@@ -163,8 +163,8 @@ class App:
             if len({pack(dict(content.array_records)).tobytes() for content in both}) > 1:
                 raise ConfigError(
                     f"The app's train goes on from {self._rewritten[0]}, which is left from an "
-                    "earlier run. Delete each node's such file. For an audit or a sweep, whose runs "
-                    "would share them, keep that state in context.state."
+                    "earlier run. Delete those files. For an audit or a sweep, whose runs would "
+                    "share them, keep that state in context.state."
                 )
 
     def _first_training(self, call: Call) -> RecordDict:
@@ -334,7 +334,8 @@ class App:
         """Return the names under which the strategy sends the model that it was given."""
         if same := sorted(self.server.sent_as.intersection(message.content)):
             return same
-        content, layout = message.content, self.layout if self._others else self._whole
+        content = message.content
+        layout = self.layout if self.layout.names_in(content) else self._whole
         try:
             if self._others and not layout.names_in(content):  # it may add a head, for instance
                 records = content.array_records.items()

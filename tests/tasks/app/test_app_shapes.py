@@ -34,7 +34,7 @@ def learn(head, w, v, node):
 
 def train(message, node, state):
     sent = message.content["arrays"]
-    head = read(message, key="head") if "head" in sent else 0
+    head = read(message, key="head") if "head" in sent else np.zeros(2)
     head = head + (0 if (own := recall(node, state)) is None else own)
     head, w, v = learn(head, read(message), read(message, key="v"), node)
     remember(node, state, head)
@@ -199,7 +199,7 @@ def test_a_strategy_may_add_a_head_to_what_it_sends_to_its_sample():
 
 @pytest.mark.parametrize("attack", ["sign-flip", "ascent"])
 def test_a_shared_part_is_attacked_and_defended(attack):
-    app = small_app(HEADS.replace("else 0\n", "else np.zeros(2)\n"))
+    app = small_app(HEADS)
     attacked = partial(run, app, topology="server", byzantine=1, attack=attack, attack_scale=50)
     assert attacked(algorithm="dgd").summary["accuracy"]["mean"] < 0.5
     assert attacked(algorithm="robust").summary["accuracy"]["mean"] > 0.85
