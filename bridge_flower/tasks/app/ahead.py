@@ -39,4 +39,5 @@ class Ahead:
 
 
 def _digest(message: Message, context: Vector, round: int) -> bytes:
-    return sha256(pack([message.metadata.message_type, message.content, context, round])).digest()
+    asked = pack([message.metadata.message_type, message.content, context, round])
+    return sha256(asked.data).digest()
