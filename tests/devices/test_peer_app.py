@@ -16,7 +16,7 @@ LOAD = 'samples(context.node_config["partition-id"], test)'
 
 def test_the_app_gets_the_devices_own_node_config():
     write(app=changed(client={LOAD: 'samples(context.node_config["site"], test)'}))
-    with pytest.raises(ConfigError, match=r"KeyError: 'site'"):
+    with pytest.raises(ConfigError, match=r"reads 'site' from its node_config.*--node-config"):
         start()
     given = alone(start("1", "site=3")).models[1]
     write()

@@ -163,8 +163,8 @@ class App:
             if len({pack(dict(content.array_records)).tobytes() for content in both}) > 1:
                 raise ConfigError(
                     f"The app's train goes on from {self._rewritten[0]}, which is left from an "
-                    "earlier run. Delete those files. For an audit or a sweep, whose runs would "
-                    "share them, keep that state in context.state."
+                    "earlier run. Delete those files and their folder. If every run would leave "
+                    "them there, keep that state in context.state."
                 )
 
     def _first_training(self, call: Call) -> RecordDict:

@@ -25,7 +25,7 @@ def watching_files(rewritten: list[Path]) -> Iterator[None]:
     for file, written in read.items():
         with suppress(OSError):
             if file.is_file() and file.stat().st_mtime_ns != written and file.suffix != ".pyc":
-                rewritten.append(file)
+                rewritten.append(file.resolve())
 
 
 @cache
@@ -37,4 +37,5 @@ def _listen() -> None:
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and (read := _read.get()) is not None and not arguments[2] & os.O_WRONLY:
         with suppress(OSError, TypeError, ValueError):  # it is missing, or is no path
-            read.setdefault(file := Path(arguments[0]), file.stat().st_mtime_ns)
+            file = Path(arguments[0]).absolute()
+            read.setdefault(file, file.stat().st_mtime_ns)

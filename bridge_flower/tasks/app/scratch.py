@@ -12,7 +12,7 @@ from typing import Self
 
 from bridge_flower.tasks.app.project import Project
 
-_SAVES = re.compile(rb"mkdir|makedirs|wandb|def start\(|Server\):")
+_SAVES = re.compile(rb"mkdir|makedirs|wandb|def start\(|Server\):|ClientApp(?s:.*)\.save\(")
 _GOES_UP = re.compile(rb"""["']\.\.["'/]""")
 _OUTPUTS = re.compile(r"^(out|result|checkpoint|ckpt|log|wandb|save)")
 _MOST_COPIED = 2**26

@@ -1,6 +1,5 @@
 """Apps whose clients keep part of the model, that evaluate nothing, or that grow trees."""
 
-import shutil
 from functools import partial
 
 import numpy as np
@@ -119,20 +118,24 @@ def body(model):
 @pytest.mark.parametrize("kept", ["", IN_FILES], ids=["state", "file"])
 def test_personal_heads_give_the_model_of_flower(kept, keys):
     found = last_model(app := small_app(HEADS, kept), **keys)
-    shutil.rmtree("heads", ignore_errors=True)
     np.testing.assert_allclose(found, body(under_flower(app)))
 
 
-def test_a_run_does_not_start_from_the_heads_that_another_has_left():
-    run(app := small_app(HEADS, IN_FILES), **STAR)
-    with pytest.raises(ConfigError, match=r"goes on from heads/0\.npy, which is left"):
+@pytest.mark.parametrize("folder", [True, False])
+def test_a_run_does_not_start_from_the_heads_that_another_has_left(folder):
+    loose = IN_FILES.replace('Path("heads").mkdir(exist_ok=True)', "").replace("heads/", "heads_")
+    app = small_app(HEADS, IN_FILES if folder else loose)
+    assert run(app, **STAR).summary["accuracy"] == run(app, **STAR).summary["accuracy"]
+    under_flower(app)
+    with pytest.raises(ConfigError, match=r"goes on from .*/heads.0\.npy, which is left"):
         run(app, **STAR)
 
 
 def test_a_log_that_another_run_has_left_does_no_harm():
     source = "read_file, recall = recall, lambda *node: [read_file(*node), None][1]"
-    app = small_app(HEADS, IN_FILES, source)
-    assert run(app, **STAR).summary["accuracy"] == run(app, **STAR).summary["accuracy"]
+    before = run(app := small_app(HEADS, IN_FILES, source), **STAR).summary["accuracy"]
+    under_flower(app)
+    assert run(app, **STAR).summary["accuracy"] == before
 
 
 def test_a_strategy_may_complete_the_replies_but_only_at_a_server():
