@@ -21,45 +21,48 @@ from bridge_flower.tasks.app.clients import FIRST_ID, Clients
 
 pytestmark = pytest.mark.usefixtures("server", "_newer_start")
 
+IS_NEWER = "should_stop" in inspect.signature(Strategy.start).parameters
+
+
+def start(
+    self,
+    grid,
+    initial_arrays,
+    num_rounds=3,
+    timeout=3600,
+    train_config=None,
+    evaluate_config=None,
+    evaluate_fn=None,
+    should_stop=None,
+):
+    result = Result(initial_arrays)
+
+    def note(history, round, metrics):
+        history.update({} if metrics is None else {round: metrics})
+
+    def replies(configure, round):
+        messages = configure(round, result.arrays, ConfigRecord(), grid)
+        return round, grid.send_and_receive(messages, timeout=timeout)
+
+    for round in range(num_rounds + 1):
+        if round:
+            new, metrics = self.aggregate_train(*replies(self.configure_train, round))
+            result.arrays = new or result.arrays
+            note(result.train_metrics_clientapp, round, metrics)
+            metrics = self.aggregate_evaluate(*replies(self.configure_evaluate, round))
+            note(result.evaluate_metrics_clientapp, round, metrics)
+        central = evaluate_fn and evaluate_fn(round, result.arrays)
+        note(result.evaluate_metrics_serverapp, round, central)
+        if round and should_stop and should_stop(round, result):
+            break
+    return result
+
 
 @pytest.fixture
 def _newer_start(monkeypatch):
     """Give an earlier Flower a plain loop with the newer signature."""
 
-    def start(
-        self,
-        grid,
-        initial_arrays,
-        num_rounds=3,
-        timeout=3600,
-        train_config=None,
-        evaluate_config=None,
-        evaluate_fn=None,
-        should_stop=None,
-    ):
-        result = Result(initial_arrays)
-
-        def note(history, round, metrics):
-            history.update({} if metrics is None else {round: metrics})
-
-        def replies(configure, round):
-            messages = configure(round, result.arrays, ConfigRecord(), grid)
-            return round, grid.send_and_receive(messages, timeout=timeout)
-
-        for round in range(num_rounds + 1):
-            if round:
-                new, metrics = self.aggregate_train(*replies(self.configure_train, round))
-                result.arrays = new or result.arrays
-                note(result.train_metrics_clientapp, round, metrics)
-                metrics = self.aggregate_evaluate(*replies(self.configure_evaluate, round))
-                note(result.evaluate_metrics_clientapp, round, metrics)
-            central = evaluate_fn and evaluate_fn(round, result.arrays)
-            note(result.evaluate_metrics_serverapp, round, central)
-            if round and should_stop and should_stop(round, result):
-                break
-        return result
-
-    if "should_stop" not in inspect.signature(Strategy.start).parameters:
+    if not IS_NEWER:
         start.__module__ = Strategy.__module__
         monkeypatch.setattr(Strategy, "start", start)
 
@@ -160,6 +163,27 @@ def test_a_simulation_stops_where_flower_does(criterion):
     np.testing.assert_allclose(next(iter(result.models.values())), expected)
     assert result.summary["app_metrics"]["server.stopped-after"]["mean"] == 4
     assert (result.summary["status"], result.summary["warnings"]) == ("completed", [])
+
+
+OWN_STARTS = {
+    "its own loop": "from flwr.serverapp.strategy import Result\n"
+    + inspect.getsource(start)
+    + "class Strategy(strategies.FedAvg):\n    start = start",
+    "Flower's loop": pytest.param(
+        """
+        class Strategy(strategies.FedAvg):
+            def start(self, *args, should_stop, **kwargs):
+                return super().start(*args, should_stop=should_stop, **kwargs)
+        """,
+        marks=pytest.mark.skipif(not IS_NEWER, reason="Flower's own loop has no should_stop"),
+    ),
+}
+
+
+@pytest.mark.parametrize("own", OWN_STARTS.values(), ids=OWN_STARTS)
+def test_a_start_of_the_apps_own_stops_there_too(own):
+    app = small_app(STOPPING.replace("ENOUGH", CRITERIA["clients"]), own)
+    np.testing.assert_allclose(run(app, **STAR).models["server"], under_flower(app)["w"])
 
 
 def test_under_a_defence_it_is_shown_the_metrics_that_screened_would_give():
