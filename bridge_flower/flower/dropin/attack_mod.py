@@ -23,6 +23,7 @@ from bridge_flower.flower.dropin.models import is_quantised
 from bridge_flower.flower.grid import logger
 from bridge_flower.flower.records import HEADER, read_request, record_of, views_of
 from bridge_flower.rules.stacks.backends import stack_of
+from bridge_flower.server.forms import places_in
 from bridge_flower.tasks.app.clients import copy_of
 from bridge_flower.tasks.app.layout import RecordLayout, as_reals
 from bridge_flower.tasks.app.packing import pack, unpack
@@ -217,6 +218,9 @@ def _start(name: str, trained: Reals, given: Mapping[str, Reals]) -> Reals:
     alike = {n: r for n, r in given.items() if {k: v.shape for k, v in r.items()} == shapes}
     if name in alike:
         return alike[name]
+    whole = given.get(name, {})  # of which a client may keep a part
+    if places := places_in({key: values.shape for key, values in whole.items()}, shapes):
+        return {key: whole[place] for key, place in places.items()}
 
     @np.errstate(all="ignore")
     def distance(other: Reals) -> float:

@@ -208,6 +208,19 @@ def test_a_shared_part_is_attacked_and_defended(attack):
     assert attacked(algorithm="robust").summary["accuracy"]["mean"] > 0.85
 
 
+def test_attack_mod_starts_from_the_shared_part_of_the_first_model():
+    source = "first = lambda grid: packed(head=np.ones(2), w=np.ones(3), v=np.ones((2, 2)))"
+    keys = {"byzantine": "[3]", "attack": "ipm-step", "attack_scale": 3.0}
+    found = last_model(small_app(HEADS, source), **STAR, **keys)
+    mod = """
+    from bridge_flower import attack_mod
+
+    plain, mod = client_app, attack_mod("ipm-step", [3], scale=3.0, omniscient=True)
+    client_app = lambda message, context: mod(message, context, plain)
+    """
+    np.testing.assert_allclose(found, body(under_flower(small_app(HEADS, source, mod))))
+
+
 UNEVALUATED = """
 from functools import partial
 from pathlib import Path
