@@ -369,3 +369,32 @@ def test_what_a_sum_rules_out_is_refused(change, keys, words):
 def test_an_apps_privacy_measures_are_found(sources, expected):
     found = measures_of(App(Project.read(small_app(*sources), {}), 7, {}, 0))
     assert {measure.name: measure.survives_screening for measure in found} == expected
+
+
+SAMPLED = {
+    "start": [
+        own_start(STEERING["by the clients' scores"]).replace(
+            "Strategy()", "Strategy(fraction_train=0.1, fraction_evaluate=0.1)"
+        )
+    ],
+    "Server": [OLDER, STEERING_SERVER, "OPTIONS = {'fraction_fit': 0.1, 'fraction_evaluate': 0.1}"],
+}
+
+
+@pytest.mark.parametrize("sources", SAMPLED.values(), ids=SAMPLED)
+def test_a_small_sample_is_enlarged_for_a_rule_and_the_loop_still_gets_its_scores(sources):
+    app = small_app(*sources, "closer = lambda w, node: (w + 2) / 2")
+    keys = {"nodes": 30, "b": 6, "byzantine": 6, "attack": "sign-flip", "attack-scale": 100}
+    assert model(app, **keys).max() < 0
+    assert abs(model(app, **keys, algorithm="bridge-m") - 1.5).max() < 0.5
+
+
+def test_a_loop_keeps_its_count_through_rounds_in_which_nobody_replies():
+    source = own_start("config['lr'] = 1 / round", "assert len(replies) == (round != 2)")
+    alone = "Strategy(fraction_train=0.1, min_train_nodes=1, fraction_evaluate=0)"
+    app = small_app(source.replace("Strategy()", alone), "closer = lambda w, node: (w + 2) / 2")
+    keys = {"byzantine": 6, "attack": "silent", "attack-start": 1, "attack-stop": 2, "rounds": 3}
+    # The first round and the third count, at the rates 0.9 and 0.9 / 2.
+    first = 0.9 * 1 + 0.001
+    expected = first + 0.45 * (2 - first) / 2 + 0.003
+    np.testing.assert_allclose(model(app, **keys, metric="server.first"), expected)

@@ -74,6 +74,7 @@ class Server:
     own_start: OwnStart | None = None
     progress: Progress | None = None
     """That of the loop in `own_start`, if the run has one."""
+    _evaluators: Sample | None = None
 
     @property
     def stopped_after(self) -> int:
@@ -98,7 +99,7 @@ class Server:
 
     @property
     def hears_evaluations(self) -> bool:
-        if self.stop or self.progress:
+        if self._steers:
             return not self.stopped_after
         return self.overrides("aggregate_evaluate")
 
@@ -167,14 +168,8 @@ class Server:
         with self.running(f"The app's strategy failed to configure round {round + 1}"):
             arguments = self._told(round + 1), self.arrays, self.train_config, self.clients
             configure = partial(self.strategy.configure_train, *arguments)
-            if not self.screening:
-                return self._by_node(configure())
-            everyone = Sample(self.clients.count, self.clients.count, round + 1, self.known_rounds)
-            messages, draw = draws.ask(
-                self.strategy, self.screening, self._minimum, everyone, configure
-            )
-            self.sample = draws.sample_of(draw, (), round + 1, self.known_rounds)
-            return self._by_node(messages)
+            messages, self.sample = self._drawn(configure, self._minimum, round + 1)
+            return messages
 
     def aggregate(
         self,
@@ -242,8 +237,14 @@ class Server:
         """Have the strategy configure an evaluation. `number` is the round that it is told."""
         seed_generators(self.seed, Phase.CONFIGURE, self.clients.count, rounds_done)
         with self.running(f"The app's strategy failed to evaluate round {rounds_done}"):
-            asked = self.strategy.configure_evaluate(number, arrays, config, self.clients)
-            return self._by_node(asked)
+            given = number, arrays, config, self.clients
+            configure = partial(self.strategy.configure_evaluate, *given)
+            if not self._steers:
+                return self._by_node(configure())
+            is_older = isinstance(self.strategy, LegacyStrategy)
+            minimum = "min_evaluate_clients" if is_older else "min_evaluate_nodes"
+            messages, self._evaluators = self._drawn(configure, minimum, rounds_done)
+            return messages
 
     def hear(
         self,
@@ -252,7 +253,7 @@ class Server:
         asked: Mapping[int, Message],
         answers: Callable[[int], bool],
     ) -> Any:
-        """Return what the strategy makes of the replies. What steers by it gets `Screened`'s."""
+        """Return what the strategy makes of the replies."""
         own, replies = self.strategy, []
         with self.running(f"The app's strategy failed to evaluate round {rounds_done}"):
             for node, message in asked.items():
@@ -261,9 +262,9 @@ class Server:
                     replies += [self.clients.answer(message)] if answers(node) else []
                 except Exception as error:  # as it may where the node has yet to train
                     replies.append(Message(Error(0, repr(error)), reply_to=message))
-            if not (self.screening and (self.stop or self.progress)):
+            if not (self.screening and self._steers):
                 return own.aggregate_evaluate(number, replies)
-            rule = self.screening.on(self.sample).rule
+            rule = self.screening.on(self._evaluators).rule
             least = quorum(rule, len(replies), 0) if replies else 0
             if isinstance(own, LegacyStrategy):
                 results, failures = own.evaluations(replies)
@@ -344,6 +345,21 @@ class Server:
     @property
     def _minimum(self) -> str:
         return "min_fit_clients" if isinstance(self.strategy, LegacyStrategy) else "min_train_nodes"
+
+    @property
+    def _steers(self) -> bool:
+        """Whether more than the strategy hears the scores, and so gets those of `Screened`."""
+        return bool(self.stop or self.progress)
+
+    def _drawn(
+        self, configure: Callable[[], Iterable[Message]], minimum: str, number: int
+    ) -> tuple[dict[int, Message], Sample | None]:
+        """Return the messages, for enough nodes to screen, and their sample if it was random."""
+        if not self.screening:
+            return self._by_node(configure()), None
+        everyone = Sample(self.clients.count, self.clients.count, number, self.known_rounds)
+        messages, draw = draws.ask(self.strategy, self.screening, minimum, everyone, configure)
+        return self._by_node(messages), draws.sample_of(draw, (), number, self.known_rounds)
 
     def _told(self, number: int) -> int:
         """The app's own loop may number the rounds in another way."""
