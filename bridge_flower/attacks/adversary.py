@@ -21,6 +21,7 @@ from bridge_flower.attacks.base import (
     WhiteBox,
     as_updates,
 )
+from bridge_flower.attacks.broadcast import silent
 from bridge_flower.common import Clock, Packet, Purpose, State, Vector, stream
 from bridge_flower.common.gpu import download
 from bridge_flower.defences.trusted import TrustedObjective
@@ -134,6 +135,10 @@ class Adversary:
     def learns(self, node: int, round: int) -> bool:
         """Whether a node follows the algorithm, even if on poisoned samples."""
         return not isinstance(self.attack_of(node, round), Broadcast | Omniscient)
+
+    def is_silent(self, node: int, round: int) -> bool:
+        attack = self.attack_of(node, round)
+        return isinstance(attack, Broadcast) and attack.forge is silent
 
     def packet(self, node: int, vector: Vector, clock: Clock) -> Packet:
         """Return what a node sends, where following the algorithm it would send `vector`."""

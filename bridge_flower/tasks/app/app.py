@@ -492,11 +492,16 @@ class App:
             self.server.load(self._heard[2])
             return
         assert self._others
-        learns, before = self._others.adversary.learns, set(self.server.unsaved)
-        loop = self._loop if self.server.progress else None
-        hear = loop.advance if loop else self.server.hear_evaluations
+        adversary, before = self._others.adversary, set(self.server.unsaved)
         with self.server.watching():
-            hear(rounds_done, lambda node: learns(node, rounds_done - 1))
+            if self._loop and self.server.progress:  # it may count on enough scores to screen
+                self._loop.advance(
+                    rounds_done, lambda n: not adversary.is_silent(n, rounds_done - 1)
+                )
+            else:
+                self.server.hear_evaluations(
+                    rounds_done, lambda node: adversary.learns(node, rounds_done - 1)
+                )
         self._heard = rounds_done, self._live_state, self.server.save()
         self._only_evaluated |= self.server.unsaved - before
 

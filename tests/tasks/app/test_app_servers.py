@@ -385,7 +385,7 @@ SAMPLED = {
 def test_a_small_sample_is_enlarged_for_a_rule_and_the_loop_still_gets_its_scores(sources):
     app = small_app(*sources, "closer = lambda w, node: (w + 2) / 2")
     keys = {"nodes": 30, "b": 6, "byzantine": 6, "attack": "sign-flip", "attack-scale": 100}
-    assert model(app, **keys).max() < 0
+    assert abs(model(app, **keys) - 2).min() > 10
     assert abs(model(app, **keys, algorithm="bridge-m") - 1.5).max() < 0.5
 
 
