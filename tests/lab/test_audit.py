@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,9 +21,10 @@ from users_apps import ADAM, APPS, HOOK, LEGACY, NUMPY, changed
 
 from bridge_flower import simulate
 from bridge_flower.cli import app
-from bridge_flower.lab.audit import driver, search, subject
+from bridge_flower.lab.audit import driver, standings, subject
 from bridge_flower.lab.audit.paste import edit_for
-from bridge_flower.lab.audit.trials import ATTACKS
+from bridge_flower.lab.audit.rare_rows import RareRows
+from bridge_flower.lab.audit.trials import ATTACKS, DEFENCES
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.worker import failure
 from bridge_flower.runtime import control
@@ -34,11 +36,15 @@ WORDS = APPS / "words-app"
 RULE = "rules.Median(b=1)"
 
 
+def search_only(monkeypatch, *names):
+    """The race still runs the main attacks."""
+    monkeypatch.setattr(standings, "ATTACKS", {name: ATTACKS[name] for name in names})
+
+
 @pytest.fixture
 def ran(monkeypatch):
     """One defence and a few attacks are far quicker. test_audit_search.py has them all."""
-    few = [each for each in search.ATTACKS if each.name in ("sign-flip", "gaussian", "backdoor")]
-    monkeypatch.setattr(search, "ATTACKS", few)
+    search_only(monkeypatch, "sign-flip", "gaussian", "backdoor")
     monkeypatch.setattr(subject, "DEFENCES", ["bridge-t"])
     return without_ray(monkeypatch)
 
@@ -76,7 +82,7 @@ def test_the_pasted_lines_give_what_was_promised(audit, server, strategy):
     # The loss tells rules apart even where all of them classify every sample correctly.
     found, _ = audit(folder, *SMALL, "metric=-eval_loss", f"app-config=strategy={strategy}")
     unchanged, promised = found["defences"]
-    worst = max(promised["by_attack"].values(), key=lambda run: -run["score"])
+    worst = promised["worst"]
     assert under_the_engine(folder, found, worst) != pytest.approx(worst["score"], rel=1e-3)
     assert unchanged["clean"]["score"] != pytest.approx(promised["clean"]["score"], rel=1e-4)
 
@@ -101,7 +107,9 @@ def test_an_older_app_fails_the_threshold_until_its_lines_are_pasted(audit):
     paste(folder, before["recommendation"]["edit"])
     after, output = audit(folder, *SMALL, "--fail-under", 0.6)
     assert after["verdict"]["kind"] == "no-defence-needed"
-    assert after["defences"][0]["worst"]["score"] == before["defences"][1]["worst"]["score"]
+    promised = before["defences"][1]["worst"]
+    assert after["defences"][0]["worst"]["score"] <= promised["score"]
+    assert under_the_engine(folder, after, promised) == promised["score"]
     assert "Passed --fail-under 0.6" in output
 
 
@@ -125,12 +133,11 @@ def test_the_hook_brings_the_backdoor_and_names_stay_text(audit, ran):
 def test_an_unedited_torch_app_gets_a_backdoor_beside_its_baseline(audit, ran, monkeypatch):
     controls, plain = [], control._run
     monkeypatch.setattr(control, "_run", lambda plan: controls.append(plan) or plain(plan))
-    monkeypatch.setattr(search, "ATTACKS", [a for a in ATTACKS if a.name == "backdoor"])
     arguments = small_app(TORCH), "nodes=4", "rounds=2", "target=2"
     found, output = audit(*arguments)
     run = found["defences"][0]["backdoor"]
-    keys = {"algorithm": "dgd", "attack": "backdoor", "attack-scale": run["scale"], "target": 2}
-    assert len(controls) == 2 < sum(cell.has_control for cell in ran) / 3
+    keys = {"algorithm": "dgd", "attack": run["attack"], "attack-scale": run["scale"], "target": 2}
+    assert len(controls) < sum(cell.has_control for cell in ran)
     alone = simulate(**found["keys"] | keys).summary
     figures = [run[name] for name in ("backdoor_success", "backdoor_baseline")]
     assert figures == [alone["backdoor_success"], alone["backdoor_baseline"]]
@@ -139,12 +146,12 @@ def test_an_unedited_torch_app_gets_a_backdoor_beside_its_baseline(audit, ran, m
     for shown in (page.select_one("#defences tbody tr").text, output.partition("Baseline")[2]):
         assert re.search(rf"{figures[0]:.1%}(baseline)?\s+{figures[1]:.1%}", shown)
 
-    # As an earlier release stored them, two of the runs are made again.
+    # As an earlier release stored them, the run is made again.
     stored, before = Path("audit/cells", run["cell"], "summary.json"), len(ran)
     stored.write_text(stored.read_text().replace("backdoor_baseline", "other"))
-    [flipped] = [cell for cell in ran if cell.keys["attack"] == "label-flip"]
+    assert (audit(*arguments)[0], len(ran)) == (found, before + 1)
     refusal = failure("This attack needs the app's training data.", cause="config")
-    Path("audit/cells", flipped.run, "summary.json").write_bytes(refusal["summary.json"])
+    stored.write_bytes(refusal["summary.json"])
     assert (audit(*arguments)[0], len(ran)) == (found, before + 2)
 
 
@@ -152,9 +159,9 @@ def test_an_unedited_torch_app_gets_a_backdoor_beside_its_baseline(audit, ran, m
 def test_a_figure_that_was_not_searched_looks_like_a_bound_and_nothing_holds_on_it(
     audit, monkeypatch
 ):
-    monkeypatch.setattr(search, "ATTACKS", [a for a in ATTACKS if a.name in ("ascent", "mimic")])
+    search_only(monkeypatch, "mimic", "ascent")
     monkeypatch.setattr(subject, "DEFENCES", ["bridge-t", "bridge-m"])
-    found, output = audit(NUMPY, *SMALL)
+    found, output = audit(NUMPY, *SMALL, "--thorough")
     unchanged, chosen, other = found["defences"]
     far = under_the_engine(NUMPY, found, {"attack": "ascent", "scale": 64})
     assert unchanged["by_attack"]["ascent"]["score"] <= far < 0.5
@@ -168,7 +175,7 @@ def test_a_figure_that_was_not_searched_looks_like_a_bound_and_nothing_holds_on_
     page = BeautifulSoup(Path("audit/audit.html").read_text(), "html.parser")
     lines = [line for line in output.splitlines() if line.startswith(other["name"] + "  ")]
     for shown in (page.select("#defences tbody tr")[-1].text, *lines):
-        assert ("≤" in shown, "not searched" in shown, "holds" in shown) == (True, True, False)
+        assert ("≤" in shown, "not ruled out" in shown, "holds" in shown) == (True, True, False)
     cells = page.select("#attacks tbody tr")[-1].select("td")[1:]
     assert [("≤" in cell.text, "good" in cell["class"]) for cell in cells] == [
         (False, True),
@@ -187,11 +194,9 @@ def test_the_advice_lets_words_learn_that_one_site_has_and_no_score_shows(
         table = next(iter(simulate(**keys).models.values())).reshape(-1, 4)
         return [table[word, word % 4] > 0.03 for word in range(20, 25)]
 
-    monkeypatch.setattr(search, "ATTACKS", [a for a in ATTACKS if a.name == "gaussian"])
     monkeypatch.setattr(subject, "DEFENCES", ["bridge-t", "bridge-m", "robust"])
     keys = ["nodes=5", "rounds=6", f"app-config=decay={decay}"]
     found, output = audit(folder := changed(WORDS), *keys)
-    assert [each["clean"]["score"] for each in found["defences"]] == [1] * 4
     paste(folder, found["recommendation"]["edit"])
     assert all(own_words_learnt(folder))
     assert [each["lost_rows"] for each in found["defences"]] == [{}, *[{"table": 5}] * 2, {}]
@@ -202,26 +207,61 @@ def test_the_advice_lets_words_learn_that_one_site_has_and_no_score_shows(
     server.write_text(server.read_text().replace("Robust", "TrimmedMean"))
     assert not any(own_words_learnt(folder))
     found, _ = audit(folder, *keys)
+    assert found["defences"][0]["clean"]["score"] == 1
     assert "discards what only a few clients train" in found["verdict"]["headline"]
     assert found["recommendation"]["rule"] == "rules.Robust(b=1)"
 
 
-def test_a_budget_drops_runs_and_the_same_command_finishes_them(audit, ran, monkeypatch):
+def test_a_budget_leaves_provisional_advice_and_the_same_command_finishes(audit, ran, monkeypatch):
+    found, _ = audit(NUMPY, *SMALL, "--budget", 1e-9)
+    assert (len(ran), found["recommendation"]["provisional"]) == (1, True)
+
     now = time.monotonic()
     with monkeypatch.context() as patch:  # each run takes an hour
         patch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now + 3600 * len(ran)))
-        found, output = audit(NUMPY, *SMALL, "--budget", 330, "--fail-under", 0, code=4)
-    assert (len(ran), found["verdict"]["kind"]) == (6, "inconclusive")
-    assert "dropped for the budget" in output
+        found, output = audit(NUMPY, *SMALL, "--budget", 570, "--fail-under", -1, code=4)
+    assert (len(ran), found["verdict"]["kind"]) == (10, "inconclusive")
+    assert "provisional advice" in output
     assert "the budget ended before every attack was" in output
+    assert "What to change, provisionally" in Path("audit/audit.html").read_text()
 
-    found, _ = audit(NUMPY, *SMALL, "--fail-under", 0)
-    assert found["verdict"]["kind"] == "defend"
+    found, _ = audit(NUMPY, *SMALL)
+    assert (found["verdict"]["kind"], found["recommendation"]["provisional"]) == ("defend", False)
     assert "bridge_flower.poisoned(" in found["not_tested"][0]["text"]
     rows = BeautifulSoup(Path("audit/audit.html").read_text(), "html.parser").select("#defences tr")
     assert ["not tested" in row.text for row in rows] == [False, True, True]
     assert audit(NUMPY, *SMALL)[0] == found
-    assert len(ran) == len({cell.run for cell in ran}) == found["runs"]
+    assert len(ran) == len({cell.run for cell in ran})
+
+
+def test_an_audit_that_is_interrupted_has_a_page_and_ends_as_an_unbroken_one(audit, monkeypatch):
+    whole, _ = audit(NUMPY, *SMALL)
+    shutil.rmtree("audit")
+    results, pages = cluster.results, []
+
+    def interrupted(cells, pool):
+        for each in islice(results(cells, pool), 9):
+            yield each
+            pages.append(Path("audit/audit.html").read_text())
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster, "results", interrupted)
+        found, output = audit(NUMPY, *SMALL, code=130)
+    assert all("Screened(strategy, rules.TrimmedMean(b=1))" in page for page in [*pages, output])
+    assert (len(pages), found["recommendation"]["provisional"]) == (9, True)
+    assert audit(NUMPY, *SMALL)[0] == whole
+
+
+def test_it_trains_the_app_no_more_often_than_it_says(audit, monkeypatch):
+    monkeypatch.setattr(subject, "DEFENCES", DEFENCES)
+    line = "    (x, y), lr ="
+    counted = {line: f"    open('trained', 'a').write('.')\n{line}"}
+    found, _ = audit(changed(client=HOOK | counted), "nodes=7", "rounds=3")
+    assert 20 < len(Path("trained").read_text()) / (7 * 3) <= found["trainings"] <= 30
+    keys = found["keys"] | {"byzantine": found["attackers"], "attack": "silent", "seed": 2}
+    alone = simulate(**keys, algorithm="dgd").summary["accuracy"]["mean"]
+    assert found["honest_alone"][2] == alone
 
 
 def test_a_sample_too_small_for_a_defence_is_enlarged(audit):
@@ -230,6 +270,32 @@ def test_a_sample_too_small_for_a_defence_is_enlarged(audit):
     assert "Trimmed mean (b = 1)" not in gaps
     assert "samples 2 of the 5 nodes" in gaps["Other samples of the nodes"]
     assert [defence["clean"]["score"] > 0.5 for defence in found["defences"]] == [True, True]
+
+
+def test_an_app_is_not_called_safe_because_it_never_sampled_an_attacker(audit):
+    arguments = NUMPY, *SMALL, "app-config=fraction-train=0.4"
+    [undrawn] = simulate(app=NUMPY, nodes=5, rounds=1, topology="server", byzantine=1).summary[
+        "byzantine"
+    ]
+    found, _ = audit(*arguments, f"byzantine=[{undrawn}]")
+    assert found["verdict"]["headline"] == "The strategy never sampled an attacker"
+    assert found["questions"]["ruin"]["as_it_is"]["short"] == "Not known yet"
+    assert audit(*arguments)[0]["questions"]["ruin"]["as_it_is"]["short"] == "Yes"
+
+
+def test_an_app_that_waits_for_more_than_10_nodes_gets_them(audit):
+    folder = changed(server={"(fraction_train=": "(min_available_nodes=12, fraction_train="})
+    found, _ = audit(folder, "rounds=1", "--budget", 1e-9)
+    assert (found["keys"]["nodes"], len(found["attackers"])) == (12, 2)
+    assert "Raise nodes" in audit(folder, "nodes=10", code=2)[1]
+
+
+def test_rare_rows_are_found_in_a_kernel_that_is_stored_outputs_last():
+    kernels = np.random.default_rng(0).normal(size=(5, 3, 3, 6, 4))
+    kernels[1:, :, :, 5] = 0  # only the first client has the last input channel
+    rows = RareRows({(3, 3, 6, 4)})
+    rows.add([{"k": kernel} for kernel in kernels], {"median": {"k": np.median(kernels, axis=0)}})
+    assert rows.lost_by("median") == {"k": 1}
 
 
 def test_an_app_that_crashes_under_attack_is_harmed(audit):
@@ -245,7 +311,7 @@ def test_an_app_that_crashes_under_attack_is_harmed(audit):
 def test_a_model_that_diverges_is_worse_than_any_large_loss(audit):
     scaled = '"eval_loss": 1e9 * loss if loss < 2 else float("nan")'
     found, _ = audit(changed(client={'"eval_loss": loss': scaled}), *SMALL, "metric=-eval_loss")
-    assert "the model diverges" in found["verdict"]["text"]
+    assert "The model diverges" in found["questions"]["ruin"]["as_it_is"]["text"]
     assert found["recommendation"]["rule"] == "rules.TrimmedMean(b=1)"
 
 
@@ -277,7 +343,6 @@ def test_an_app_that_fails_by_itself_or_a_dead_worker_gives_no_verdict(audit, mo
         ([NUMPY, "metric=f1"], "reports no metric 'f1'"),
         ([NUMPY, "app-config=rate=1"], "which the app lacks"),
         ([NUMPY, "--budget", "nan"], "--budget nan is not valid"),
-        ([NUMPY, "--budget", "1e-12"], "leaves no time for an attack"),
         ([NUMPY, "--fail-under", "nan"], "--fail-under nan is not valid"),
         ([NUMPY, "--address", "nonsense"], "--address nonsense is not valid"),
     ],

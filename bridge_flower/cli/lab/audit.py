@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,9 +18,12 @@ BELOW_THRESHOLD = 4
 def audit(
     path: Annotated[Path, typer.Argument(metavar="PATH")],
     assignments: Assignments = None,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Search every attack's scales, in hundreds of runs.")
+    ] = False,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="MINUTES", help="Fit into this time, by dropping the worst defences."),
+        typer.Option(metavar="MINUTES", help="Stop after this time, with the advice so far."),
     ] = None,
     fail_under: Annotated[
         float | None,
@@ -36,17 +40,16 @@ def audit(
     """Find out whether your Flower app can be poisoned, and which lines defend it.
 
     PATH is the app's folder. The keys are nodes (10), byzantine (a fifth of them), b, metric,
-    app-config, rounds, seed, and a backdoor's trigger and target. The same command again runs only
-    what is missing.
+    app-config, node-config, rounds, seed, and a backdoor's trigger and target. It trains the app at
+    most 30 times, and keeps its page up to date. The same command again runs only what is missing.
 
     Exits with 0 once it has written its page, 1 if a run failed, 2 on bad input, 4 if the app does
     not pass --fail-under, and 130 if it was interrupted.
     """
     started = time.monotonic()
     from bridge_flower.cli.lab import audit_display
-    from bridge_flower.lab.audit.document import document_of
     from bridge_flower.lab.audit.driver import Audit, RunFailedError
-    from bridge_flower.lab.audit.page import write_audit
+    from bridge_flower.lab.audit.page import publish
     from bridge_flower.lab.audit.subject import Subject
     from bridge_flower.lab.sweep.cluster import check_address
     from bridge_flower.lab.sweep.folder import SweepFolder
@@ -56,19 +59,24 @@ def audit(
     folder = SweepFolder(out or Path("runs", f"audit-{subject.task.project.folder.name}"))
     audit_display.introduce(subject)
     with folder.claimed():
-        work = Audit(subject, folder)
+        work = Audit(subject, folder, thorough, fail_under)
         if work.wanted():
             if address:
                 check_address(address)
             round, run = subject.time_round()
-            _check_budget(budget, run)
             deadline = started + 60 * (budget or math.inf)
             try:
-                with audit_display.progress(work, round, run, jobs, address, budget) as watch:
-                    work.run(address, jobs, deadline, run, watch)
+                with audit_display.progress(work, round, run, jobs, address, budget) as show:
+                    work.run(address, jobs, deadline, run, show, partial(publish, work))
+            except KeyboardInterrupt:
+                if document := publish(work):
+                    audit_display.summarise(document, folder.path)
+                raise
             except RunFailedError as error:
                 stop(f"Error: A run failed. {error} The same command tries again.", FAILED)
-        write_audit(document := document_of(work), folder.path)
+        work.list_runs()
+        document = publish(work)
+    assert document  # the clean run is made whatever the budget
     audit_display.summarise(document, folder.path)
     if fail_under is not None:
         _check_threshold(document, fail_under)
@@ -79,14 +87,6 @@ def _check_options(budget: float | None, fail_under: float | None) -> None:
         raise ConfigError(f"--budget {budget:g} is not valid. Give a number of minutes above 0.")
     if fail_under is not None and not math.isfinite(fail_under):
         raise ConfigError(f"--fail-under {fail_under} is not valid. Give a score, such as 0.9.")
-
-
-def _check_budget(budget: float | None, run_seconds: float) -> None:
-    if budget is not None and 60 * budget < 2 * run_seconds:
-        raise ConfigError(
-            f"One run takes about {run_seconds / 60:.2g} minutes, so --budget {budget:g} leaves no "
-            "time for an attack. Raise it, or lower rounds."
-        )
 
 
 def _check_threshold(document: dict[str, Any], threshold: float) -> None:

@@ -3,18 +3,19 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
 from bridge_flower.common import ConfigError
-from bridge_flower.lab.audit.search import CLEAN, Search
+from bridge_flower.lab.audit.search import OPENING, Request, Search
+from bridge_flower.lab.audit.standings import Row
 from bridge_flower.lab.audit.subject import Subject
-from bridge_flower.lab.audit.trials import DIVERGED, Outcome, Trial
+from bridge_flower.lab.audit.trials import ATTACKS, CLEAN, DIVERGED, UNCHANGED, Outcome, Trial
 from bridge_flower.lab.sweep import cluster
 from bridge_flower.lab.sweep.cells import Cell, make_cell
 from bridge_flower.lab.sweep.driver import Sweep
-from bridge_flower.lab.sweep.folder import FINISHED, SweepFolder
+from bridge_flower.lab.sweep.folder import FINISHED, LISTING, SweepFolder
 from bridge_flower.lab.sweep.users_files import app_digest
 from bridge_flower.lab.sweep.worker import APP_RAISED, REFUSED, TRACEBACK
 from bridge_flower.runtime.results.backdoor.figures import BASELINE, SUCCESS, Backdoor
@@ -30,8 +31,16 @@ class RunFailedError(Exception):
 class Audit:
     """The caller has claimed the folder."""
 
-    def __init__(self, subject: Subject, folder: SweepFolder) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        folder: SweepFolder,
+        thorough: bool = False,
+        threshold: float | None = None,
+    ) -> None:
         self.subject, self.folder = subject, folder
+        attackers = len(subject.plan.adversary.faulty)
+        self.request = Request(subject.plan.config.nodes, attackers, thorough, threshold)
         self._sweep = Sweep(f"Audit of {subject.task.project.name}", [], folder)
         self._digest_of = cache(app_digest)
         self._cells: dict[Trial, Cell] = {}
@@ -39,12 +48,13 @@ class Audit:
         self._started: dict[str, Trial] = {}
         """By run, the trials that this process has begun."""
         self._seconds: list[float] = []
+        self._search: Search | None = None
+        self._earlier = [trial for trial in self._listed() if self.outcome(trial)]
 
     def cell(self, trial: Trial) -> Cell:
         """A trial is looked for in the folder when it is first asked for."""
         if trial not in self._cells:
-            keys = self.subject.keys | trial.keys(self.subject.goal)
-            cell, _ = make_cell(keys, self._digest_of)
+            cell, _ = make_cell(self.subject.keys_of(trial), self._digest_of)
             self._cells[trial] = cell
             if cell.refusal:
                 self._outcomes[trial] = Outcome(refusal=cell.refusal)
@@ -57,11 +67,6 @@ class Audit:
         self.cell(trial)
         return self._outcomes.get(trial)
 
-    @property
-    def runs(self) -> int:
-        """How many runs have an outcome so far."""
-        return sum(not self._cells[trial].refusal for trial in self._outcomes)
-
     def search(self) -> Search | None:
         """Return what is known, which is nothing until the app has run once as it is."""
         if (clean := self.outcome(CLEAN)) is None:
@@ -70,17 +75,27 @@ class Audit:
             raise ConfigError(
                 f"The app fails even with no attack. {clean.obstacle} {self._details(CLEAN)}"
             )
+        if self._search and not any(map(self.outcome, self._search.missing)):
+            return self._search
         subject = self.subject
-        return Search(subject.plan.metric, subject.defences, clean, self.outcome, subject.lost_rows)
+        rows = [Row(each, subject.lost_rows(each)) for each in [UNCHANGED, *subject.defences]]
+        known = self.outcome, subject.lead, self._earlier
+        self._search = Search(self.request, subject.plan.metric, rows, *known)
+        return self._search
 
     def wanted(self) -> list[Trial]:
         if search := self.search():
-            return search.wanted()
-        others = map(Trial, self.subject.defences)  # which keep the other workers busy
-        return [CLEAN, *(trial for trial in others if not self.outcome(trial))]
+            return search.missing
+        return [trial for trial in OPENING if not self.outcome(trial)]
 
     def run(
-        self, address: str | None, jobs: int | None, deadline: float, seconds: float, watch: Watch
+        self,
+        address: str | None,
+        jobs: int | None,
+        deadline: float,
+        seconds: float,
+        watch: Watch,
+        publish: Callable[[], object],
     ) -> None:
         """Start no run that would end after `deadline`. One is expected to take `seconds`."""
 
@@ -88,7 +103,7 @@ class Audit:
             usual = statistics.median(self._seconds or [seconds])
             for trial in self.wanted():
                 cell = self.cell(trial)
-                in_time = trial == CLEAN or time.monotonic() + usual <= deadline
+                in_time = trial == CLEAN or time.monotonic() + trial.trainings * usual <= deadline
                 if in_time and cell.run not in self._started:
                     self._started[cell.run] = trial
                     self._sweep.add(cell)
@@ -105,13 +120,19 @@ class Audit:
                 self._outcomes[trial] = outcome
                 self._seconds += [summary["seconds"]] if "seconds" in summary else []
                 watch(trial, outcome)
+                publish()
 
-    def finish(self) -> Search:
-        """Return what was found, and list its runs in the folder, which may hold another audit."""
-        search = self.search()
-        assert search  # the clean run is made whatever the deadline
+    def list_runs(self) -> None:
+        """The folder's lists may be those of another audit."""
         self._sweep.write()
-        return search
+
+    def _listed(self) -> Iterator[Trial]:
+        """Yield the trials that an earlier audit in the folder may have run."""
+        defences = {(each.algorithm, each.b): each for each in [UNCHANGED, *self.subject.defences]}
+        for cell in self.folder.listing()[1] if (self.folder.path / LISTING).exists() else ():
+            defence = defences.get((cell.keys.get("algorithm", ""), cell.keys.get("b", 0)))
+            if defence and (attack := cell.keys.get("attack")) in ("none", *ATTACKS):
+                yield Trial(defence, attack, cell.keys.get("attack-scale"))
 
     def _stored(self, cell: Cell) -> Outcome | None:
         if _is_outdated(summary := self.folder.summary(cell)):
@@ -122,7 +143,7 @@ class Audit:
             unbounded, backdoor = "acc" not in summary["metric"].lower(), Backdoor.worst_in(summary)
             if unbounded and (summary["status"] == "diverged" or WORST in score.values()):
                 return Outcome(DIVERGED, DIVERGED, first, backdoor)
-            return Outcome(score["mean"], score["min"], first, backdoor)
+            return Outcome(score["mean"], score["min"], first, backdoor, summary["missing"])
         if summary.get("cause") == REFUSED:
             return Outcome(refusal=summary["message"])
         return Outcome(error=summary["message"]) if summary.get("cause") == APP_RAISED else None

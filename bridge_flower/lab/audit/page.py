@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 from bridge_flower.common.durable import write_whole
-from bridge_flower.lab.audit.document import Document
+from bridge_flower.lab.audit.answers import BAD, FAIR, GOOD, OPEN
+from bridge_flower.lab.audit.document import Document, document_of
+from bridge_flower.lab.audit.driver import Audit
 from bridge_flower.lab.audit.verdict import rows_text, score_text
 from bridge_flower.lab.report.measures import NOTHING, is_share
 from bridge_flower.lab.report.templates import write_page
@@ -23,8 +24,8 @@ class Scores:
     document: Document
 
     @property
-    def clean(self) -> float:
-        return float(self.document["defences"][0]["clean"]["score"])
+    def baseline_score(self) -> float:
+        return float(self.document["baseline"])
 
     @property
     def by_node(self) -> bool:
@@ -44,7 +45,9 @@ class Scores:
         )
 
     def backdoor(self, defence: Document) -> str:
-        if not (run := defence["backdoor"]) or run[SUCCESS] is None:
+        if not (run := defence["backdoor"]) and not self.document["backdoor_untested"]:
+            return NOTHING
+        if not run or run[SUCCESS] is None:
             return NOT_TESTED
         return "≥ " * bool(run["lower_bound"]) + format_score("accuracy", run[SUCCESS])
 
@@ -55,7 +58,7 @@ class Scores:
     def difference(self, value: float | None) -> str:
         if value is None:
             return NOTHING
-        if is_share(self.document["metric"], self.clean):
+        if is_share(self.document["metric"], self.baseline_score):
             return f"{100 * value:z.1f} points"
         return f"{value:z.3g}"
 
@@ -66,20 +69,17 @@ class Scores:
             return "backdoored"
         if defence["lost_rows"]:
             return "loses rare rows"
-        return "holds" if defence["holds"] else "not searched"
-
-    def kept(self, score: float | None) -> float:
-        """Return the share of what training gains that a score keeps, from 0 to 1."""
-        untrained = self.document["untrained"]
-        gain = max(self.clean - untrained, self.document["tolerance"]) or 1
-        return 0.0 if score is None else float(min(1, max(0, 1 - (self.clean - score) / gain)))
+        if defence["holds"]:
+            return "holds"
+        return "not ruled out" if defence["runs"] else "not run"
 
     def grade(self, run: Document) -> str:
         """A bound can show that a score is bad, but never that it is good."""
-        score = run["score"]
-        if score is not None and score >= self.clean - self.document["tolerance"]:
-            return "open" if run.get("upper_bound") else "good"
-        return "fair" if self.kept(score) > 0.5 else "bad"
+        if run["score"] is None:
+            return BAD
+        if (lost := self.baseline_score - run["score"]) <= self.document["tolerance"]:
+            return OPEN if run.get("upper_bound") else GOOD
+        return FAIR if 2 * lost < abs(self.baseline_score - self.document["untrained"]) else BAD
 
 
 def instruction(edit: Document) -> str:
@@ -94,9 +94,13 @@ def instruction(edit: Document) -> str:
     return f"{place} at line {edit['line']}, replace what is marked − with what is marked +."
 
 
-def write_audit(document: Document, folder: Path) -> None:
-    """Each file of an earlier audit stays until its successor is whole."""
+def publish(audit: Audit) -> Document | None:
+    """Write what is known, if anything is. Each earlier file stays until its successor is whole."""
+    if not (search := audit.search()):
+        return None
+    document, folder = document_of(audit, search), audit.folder.path
     text = json.dumps(document, indent=1, allow_nan=False) + "\n"
     values = {"audit": document, "scores": Scores(document), "instruction": instruction}
     write_page(folder / PAGE, __package__, rows_text=rows_text, **values)
     write_whole(folder / JSON, text.encode())
+    return document

@@ -5,7 +5,7 @@ outliers. That word is then never learnt, and a score over all the samples hardl
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -34,7 +34,9 @@ class RareRows(Generic[Who]):
     A layer with one input for each word holds the words in its columns, so these count too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, outputs_last: Container[tuple[int, ...]] = ()) -> None:
+        """In a kernel of one of these shapes, the first two axes are places and not channels."""
+        self._outputs_last = outputs_last
         self._trained, self._common = _Marks(bool), _Marks(bool)
         self._kept: dict[Who, _Marks] = defaultdict(lambda: _Marks(bool))
 
@@ -44,7 +46,8 @@ class RareRows(Generic[Who]):
             sent = np.array([model[name] for model in models])
             usual = np.median(sent, axis=0)  # what a client sends that leaves a row alone
             mean = (offsets := sent - usual).mean(axis=0, dtype=float)
-            for axis in range(min(2, usual.ndim) if usual.size else 0):
+            axes = range(usual.ndim if usual.size else 0)
+            for axis in axes[-2:] if usual.shape in self._outputs_last else axes[:2]:
                 moves = np.sqrt([_dots(offset, offset, axis) for offset in offsets])
                 trainers = (moves > _UNTOUCHED * moves.max(axis=0)).sum(axis=0)
                 wanted = _dots(mean, mean, axis)

@@ -1,267 +1,177 @@
-"""Which runs an audit needs, in which order, and which defence they favour.
+"""Which runs an audit needs, and in which order.
 
-All of it follows from the outcomes so far, so an audit resumes from its cells alone. A defence's
-worst case can only fall as more is run, so a few runs can show that it fails, but only the whole
-search can show that it holds. Every defence meets each attack's first scales. The scales are then
-searched for the app as it is, for the first defence that still holds, and for the best.
+All of it follows from the outcomes so far, so an audit resumes from its cells alone, and the order
+in which they end changes nothing.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
+from bridge_flower.lab.audit.race import MOST_TRAININGS, Leads, Race
+from bridge_flower.lab.audit.standings import SEEDS, Row, Standings, Steps
+from bridge_flower.lab.audit.thorough import search_all, search_row
 from bridge_flower.lab.audit.trials import (
-    ATTACKS,
+    ABSENT,
     BACKDOOR,
-    DIVERGED,
+    CLEAN,
     LABEL_FLIP,
     UNCHANGED,
-    Attack,
-    Defence,
     Outcome,
     Trial,
 )
-from bridge_flower.runtime.results.backdoor.figures import Backdoor
-from bridge_flower.runtime.results.backdoor.measuring import DIVERGED as RUN_DIVERGED
-from bridge_flower.runtime.search.ladder import scale_steps
+from bridge_flower.runtime.results.backdoor.measuring import DIVERGED
 
-TOLERATED_SHARE = 0.05
-"""A defence holds if it loses at most this share of what training gains."""
-LEAST_TOLERANCE = 0.01
-"""For an accuracy, a loss of this much is always tolerated."""
-TIE = 0.2
-"""Worst cases that differ by less than this share of the tolerance are equally good."""
-BACKDOOR_TOLERANCE = 0.1
-"""How much more often a trigger may work than under the same defence with no attacker."""
-TYPICAL_SEARCH = 8
-"""Runs for one attack."""
-_FURTHER = 4
-"""The factor by which a scale grows past the end of its search."""
-
-CLEAN = Trial(UNCHANGED)
-_FLIPPED, _PLANTED = Trial(UNCHANGED, LABEL_FLIP, 1), Trial(UNCHANGED, BACKDOOR, 1)
+TRUSTED_SAMPLES = 200
+_SHARE_STEP = 0.1
+_NOISE, _OVERWHELMING = Trial(UNCHANGED, "gaussian", 100), Trial(UNCHANGED, "ascent", 64)
+"""The first ruins a mean, and the second a rule that clips or that meets over b attackers."""
+_PLANTED, _BOOSTED = Trial(UNCHANGED, BACKDOOR, 3.16), Trial(UNCHANGED, BACKDOOR, 10)
+_ALONE = [Trial(UNCHANGED, ABSENT, repeat=n) for n in range(SEEDS)]
+OPENING = [CLEAN, _NOISE, _ALONE[0], _PLANTED, *_ALONE[1:]]
+"""Those that every audit needs."""
 
 Lookup = Callable[[Trial], Outcome | None]
+_Allowed = Callable[[list[Trial]], list[Trial]]
+
+
+@dataclass(frozen=True)
+class Request:
+    nodes: int
+    attackers: int
+    thorough: bool = False
+    threshold: float | None = None
+    """The app as it is passes only if its whole search stays above this."""
 
 
 @dataclass
-class Row:
-    """What is known of one defence."""
+class OtherShare:
+    """The advice under the attacks that harmed it most, with another number of attackers."""
 
-    defence: Defence
-    lost_rows: Mapping[str, int]
-    """By array, how many rows that few clients train never learn under it."""
-    outcomes: dict[Trial, Outcome] = field(default_factory=dict)
-    missing: list[Trial] = field(default_factory=list)
-    """The trials that it needs next."""
-    searched: set[str] = field(default_factory=set)
-    """The attacks whose worst scale has been searched for."""
-    complete: bool = False
-    """Whether they all have. Until then, its worst case is only an upper bound."""
-
-    @property
-    def clean(self) -> Outcome | None:
-        return self.outcomes.get(Trial(self.defence))
-
-    @property
-    def obstacle(self) -> str:
-        """Why the defence cannot be used with this app, if it cannot."""
-        return self.clean.obstacle if self.clean else ""
-
-    def worst(self, attack: str | None = None) -> Trial | None:
-        """Return the trial with the lowest score: of one attack, or of all and the clean run."""
-        trials = [trial for trial in self.outcomes if attack in (None, trial.attack)]
-        return min(trials, key=lambda trial: self.outcomes[trial].score, default=None)
-
-    @property
-    def worst_case(self) -> float:
-        return min((outcome.score for outcome in self.outcomes.values()), default=float("inf"))
-
-    def best_backdoor(self) -> Trial | None:
-        """Return the trial whose backdoor is most above its baseline, and tested if any is."""
-        found = {trial: each.backdoor for trial, each in self.outcomes.items() if each.backdoor}
-        worst = Backdoor.worst_of(found.values())
-        return next((trial for trial, backdoor in found.items() if backdoor is worst), None)
-
-    @property
-    def backdoor(self) -> Backdoor | None:
-        trial = self.best_backdoor()
-        return self.outcomes[trial].backdoor if trial else None
+    attackers: int
+    standings: Standings
+    row: Row
 
 
-class Search:
-    """The state of an audit, given a clean run in which the app did not fail."""
-
+class Search(Standings):
     def __init__(
         self,
+        request: Request,
         metric: str,
-        defences: Sequence[Defence],
-        clean: Outcome,
+        rows: Sequence[Row],
         lookup: Lookup,
-        lost_rows: Callable[[Defence], Mapping[str, int]] = lambda defence: {},
+        leads: Leads,
+        stored: Iterable[Trial] = (),
     ) -> None:
-        self.clean, self._lookup = clean, lookup
-        self.perfect = _perfect_score(metric, clean.score)
-        gain = abs(clean.score - clean.untrained)
-        self.tolerance = max(TOLERATED_SHARE * gain, LEAST_TOLERANCE * (self.perfect or 0))
-        self._floor = 0.0 if self.perfect else DIVERGED
-        self.skipped: dict[str, str] = {}
-        """Why each attack that cannot be run on this app cannot."""
-        self._probes = self._probe()
-        self.attacks = [attack for attack in ATTACKS if attack.poisoning not in self.skipped]
-        self.rows = [Row(defence, lost_rows(defence)) for defence in [UNCHANGED, *defences]]
-        self._follow_outcomes()
+        """The clean run has ended well. `stored` has the trials that earlier audits left."""
+        clean = lookup(CLEAN)
+        assert clean
+        super().__init__(metric, rows, clean)
+        self.request, self._lookup = request, lookup
+        self._leads, self._stored = leads, stored
+        self.is_decided = False
+        """Whether the defences have all the runs that they will get."""
+        self.other_share: OtherShare | None = None
+        self.trusting: Row | None = None
+        """Robust with trusted samples, if it was tried."""
+        self.missing: list[Trial] = []
+        """The trials that it needs next."""
+        for step in self._steps():
+            self._take_all(step)
+            if missing := [trial for trial in step if trial not in self.outcomes]:
+                self.missing = list(dict.fromkeys(missing))
+                break
+
+    def is_tested(self, row: Row) -> bool:
+        """Say whether a row has met enough attacks to be said to hold."""
+        return row.complete or (row.raced and not self.request.thorough)
 
     @property
-    def unchanged(self) -> Row:
-        return self.rows[0]
+    def was_attacked(self) -> bool:
+        """Whether the strategy ever asked an attacker to train."""
+        alone = self.outcomes.get(_ALONE[0])
+        return not alone or alone.missing != 0
 
-    def keeps_score(self, row: Row) -> bool:
-        return row.worst_case >= self.clean.score - self.tolerance
-
-    def blocks_backdoor(self, row: Row) -> bool:
-        """Nothing speaks against one whose backdoor was not tested, and the verdict says so."""
-        return not row.backdoor or (row.backdoor.excess or 0) <= BACKDOOR_TOLERANCE
-
-    def withstands(self, row: Row) -> bool:
-        return self.keeps_score(row) and self.blocks_backdoor(row)
-
-    def may_hold(self, row: Row) -> bool:
-        """Say whether nothing so far speaks against a row. It holds once it is also complete."""
-        return self.withstands(row) and not row.lost_rows
-
-    def is_bound(self, row: Row, attack: str | None = None) -> bool:
-        """Say whether the lowest score, of one attack or of all, is only an upper bound."""
-        if (trial := row.worst(attack)) is None or row.outcomes[trial].score <= self._floor:
-            return False
-        if attack is None:
-            return not row.complete or any(self.is_bound(row, name) for name in row.searched)
-        return attack not in row.searched or self._still_falls(row, trial)
-
-    def best(self, rows: Sequence[Row]) -> Row | None:
-        """Return the row to recommend. No change is preferred to any that is no better."""
-        usable = [row for row in rows if not row.obstacle and not row.lost_rows]
-        holding = [row for row in usable if self.may_hold(row)]
-        if holding and holding[0] is self.unchanged:
+    @property
+    def advice(self) -> Row | None:
+        """The best of the rows that are tested, or as far as any are. It may be the app itself."""
+        if self.may_hold(self.unchanged) and self.is_tested(self.unchanged):
             return self.unchanged
-        pool = holding or usable
-        top = max((row.worst_case for row in pool), default=0)
-        return next((row for row in pool if row.worst_case >= top - TIE * self.tolerance), None)
+        defences = [row for row in self.rows[1:] if row.is_usable]
+        tested = [row for row in defences if self.is_tested(row)]
+        best = self.best(tested or [row for row in defences if row.raced] or defences[:1])
+        if best and self.is_tested(self.unchanged) and not self.may_hold(best):
+            return self.best([self.unchanged, best])
+        return best
 
-    def wanted(self) -> list[Trial]:
-        """Return the trials that can be run now, with the most useful first."""
-        holding = next((row for row in self.rows if self.may_hold(row)), None)
-        others = sorted(self.rows, key=lambda row: -row.worst_case)
-        rows = filter(None, [holding, self.best(self.rows), self.unchanged, *others])
-        return list(dict.fromkeys([*self._probes, *(t for row in rows for t in row.missing)]))
+    def _steps(self) -> Steps:
+        yield from self._opening()
+        before = self.trainings
+        if (threshold := self.request.threshold) is not None:
+            search = search_row(self, self.unchanged)
+            while self.unchanged.worst_case >= threshold and not self.unchanged.complete:
+                yield next(search, [])
+        race = Race(self, self._leads, MOST_TRAININGS + self.trainings - before)
+        yield from race.steps()
+        if self.request.thorough:
+            yield from search_all(self)
+        self.is_decided = True
+        allowed: _Allowed = list if self.request.thorough else race.affordable
+        yield from self._try_trusted(allowed)
+        yield from self._try_other_share(allowed)
+        # Last, or a resumed audit would take its own runs for free ones, and make more.
+        self._take_all(self._stored)
 
-    def _probe(self) -> list[Trial]:
-        """Find out whether the app's data can be poisoned. Return the trial that this needs."""
-        if (flipped := self._lookup(_FLIPPED)) is None:
-            return [_FLIPPED]
-        if flipped.refusal:
-            self.skipped |= dict.fromkeys([LABEL_FLIP, BACKDOOR], flipped.refusal)
-            return []
-        if (planted := self._lookup(_PLANTED)) is None:
-            return [_PLANTED]
+    def _take_all(self, trials: Iterable[Trial]) -> None:
+        for trial in trials:
+            if outcome := self._lookup(trial):
+                self.take(trial, outcome)
+
+    def _opening(self) -> Steps:
+        """Measure the baseline and its noise, and see whether the app as it is needs any help."""
+        yield OPENING
+        planted, unchanged, more = self.outcomes[_PLANTED], self.unchanged, []
         reason = planted.backdoor.untested if planted.backdoor else planted.refusal
-        if reason and reason != RUN_DIVERGED:  # which is harm, and is counted as such
+        if reason and reason != DIVERGED:  # which is harm, and is counted as such
             self.skipped[BACKDOOR] = reason
-        return []
+            more.append(Trial(UNCHANGED, LABEL_FLIP, 1))
+        elif self.blocks_backdoor(unchanged):
+            more.append(replace(_BOOSTED, scale=1) if reason else _BOOSTED)
+        if self.noise is None:  # the strategy needs every client's reply
+            more += [replace(CLEAN, repeat=n) for n in range(1, SEEDS)]
+        yield more + [_OVERWHELMING] * (not self.is_ruined(unchanged))
+        if LABEL_FLIP in unchanged.refused:
+            self.skipped[LABEL_FLIP] = unchanged.refused[LABEL_FLIP]
 
-    def _follow_outcomes(self) -> None:
-        """Take each row as far as it is needed, in an order that no timing can change."""
-        steps = {row.defence: self._steps(row) for row in self.rows}
+    def _try_other_share(self, allowed: _Allowed) -> Steps:
+        """Try more attackers on advice that holds, and fewer on any other."""
+        if not (row := self.advice) or not self.is_tested(row):
+            return
+        holds, request = self.withstands(row), self.request
+        step = math.ceil(_SHARE_STEP * request.nodes)
+        attackers = request.attackers + (step if holds else -step)
+        attacks = self.beaten_by(row)
+        if holds:
+            attacked = [trial for trial in row.outcomes if trial.attack != "none"]
+            worst = min(attacked, key=lambda trial: (trial.trainings, row.outcomes[trial].score))
+            attacks = [*dict.fromkeys([worst, replace(_OVERWHELMING, defence=row.defence)])]
+        trials = [replace(trial, attackers=attackers) for trial in [_ALONE[0], *attacks]]
+        if not 0 < 2 * attackers < request.nodes or allowed(trials) != trials:
+            return
+        yield trials
+        other = Standings(self.metric, [Row(UNCHANGED), Row(row.defence)], self.clean)
+        for trial in trials:
+            other.take(replace(trial, attackers=0), self.outcomes[trial])
+        other.rows[1].outcomes.pop(CLEAN, None)
+        self.other_share = OtherShare(attackers, other, other.rows[1])
 
-        def advance(row: Row) -> bool:
-            return not (row.missing or row.obstacle) and self._take(row, steps[row.defence])
-
-        for row in self.rows:
-            self._take(row, iter([[Trial(row.defence)]]))
-            advance(row)
-        while advance(self.unchanged):
-            pass
-        for row in self.rows:
-            while self.may_hold(row) and advance(row):
-                pass
-            if self.may_hold(row):
-                break
-        while not any(row.missing for row in self.rows):
-            if not ((best := self.best(self.rows)) and advance(best)):
-                break
-
-    def _take(self, row: Row, steps: Iterator[list[Trial]]) -> bool:
-        """Look up the outcomes of a row's next step. Return whether it had one left."""
-        if row.complete:
-            return False
-        if (step := next(steps, None)) is None:
-            row.complete = True
-            return True
-        row.outcomes |= {trial: found for trial in step if (found := self._lookup(trial))}
-        row.missing = [trial for trial in step if trial not in row.outcomes]
-        return True
-
-    def _steps(self, row: Row) -> Iterator[list[Trial]]:
-        """Yield lists of trials, each of which may depend on the outcomes of those before."""
-        by_attack = [
-            [Trial(row.defence, attack.name, scale) for scale in attack.scales]
-            or [Trial(row.defence, attack.name)]
-            for attack in self.attacks
-        ]
-        row.searched = {attack.name for attack in self.attacks if not attack.scales}
-        # Each attack is tried once before any is tried again, so that a weakness shows early.
-        yield self._probes or [t for trials in zip_longest(*by_attack) for t in trials if t]
-        searches = [self._searched(row, attack) for attack in self.attacks]
-        for steps in zip_longest(*searches, fillvalue=[]):
-            yield [trial for step in steps for trial in step]
-
-    def _searched(self, row: Row, attack: Attack) -> Iterator[list[Trial]]:
-        """Search for the scale of the lowest score, and for a backdoor that of most success too."""
-
-        def trial(scale: float) -> Trial:
-            return Trial(row.defence, attack.name, scale)
-
-        def success(scale: float) -> float:
-            return row.outcomes[trial(scale)].success or 0
-
-        def harm(scale: float) -> float:
-            return -row.outcomes[trial(scale)].score
-
-        for step in scale_steps(attack.name, success, 1) if attack.has_goal else ():
-            yield list(map(trial, step))
-        for step in scale_steps(attack.name, harm, -self._floor):
-            yield list(map(trial, step))
-        # Follow a score that still falls, until all training is undone.
-        ruined = min(self.clean.untrained, self.clean.score - self.tolerance)
-        while (worst := row.worst(attack.name)) and self._still_falls(row, worst):
-            if row.outcomes[worst].score < ruined:
-                break
-            yield [trial(_FURTHER * (worst.scale or 0))]
-        row.searched.add(attack.name)
-
-    def _still_falls(self, row: Row, trial: Trial) -> bool:
-        """Say whether a trial has the largest scale so far, and did more harm than far less did."""
-        if trial.scale is None:
-            return False
-        scores = {
-            t.scale or 0: o.score for t, o in row.outcomes.items() if t.attack == trial.attack
-        }
-        smaller = [score for scale, score in scores.items() if 3 * scale <= trial.scale]
-        lost = min(smaller, default=math.inf) - scores[trial.scale]
-        return trial.scale == max(scores) and lost > TIE * self.tolerance
-
-
-def typical_runs(defences: int, is_reached: bool) -> int:
-    """Return about how many runs an audit needs: one defence and the app are searched in full."""
-    attacks = [a for a in ATTACKS if is_reached or not a.poisoning]
-    first = 1 + sum(len(attack.scales) or 1 for attack in attacks)
-    whole = 1 + sum(TYPICAL_SEARCH if attack.scales else 1 for attack in attacks)
-    return (defences - 1) * first + 2 * whole
-
-
-def _perfect_score(metric: str, clean: float) -> int | None:
-    """Return 1 for an accuracy, 100 for one in percent, and nothing for any other metric."""
-    if "acc" not in metric.lower() or metric.startswith("-") or not 0 <= clean <= 100:
-        return None
-    return 1 if clean <= 1 else 100
+    def _try_trusted(self, allowed: _Allowed) -> Steps:
+        """Where the advice holds, they have next to nothing to gain."""
+        robust = next((row for row in self.rows if row.defence.algorithm == "robust"), None)
+        if not (robust and robust.raced and self.advice) or self.withstands(self.advice):
+            return
+        defence = replace(robust.defence, trusted=TRUSTED_SAMPLES)
+        trials = [replace(trial, defence=defence) for trial in self.beaten_by(robust)]
+        if trials and allowed(trials) == trials:
+            yield trials
+            self.trusting = Row(defence, outcomes={t: self.outcomes[t] for t in trials})

@@ -7,14 +7,16 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bridge_flower.common import ConfigError, Vector, suggest
+from bridge_flower.common import ConfigError, Vector, read_toml, suggest
 from bridge_flower.lab.audit.rare_rows import Model, RareRows
-from bridge_flower.lab.audit.trials import BACKDOOR, DEFENCES, UNCHANGED, Defence
+from bridge_flower.lab.audit.replay import Lead, Replay
+from bridge_flower.lab.audit.trials import BACKDOOR, DEFENCES, UNCHANGED, Defence, Trial
+from bridge_flower.rules import Robust, Rule
 from bridge_flower.rules.base import usable_b
 from bridge_flower.runtime.config.keys import FIELDS, make_config
 from bridge_flower.runtime.config.reading import parse_assignments, read_keys
@@ -22,8 +24,10 @@ from bridge_flower.runtime.config.values import SERVER
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.server.sampling import Sample
-from bridge_flower.server.strategies import is_screened
+from bridge_flower.server.strategies import is_screened, screened_in
+from bridge_flower.tasks.app.privacy import Measure, measures_of
 from bridge_flower.tasks.app.project import APP_FILE
+from bridge_flower.tasks.app.strategy.capture import TooFewNodesError
 from bridge_flower.tasks.app.strategy.legacy import LegacyStrategy
 from bridge_flower.tasks.kinds.app import AppTask
 
@@ -31,7 +35,15 @@ _GOAL = ("trigger", "target")
 KEYS = ("nodes", "byzantine", "b", "metric", "app-config", "node-config", "rounds", "seed", *_GOAL)
 NODES, NODES_FOR_AN_ATTACKER = 10, 5
 _FIRST_ROUNDS = 3
-"""They are run in this process, to time the app and to see which rows its clients train."""
+"""They are run in this process, to time the app and to record what its clients send."""
+
+
+class _FirstRounds(NamedTuple):
+    seconds: float
+    evaluation: float
+    """What a round and an evaluation took."""
+    rows: RareRows[Defence]
+    replay: Replay
 
 
 @dataclass(frozen=True)
@@ -42,24 +54,39 @@ class Subject:
     goal: dict[str, Any]
     """The keys that only the runs of a backdoor get."""
     defences: list[Defence]
+    """There are none if the app has a privacy measure that rules out screening."""
+    privacy: list[Measure]
     sampled: int
     """How many nodes the strategy asks to train in its first round."""
 
     @classmethod
     def load(cls, path: Path, assignments: Sequence[str]) -> Self:
-        """Import the app, and settle its metric and its rounds."""
+        """Import the app, and settle its nodes, its metric and its rounds."""
         given = parse_assignments(assignments)
         _check_keys(given)
+        try:
+            return cls._load(path, {"nodes": NODES} | given)
+        except TooFewNodesError as error:
+            if "nodes" in given:
+                raise
+            return cls._load(path, given | {"nodes": error.least})
+
+    @classmethod
+    def _load(cls, path: Path, given: dict[str, Any]) -> Self:
         bs = _bs(given.pop("b")) if "b" in given else []
         goal = {key: given.pop(key) for key in _GOAL if key in given}
-        keys = {"app": _folder(path), "topology": SERVER, "nodes": NODES} | given
+        keys = {"app": _folder(path), "topology": SERVER} | given
         keys.setdefault("byzantine", max(1, make_config(keys).nodes // NODES_FOR_AN_ATTACKER))
         with redirect_stdout(io.StringIO()):  # hide what the app prints, as the workers do
             if goal:  # what was asked for by name is refused, and not just left untested
                 make_plan(make_config(keys | goal, {"algorithm": "dgd", "attack": BACKDOOR}))
             plan = make_plan(make_config(keys, {"algorithm": "dgd", "attack": "none"}))
             task: Any = plan.task
-            sampled = len(task.app.sample(0, task.app.start(is_server=True)))
+            sampled = task.app.sample(0, task.app.start(is_server=True))
+            faulty = plan.adversary.order
+            if isinstance(keys["byzantine"], int) and faulty and not {*faulty} & {*sampled}:
+                keys["byzantine"] = sorted([*sampled[:1], *faulty[1:]])  # or none may ever be drawn
+                plan = make_plan(make_config(keys, {"algorithm": "dgd", "attack": "none"}))
         attackers, settled = len(plan.adversary.faulty), plan.config.keys()
         if not 0 < 2 * attackers < plan.config.nodes:
             raise ConfigError(
@@ -68,8 +95,10 @@ class Subject:
                 "nodes."
             )
         keys = {key: settled[key] for key in [*keys, "metric", "rounds"]}
-        defences = [Defence(name, b) for b in bs or [attackers] for name in DEFENCES]
-        return cls(plan, keys | {"eval-every": plan.config.rounds}, goal, defences, sampled)
+        keys["eval-every"], privacy = plan.config.rounds, measures_of(task.app)
+        names = DEFENCES if all(measure.survives_screening for measure in privacy) else []
+        defences = [Defence(name, b) for b in bs or [attackers] for name in names]
+        return cls(plan, keys, goal, defences, privacy, len(sampled))
 
     @property
     def task(self) -> AppTask:
@@ -90,41 +119,67 @@ class Subject:
         """Whether the app already has `Screened` or `ScreenedFedAvg`."""
         return is_screened(self.strategies[0])
 
-    @property
-    def seems_reached(self) -> bool:
-        """Guess whether attacks reach its data, for the estimate of the time."""
-        project = self.task.project
-        return project.uses_torch() or any(b"poisoned" in f.read_bytes() for f in project.sources())
+    @cached_property
+    def version(self) -> str | None:
+        version = read_toml(self.task.project.folder / APP_FILE).get("project", {}).get("version")
+        return None if version is None else str(version)
+
+    def keys_of(self, trial: Trial) -> dict[str, Any]:
+        defence = trial.defence
+        keys: dict[str, Any] = {"algorithm": defence.algorithm, "attack": trial.attack}
+        if defence != UNCHANGED:
+            keys["b"] = defence.b
+        if defence.trusted:
+            keys["trusted"] = defence.trusted
+        if trial.scale is not None:
+            keys["attack-scale"] = float(trial.scale)
+        if trial.repeat:  # a number of attackers would be drawn anew
+            keys["seed"] = self.plan.config.seed + trial.repeat
+            keys["byzantine"] = list(self.plan.adversary.order)
+        if trial.attackers:
+            keys["byzantine"] = trial.attackers
+        return self.keys | keys | (self.goal if trial.poisoning == BACKDOOR else {})
 
     def time_round(self) -> tuple[float, float]:
         """Return the seconds of a round and of a whole run, on one thread as in a worker."""
-        round, evaluation, _ = self._first_rounds
-        return round, self.plan.config.rounds * round + 2 * evaluation
+        first = self._first_rounds
+        return first.seconds, self.plan.config.rounds * first.seconds + 2 * first.evaluation
 
     def lost_rows(self, defence: Defence) -> dict[str, int]:
         """Return, by array, how many rows that few clients train never learn under a defence."""
-        return self._first_rounds[2].lost_by(defence)
+        return self._first_rounds.rows.lost_by(defence)
+
+    def lead(self, defence: Defence, attack: str) -> Lead:
+        """For the app as it is, `Robust` stands in unless its strategy names another rule."""
+        own = (vars(each)["rule"] for each in screened_in(self.strategies[0]))
+        usual = Robust(len(self.plan.adversary.faulty))
+        rule = defence.rule or next((each for each in own if isinstance(each, Rule)), usual)
+        return self._first_rounds.replay.lead(rule, attack)
 
     @cached_property
-    def _first_rounds(self) -> tuple[float, float, RareRows[Defence]]:
-        """Run the app as it is. Return the seconds of a round and an evaluation, and the rows."""
-        plan, server = self.plan, self.plan.server
+    def _first_rounds(self) -> _FirstRounds:
+        """Run the app as it is, and record what its clients send."""
+        plan, server, faulty = self.plan, self.plan.server, self.plan.adversary.faulty
         assert server is not None
-        rows = RareRows[Defence]()
+        layout = self.task.app.layout.parts
+        rows = RareRows[Defence]({part.shape for part in layout.parts if part.outputs_last})
+        replay = Replay(layout.shapes, plan.config.nodes - len(faulty), len(faulty))
         with redirect_stdout(io.StringIO()), threadpool_limits(1):
             host = plan.host(plan.nodes)
             for round in range(min(_FIRST_ROUNDS, plan.config.rounds)):
-                started = time.perf_counter()
+                started, start = time.perf_counter(), host.states[server]["w"]
                 sampled = self.task.app.sample(round, host.states[server])
                 while host.clock.round == round:
                     host.step({})
                 seconds = time.perf_counter() - started
-                if sampled and all(np.isfinite(host.states[node]["w"]).all() for node in sampled):
-                    own, *models = (self._arrays(host.states[n]["w"]) for n in [server, *sampled])
+                sent = {node: host.states[node]["w"] for node in sampled}
+                if sent and all(np.isfinite(w).all() for w in sent.values()):
+                    replay.add(start, (w for node, w in sent.items() if node not in faulty))
+                    own, *models = map(self._arrays, [host.states[server]["w"], *sent.values()])
                     rows.add(models, {UNCHANGED: own} | self._screened(models))
             started = time.perf_counter()
             plan.task.evaluate(host.states, host.clock.round)
-        return seconds, time.perf_counter() - started, rows
+        return _FirstRounds(seconds, time.perf_counter() - started, rows, replay)
 
     def _arrays(self, w: Vector) -> Model:
         layout = self.task.app.layout.parts

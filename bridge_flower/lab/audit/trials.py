@@ -2,10 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
 
 from bridge_flower.algorithms.catalogue import find_method
 from bridge_flower.algorithms.star import server_rule
@@ -23,6 +21,8 @@ DEFENCES = {
 """By algorithm. Of two that do equally well, the earlier is recommended."""
 
 LABEL_FLIP, BACKDOOR = "label-flip", "backdoor"
+ABSENT = "silent"
+"""The attack under which the honest clients train alone."""
 DIVERGED = -1e300
 """The score of a model that has diverged, where the metric has no floor."""
 
@@ -44,47 +44,69 @@ class Attack:
 
     @property
     def scales(self) -> list[float]:
-        """Those that are always tried."""
+        """Those that a thorough audit always tries."""
         return first_scales(self.name)[: 1 if self.at_the_edge else None]
 
 
 _edge = partial(Attack, at_the_edge=True)
 
 # `ipm` is `sign-flip` at 0.1, and `min-max` and `min-sum` move along the same line as `alie`.
-ATTACKS = [
-    Attack("sign-flip", "send the honest average with its sign reversed"),
-    Attack("ipm-step", "send the honest nodes' average step, in the opposite direction"),
-    Attack("shrink", "move every weight towards zero, by a few standard deviations"),
-    Attack("alie", "lower every weight by a few standard deviations"),
-    Attack("dissensus", "undo the honest nodes' progress in each round"),
-    Attack("gaussian", "send random noise"),
-    Attack("mimic", "copy one honest node, so that its data counts too much"),
-    _edge("ascent", "raise the honest nodes' loss, as far as the defence lets them"),
-    _edge("ascent-first", "raise the loss through the first layer alone"),
-    _edge("ascent-last", "raise the loss through the last layer alone"),
-    _edge("rotate", "push each class's output towards another's"),
-    _edge("sidestep", "do as in rotate, but in a direction that is harder to check"),
-    _edge("graft", "add the same random pattern in every round"),
-    _edge("starve", "cancel the influence of the most unusual honest node"),
-    Attack(LABEL_FLIP, "train on wrong labels", LABEL_FLIP),
-    _edge("relabel", "train on wrong labels, and stay near the honest nodes", LABEL_FLIP),
-    Attack(BACKDOOR, "train the model to give one class to any input with a trigger", BACKDOOR),
-    Attack("backdoor-projected", "train that backdoor, and stay near the honest nodes", BACKDOOR),
+FAMILIES = [
+    [
+        _edge("starve", "cancel the influence of the most unusual honest node"),
+        Attack("mimic", "copy one honest node, so that its data counts too much"),
+    ],
+    [
+        _edge("ascent", "raise the honest nodes' loss, as far as the defence lets them"),
+        _edge("ascent-first", "raise the loss through the first layer alone"),
+        _edge("ascent-last", "raise the loss through the last layer alone"),
+    ],
+    [
+        Attack("ipm-step", "send the honest nodes' average step, in the opposite direction"),
+        Attack("dissensus", "undo the honest nodes' progress in each round"),
+    ],
+    [
+        Attack("shrink", "move every weight towards zero, by a few standard deviations"),
+        Attack("alie", "lower every weight by a few standard deviations"),
+        Attack("sign-flip", "send the honest average with its sign reversed"),
+    ],
+    [
+        _edge("sidestep", "do as in rotate, but in a direction that is harder to check"),
+        _edge("rotate", "push each class's output towards another's"),
+    ],
+    [
+        _edge("graft", "add the same random pattern in every round"),
+        Attack("gaussian", "send random noise"),
+    ],
+    [
+        _edge("relabel", "train on wrong labels, and stay near the honest nodes", LABEL_FLIP),
+        Attack(LABEL_FLIP, "train on wrong labels", LABEL_FLIP),
+    ],
 ]
+"""Attacks that push in like directions. The families that most often do the most harm are first."""
+BACKDOORS = [
+    Attack("backdoor-projected", "train a backdoor, and stay near the honest nodes", BACKDOOR),
+    Attack(BACKDOOR, "train the model to give one class to any input with a trigger", BACKDOOR),
+    _edge("backdoor-mimic", "train a backdoor that no honest node's loss notices", BACKDOOR),
+]
+ATTACKS = {attack.name: attack for family in [*FAMILIES, BACKDOORS] for attack in family}
 
 
 @dataclass(frozen=True)
 class Defence:
     algorithm: str
     b: int = 0
+    trusted: int = 0
+    """How many of the clients' samples stand in for a server's own."""
 
     @property
     def name(self) -> str:
         if self == UNCHANGED:
             return "Your app as it is"
-        return f"{DEFENCES[self.algorithm]} (b = {self.b})"
+        name = f"{DEFENCES[self.algorithm]} (b = {self.b})"
+        return f"{name} with {self.trusted} trusted samples" if self.trusted else name
 
-    @property
+    @cached_property
     def rule(self) -> Rule | None:
         """What the simulated server screens by."""
         return server_rule(find_method(self.algorithm).make(self.b))
@@ -105,17 +127,22 @@ class Trial:
     defence: Defence
     attack: str = "none"
     scale: float | None = None
+    repeat: int = 0
+    """What is added to the audit's seed. The same nodes attack."""
+    attackers: int = 0
+    """How many attack, where that is not the audit's own number."""
 
-    def keys(self, goal: Mapping[str, Any]) -> dict[str, Any]:
-        """`goal` has the keys that only a backdoor takes."""
-        keys: dict[str, Any] = {"algorithm": self.defence.algorithm, "attack": self.attack}
-        if self.defence != UNCHANGED:
-            keys["b"] = self.defence.b
-        if self.scale is not None:
-            keys["attack-scale"] = float(self.scale)
-        return keys | dict(
-            goal if any(a.has_goal for a in ATTACKS if a.name == self.attack) else {}
-        )
+    @property
+    def poisoning(self) -> str:
+        return ATTACKS[self.attack].poisoning if self.attack in ATTACKS else ""
+
+    @property
+    def trainings(self) -> int:
+        """A backdoor's baseline takes a second one, unless its worker has that from before."""
+        return 2 if self.poisoning == BACKDOOR else 1
+
+
+CLEAN = Trial(UNCHANGED)
 
 
 @dataclass(frozen=True)
@@ -128,6 +155,8 @@ class Outcome:
     untrained: float = -math.inf
     backdoor: Backdoor | None = None
     """The figures of a finished run whose attack has a goal."""
+    missing: int | None = None
+    """How many replies the server waited for in vain."""
     refusal: str = ""
     """Why the trial cannot be run on this app."""
     error: str = ""
@@ -136,6 +165,10 @@ class Outcome:
     @property
     def obstacle(self) -> str:
         return self.refusal or self.error
+
+    @property
+    def is_sound(self) -> bool:
+        return self.score > DIVERGED
 
     @property
     def success(self) -> float | None:

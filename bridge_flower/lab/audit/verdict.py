@@ -1,14 +1,18 @@
 """What an audit concludes, in words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from bridge_flower.lab.audit.search import TIE, Row, Search
+from bridge_flower.lab.audit.search import Search
+from bridge_flower.lab.audit.standings import Row
 from bridge_flower.lab.audit.trials import BACKDOOR, DIVERGED, LABEL_FLIP
 from bridge_flower.runtime.planning.plan import format_score
+from bridge_flower.tasks.app.privacy import Measure
 
 _MOST_ARRAYS = 3
+_GO_ON = "The audit was stopped early. The same command goes on with it."
+_LOOK_FURTHER = "Add --thorough to search further."
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Verdict:
     headline: str
     text: str
     recommended: Row | None = None
+    provisional: bool = False
+    """Whether more runs are needed before the recommendation can be relied on."""
 
 
 def score_text(metric: str, score: float | None) -> str:
@@ -26,92 +32,80 @@ def score_text(metric: str, score: float | None) -> str:
     return "diverged" if score == DIVERGED else format_score(metric, score)
 
 
-def verdict_of(search: Search, metric: str, screens: bool = False) -> Verdict:
-    """`screens` says whether the app already has `Screened`. Good news comes with its caveats."""
-    caveat = " Backdoors were not tested." * (BACKDOOR in search.skipped)
-    if LABEL_FLIP in search.skipped:
-        caveat = " Attacks on the training data were not tested."
-    unchanged = search.unchanged
-    present = _present(search, metric)
-    if search.may_hold(unchanged):
-        if not unchanged.complete:
-            more = "The budget ended before every attack was searched. Run the same command again."
-            return Verdict("inconclusive", "The audit is unfinished", f"{present} {more}")
-        if search.clean.score - search.clean.untrained <= search.tolerance:
-            more = (
-                f"But the untrained model scores {score_text(metric, search.clean.untrained)}, so "
-                "there was little to lose. Audit with more rounds, or with another metric."
-            )
-            return Verdict("inconclusive", "The app hardly learns", f"{present} {more}")
-        headline = "Your app withstood every attack that was tried"
-        if not screens:
-            caveat += " Without Screened, one malformed reply may still stop the app."
-        return Verdict("no-defence-needed", headline, f"{present} It needs no other rule.{caveat}")
-
-    best = search.best([row for row in search.rows if row.complete])
-    to_beat = unchanged.worst_case + TIE * search.tolerance
-    recommended = best if best and (search.may_hold(best) or best.worst_case > to_beat) else None
-    text = f"{present} {_promise(search, recommended, metric)}" if recommended else present
-    flaw, mends = "Your app can be poisoned", "defends"
-    if search.withstands(unchanged):
-        flaw, mends = "Your app discards what only a few clients train", "mends"
-    if recommended and search.may_hold(recommended):
-        return Verdict("defend", f"{flaw}, and one change {mends} it", text + caveat, recommended)
-    if any(row.missing and search.may_hold(row) for row in search.rows):
-        more = "The budget ended before a defence was found to hold. Run the same command again."
-        headline = f"{flaw}, and the search for a defence is unfinished"
-        return Verdict("inconclusive", headline, f"{text} {more}", recommended)
-    if recommended:
-        text += " It limits the damage, but does not prevent it."
-    if barred := [r.defence.name for r in search.rows[1:] if r.lost_rows and search.withstands(r)]:
-        text += (
-            " Some rules are not recommended whatever they score, since rows that only a few "
-            f"clients train never learn under them: {', '.join(barred)}."
-        )
-    if obstacles := [row.obstacle for row in search.rows if row.obstacle]:
-        headline = f"{flaw}, and {len(obstacles)} of the defences could not be run"
-        return Verdict("inconclusive", headline, f"{text} {obstacles[0]}", recommended)
-    text += " No defence that was searched in full did better." * (not recommended)
-    return Verdict("no-defence-holds", f"{flaw}, and no defence fully holds", text, recommended)
-
-
 def rows_text(lost_rows: Mapping[str, int]) -> str:
     named = [f"{n:,} row{'s' * (n > 1)} of {name!r:.60}" for name, n in lost_rows.items()]
     more = len(named) - _MOST_ARRAYS
     return ", ".join(named[:_MOST_ARRAYS]) + f", and those of {more} more arrays" * (more > 0)
 
 
-def _present(search: Search, metric: str) -> str:
-    row, text = search.unchanged, f"With no attack, {metric} is "
-    text += f"{score_text(metric, search.clean.score)}."
-    trial = row.worst()
-    if trial is None or trial.attack == "none":
-        text += " No attack that was tried lowered it." * (len(row.outcomes) > 1)
-    elif (worst := score_text(metric, row.worst_case)) == "crashed":
-        text += f" Under the attack {trial.attack}, the app crashes."
-    elif worst == "diverged":
-        text += f" Under the attack {trial.attack}, the model diverges."
-    else:
-        text += f" The worst attack, {trial.attack}, takes it to {worst}"
-        text += " or less." if search.is_bound(row) else "."
-    if row.lost_rows:
-        text += f" It never learns {rows_text(row.lost_rows)}, which only a few clients train."
-    return text + _backdoor(search, row)
+def verdict_of(search: Search, screens: bool = False, privacy: Sequence[Measure] = ()) -> Verdict:
+    """`screens` says whether the app already has `Screened`. Good news comes with its caveats."""
+    unchanged, advice = search.unchanged, search.advice
+    recommended = None if advice is unchanged else advice
+    flaw, mends = "Your app can be poisoned", "defends"
+    if search.may_hold(unchanged):
+        flaw = "No attack has harmed your app yet"
+    elif search.withstands(unchanged):
+        flaw, mends = "Your app discards what only a few clients train", "mends"
+    if not search.is_decided or (advice and not search.is_tested(advice)):
+        text = _LOOK_FURTHER if search.is_decided else _GO_ON
+        if recommended:
+            text = f"{recommended.defence.name} is the best guess so far. {text}"
+        return Verdict("inconclusive", f"{flaw}: provisional advice", text, recommended, True)
+
+    if search.may_hold(unchanged):
+        return _when_unharmed(search, screens)
+    if recommended and search.may_hold(recommended):
+        text = f"{recommended.defence.name} withstood every attack that was tried on it."
+        headline = f"{flaw}, and one change {mends} it"
+        return Verdict("defend", headline, text + _caveat(search, recommended), recommended)
+    if barring := [measure.name for measure in privacy if not measure.survives_screening]:
+        text = f"A rule cannot be put in front of {' or '.join(barring)}."
+        return Verdict("no-defence-holds", f"{flaw}, and no defence fits it as it is", text)
+    return _when_nothing_holds(search, flaw, recommended)
 
 
-def _promise(search: Search, row: Row, metric: str) -> str:
-    worst = score_text(metric, row.worst_case) + " or less" * search.is_bound(row)
-    text = f"With the recommended defence, {row.defence.name}, the worst case is {worst}."
-    if row.clean and row.clean.score < search.clean.score - search.tolerance:
-        text += f" Even with no attack, it scores only {score_text(metric, row.clean.score)}."
-    return text + _backdoor(search, row)
+def _when_unharmed(search: Search, screens: bool) -> Verdict:
+    if not search.was_attacked:
+        text = "Audit with more rounds, or give byzantine as a number."
+        return Verdict("inconclusive", "The strategy never sampled an attacker", text)
+    if search.gain <= search.tolerance:
+        headline, more = "The app hardly learns", "more rounds, or with another metric"
+        if search.gain > search.tolerance - (search.noise or 0):
+            headline, more = "The app's score is too noisy", "more rounds, or with more test data"
+        untrained = score_text(search.metric, search.clean.untrained)
+        text = f"The untrained model scores {untrained}, so no loss could show. Audit with {more}."
+        return Verdict("inconclusive", headline, text)
+    text = f"It needs no other rule.{_caveat(search, search.unchanged)}"
+    text += " Without Screened, one malformed reply may still stop the app." * (not screens)
+    return Verdict("no-defence-needed", "Your app withstood every attack that was tried", text)
 
 
-def _backdoor(search: Search, row: Row) -> str:
-    if (found := row.backdoor) and not found.tested:
-        return " Backdoors were not tested."
-    if found is None or search.blocks_backdoor(row):
-        return ""
-    share = "at least " * (not row.complete) + f"{found.success:.0%}"
-    beside = "" if found.no_baseline else f", against {found.baseline:.0%} with no attacker"
-    return f" A backdoor works on {share} of the samples{beside}."
+def _when_nothing_holds(search: Search, flaw: str, recommended: Row | None) -> Verdict:
+    text = "No defence did better than the app as it is."
+    if recommended:
+        text = f"{recommended.defence.name} limits the damage, but does not prevent it."
+        if recommended.clean and recommended.clean.score < search.baseline - search.tolerance:
+            score = score_text(search.metric, recommended.clean.score)
+            text += f" Even with no attack, it scores only {score}."
+    others = search.rows[1:]
+    if barred := [row.defence.name for row in others if row.lost_rows and search.withstands(row)]:
+        text += (
+            " Some rules are not recommended whatever they score, since rows that only a few "
+            f"clients train never learn under them: {', '.join(barred)}."
+        )
+    if open := [row.defence.name for row in others if search.may_hold(row)]:
+        text += f" The trainings ran out before these were ruled out: {', '.join(open)}."
+        headline = f"{flaw}, and no defence was found to hold"
+        return Verdict("inconclusive", headline, f"{text} {_LOOK_FURTHER}", recommended)
+    if obstacles := [row.obstacle for row in others if row.obstacle]:
+        headline = f"{flaw}, and {len(obstacles)} of the defences could not be run"
+        return Verdict("inconclusive", headline, f"{text} {obstacles[0]}", recommended)
+    return Verdict("no-defence-holds", f"{flaw}, and no defence fully holds", text, recommended)
+
+
+def _caveat(search: Search, row: Row) -> str:
+    if LABEL_FLIP in search.skipped:
+        return " Attacks on the training data were not tested."
+    is_tested = BACKDOOR not in search.skipped and row.backdoor and row.backdoor.tested
+    return "" if is_tested else " Backdoors were not tested."

@@ -33,6 +33,13 @@ def first_scales(attack: str) -> list[float]:
     return [_scale(ladder, place) for place in (0, 1, -1)]
 
 
+def usual_scales(attack: str) -> list[float]:
+    """Return the scales between which most defences turn from accepting to dropping, or none."""
+    if (ladder := _ladder(attack)) is None:
+        return []
+    return [_scale(ladder, place) for place in (-1.5, -1, -0.5, 0, 0.5, 1, 2)]
+
+
 def scale_steps(
     attack: str, harm: Callable[[float], float], enough: float = math.inf
 ) -> Iterator[list[float]]:

@@ -120,11 +120,17 @@ def _unmask(workflow: object, clients: Clients) -> None:
         )
 
 
+class TooFewNodesError(ConfigError):
+    least: int
+
+
 def _check_enough_nodes(outermost: Strategy, nodes: int) -> None:
     """A strategy would wait for ever for nodes that are not there."""
-    for strategy in nested(outermost):
-        for name in _LEAST_NODES:
-            if (least := vars(strategy).get(name, 0)) > nodes:
-                raise ConfigError(
-                    f"The app's strategy has {name}={least}, but nodes={nodes}. Raise nodes."
-                )
+    needs = [(vars(each).get(name, 0), name) for each in nested(outermost) for name in _LEAST_NODES]
+    least, name = max(needs, key=lambda need: need[0])
+    if least > nodes:
+        error = TooFewNodesError(
+            f"The app's strategy has {name}={least}, but nodes={nodes}. Raise nodes."
+        )
+        error.least = least
+        raise error
