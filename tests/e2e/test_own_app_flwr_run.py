@@ -12,6 +12,7 @@ from bridge_flower.flower.bundled.launcher import federation, flwr_run
 
 
 @pytest.mark.flower
+@pytest.mark.slow
 def test_a_star_without_a_rule_gives_the_model_of_flwr_run():
     keys = f"strategy='FedAdam' save-to='{Path('own.npy').absolute()}'"
     arguments = [str(NUMPY), "-c", keys, *federation(4)]
