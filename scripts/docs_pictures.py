@@ -112,7 +112,7 @@ def save_page(address: str, last: str, width: int, target: Path) -> None:
 def save_audit(folder: Path, target: Path) -> None:
     app = DOCS.parent / "strategies/pytorch-app"
     subprocess.run([COMMAND, "audit", app, "--out", folder / "audit"], check=True)
-    save_page((folder / "audit/audit.html").as_uri(), "#defences table", 940, target / AUDIT)
+    save_page((folder / "audit/audit.html").as_uri(), "#defences table", 1200, target / AUDIT)
 
 
 def save_watch(folder: Path, target: Path) -> None:
