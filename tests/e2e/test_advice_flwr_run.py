@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from statistics import mean
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ from federation import LocalGrid
 from flwr.app import Context, RecordDict
 from users_apps import NUMPY
 
-from bridge_flower import ConfigError, attack_mod
 from bridge_flower.flower.bundled.launcher import federation, flwr_run
 from bridge_flower.tasks.app.project import Project
 
@@ -122,16 +120,6 @@ app = ClientApp(lambda context: Client(context).to_client(), mods=[])
 )
 
 
-def promise_in(audit):
-    """Return the advice's worst run, of those whose attack needs no trials of the defence."""
-    [advised] = [d for d in audit["defences"] if d["name"] == audit["recommendation"]["defence"]]
-    for run in sorted(filter(None, advised["by_attack"].values()), key=lambda run: run["score"]):
-        with suppress(ConfigError):
-            attack_mod(run["attack"], [], run["scale"], omniscient=True)
-            return run
-    pytest.fail("attack_mod can run none of the audit's attacks.")
-
-
 def paste(app, edit):
     lines, first = (file := app / edit["file"]).read_text().split("\n"), edit["line"] - 1
     replaced = slice(first, first + len(edit["remove"]))
@@ -160,13 +148,12 @@ def test_the_pasted_lines_give_the_promised_figure(sources, cli):
         (app / f"softmax/{name}.py").write_text(text)
     cli("audit", str(app), f"nodes={NODES}", "seed=3", "--jobs", "1", "--out", "audit")
     audit = json.loads(Path("audit/audit.json").read_text())
-    promised, attackers = promise_in(audit), audit["attackers"]
+    promised, attackers = audit["recommendation"]["check"], audit["attackers"]
 
     def honest_mean(scores):
         return mean(float((scores / str(n)).read_text()) for n in {*range(NODES)} - {*attackers})
 
-    arguments = promised["attack"], attackers, promised["scale"], audit["keys"]["seed"]
-    mods = f"mods=[attack_mod(*{arguments}, omniscient=True)]"
+    mods = f"mods=[{promised['mod']}]"
     client = "from bridge_flower import attack_mod\n" + sources[1].replace("mods=[]", mods)
     (app / "softmax/client_app.py").write_text(client)
     (unpasted := Path("unpasted").absolute()).mkdir()

@@ -79,7 +79,7 @@ def test_the_page_shows_the_figures_of_the_json_file_and_fits_a_window_and_a_she
             assert backdoor == (f"≥ {run['backdoor_success']:.1%}" if run else "–")
         rows = page.locator("#attacks tbody tr").all()
         for row, name in zip(rows, found["attacks"], strict=True):
-            runs = [defence["by_attack"][name] for defence in found["defences"]]
+            runs = [defence["by_attack"][name] for defence in found["defences"] if defence["runs"]]
             assert first_lines(row) == [name, *map(shown, runs)]
 
         assert not page.locator("#signature").is_visible()

@@ -35,9 +35,7 @@ def questions(search: Search, verdict: Verdict, privacy: Sequence[Measure]) -> d
     return {
         "ruin": asked("Can the model be ruined?", _ruin),
         "backdoor": asked("Can it be backdoored?", _backdoor),
-        "privacy": Question(
-            "Does the advice keep the privacy measures intact?", None, _privacy(privacy)
-        ),
+        "privacy": Question("Does the advice keep privacy intact?", None, _privacy(privacy)),
     }
 
 
@@ -82,7 +80,7 @@ def trusted_text(search: Search, verdict: Verdict) -> str:
     if verdict.provisional or not search.rows[1:]:
         return ""
     if search.withstands(advice):
-        return "They have little to gain against these attacks, which the app then withstands."
+        return "They would gain little against these attacks, since the defence holds without them."
     if tried and not any(outcome.refusal for outcome in tried.outcomes.values()):
         robust = next(row for row in search.rows if row.defence.algorithm == "robust")
         return (
@@ -122,10 +120,10 @@ def _backdoor(search: Search, row: Row) -> Answer:
 def _privacy(measures: Sequence[Measure]) -> Answer:
     if not measures:
         text = (
-            "It has no secure aggregation or differential privacy that the audit knows of, so its "
-            "server already sees each update."
+            "The app has no secure aggregation or differential privacy that the audit knows of, so "
+            "its server already sees each update."
         )
-        return Answer(OPEN, "None were found", text)
+        return Answer(OPEN, "No measures were found", text)
     if barring := [measure for measure in measures if not measure.survives_screening]:
         return Answer(BAD, "No screening does", " ".join(measure.text for measure in barring))
     return Answer(GOOD, "Yes", " ".join(measure.text for measure in measures))

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from bridge_flower.attacks import ATTACKS as ALL_ATTACKS
+from bridge_flower.attacks.base import WhiteBox
 from bridge_flower.lab.audit import answers
 from bridge_flower.lab.audit.driver import Audit
 from bridge_flower.lab.audit.paste import edit_for
@@ -78,7 +79,20 @@ def _recommendation(subject: Subject, verdict: Verdict) -> Document | None:
     assert defence.code
     edit = edit_for(subject.task.project, defence.code, subject.is_legacy, subject.screens)
     named = {"defence": defence.name, "rule": defence.code, "b": defence.b}
-    return named | {"provisional": verdict.provisional, "edit": asdict(edit)}
+    check = _check(subject, verdict.recommended)
+    return named | {"provisional": verdict.provisional, "edit": asdict(edit), "check": check}
+
+
+def _check(subject: Subject, row: Row) -> Document | None:
+    """Return the mod that repeats the advice's worst run, of those that a real node can repeat."""
+    for trial in sorted(row.outcomes, key=lambda trial: row.outcomes[trial].score):
+        is_repeatable = not isinstance(ALL_ATTACKS[trial.attack], WhiteBox | None)
+        if is_repeatable and trial.poisoning != BACKDOOR and row.outcomes[trial].is_sound:
+            nodes, seed = sorted(subject.plan.adversary.faulty), subject.plan.config.seed
+            scale = f"scale={trial.scale:g}, " if trial.scale else ""
+            mod = f'attack_mod("{trial.attack}", {nodes}, {scale}seed={seed}, omniscient=True)'
+            return {"mod": mod, "score": row.outcomes[trial].score}
+    return None
 
 
 def _trusting_lines(subject: Subject) -> list[str]:

@@ -1,16 +1,22 @@
 """Filling in an HTML page, in which every value is escaped."""
 
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from bridge_flower.common.durable import write_whole
 
 
 def write_page(path: Path, package: str, **values: Any) -> None:
     """Write a page from the template `page.html` of a package."""
+    write_whole(path, _template(package).render(**values).encode(errors="replace"))
+
+
+@cache
+def _template(package: str) -> Template:
     templates = Environment(
         loader=PackageLoader(package, ""),
         autoescape=True,
@@ -18,5 +24,4 @@ def write_page(path: Path, package: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template("page.html").render(version=version("bridge-flower"), **values)
-    write_whole(path, page.encode(errors="replace"))
+    return templates.get_template("page.html", globals={"version": version("bridge-flower")})
