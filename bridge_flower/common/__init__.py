@@ -91,6 +91,10 @@ class ListenError(ConfigError):
     """A port cannot be opened. That may pass, as when a VPN's address is not yet up."""
 
 
+class UnreadableError(ConfigError):
+    """A peer's data, which was good, cannot be read at a restart. That may pass too."""
+
+
 class StorageError(OSError):
     """A run has ended without all its results on the disk. The message says which are missing."""
 

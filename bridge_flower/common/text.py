@@ -58,6 +58,10 @@ def read_text(path: Path, limit: int) -> str:
         data = file.read(limit + 1)
     if len(data) > limit:  # a pipe tells no size beforehand
         raise _too_large(path, limit)
+    return decoded(data, path)
+
+
+def decoded(data: bytes, path: Path) -> str:
     data = data.removeprefix(codecs.BOM_UTF8)  # Windows-1252 would make three letters of it
     # With no chunk to sample, it goes by the byte order mark and by what decodes. Its guesses
     # from the letters misread short files, in UTF-8 too.

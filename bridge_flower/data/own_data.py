@@ -1,5 +1,7 @@
 """Samples as arrays: those of an `.npz` file, and among them a device's own."""
 
+import math
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,10 +17,10 @@ MAX_BYTES = 8 * 2**30
 TRAIN, TEST = "train", "test"
 
 
-def read_own_data(path: Path, classes: int) -> Dataset:
+def read_own_data(path: Path, classes: int, given: dict[str, Samples] | None = None) -> Dataset:
     """Read a device's file. Its classes are the run's, or with 0 it is a regression."""
     parts = {}
-    for name, part in read_npz(path).items():
+    for name, part in (given or read_npz(path)).items():
         y = part.labels
         if y.dtype.kind not in "biuf" or (classes and not _are_classes(y, classes)):
             wanted = f"whole numbers from 0 to {classes - 1}. Or set classes or problem"
@@ -29,9 +31,12 @@ def read_own_data(path: Path, classes: int) -> Dataset:
     return Dataset(parts[TRAIN], parts.get(TEST, parts[TRAIN]), classes)
 
 
-def read_npz(path: Path) -> dict[str, Samples]:
-    """Read `x` and `y`, or `x_train` and `y_train`; and `x_test` and `y_test`, if given."""
-    arrays = _arrays(path)
+def read_npz(path: Path, last: int = 0) -> dict[str, Samples]:
+    """Read `x` and `y`, or `x_train` and `y_train`; and `x_test` and `y_test`, if given.
+
+    Only the `last` samples of each are read, unless that is 0.
+    """
+    arrays, lengths = _arrays(path, last)
     suffixes = {TRAIN: "_train" if "x_train" in arrays else ""}
     if {"x_test", "y_test"} & arrays.keys():
         suffixes[TEST] = "_test"
@@ -41,6 +46,8 @@ def read_npz(path: Path) -> dict[str, Samples]:
             raise ConfigError(
                 f"In {path}, there must be arrays {x} and {y}; it has {list(arrays)!s:.100}."
             )
+        if last and lengths[x] != lengths[y]:  # their last rows would not belong together
+            raise ConfigError(f"In {path}, {x} has {lengths[x]} rows, and {y} has {lengths[y]}.")
         parts[part] = checked_samples(f"In {path}", arrays[x], arrays[y], suffix)
     return parts
 
@@ -83,15 +90,36 @@ def _are_classes(y: NDArray[Any], classes: int) -> bool:
     return y.shape[1] == 1 and bool(np.isin(y, np.arange(classes)).all())
 
 
-def _arrays(path: Path) -> dict[str, NDArray[Any]]:
+def _arrays(path: Path, last: int) -> tuple[dict[str, NDArray[Any]], dict[str, int]]:
+    """Return the arrays, and how many rows each has in the file."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        if size <= MAX_BYTES:
+            ends = {name: _end_of(archive, name, last) for name in archive.namelist() if last}
+        if size <= MAX_BYTES or (ends and all(ends.values())):
+            arrays, lengths = {}, {}
             with np.load(path) as file:
-                return {name.lower(): np.asarray(file[name]) for name in file}
+                for name in file:
+                    array, length = ends.get(f"{name}.npy") or (np.asarray(file[name]), 0)
+                    arrays[name.lower()] = array[-last:] if last and array.ndim else array
+                    lengths[name.lower()] = length or (array.ndim and len(array))
+            return arrays, lengths
     except (OSError, EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(
             f"Cannot read {path} ({error}). Save it by numpy.savez(path, x=samples, y=labels)."
         ) from None
     raise ConfigError(f"{path} unpacks to more than {MAX_BYTES // 2**30} GiB. Use fewer samples.")
+
+
+def _end_of(archive: zipfile.ZipFile, name: str, last: int) -> tuple[NDArray[Any], int] | None:
+    """Return an array's last rows and its length, if they can be read without the others."""
+    with archive.open(name) as file:
+        if not name.endswith(".npy") or np.lib.format.read_magic(file) != (1, 0):
+            return None
+        shape, by_columns, dtype = np.lib.format.read_array_header_1_0(file)
+        rows, size = min([last, *shape[:1]]), math.prod(shape[1:]) * dtype.itemsize
+        if by_columns or dtype.hasobject or not shape or not 0 < rows * size <= MAX_BYTES:
+            return None
+        file.seek((shape[0] - rows) * size, os.SEEK_CUR)
+        data = bytearray(file.read(rows * size))
+    return np.frombuffer(data, dtype).reshape(rows, *shape[1:]), shape[0]

@@ -4,12 +4,13 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import Indices, Vector
+from bridge_flower.common import Indices, Mask, Vector
 
 Labels = NDArray[Any]
 """A class for each sample, as int64; or for a regression, a row of float32 for each."""
@@ -37,6 +38,9 @@ class Samples:
         """That of one sample."""
         return self.inputs.shape[1:]
 
+    def only(self, kept: Mask) -> "Samples":
+        return Samples(self.inputs[kept], self.labels[kept], self.white)
+
     def stored(self, rows: Indices) -> tuple[Any, Labels]:
         """Return some rows' inputs and labels, as a `Change` gets them."""
         return self.inputs[rows], self.labels[rows]
@@ -45,6 +49,10 @@ class Samples:
         return Samples(*change(self.stored(rows)), self.white)
 
     def digest(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
         digest = hashlib.sha256(self.inputs.data)
         digest.update(self.labels.data)
         return f"{len(self)} samples, {digest.hexdigest()[:16]}"

@@ -258,6 +258,10 @@ class Task(ABC):
         vars(moved := copy.copy(self)).update(names=names)
         return moved
 
+    def with_samples(self, data: Dataset) -> Self:
+        """Return the task of a device whose own data has changed, or refuse that data."""
+        raise NotImplementedError
+
     # Scoring
 
     def reported(self, nodes: Iterable[int]) -> list[int]:

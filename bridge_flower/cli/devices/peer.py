@@ -10,7 +10,7 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from bridge_flower.cli.exits import FAILED, end_as, stop
-from bridge_flower.common import AppError, ListenError
+from bridge_flower.common import AppError, ListenError, UnreadableError
 
 
 def _text(metavar: str, help: str) -> object:
@@ -24,6 +24,16 @@ def peer(
     node: Annotated[str, _text("NAME", "Which node this is, if no certificate says.")] = "",
     listen: Annotated[str, _text("HOST:PORT", "Where to listen, if not at its address.")] = "",
     data: Annotated[str, _text("PATH", "This node's own samples.")] = "",
+    window: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="How many of its latest samples to keep. By default, all that it first had, and "
+            "at least 100,000.",
+            show_default=False,
+        ),
+    ] = 0,
     data_dir: Annotated[str, _text("DIR", "Where the named data set is on this machine.")] = "",
     trusted: Annotated[str, _text("PATH", "This node's own value of the key trusted.")] = "",
     node_config: Annotated[str, _text("'KEY=VALUE ...'", "The app's context.node_config.")] = "",
@@ -44,7 +54,10 @@ def peer(
 
     _start_log(logger)
     settings = DeviceSettings("", listen, certs, insecure, data, data_dir, out, trusted)
-    member = Peer.open(federation, settings, node, node_config)
+    try:
+        member = Peer.open(federation, settings, node, node_config, window)
+    except UnreadableError as error:  # so that a service is started again
+        stop(f"Error: {error}", FAILED)
     display.introduce(member.plan)
     try:
         with display.progress(member.plan, "Waiting for neighbours") as watch:

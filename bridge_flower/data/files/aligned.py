@@ -24,10 +24,19 @@ def read_aligned(
     path: Path, how: Reading, schema: Schema, scaling: Mapping[str, Vector] | None = None
 ) -> Dataset:
     """A table's `scaling` is by default the schema's."""
-    if len(schema.classes) == 1:
-        raise ConfigError("The schema has one class. Make it from data that has all the classes.")
     files = read_files(path, reading_by(schema, how), schema)
     data = split_files(path, files, schema.problem, how.test_share, schema.classes)
+    return in_form_of(schema, path, files, data, scaling)
+
+
+def in_form_of(
+    schema: Schema,
+    path: Path,
+    files: Files,
+    data: Dataset,
+    scaling: Mapping[str, Vector] | None = None,
+) -> Dataset:
+    """Scale the data set that was made of some files, or refuse one that does not fit."""
     data = replace(data, row_limit=schema.row_limit or math.inf)
     if files.table:
         if not files.table.features:
@@ -43,6 +52,8 @@ def read_aligned(
 
 
 def reading_by(schema: Schema, how: Reading) -> Reading:
+    if len(schema.classes) == 1:
+        raise ConfigError("The schema has one class. Make it from data that has all the classes.")
     fixed = ("label", "ignore", "as_is", "missing_values", "header", "image_size")
     return replace(how, data_format=schema.format, **{key: getattr(schema, key) for key in fixed})
 
@@ -60,13 +71,13 @@ def split_files(
                 f"are {classes!s:.200}. Mend or remove those samples, or make a new schema."
             )
         y, names = places[y], classes
-    data = split(files.parts, y, names, partial(_held, share=test_share))
+    data = split(files.parts, y, names, partial(held_in_turn, share=test_share))
     if not len(data.train):
         raise ConfigError(f"{path} has only a test file. Add one to train on.")
     return files.named(data)
 
 
-def _held(count: int, share: float) -> Mask:
+def held_in_turn(count: int, share: float) -> Mask:
     """Spread the test rows evenly, so that rows added at the end move none of the others."""
     return np.arange(count) * _GOLDEN % 1 >= 1 - share
 

@@ -20,12 +20,13 @@ def entries(folder: Path) -> list[Path]:
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__")))
 
 
-def read_images(folders: Mapping[str, Path], side: int, channels: int = 0) -> dict[str, Samples]:
-    """Read each part's images, cropped and scaled to `side` unless it is 0.
+def read_images(
+    files: Mapping[str, Mapping[Path, str]], side: int, channels: int = 0
+) -> dict[str, Samples]:
+    """Read each part's labelled images, cropped and scaled to `side` unless it is 0.
 
     They are grey if `channels` is 1, or if it is 0 and all are grey.
     """
-    files = {name: _labelled_files(folder) for name, folder in folders.items()}
     paths = [path for labelled in files.values() for path in labelled]
     grey, size = True, (side, side)
     for path in paths:
@@ -54,7 +55,7 @@ def read_images(folders: Mapping[str, Path], side: int, channels: int = 0) -> di
     return parts
 
 
-def _labelled_files(folder: Path) -> dict[Path, str]:
+def labelled_files(folder: Path) -> dict[Path, str]:
     suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
     labelled = {
         path: group.name

@@ -1,6 +1,7 @@
 """What a path holds: a table, arrays, folders of images, or a file for each node."""
 
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -10,14 +11,14 @@ import numpy as np
 from bridge_flower.common import ConfigError
 from bridge_flower.data.assembly import SITE, assemble, in_natural_order
 from bridge_flower.data.curvature import row_limit
-from bridge_flower.data.files.images import entries, read_images
+from bridge_flower.data.files.images import entries, labelled_files, read_images
 from bridge_flower.data.own_data import TEST, TRAIN, read_npz, read_own_data
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.scaling import moments, moments_of, rescaled, scaling_of
 from bridge_flower.data.schema import Schema
 from bridge_flower.data.tables.features import Table, read_tables
-from bridge_flower.data.tables.sheets import OTHER_WORKBOOKS, PARQUET, WORKBOOKS
+from bridge_flower.data.tables.sheets import OTHER_WORKBOOKS, PARQUET, WORKBOOKS, Sheet, read_sheet
 
 ARRAYS, TEXT_TABLES = ".npz", (".csv", ".tsv")
 
@@ -40,6 +41,25 @@ class Files:
         return replace(data, legend={**data.legend, **features, **sites}, warnings=self.warnings)
 
 
+class Reader:
+    """Takes all the samples of a path's files. A peer has a `Window` in its place."""
+
+    def sheets(self, files: Mapping[str, Path], how: Reading) -> dict[str, Sheet]:
+        return {name: read_sheet(path, how) for name, path in files.items()}
+
+    def arrays(self, files: Mapping[str, Path]) -> dict[str, Samples]:
+        return {name: node_npz(path) for name, path in files.items()}
+
+    def npz(self, path: Path) -> dict[str, Samples]:
+        return read_npz(path)
+
+    def images(self, labelled: dict[Path, str]) -> dict[Path, str]:
+        return labelled
+
+
+_ALL = Reader()
+
+
 def read_dataset(path: Path, how: Reading) -> Dataset:
     """Read a data set whose own values decide its features, classes and scaling."""
     files = read_files(path, how)
@@ -60,19 +80,21 @@ def _scaled(path: Path, data: Dataset, files: Files, table: Table, how: Reading)
     return rescaled(data, scaling)
 
 
-def read_unaligned(path: Path, classes: int) -> Dataset:
+def read_unaligned(path: Path, classes: int, reader: Reader = _ALL) -> Dataset:
     """Read a device's data with no schema. Only arrays say which feature and class is which."""
     if not path.exists():
         raise ConfigError(f"There is no {path}. Check the path of this device's data.")
     if path.is_file() and (kind_of(path) == "arrays" or zipfile.is_zipfile(path)):
-        return read_own_data(path, classes)
+        return read_own_data(path, classes, reader.npz(path))
     raise ConfigError(
         f"{path} needs a schema, or its features and classes may differ from the other devices'. "
         'Make one with `bridge-flower schema`, and give the run data-schema = "schema.json".'
     )
 
 
-def read_files(path: Path, how: Reading, schema: Schema | None = None) -> Files:
+def read_files(
+    path: Path, how: Reading, schema: Schema | None = None, reader: Reader = _ALL
+) -> Files:
     found = _parts_in(path) if path.is_dir() else {TRAIN: path}
     kind, table = kind_of(path), None
     if schema and kind != schema.kind:
@@ -84,11 +106,12 @@ def read_files(path: Path, how: Reading, schema: Schema | None = None) -> Files:
             raise ConfigError(f"{path} has a file for each node. Leave partition out.")
         found = {TRAIN: found[TRAIN]} | found
     if kind == "images":
-        parts = read_images(found, how.image_size, schema.shape[0] if schema else 0)
+        labelled = {name: reader.images(labelled_files(folder)) for name, folder in found.items()}
+        parts = read_images(labelled, how.image_size, schema.shape[0] if schema else 0)
     elif kind == "arrays":
-        parts = {n: _node_npz(p) for n, p in found.items()} if path.is_dir() else read_npz(path)
+        parts = reader.arrays(found) if path.is_dir() else reader.npz(path)
     else:
-        table = read_tables(found, how, schema)
+        table = read_tables(reader.sheets(found, how), how, schema)
         parts = table.parts
     warnings = list(table.warnings) if table else []
     kinds = (*PARQUET, *WORKBOOKS, *OTHER_WORKBOOKS)
@@ -144,7 +167,7 @@ def _parts_in(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _node_npz(path: Path) -> Samples:
-    if TEST in (parts := read_npz(path)):
+def node_npz(path: Path, last: int = 0) -> Samples:
+    if TEST in (parts := read_npz(path, last)):
         raise ConfigError(f"{path} has x_test. Put all test samples in test.npz, as x and y.")
     return parts[TRAIN]

@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,9 @@ from bridge_flower.data.samples import Samples
 from bridge_flower.data.schema import MAX_VALUES, Schema
 from bridge_flower.data.tables.columns import Column
 from bridge_flower.data.tables.selection import STRICT, check_sentinels, listed, select
-from bridge_flower.data.tables.sheets import read_sheet
+from bridge_flower.data.tables.sheets import Sheet
+
+UNKNOWN = "is not in the schema. Such cells count as missing"
 
 Layout = dict[str, list[str] | None]
 """The title of each column, with the values of a text, or with None for numbers."""
@@ -34,6 +35,8 @@ class Table:
     ignored: list[str]
     as_is: set[str]
     warnings: list[str]
+    texts: list[Column]
+    """The columns of text, as they are written."""
 
     @property
     def features(self) -> list[str]:
@@ -53,9 +56,9 @@ class Table:
         return self.numeric & [folded(name) not in self.as_is for name in self.features]
 
 
-def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None = None) -> Table:
+def read_tables(files: Mapping[str, Sheet], how: Reading, schema: Schema | None = None) -> Table:
     """Read files with the same columns. They are the schema's, or all that are not ignored."""
-    sheets = [read_sheet(path, how) for path in files.values()]
+    sheets = list(files.values())
     source = sheets[0].path if len(sheets) == 1 else sheets[0].path.parent
     warnings = [warning for sheet in sheets for warning in sheet.warnings]
     target, columns, markers, decimal_comma, site, as_is, left_out = select(
@@ -102,7 +105,8 @@ def read_tables(files: Mapping[str, Path], how: Reading, schema: Schema | None =
     if site:
         parts |= _by_site(parts.pop(TRAIN), site, markers, warnings)
     ignored = sheets[0].ignored | {folded(title): title for title in left_out}
-    return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings)
+    texts = [column for column in columns if not column.readings]
+    return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings, texts)
 
 
 def _values(column: Column, markers: Collection[str]) -> list[str]:
@@ -126,7 +130,7 @@ def _codes(
     if (unknown := (codes < 0) & ~gaps).any():
         if how.missing == REFUSE:
             raise column.error(unknown, "is not in the schema. Mend it, or make a new schema")
-        remark = f"is not in the schema. Such cells count as missing: {unknown.sum():,}"
+        remark = f"{UNKNOWN}: {unknown.sum():,}"
         warnings.append(str(column.error(unknown, remark)))
     return codes
 

@@ -22,9 +22,15 @@ _TABLE = r"""(
 """It lacks the row numbers that pandas saves."""
 
 
-def read_parquet(path: Path, limit: int) -> tuple[list[str], NDArray[Any], list[bool]]:
-    """Return a file's titles, its cells, and whether each column holds real numbers."""
-    check_size(path, limit)
+def read_parquet(
+    path: Path, limit: int, last: int = 0
+) -> tuple[list[str], NDArray[Any], list[bool], int]:
+    """Return a file's titles, its cells, whether each column holds real numbers, and its length.
+
+    With `last`, the cells are those of so many rows, and the file may have any size.
+    """
+    if not last:
+        check_size(path, limit)
     too_large = ConfigError(
         f"{path} has over {MAX_CELLS:,} cells or {MAX_CHARACTERS:,} characters. Use fewer rows."
     )
@@ -32,14 +38,15 @@ def read_parquet(path: Path, limit: int) -> tuple[list[str], NDArray[Any], list[
         file = [glob.escape(str(path.absolute()))]
         kinds = dict(row[:2] for row in database.execute(f"describe {_TABLE}", file).fetchall())
         [(count,)] = database.execute(f"select count(*) from {_TABLE}", file).fetchall()
-        if count * len(kinds) > MAX_CELLS:
+        skipped = max(0, count - (last or count))
+        if (count - skipped) * len(kinds) > MAX_CELLS:
             raise too_large
         texts = f"left(ifnull(columns(*)::text, ''), {_LONGEST})"
-        rows = database.execute(f"select {texts} from {_TABLE}", file)
+        rows = database.execute(f"select {texts} from {_TABLE} offset {skipped}", file)
         blocks, size = [np.empty((0, len(kinds)), np.dtypes.StringDType())], 0
         while block := rows.fetchmany(_ROWS_AT_ONCE):
             blocks.append(np.strings.strip(np.array(block, blocks[0].dtype)))
             if (size := size + int(np.strings.str_len(blocks[-1]).sum())) > MAX_CHARACTERS:
                 raise too_large
     reals = [kind.startswith(_FRACTIONS) for kind in kinds.values()]
-    return list(kinds), np.concatenate(blocks), reals
+    return list(kinds), np.concatenate(blocks), reals, count

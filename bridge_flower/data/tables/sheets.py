@@ -20,8 +20,12 @@ MAX_BYTES = 256 * 2**20
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
 OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 
-_TOP_LINES, _LINES_AT_ONCE = 50, 2000
+TOP_LINES, _LINES_AT_ONCE = 50, 2000
 _TEXT = np.dtypes.StringDType()
+
+
+class NoRowsError(ConfigError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class Sheet:
     typed: Sequence[str] = ()
     """The columns that the file itself declares to be real numbers."""
 
+    def __len__(self) -> int:
+        return len(self.lines)
+
     def where(self, row: int) -> str:
         unit = "row" if self.path.suffix.lower() in PARQUET + WORKBOOKS else "line"
         return f"{self.path}, {unit} {self.lines[row]}"
@@ -47,13 +54,14 @@ class Sheet:
         return replace(self, columns=columns, lines=self.lines[kept])
 
 
-def read_sheet(path: Path, how: Reading) -> Sheet:
+def read_sheet(path: Path, how: Reading, last: int = 0) -> Sheet:
+    """Of a Parquet file, only the `last` rows are read, unless that is 0."""
     if path.suffix.lower() in PARQUET:
-        return _read_parquet(path, how)
+        return _read_parquet(path, how, last)
     if path.suffix.lower() in WORKBOOKS:
         return _read_workbook(path, how)
     try:
-        return _read_lines(path, split_table(read_text(path, MAX_BYTES), path), how)
+        return read_lines(path, split_table(read_text(path, MAX_BYTES), path), how)
     except NotTextError:
         if path.suffix.lower() in OTHER_WORKBOOKS:
             raise ConfigError(f"{path} is a workbook. Save it as .xlsx, or as CSV.") from None
@@ -64,17 +72,19 @@ def read_sheet(path: Path, how: Reading) -> Sheet:
         raise
 
 
-def _read_lines(path: Path, lines: Iterator[Line], how: Reading) -> Sheet:
-    if not (top := list(itertools.islice(lines, _TOP_LINES))):
-        raise ConfigError(f"{path} is empty.")
+def read_lines(path: Path, lines: Iterator[Line], how: Reading, skipped: int = 0) -> Sheet:
+    """The first `skipped` lines serve only to find the header."""
+    if not (top := list(itertools.islice(lines, TOP_LINES))):
+        raise NoRowsError(f"{path} is empty.")
     header = find_header(path, top, how)
-    below = itertools.chain((line for line in top if line.number > header.line.number), lines)
+    start = max(header.line.number, skipped)
+    below = (line for line in itertools.chain(top, lines) if line.number > start)
     rows, blocks, numbers = _rows(path, below, header), [], []
     while block := list(itertools.islice(rows, _LINES_AT_ONCE)):
         blocks.append(np.array([line.cells for line in block], _TEXT))
         numbers += [line.number for line in block]
     if not blocks:
-        raise ConfigError(f"{path} has no rows under its header, on line {header.line.number}.")
+        raise NoRowsError(f"{path} has no rows under its header, on line {header.line.number}.")
     return _sheet(path, header, np.concatenate(blocks), np.array(numbers))
 
 
@@ -83,7 +93,7 @@ def _read_workbook(path: Path, how: Reading) -> Sheet:
     from bridge_flower.data.tables.workbook import read_workbook  # it loads openpyxl
 
     if not (tabs := read_workbook(path)):
-        raise ConfigError(f"{path} is empty.")
+        raise NoRowsError(f"{path} is empty.")
     labelled = [name for name, tab in tabs.items() if _has_label(path, tab.lines, how)]
     if len(labelled) > 1:
         raise ConfigError(
@@ -91,27 +101,28 @@ def _read_workbook(path: Path, how: Reading) -> Sheet:
             "one, or save each as a file in one folder."
         )
     tab = tabs[labelled[0]] if labelled else max(tabs.values(), key=lambda tab: len(tab.lines))
-    sheet = _read_lines(path, tab.padded(), how)
+    sheet = read_lines(path, tab.padded(), how)
     typed = [name for name, cells in sheet.columns.items() if not tab.reals.isdisjoint(cells)]
     return replace(sheet, typed=typed)
 
 
 def _has_label(path: Path, lines: Sequence[Line], how: Reading) -> bool:
     try:
-        return not how.header or bool(find_header(path, lines[:_TOP_LINES], how))
+        return not how.header or bool(find_header(path, lines[:TOP_LINES], how))
     except ConfigError:
         return False
 
 
-def _read_parquet(path: Path, how: Reading) -> Sheet:
+def _read_parquet(path: Path, how: Reading, last: int) -> Sheet:
     from bridge_flower.data.tables.parquet import read_parquet  # it loads DuckDB
 
-    titles, cells, reals = read_parquet(path, MAX_BYTES)
+    titles, cells, reals, count = read_parquet(path, MAX_BYTES, last)
     if not len(cells):
-        raise ConfigError(f"{path} has no rows.")
+        raise NoRowsError(f"{path} has no rows.")
     header = find_header(path, [Line(0, titles)], replace(how, header=bool(how.header)))
     typed = list(itertools.compress(_names(path, header), reals))
-    return replace(_sheet(path, header, cells, 1 + np.arange(len(cells))), typed=typed)
+    numbers = 1 + np.arange(count - len(cells), count)
+    return replace(_sheet(path, header, cells, numbers), typed=typed)
 
 
 def _names(path: Path, header: Header) -> list[str]:

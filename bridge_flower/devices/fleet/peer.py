@@ -1,7 +1,7 @@
 """One member of a federation, from its files to its result."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,8 +10,9 @@ from bridge_flower.devices.direct.overlay import RemovedError
 from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.fleet.federation_file import Federation, read_federation
 from bridge_flower.devices.fleet.peer_overlay import EDITED, PeerOverlay
-from bridge_flower.devices.local.continuation import latest_folder, peer_folder
+from bridge_flower.devices.local.continuation import last_learnt_in, latest_folder, peer_folder
 from bridge_flower.devices.local.folder import DeviceFolder
+from bridge_flower.devices.local.own_samples import OwnSamples
 from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.monitoring.prometheus import serving_metrics
@@ -32,10 +33,16 @@ class Peer:
     plan: Plan
     folder: RunFolder
     node_config: str = ""
+    samples: OwnSamples | None = None
 
     @classmethod
     def open(
-        cls, file: Path, settings: DeviceSettings, node: str = "", node_config: str = ""
+        cls,
+        file: Path,
+        settings: DeviceSettings,
+        node: str = "",
+        node_config: str = "",
+        window: int = 0,
     ) -> Self:
         """Check all that can be checked without the network, and load the data."""
         certs = settings.certs_folder()
@@ -43,12 +50,18 @@ class Peer:
         if not (name := node or (credentials and credentials.node)):
             raise ConfigError("With --insecure, say which node this is: --node NAME.")
         federation = read_federation(file, lambda run: latest_folder(settings, run, name))
+        samples = None
+        if settings.data:
+            samples = OwnSamples(window, last_learnt_in(settings, federation.run, name))
+            federation = replace(federation, plan=replace(federation.plan, load=samples.load))
+        elif window:
+            raise ConfigError("--window is for this node's own samples. Give --data too.")
         plan = _member_plan(federation, roster, settings, name, node_config)
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)
         settings.check_has_its_data(plan, DeviceFolder(folder.path))
         endpoint = Endpoint(listen, credentials, certs)
-        return cls(name, federation, settings, endpoint, plan, folder, node_config)
+        return cls(name, federation, settings, endpoint, plan, folder, node_config, samples)
 
     def run(self, watch: Watch = lambda row: None, stay: bool = False, metrics: str = "") -> Result:
         """Train to the end. `metrics` is where Prometheus may scrape it meanwhile."""
@@ -57,9 +70,19 @@ class Peer:
         recorder = DeviceRecorder(self.plan, self.folder, watch, rejoins=True)
         profile = self.settings.profile(self.plan, host.like().nbytes, self.node_config)
         overlay = PeerOverlay(
-            self.federation, self.settings, self.endpoint, host, recorder, profile, stay
+            self.federation,
+            self.settings,
+            self.endpoint,
+            host,
+            recorder,
+            profile,
+            stay,
+            self.samples,
         )
-        with serving_metrics(metrics, overlay.status) if metrics else nullcontext():
+        with (
+            serving_metrics(metrics, overlay.status) if metrics else nullcontext(),
+            self.samples.watching() if self.samples else nullcontext(),
+        ):
             run_rounds(host, overlay, recorder)
         return recorder.result
 

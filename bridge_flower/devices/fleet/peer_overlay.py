@@ -12,6 +12,7 @@ from bridge_flower.devices.direct.wiring import Wiring
 from bridge_flower.devices.fleet.federation_file import Federation
 from bridge_flower.devices.local.carry_over import neighbours_in
 from bridge_flower.devices.local.folder import RETRY_SECONDS
+from bridge_flower.devices.local.own_samples import OwnSamples
 from bridge_flower.devices.local.recorder import DeviceRecorder
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.monitoring.health import Health
@@ -39,10 +40,11 @@ class PeerOverlay(DirectOverlay):
         recorder: DeviceRecorder,
         profile: Profile,
         stay: bool = False,
+        samples: OwnSamples | None = None,
     ) -> None:
         """With `stay`, a finished peer serves its last model until it is stopped."""
         self._federation, self._settings, self._stay = federation, settings, stay
-        self._host, self._recorder = host, recorder
+        self._host, self._recorder, self._samples = host, recorder, samples
         self._opinions: Mapping[str, Mapping[str, object]] = {}
         self._next_look = self._last_look = -math.inf
         """When a watcher last asked for the status, and by when it will have asked again."""
@@ -76,6 +78,9 @@ class PeerOverlay(DirectOverlay):
             self._longest_step = max(self._longest_step, time.monotonic() - self._stepping_since)
         self._stepping_since = time.monotonic()
         self._gather_evidence()
+        if self._samples and not host.clock.exchange:
+            self._samples.take_up(self._host, self._recorder)
+            self._health.follow(self._recorder.plan, self._samples.status.drifted_at)
         received = super().exchange(host)
         self._stepping_since = time.monotonic()
         return received
@@ -105,6 +110,7 @@ class PeerOverlay(DirectOverlay):
         status |= {key: progress[key] for key in ("accuracy", "loss", "storage") if key in progress}
         status |= {"metric": plan.metric} | ({"rounds": None} if plan.config.unlimited else {})
         status["verdict"] = self._health.verdict or self._hanging(now)
+        status["data"] = self._samples and self._samples.status
         for name, link in status["neighbours"].items():
             link |= self._opinions.get(name, {})
         return PeerStatus.model_validate(status)

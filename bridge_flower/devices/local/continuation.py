@@ -87,6 +87,11 @@ def latest_folder(settings: DeviceSettings, run: str, node: str) -> Path:
     return next((path for _, path in _folders(settings, run, node)), settings.path_of(run, node))
 
 
+def last_learnt_in(settings: DeviceSettings, run: str, node: str) -> Path | None:
+    folders = (path for _, path in _folders(settings, run, node))
+    return next((path for path in folders if _contents(DeviceFolder(path))[1]), None)
+
+
 def _folders(settings: DeviceSettings, run: str, node: str) -> list[tuple[int, Path]]:
     """Return the node's folders of this run's name, under any digest, with the latest first.
 

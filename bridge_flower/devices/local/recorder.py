@@ -154,6 +154,13 @@ class DeviceRecorder(Recorder[Host]):
             self._write_config(replace(plan, own_graph=True))
             self.folder.update_summary(**self._heading())
 
+    def retrain_on(self, host: Host, plan: Plan) -> None:
+        """Go on, between two rounds, with the same plan on other samples."""
+        identity = {**self._identity, **plan.identity}
+        host.stepper.objective, host.channel = plan.task.objective, plan.channel()
+        self.plan, self._identity = plan, identity
+        self.folder.update_summary(identity=identity)
+
     def done(self, host: Host) -> bool:
         return self._has_ended or super().done(host) or diverged(self.rows)
 

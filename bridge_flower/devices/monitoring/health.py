@@ -42,9 +42,18 @@ class Health:
         self._settling = _APP_SETTLING if app else _SETTLING
         self._slow_start = _APP_SLOW_START if app else _SLOW_START
         self._best: _Score | None = None
+        self._drifted_at: float | None = None
         self._recent = deque[_Score](maxlen=_LASTING)
         self._has_moved, self._round, self._cost, self._due = False, 0, 0.0, -math.inf
         self.verdict: Verdict | None = None
+
+    def follow(self, plan: Plan, drifted_at: float | None) -> None:
+        """Take up new samples. Once they have drifted, the earlier scores are no measure."""
+        if plan is not self._plan:
+            self._plan, self._counts = plan, _class_counts(plan)
+        if drifted_at != self._drifted_at:
+            self._best, self._drifted_at = None, drifted_at
+            self._recent.clear()
 
     def look(self, host: Host, rows: list[Row]) -> None:
         """Judge the model if that is due. `rows` begin with the run's first, and end with its last.

@@ -37,6 +37,26 @@ class Verdict(BaseModel):
     reason: Text
 
 
+class DataStatus(BaseModel):
+    """Of a peer's own files."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    samples: Count | None = None
+    """How many it trains on."""
+    newest: Time | None = None
+    """When it last got new ones, by its own clock."""
+    problem: Text = ""
+    """Why it keeps its last good data, if it does."""
+    lacking: Text = ""
+    """A class or a value that its files have, and the schema has not."""
+    notes: list[Text] = Field([], max_length=5)
+    """What else it leaves out."""
+    drift: Text = ""
+    """What differed most clearly, when its data last drifted."""
+    drifted_at: Time | None = None
+
+
 class PeerStatus(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -56,4 +76,5 @@ class PeerStatus(BaseModel):
     storage: Text = ""
     """Why its results cannot be written, if so."""
     verdict: Verdict | None = None
+    data: DataStatus | None = None
     neighbours: dict[Text, LinkStatus] = Field({}, max_length=2000)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from bridge_flower.data.trusted import names_a_path
 from bridge_flower.runtime.config.keys import DEFAULTS, Config
 from bridge_flower.tasks.kinds import kind_of
 
+if TYPE_CHECKING:
+    from bridge_flower.data.fresh.source import Source
+
 _STRATA = 10
 _FEW_SITES = 12
 """Among so few, the default random graph seldom gives each enough neighbours to screen."""
@@ -38,7 +41,20 @@ def load_data(config: Config, own_data: str = "") -> Dataset:
     """Load the samples to train and to test on, and those of a trusted file."""
     if config.problem in (MULTI_LABEL, MULTI_OUTPUT):  # each sample has a row of labels
         config = config.model_copy(update={"problem": REGRESSION})
-    data = _train_and_test(config, own_data)
+    return with_trusted_file(config, _train_and_test(config, own_data))
+
+
+def source_of(config: Config, own_data: str, window: int) -> "Source":
+    """Return what reads a peer's own files, again and again."""
+    from bridge_flower.data.fresh.source import Source
+
+    schema = load_schema(config.data_schema) if config.data_schema else None
+    classes = 0 if config.problem in (REGRESSION, MULTI_LABEL, MULTI_OUTPUT) else config.classes
+    how = replace(reading_of(config), partition="")
+    return Source(Path(own_data), how, schema, classes, window)
+
+
+def with_trusted_file(config: Config, data: Dataset) -> Dataset:
     if not names_a_path(config.trusted):
         return data
     from bridge_flower.data.files.summaries import summarise

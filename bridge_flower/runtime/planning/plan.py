@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -60,6 +60,8 @@ class Plan:
     loaded: Dataset | None = None
     code: Any = None
     """These are the `Task`'s. They are here so that copies of the plan share what is loaded."""
+    load: Callable[[Config, str], Dataset] = load_data
+    """A peer has its own way, since its data may change."""
 
     @cached_property
     def task(self) -> Task:
@@ -69,7 +71,7 @@ class Plan:
             self.adversary,
             self.topology.names,
             self.server,
-            partial(load_data, self.config, self.own_data),
+            partial(self.load, self.config, self.own_data),
             partial(node_rows, self.config, self.topology.names, bool(self.own_data)),
             self.nodes[0] if self.on_device else None,
             self.own_data,
@@ -88,6 +90,13 @@ class Plan:
         """Return a device's plan on a graph that has changed, without loading its task again."""
         moved, task = replace(self, topology=topology), self.task.with_members(topology.names)
         vars(moved).update(task=task, fitted=self.fitted)  # where `cached_property` keeps them
+        return moved
+
+    def with_samples(self, data: Dataset) -> Self:
+        """Return a device's plan with new samples, of the same form."""
+        task = self.task.with_samples(data)
+        moved = replace(self, loaded=task.loaded, code=task.code)
+        vars(moved).update(task=task, fitted=self.fitted)
         return moved
 
     @property

@@ -1,9 +1,10 @@
 """A user's `TorchTask`. Torch is imported only in the methods, since a server may lack it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from bridge_flower.algorithms.optimiser import FROM_TASK, SGD, Optimiser
 from bridge_flower.attacks.base import Poison
@@ -74,6 +75,10 @@ class ModuleTask(SampleTask):
                 "stands for its accuracy. To report another score, give it metrics and set metric."
             )
         return Settled(keys, warnings, model.data, model)
+
+    def with_samples(self, data: Dataset) -> Self:
+        model = self.model.with_samples(data)
+        return SampleTask.with_samples(replace(self, code=model), model.data)
 
     def first_state(self, node: int) -> State:
         return self._first_state

@@ -122,6 +122,9 @@ class SampleTask(Task):
         vars(moved).update(trainer=replace(self.trainer, shards=shards))
         return moved
 
+    def with_samples(self, data: Dataset) -> Self:
+        return replace(self, loaded=data).with_members(self.names)
+
     def evaluate(self, states: States, round: int) -> Scores:
         """Until the last round, only on a fixed sample of the test set."""
         nodes, trainer = self.reported(states), self.trainer.at(states)

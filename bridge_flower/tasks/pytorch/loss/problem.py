@@ -55,6 +55,12 @@ def widened(data: Dataset, trial: Trial) -> Dataset:
     width = 0 if trial.logits is None else trial.logits.numel() // trial.batch.count
     if not (0 < len(names) < width and all(n.isdecimal() and int(n) < width for n in names)):
         return data
+    return with_classes(data, width)
+
+
+def with_classes(data: Dataset, width: int) -> Dataset:
+    """Return a data set whose classes are numbers, with each in the place that its name gives."""
+    names = data.legend["classes"]
     numbers = np.array(list(map(int, names)))
 
     def renumbered(samples: Samples) -> Samples:

@@ -1,9 +1,10 @@
 """A user's torch module, over a flat vector of its trainable parameters."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from bridge_flower.tasks.pytorch.calls import CPU, Call, logits_in, loss_in
 from bridge_flower.tasks.pytorch.data.batches import TorchBatch, leaves
 from bridge_flower.tasks.pytorch.data.stream import Streamed, batch_of
 from bridge_flower.tasks.pytorch.loss.losses import Loss
-from bridge_flower.tasks.pytorch.loss.problem import Trial, targets_of, widened
+from bridge_flower.tasks.pytorch.loss.problem import Trial, targets_of, widened, with_classes
 from bridge_flower.tasks.pytorch.module.base import (
     digest_of,
     fixed_arrays,
@@ -102,6 +103,14 @@ class TorchModel:
         """The effects of a trial, which show what training changes."""
         self.takes_arrays = batch.array is not None
         self.input_size, self.width = sizes.of_a_sample(self.module, batch)
+
+    def with_samples(self, data: Dataset) -> Self:
+        """Return the model, with the same module, for other samples of the same form."""
+        model, classes = copy.copy(self), self.data.classes
+        if data.classes != classes:  # the trusted samples are numbered so already
+            data = replace(with_classes(replace(data, trusted=None), classes), trusted=data.trusted)
+        model.data, model.trial_rows = data, self.trial_rows % len(data.train)
+        return model
 
     def initial(self, rng: np.random.Generator | None = None) -> Vector:
         return self._initial.copy()

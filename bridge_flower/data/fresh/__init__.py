@@ -1,0 +1,1 @@
+"""A peer's own data, which changes while it trains."""

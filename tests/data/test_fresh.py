@@ -1,0 +1,180 @@
+"""A peer's reading of files that change."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from arriving import HEADER, PATHS, append, lines, numbers_in, sides, source, write
+
+from bridge_flower import ConfigError
+from bridge_flower.data.files.aligned import read_aligned
+from bridge_flower.data.fresh.holdout import NAME, Holdout
+from bridge_flower.runtime.config.keys import make_config
+from bridge_flower.runtime.planning.data import source_of
+
+
+def as_released(reader):
+    return read_aligned(reader.path, reader.how, reader.schema)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_no_test_sample_is_ever_trained_on_however_the_files_change(path):
+    write(path, range(60))
+    first = source(path).read(None)
+    assert first.data.train.digest() == as_released(source(path)).train.digest()
+    first.holdout.write(Path())
+    trained, tested = sides(first.data)
+    shuffled = np.random.default_rng(0).permutation(130).tolist()
+    for numbers, window in [
+        (range(130), 0),
+        (shuffled, 0),
+        ([*shuffled[:70], *shuffled[:70]], 0),
+        (range(130), 55),
+        (shuffled, 75),
+        (range(100, 200), 0),
+    ]:
+        write(path, numbers)
+        found = source(path, window).read(Holdout.read(Path()))
+        train, test = sides(found.data)
+        assert train | test == set(list(numbers)[-window:])
+        assert any("Only the latest" in note for note in found.notes) == bool(window)
+        trained, tested = trained | train, tested | test
+    assert not trained & tested
+    assert 0.15 < len(tested) / 200 < 0.27
+
+
+def test_a_row_keeps_its_side_with_another_label_spelling_or_order_of_columns():
+    write("d.csv", range(100))
+    first = source("d.csv").read(None)
+    cells = (line.split(",") for line in reversed(lines(range(100)).splitlines()))
+    text = "".join(f"home;{ward.upper()};{size.replace('.', ',')}0\r\n" for size, ward, _ in cells)
+    Path("d.csv").write_text("Y;Ward;Size\r\n" + text, "utf-16", newline="")
+    assert sides(source("d.csv").read(first.holdout).data) == sides(first.data)
+
+
+def test_copies_go_to_one_side_but_a_released_peer_keeps_its_split():
+    write("d.csv", [*range(50), *range(50)])
+    Path("d.csv").write_text(Path("d.csv").read_text().rstrip())
+    train, test = sides(source("d.csv").read(None).data)
+    assert not train & test
+    kept, released = source("d.csv").read(None, exact=True), as_released(source("d.csv"))
+    for found in (kept, source("d.csv").read(kept.holdout)):
+        assert numbers_in(found.data.train) == numbers_in(released.train)
+        assert numbers_in(found.data.test) == numbers_in(released.test)
+
+
+def test_a_released_peer_keeps_its_split_under_a_window():
+    write("d.csv", range(300))
+    _, test = sides(source("d.csv", 77).read(None, exact=True).data)
+    assert test == sides(as_released(source("d.csv")))[1] & set(range(223, 300))
+
+
+def test_a_table_with_few_values_is_trained_on_all_of_them():
+    write("d.csv", list(range(6)) * 40)
+    first = source("d.csv").read(None)
+    assert sides(source("d.csv", 100).read(first.holdout).data) == (set(range(6)),) * 2
+
+
+def test_a_test_files_samples_are_never_trained_on_and_nor_are_those_held_out_before_it():
+    Path("d").mkdir()
+    write("d/train.csv", range(100))
+    found = source("d").read(None)
+    tested = sides(found.data)[1]
+    for test in (range(100, 120), range(120, 140), ()):
+        write("d/train.csv", range(100 if 100 in test else 140))
+        write("d/test.csv", test)
+        found, tested = source("d").read(found.holdout), tested | set(test)
+        assert not sides(found.data)[0] & tested
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_file_cut_at_any_byte_gives_only_its_whole_rows(encoding):
+    head = "ward,y,size\n" + "".join(f"süd,{n % 2 + 1},{n}1.5\n" for n in range(1, 12))
+    Path("d.csv").write_text(head, encoding)
+    first, whole = source("d.csv").read(None), (head + "süd,2,777.25\n").encode(encoding)
+    for size in range(len(head.encode(encoding)), len(whole) + 1):
+        Path("d.csv").write_bytes(whole[:size])
+        found = source("d.csv").read(first.holdout)
+        assert len(found.marks) == 11 + (size == len(whole))
+        assert set(first.marks) <= set(found.marks)
+    Path("d.csv").write_bytes(whole[:-4])
+    assert source("d.csv").read(None).notes == ["The last line of d.csv waits for its line end."]
+
+
+@pytest.mark.parametrize("path", ["d.parquet", "d.xlsx", "d.npz", "images"])
+def test_half_of_any_other_file_is_refused(path):
+    write(path, range(30))
+    reader = source(path, 20)
+    file = min(Path(path).glob("*/*"), default=Path(path))
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
+    with pytest.raises(ConfigError, match=f"Cannot read.*{file}"):
+        reader.read(None)
+
+
+def test_of_a_long_table_only_the_top_and_the_end_are_read(monkeypatch):
+    def quoted(numbers):
+        return lines(numbers).replace("\n", ',"a note\n1.5,east,home,""x"""\n')
+
+    monkeypatch.setattr("bridge_flower.data.fresh.window._BLOCK", 4096)
+    top = "Ward report\n" + HEADER.replace("\n", ",note\n")
+    Path("d.csv").write_text(top + quoted(range(60)))
+    reader = source("d.csv", 1000, "ignore=note")
+    with Path("d.csv").open("ab") as file:
+        file.truncate(2**33)  # a hole, which takes no room
+    append("d.csv", "\n" + lines(range(2000)).replace("\n", ",\n"))
+    assert set.union(*sides(reader.read(None).data)) == set(range(1000, 2000))
+    for count in range(2000, 2008):  # the end begins in or between quotes
+        Path("d.csv").write_text(top + quoted(range(count)))
+        found = set.union(*sides(replace(reader, window=200).read(None).data))
+        assert found == set(range(count - 200, count))
+    append("d.csv", "tall,east,home,\n1,east,home,\n")
+    with pytest.raises(ConfigError, match="line 2 from the end: 'tall'"):
+        replace(reader, window=200).read(None)
+
+
+def test_the_default_window_holds_all_of_the_first_reading(monkeypatch):
+    monkeypatch.setattr("bridge_flower.data.fresh.source.LEAST_WINDOW", 50)
+    write("d.csv", range(80))
+    first = source("d.csv").read(None)
+    write("d.csv", range(100))
+    later = source("d.csv").read(first.holdout)
+    assert (len(first.marks), first.notes) == (80, [])
+    assert set.union(*sides(later.data)) == set(range(20, 100))
+    assert "Only the latest 80 samples" in later.notes[0]
+
+
+def test_what_the_schema_lacks_is_named_and_a_new_file_may_be_empty():
+    write("tables", range(50))
+    first = source("tables").read(None)
+    Path("tables/new.csv").write_text(HEADER)
+    assert "new.csv has no rows" in source("tables").read(first.holdout).notes[0]
+    append("tables/new.csv", "70,north,home\n")
+    assert "'north' in column 'ward' is not in" in source("tables").read(first.holdout).lacking
+    append("tables/new.csv", "71,east,moved\n")
+    found = source("tables").read(first.holdout)
+    assert "lacks: 'moved'. Until it has them, 1 samples are left out" in found.lacking
+    assert len(found.marks) == 51
+
+
+def test_arrays_keep_their_scaling_and_their_rows_together():
+    np.savez("d.npz", x=np.eye(4, dtype=np.uint8), y=[0, 1, 0, 1])
+    reader = source_of(make_config({}), "d.npz", 3)
+    first = reader.read(None)
+    assert first.data.test is first.data.train
+    np.savez("d.npz", x=np.eye(4), y=[0, 1, 0, 1])
+    with pytest.raises(ConfigError, match="has learnt from uint8"):
+        reader.read(first.holdout)
+    np.savez("d.npz", x=np.eye(6, 4, dtype=np.uint8), y=[0, 1, 0, 1, 0])
+    with pytest.raises(ConfigError, match="x has 6 rows, and y has 5"):
+        reader.read(first.holdout)
+
+
+def test_a_damaged_split_is_refused():
+    write("d.csv", range(50))
+    source("d.csv").read(None).holdout.write(Path())
+    data = Path(NAME).read_bytes()
+    for damaged in (data[:100], data[:-1] + bytes([data[-1] ^ 1])):
+        Path(NAME).write_bytes(damaged)
+        with pytest.raises(ConfigError, match="is damaged"):
+            Holdout.read(Path())

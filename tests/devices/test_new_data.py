@@ -1,0 +1,89 @@
+"""Peers whose files change while they train."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from arriving import append, lines, sides, source, write
+from peers import cli, federation_fixture  # noqa: F401
+from processes import wait_for
+
+from bridge_flower.devices.local import watching
+from bridge_flower.devices.local.recorder import DeviceRecorder
+
+PAIR = {"algorithm": "dgd", "b": 0, "detect": None}
+
+
+@pytest.fixture(name="taken")
+def taken_fixture(monkeypatch):
+    """Each data set that a peer has gone on with."""
+    taken, retrain_on = [], DeviceRecorder.retrain_on
+
+    def noting(recorder, host, plan):
+        retrain_on(recorder, host, plan)
+        taken.append(plan.task.data)
+
+    monkeypatch.setattr(watching, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(DeviceRecorder, "retrain_on", noting)
+    return taken
+
+
+def test_a_peer_follows_its_file_and_keeps_its_last_good_data(federation, taken):
+    def await_data(condition):
+        wait_for(lambda: condition(peers.status()["a"].data), 60)
+        return peers.status()["a"].data
+
+    for name in "ab":
+        write(f"{name}.csv", range(100))
+    source("a.csv")
+    peers = federation("ab", **PAIR, data_schema="schema.json", learning_rate=1e-5)
+    peers.start("ab", data="{}.csv")
+    peers.await_round(2)
+    first = peers.status()["a"].data
+
+    append("a.csv", lines(range(100, 300)) + "300.5,east,st")
+    grown = await_data(lambda data: data.samples > first.samples)
+    assert set.union(*sides(taken[0])) == set(range(300))
+    assert (grown.newest > first.newest, grown.drift) == (True, "in feature 'size'")
+
+    append("a.csv", "ay,1\n")
+    assert await_data(lambda data: "line 302: 4 cells" in data.problem).samples == grown.samples
+    write("a.csv", range(3))
+    await_data(lambda data: "has only" in data.problem)
+    peers.await_round(peers.rows["a"][-1].round + 2)
+    assert len(taken) == 1
+
+    peers.stop()
+    cli("peer", "f.toml", "--certs", "a", "--data", "gone.csv", code=1)
+    write("a.csv", reversed(range(300)))
+    round = peers.rows["a"][-1].round
+    peers.start("ab", data="{}.csv")
+    peers.await_round(round + 2)
+    assert peers.rows["a"][0].round >= round
+    write("a.csv", range(400))
+    wait_for(lambda: len(taken) > 1, 60)
+    assert sides(taken[0])[1] == sides(taken[1])[1] & set(range(300))
+
+
+@pytest.mark.parametrize("task", [None, "t.py:task"])
+def test_the_model_learns_from_the_new_samples(federation, taken, task):
+    def save(name, count, shift):
+        y = np.arange(count) % 2
+        x = np.random.default_rng(count).normal(size=(count, 2)) + 6 * np.eye(2)[y]
+        np.savez(f"{name}.npz", x=x, y=(y + shift) % 2)
+
+    Path("t.py").write_text(
+        "import torch, bridge_flower\n"
+        "task = bridge_flower.TorchTask(lambda shape, classes: torch.nn.Linear(2, classes))"
+    )
+    for name in "ab":
+        save(name, 200, 0)
+    peers = federation("ab", **PAIR, classes=2, learning_rate=0.05, task=task)
+    peers.start("ab", data="{}.npz")
+    wait_for(lambda: peers.rows["a"] and peers.rows["a"][-1].accuracy > 0.95, 60)
+    for name in "ab":
+        save(name, 50, 1)
+    wait_for(lambda: len(taken) == 2, 60)
+    peers.await_round(peers.rows["a"][-1].round + 2)
+    wait_for(lambda: peers.rows["a"][-1].accuracy > 0.95, 60)
+    assert min(row.accuracy for row in peers.rows["a"][3:]) < 0.5
