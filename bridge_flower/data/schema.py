@@ -13,13 +13,17 @@ from bridge_flower.common.text import folded, plain_text, read_text
 from bridge_flower.data.assembly import CLASSIFICATION, MAX_CLASSES, REGRESSION
 from bridge_flower.data.scaling import Bulk, Moments, scaling_of
 
-FORMAT = 2
-"""Format 1 knows nothing of outliers and sentinels."""
+FORMAT = 3
+"""Format 1 knows nothing of outliers and sentinels. Only a schema that has grown needs format 3."""
 MAX_BYTES = 600_000
 """A run's config holds its schema, and must stay within the limit of a config."""
 MAX_VALUES = 100
 """A column of text with more values is most likely a name or a date."""
+CLASS = ""
+Addition = tuple[str, str]
+"""A column's name and a new value of it, or `CLASS` and a new class."""
 
+_NEW_FEATURE = {"fill": 0, "mean": 0, "scale": 1, "low": -math.inf, "high": math.inf}
 _Count = Annotated[int, Field(ge=0, le=2**53)]
 
 
@@ -53,6 +57,13 @@ class Statistics(_Entry):
         return Moments(counts / max(1, counts.sum()), np.zeros(len(counts)))
 
 
+class Growth(_Entry):
+    format: Literal[1, 2]
+    """That of the first schema, which still decides how files are read."""
+    added: list[Addition] = Field(min_length=1)
+    """In order. The classes among them end `classes`, and the values follow all other features."""
+
+
 class Schema(_Entry):
     format: int = Field(ge=1)
     kind: Literal["table", "arrays", "images"]
@@ -81,10 +92,12 @@ class Schema(_Entry):
     """How many numbers a regression predicts."""
     image_size: int = Field(default=0, ge=0, le=4096)
 
+    growth: Growth | None = None
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         names = [folded(name) for name in [self.label, *(c.name for c in self.columns)]]
-        texts = [self.classes, *(column.values or () for column in self.columns)]
+        texts = [self.classes, *map(self.values_of, self.texts)]
         plain = ([plain_text(text) for text in each] for each in texts)
         if any(len(set(each)) < len(each) for each in [names, *plain]):
             raise ValueError("it names a column, a class or a value twice")
@@ -96,7 +109,52 @@ class Schema(_Entry):
             raise ValueError("the shape of an image is its 1 or 3 channels, height and width")
         if any(c.bulk and not (c.values is None and c.bulk.deviation > 0) for c in self.columns):
             raise ValueError("a bulk must be of numbers, and run from a low one to a higher one")
+        if (self.format == 3) != bool(self.growth):
+            raise ValueError("format 3 is for a schema that has grown, and no other is")
+        classes, first = [v for c, v in self.added if c == CLASS], len(self.first.classes)
+        strays = {c for c, _ in self.added_values} - {c.name for c in self.texts}
+        if strays or self.classes[first:] != classes or (classes and not first):
+            raise ValueError("it can gain only values of its texts, and classes after its first")
         return self
+
+    @property
+    def added(self) -> list[Addition]:
+        return self.growth.added if self.growth else []
+
+    @property
+    def added_values(self) -> list[Addition]:
+        return [each for each in self.added if each[0] != CLASS]
+
+    @property
+    def added_features(self) -> list[str]:
+        return [f"{column}={value}" for column, value in self.added_values]
+
+    @property
+    def first(self) -> Self:
+        """The schema before it grew, by which a run is known for good."""
+        return self.with_only([])
+
+    def with_only(self, added: list[Addition]) -> Self:
+        """Return the first schema with some additions that are known to suit it."""
+        classes = self.classes[: len(self.classes) - len(self.added) + len(self.added_values)]
+        first = self.growth.format if self.growth else self.format
+        growth = Growth.model_construct(format=first, added=added) if added else None
+        classes += [value for column, value in added if column == CLASS]
+        update = {"format": FORMAT if added else first, "classes": classes, "growth": growth}
+        return self.model_copy(update=update)
+
+    @property
+    def texts(self) -> list[Statistics]:
+        return [column for column in self.columns if column.values is not None]
+
+    def values_of(self, column: Statistics) -> list[str]:
+        return [*(column.values or ()), *(v for name, v in self.added if name == column.name)]
+
+    @property
+    def width(self) -> int:
+        """How many features a table has. It is 0 for other data."""
+        widths = (1 if column.values is None else len(column.values) for column in self.columns)
+        return sum(widths) + len(self.added_values)
 
     @property
     def problem(self) -> str:
@@ -120,7 +178,11 @@ class Schema(_Entry):
         )
         numeric = np.repeat([c.values is None for c in self.columns], [len(b.mean) for b in blocks])
         y = self.target.moments() if self.target else None
-        return {"x.fill": x.mean} | (scaling_of(x, numeric, y) if self.standardise else {})
+        scaling = {"x.fill": x.mean} | (scaling_of(x, numeric, y) if self.standardise else {})
+        for name, usual in _NEW_FEATURE.items():
+            if (key := f"x.{name}") in scaling:
+                scaling[key] = np.append(scaling[key], [usual] * len(self.added_values))
+        return scaling
 
     def text(self, indent: int | None = None) -> str:
         """Defaults are left out, so that a field of a later release changes no run's identity."""

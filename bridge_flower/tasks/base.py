@@ -196,6 +196,10 @@ class Task(ABC):
     def untrained(self) -> Vector:
         """Return the first parameters of a run that has no `init-model`."""
 
+    def before_growth(self, w: Vector) -> Vector:
+        """Return those of the parameters that the model had before its schema grew."""
+        return w
+
     def first_state(self, node: int) -> State:
         """Return what a node starts with, beside its parameters."""
         return {}

@@ -127,7 +127,7 @@ def test_a_device_whose_column_has_another_unit_is_warned(wards):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 3, "new": 1}, "reads up to 2. Upgrade bridge-flower"),
+        ({"format": 4, "new": 1}, "reads up to 3. Upgrade bridge-flower"),
         ({"columns": [{"name": "age", "bulk": [2, 1, "clipped"]}]}, "from a low one to a higher"),
         ({"classes": ["a", "A"]}, "twice"),
         ({"columns": [{"name": "age", "deviation": -1}]}, "'deviation': Input should be greater"),

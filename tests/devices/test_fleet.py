@@ -307,7 +307,7 @@ def test_an_edited_file_comes_before_the_roster_but_revives_nobody(federation):
     ("change", "words"),
     [
         (lambda text: text[:-9], "damaged"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "newer format"),
+        (lambda text: text.replace('"format": 1', '"format": 3'), "newer format"),
         (lambda text: text + " " * 2**24, "larger than 16 MiB"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bridge_flower.cli.devices.schema import Classes, Values, grown_by, say_gains
 from bridge_flower.cli.exits import FAILED, stop
 from bridge_flower.cli.terminal import warn
 from bridge_flower.common import ConfigError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 fleet = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Change a federation's members while its peers train.",
+    help="Change a federation's members or its schema while its peers train.",
 )
 
 File = Annotated[Path, typer.Argument(metavar="FEDERATION.toml")]
@@ -126,6 +127,34 @@ def unlink(
 
 
 @fleet.command()
+def grow(
+    federation: File,
+    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH ...]")] = None,
+    classes: Classes = None,
+    values: Values = None,
+    certs: Certs = _CERTS,
+    offline: Offline = False,
+) -> None:
+    """Add classes, or values of text columns, to the schema. It cannot be undone.
+
+    Each PATH is a device's .json schema, or data. All its classes and values are added.
+    """
+    with _changing(federation, certs, offline) as (known, draft):
+        from bridge_flower.devices.fleet.growing import schema_in_force
+
+        before, config = (
+            schema_in_force(known.federation, known.roster),
+            known.federation.plan.config,
+        )
+        schema = grown_by(before, paths or [], classes, values, config)
+        if not offline:
+            known.check_all_can_grow()
+        draft.grow(schema)
+        draft.sign(known.members)
+        say_gains(before, schema)
+
+
+@fleet.command()
 def push(
     federation: File,
     to: Annotated[
@@ -146,9 +175,18 @@ def push(
 
 
 @fleet.command()
-def show(federation: File, certs: Certs = _CERTS) -> None:
+def show(
+    federation: File,
+    certs: Certs = _CERTS,
+    schema: Annotated[bool, typer.Option("--schema", help="Print only the grown schema.")] = False,
+) -> None:
     """List the members and their neighbours, by the roster in the watcher's folder."""
+    from bridge_flower.devices.fleet.growing import plan_in_force, schema_of
+
     known = _open(federation, certs)
+    if schema:
+        print(schema_of(plan_in_force(known.federation, known.roster)).text(indent=2))
+        return
     members = known.members
     heard: dict[str, list[str]] = {name: [] for name in members.present}
     for sender, receiver in members.edges:

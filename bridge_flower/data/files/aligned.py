@@ -55,7 +55,8 @@ def reading_by(schema: Schema, how: Reading) -> Reading:
     if len(schema.classes) == 1:
         raise ConfigError("The schema has one class. Make it from data that has all the classes.")
     fixed = ("label", "ignore", "as_is", "missing_values", "header", "image_size")
-    return replace(how, data_format=schema.format, **{key: getattr(schema, key) for key in fixed})
+    keys = {key: getattr(schema, key) for key in fixed}
+    return replace(how, data_format=schema.first.format, **keys)
 
 
 def split_files(

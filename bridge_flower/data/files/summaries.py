@@ -16,7 +16,7 @@ from bridge_flower.data.files.aligned import split_files
 from bridge_flower.data.files.paths import read_files
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.scaling import REACH, Bulk, Moments, moments, moments_of, rescaled, scale_of
-from bridge_flower.data.schema import MAX_VALUES, Schema, Statistics
+from bridge_flower.data.schema import CLASS, MAX_VALUES, Addition, Schema, Statistics
 from bridge_flower.data.tables.features import Table
 
 _ALIKE = ("kind", "problem", "header", "standardise", "white", "outputs", "image_size")
@@ -66,6 +66,8 @@ def merge(schemas: Mapping[str, Schema]) -> Schema:
     (name, first), *others = schemas.items()
     if not others:
         return first
+    for other in (other for other, schema in schemas.items() if schema.growth):
+        raise ConfigError(f"{other} has grown, and a merge would move its places. Use --grow.")
     for other, schema in others:
         _check_alike(name, first, other, schema)
     parts = list(schemas.values())
@@ -86,6 +88,26 @@ def merge(schemas: Mapping[str, Schema]) -> Schema:
     whole, single, limit = np.max([_under(merged, schema) for schema in parts], axis=0).tolist()
     curvature = (min(whole, limit), min(single, limit)) if limit else (whole, single)
     return merged.model_copy(update={"curvature": curvature, "row_limit": limit or None})
+
+
+def additions_in(schema: Schema, name: str, other: Schema) -> list[Addition]:
+    """Return the classes and values of another schema, which must be of the same data otherwise."""
+    _check_alike("The run's schema", schema, name, other)
+    theirs = {folded(column.name): column for column in other.columns}
+    found = [(CLASS, each) for each in other.classes]
+    for ours in schema.columns:
+        column = theirs[folded(ours.name)]
+        values = other.values_of(column)
+        if ours.values is not None and not column.count:
+            found += [(ours.name, value) for value in values]
+        elif ours.values is not None or any(value.lower() not in ABSENT for value in values):
+            was, now = ("numbers", "text")[:: 1 if ours.values is None else -1]
+            mend = "Mend the text" if was == "numbers" else "Make that with it as categorical"
+            raise ConfigError(
+                f"Column {ours.name!r:.40} holds {was} in the run's schema, and {now} in {name}. "
+                f"{mend}."
+            )
+    return found
 
 
 def _columns(table: Table, x: NDArray[Any], found: Moments) -> Iterator[Statistics]:

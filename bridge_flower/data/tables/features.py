@@ -37,6 +37,8 @@ class Table:
     warnings: list[str]
     texts: list[Column]
     """The columns of text, as they are written."""
+    added: list[str]
+    """The features that a schema has gained, which follow those of the layout."""
 
     @property
     def features(self) -> list[str]:
@@ -44,12 +46,12 @@ class Table:
             name
             for title, values in self.layout.items()
             for name in ([title] if values is None else [f"{title}={value}" for value in values])
-        ]
+        ] + self.added
 
     @property
     def numeric(self) -> Mask:
         flags = ([True] if v is None else [False] * len(v) for v in self.layout.values())
-        return np.array([flag for block in flags for flag in block])
+        return np.array([flag for block in flags for flag in block] + [False] * len(self.added))
 
     @property
     def clippable(self) -> Mask:
@@ -65,7 +67,7 @@ def read_tables(files: Mapping[str, Sheet], how: Reading, schema: Schema | None 
         source, sheets, how, schema, warnings
     )
     layout: Layout = {}
-    blocks, imputed, size = [], {}, 0
+    blocks, added, imputed, size = [], {}, {}, 0
     for place, column in enumerate(columns):
         known = schema.columns[place] if schema else None
         title, values = known.name if known else column.title, None
@@ -76,18 +78,24 @@ def read_tables(files: Mapping[str, Sheet], how: Reading, schema: Schema | None 
             if column.name not in as_is:
                 check_sentinels(column, block[:, 0], known, how, warnings)
         else:
-            values = list(known.values or ()) if known else _values(column, markers)
+            values = schema.values_of(known) if schema and known else _values(column, markers)
             codes = _codes(column, values, markers, how, warnings)
             gaps, block = codes < 0, codes[:, None] == np.arange(len(values))
         if gaps.any():
             if how.missing == REFUSE:
                 raise column.error(gaps, STRICT)
             imputed[title] = int(gaps.sum())
-        layout[title] = values
-        blocks.append(block.astype(np.float32))
-        blocks[-1][gaps] = np.nan
-        if (size := size + blocks[-1].nbytes) > MAX_BYTES:
+        block = block.astype(np.float32)
+        block[gaps] = np.nan
+        if (size := size + block.nbytes) > MAX_BYTES:
             raise ConfigError(f"{source} has too many values of text. Ignore some columns.")
+        if known and values:
+            first = len(known.values or ())
+            added |= {(title, values[at]): block[:, at, None] for at in range(first, len(values))}
+            values, block = values[:first], block[:, :first]
+        layout[title] = values
+        blocks.append(block)
+    blocks += [added[value] for value in schema.added_values] if schema else []
     if imputed:
         counts = (f"{count:,} in {title!r:.40}" for title, count in imputed.items())
         warnings.append(
@@ -106,7 +114,10 @@ def read_tables(files: Mapping[str, Sheet], how: Reading, schema: Schema | None 
         parts |= _by_site(parts.pop(TRAIN), site, markers, warnings)
     ignored = sheets[0].ignored | {folded(title): title for title in left_out}
     texts = [column for column in columns if not column.readings]
-    return Table(parts, layout, target.title, list(ignored.values()), as_is, warnings, texts)
+    gained = schema.added_features if schema else []
+    return Table(
+        parts, layout, target.title, list(ignored.values()), as_is, warnings, texts, gained
+    )
 
 
 def _values(column: Column, markers: Collection[str]) -> list[str]:
@@ -129,7 +140,7 @@ def _codes(
     codes = np.where(gaps, -1, places_among(column.cells, values))
     if (unknown := (codes < 0) & ~gaps).any():
         if how.missing == REFUSE:
-            raise column.error(unknown, "is not in the schema. Mend it, or make a new schema")
+            raise column.error(unknown, "is not in the schema. Mend it, or grow the schema")
         remark = f"{UNKNOWN}: {unknown.sum():,}"
         warnings.append(str(column.error(unknown, remark)))
     return codes

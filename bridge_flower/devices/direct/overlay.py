@@ -178,6 +178,13 @@ class DirectOverlay(Overlay):
         """Return the host's neighbours under a new roster, and where it listens."""
         return self._connections.wiring, self._connections.listen
 
+    def _resize(self, profile: Profile, change: Callable[[Packet], Packet]) -> None:
+        """Exchange packets of another size from now on. Each stream begins again, and whole."""
+        with self._changed:
+            self._own.profile, self._own.vector_bytes = profile, profile.packet_bytes
+            self.outbox.rework(change)
+        self._links.restart(self._connections.roster, self._connections.credentials)
+
     def _offer(self, host: HostLike) -> None:
         clock, packets, neighbours = host.clock, host.send(), self._connections.wiring.neighbours
         heard = {node for neighbour in neighbours for node in neighbour.exports}
@@ -243,8 +250,9 @@ class DirectOverlay(Overlay):
         """Refuse to start among neighbours that learn from other data, or another size of model."""
         if self._fits:
             return
-        run = self._own.run.hex()
-        greetings = [greeting for link in self._links if (greeting := link.greeting)]
+        run, base = self._own.run.hex(), self._own.profile.base
+        greetings = [link.greeting for link in self._links if link.greeting]
+        greetings = [each for each in greetings if not each.has_other_growth(base)]
         said = [each.profile for each in greetings if each.run == run and each.own_data is not None]
         among = len(said) if heard_out else len(self._links)
         self._own.profile.check_fits(said, among, self._policy.faults)

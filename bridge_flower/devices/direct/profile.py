@@ -1,15 +1,18 @@
 """What a device brings to a run that no config says, and whether that fits its neighbours."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bridge_flower.common import ConfigError
 
+_GROWN = "+"
+
 
 @dataclass(frozen=True)
 class Profile:
     base: str = ""
-    """The digest of its module's frozen arrays."""
+    """The digest of its module's frozen arrays, or else its `grown_base`."""
     own_data: bool = False
     data_mend: str = ""
     """What to tell a device that was told nothing about its data, if the others have their own."""
@@ -43,6 +46,16 @@ class Profile:
 def _outvote(votes: Sequence[bool], among: int, b: int) -> bool:
     """Say whether the true votes are most of `among`, and more than b nodes could fake."""
     return sum(votes) > max(b, among / 2)
+
+
+def grown_base(growth: str) -> str:
+    """Only peers whose schemas have gained the same exchange packets. The others wait."""
+    return growth and _GROWN + hashlib.sha256(growth.encode()).hexdigest()[:15]
+
+
+def is_growing(*bases: str) -> bool:
+    """Say whether bases that differ may yet agree, once a roster has reached both ends."""
+    return any(base.startswith(_GROWN) for base in bases)
 
 
 def other_base(theirs: str, ours: str) -> str:

@@ -25,8 +25,10 @@ from bridge_flower.runtime.migrations.keys import (
     peers_former_defaults,
     with_successors,
 )
+from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.tasks.kinds.builtin import BuiltinTask
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.files import read_graph
 from bridge_flower.topology.formats.reading import by_ids, ids_of
@@ -168,8 +170,12 @@ def _federation(path: Path, given: Keys) -> Federation:
 
 
 def _shared(plan: Plan) -> dict[str, Any]:
-    """Return what all peers must agree on. That is an app's code, and not where it lies."""
-    return {key: value for key, value in plan.identity.items() if key != "app"}
+    """Return what all peers must agree on. That is an app's code, and not where it lies.
+
+    A built-in model may grow within a run, so the links compare that themselves.
+    """
+    apart = ("app", GROWTH) if isinstance(plan.task, BuiltinTask) else ("app",)
+    return {key: value for key, value in plan.identity.items() if key not in apart}
 
 
 def _addresses(path: Path, table: Any) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from bridge_flower.common import ConfigError
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.serving.control import FILE_DIFFERS
 from bridge_flower.devices.direct.watcher import Watcher
@@ -80,6 +81,15 @@ class Fleet:
                 earlier = [name for name, g in watcher.greetings().items() if not g.roster_digest]
             lacking |= dict.fromkeys(earlier, _KEEPS_ONE)
         return lacking
+
+    def check_all_can_grow(self) -> None:
+        with self.watcher() as watcher:
+            earlier = [name for name, said in watcher.greetings().items() if said.base is None]
+        if earlier:
+            raise ConfigError(
+                f"Node {earlier[0]} runs an earlier release, which cannot grow its schema and "
+                "would be left out. Nothing was changed. Upgrade it, or sign with --offline."
+            )
 
     def status(self) -> dict[str, PeerStatus | str]:
         """Ask every member. One that gives no status has the reason in its place."""

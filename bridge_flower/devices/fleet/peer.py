@@ -9,6 +9,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.devices.direct.overlay import RemovedError
 from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.fleet.federation_file import Federation, read_federation
+from bridge_flower.devices.fleet.growing import plan_in_force
 from bridge_flower.devices.fleet.peer_overlay import EDITED, PeerOverlay
 from bridge_flower.devices.local.continuation import last_learnt_in, latest_folder, peer_folder
 from bridge_flower.devices.local.folder import DeviceFolder
@@ -94,12 +95,13 @@ def _member_plan(
     if roster.has_removed(name):
         raise RemovedError(name)
     number, _ = federation.wiring(name, roster)
-    if has_app := federation.plan.task.finds_own_data:
-        plan = settings.app_plan(federation.plan, number, node_config)
+    plan = plan_in_force(federation, roster)
+    if has_app := plan.task.finds_own_data:
+        plan = settings.app_plan(plan, number, node_config)
     elif node_config:
         raise ConfigError("--node-config is for an app. Name one in the file, or leave it out.")
     else:
-        plan = settings.own_plan(federation.plan, number, federation.run)
+        plan = settings.own_plan(plan, number, federation.run)
     members = federation.members(roster)
     if federation.is_edited_since(roster):
         plan.warnings.append(EDITED.format(roster.version))

@@ -4,12 +4,15 @@ import math
 import time
 from collections.abc import Mapping
 
+from bridge_flower.common import ConfigError
+from bridge_flower.data.growth import described
 from bridge_flower.defences.detector import opinions
 from bridge_flower.devices.direct.overlay import DirectOverlay
 from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.direct.wiring import Wiring
 from bridge_flower.devices.fleet.federation_file import Federation
+from bridge_flower.devices.fleet.growing import grown_plan, growth_key, schema_in_force, schema_of
 from bridge_flower.devices.local.carry_over import neighbours_in
 from bridge_flower.devices.local.folder import RETRY_SECONDS
 from bridge_flower.devices.local.own_samples import OwnSamples
@@ -140,8 +143,30 @@ class PeerOverlay(DirectOverlay):
             what = "model is lost" if verdict.kind == "lost" else "learning has stalled"
             self._notices.warn(f"Warning: this node's {what}: {verdict.reason}.", verdict.kind)
 
+    def _grow(self, roster: Roster) -> None:
+        host, plan = self._host, self._recorder.plan
+        try:
+            if (schema := schema_in_force(self._federation, roster)) == (before := schema_of(plan)):
+                return
+            plan, resizing = grown_plan(plan, schema)
+        except ConfigError as error:
+            self._notices.warn(f"This node cannot grow its schema by the roster. {error}")
+            return
+        assert self._connections.certs
+        self._connections.certs.keep()  # first, or a crash would leave a model that nothing names
+        self._recorder.grow(host, plan, resizing)
+        self._health = Health(plan)
+        if self._observer:
+            self._observer.attach()
+        profile = self._settings.profile(plan, host.like().nbytes)
+        self._resize(profile, lambda p: resizing(p) if resizing.fits(p) else p)
+        gains = described(each for each in schema.added if each not in before.added)
+        logger.info("Round %d: the schema gains %s.", host.clock.round, gains or "a new order")
+
     def _wiring_under(self, roster: Roster, host: HostLike) -> tuple[Wiring, str]:
         federation, before = self._federation, self._connections.wiring
+        if growth_key(federation) in roster.grown:
+            self._grow(roster)
         if federation.is_edited_since(roster):
             self._notices.warn(EDITED.format(roster.version))
             return super()._wiring_under(roster, host)

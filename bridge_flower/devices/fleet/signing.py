@@ -10,10 +10,12 @@ from typing import Any
 
 from bridge_flower.common import ConfigError
 from bridge_flower.common.durable import make_folder, rename, write_whole
+from bridge_flower.data.schema import Schema
+from bridge_flower.devices.fleet.growing import growth_key
 from bridge_flower.devices.fleet.operator import WATCHER_FOLDER, Fleet
 from bridge_flower.devices.trust.authority import folder_name, load_authority, write_holder
 from bridge_flower.devices.trust.identity import Credentials
-from bridge_flower.devices.trust.roster import NAME, Members, Roster
+from bridge_flower.devices.trust.roster import FORMAT, NAME, Members, Roster
 from bridge_flower.devices.trust.signed_roster import SignedRoster
 
 
@@ -55,6 +57,10 @@ class Draft:
     def revoke(self, node: str) -> None:
         self._next["certificates"][node] = ""
         self._next["issued"][node] = self._next["removed"][node] = self._now
+
+    def grow(self, schema: Schema) -> None:
+        self._next["grown"][growth_key(self._fleet.federation)] = schema.added
+        self._next["format"] = FORMAT
 
     def sign(self, members: Members) -> None:
         self._next["runs"][self._fleet.federation.name] = members

@@ -1,4 +1,4 @@
-"""A node's state, carried over to other neighbours or another optimiser."""
+"""A node's state, carried over to other neighbours, another optimiser or a grown schema."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,14 @@ from bridge_flower.common import State, Vector
 from bridge_flower.defences.memory import following
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
+from bridge_flower.tasks.models.resizing import Resizing
 from bridge_flower.topology.graph import Neighbourhood, Topology
+
+CANNOT_GROW = (
+    "Only a built-in model can grow, and this run has a task or an app, whose code fixes its "
+    "inputs and outputs. Nothing was changed. Enlarge the model and its saved weights yourself, "
+    "and give those as init-model to a run of another name."
+)
 
 
 def neighbours_in(topology: Topology, node: int) -> list[str]:
@@ -33,3 +40,23 @@ def carried_over(state: State, before: Sequence[str], host: Host, plan: Plan) ->
     # Another optimiser's entries go, or they would come back, stale, with that optimiser.
     kept = {k: v for k, v in state.items() if k in fresh or not k.startswith(OPTIMISER_ENTRIES)}
     return following(kept, lambda degree: started_from(host, state["w"], degree), before, now)
+
+
+def resized(state: State, resizing: Resizing, host: Host, degree: int) -> State:
+    """Return a state that was kept among so many neighbours, for a host whose schema has grown.
+
+    All that is laid out as the model is grows with it. Anything else is kept, unless it would now
+    start in another shape. What the channel has noted starts again.
+    """
+    w = resizing(state["w"])
+    fresh, carried = started_from(host, w, degree), {}
+    for name, entry in state.items():
+        first = fresh.get(name, np.zeros(0))
+        is_alike = first.shape == entry.shape  # though it may happen to be as long as the model
+        if name.startswith(host.channel.noted):
+            continue
+        if resizing.fits(entry) and not (is_alike and len(w) != len(state["w"])):
+            carried[name] = resizing(entry)
+        elif is_alike or not first.size:
+            carried[name] = entry
+    return fresh | carried

@@ -8,14 +8,14 @@ from typing import Any
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.notices import logger
-from bridge_flower.runtime.planning.identity import LEFT_OUT
+from bridge_flower.runtime.planning.identity import GROWTH, LEFT_OUT
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import DamagedError, differing_keys, find_checkpoint
 from bridge_flower.runtime.results.folder import METRICS, RunFolder
 
 MEMBERSHIP_KEYS = frozenset(
     {"nodes", "topology", "directed", "edge-probability", "degree", "rewire-probability", "radius"}
-    | {"b", "data", "trusted"}
+    | {"b", "data", "trusted", GROWTH}
 )
 """The entries of an identity that say who takes part, and with what samples."""
 TUNING_KEYS = frozenset(
@@ -54,7 +54,7 @@ def described(keys: Iterable[str], stored: Identity, wanted: Identity) -> str:
     """Say how some keys have changed."""
     texts = []
     digests = {"topology": "the graph", "data": "this node's data", "init-model": "init-model"}
-    digests["app's code and config"] = "the app's code or config"
+    digests |= {"app's code and config": "the app's code or config", GROWTH: "the schema's growth"}
     for key in keys:
         was, now = (identity.get(key, LEFT_OUT.get(key, "none")) for identity in (stored, wanted))
         texts.append(digests.get(key, f"{key} (from {was} to {now})"))

@@ -13,13 +13,14 @@ import numpy as np
 
 from bridge_flower.common import Packet, State, StorageError, Vector
 from bridge_flower.common.gpu import download
-from bridge_flower.devices.local.carry_over import carried_over, neighbours_in
+from bridge_flower.devices.local.carry_over import carried_over, neighbours_in, resized
 from bridge_flower.devices.local.continuation import described, device_identity
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.saved_state import check_can_continue, saved_state
 from bridge_flower.devices.notices import logger
 from bridge_flower.runtime.channels.mail import Mail
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.backdoor.measuring import Ending, backdoor_entries
 from bridge_flower.runtime.results.checkpoint import NAME, differing_keys, write_checkpoint
@@ -46,6 +47,7 @@ from bridge_flower.runtime.results.writing import (
     task_entries,
 )
 from bridge_flower.runtime.snapshot import TALLIES
+from bridge_flower.tasks.models.resizing import Resizing
 from bridge_flower.tasks.repair.final import PENDING, UNREPAIRED
 from bridge_flower.tasks.saved.module_file import MODULE
 
@@ -161,6 +163,22 @@ class DeviceRecorder(Recorder[Host]):
         self.plan, self._identity = plan, identity
         self.folder.update_summary(identity=identity)
 
+    def grow(self, host: Host, plan: Plan, resizing: Resizing) -> None:
+        """Go on, between two exchanges, with the same plan under a grown schema."""
+        snapshot, larger = host.snapshot(), plan.host(plan.nodes)
+        degree = len(host.neighbourhoods[self._node].senders)
+        states = {self._node: resized(snapshot.states[self._node], resizing, larger, degree)}
+        host.stepper, host.channel = larger.stepper, larger.channel
+        host.restore(replace(snapshot, states=states))
+        self._sent = host.like()
+        self._sound = self._sound and (self._sound[0], resizing(self._sound[1]))
+        self.plan, self._identity = plan, {**self._identity, **plan.identity}
+        if self._is_open:
+            self._checkpoint(host)
+            self._write_model(host)
+            self._write_config(plan)
+            self.folder.update_summary(**self._heading())
+
     def done(self, host: Host) -> bool:
         return self._has_ended or super().done(host) or diverged(self.rows)
 
@@ -223,6 +241,8 @@ class DeviceRecorder(Recorder[Host]):
             {REPAIR: summary[REPAIR]} if self._holds_repaired and resumed else self._pending
         )
         folder.write_summary(self._heading() | about_model)
+        if resumed and GROWTH in changed:
+            self._write_model(host)
 
     def _is_over(self, host: Host) -> bool:
         """Whether the stored run has ended. If its model was lost, it has to get there again."""
@@ -309,7 +329,8 @@ class DeviceRecorder(Recorder[Host]):
         if plan.algorithm.communicates:  # a node that has left stays in the graph, with no edges
             members = [n for n in plan.topology.neighbourhoods if len(n.senders) or n.listeners]
             entries["nodes"] = len(members)
-        return entries
+        # They say what the saved model takes and gives, which may change while it trains.
+        return entries | (plan.task.legend if plan.config.data_schema else {})
 
     def _evaluate(self, host: Host) -> None:
         state = host.states[self._node]

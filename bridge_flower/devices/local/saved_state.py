@@ -1,5 +1,6 @@
 """What a device finds in its folder when it starts: a checkpoint, or failing that its model."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,13 +9,21 @@ from typing import Any
 
 from bridge_flower.common import Clock, ConfigError, Vector
 from bridge_flower.common.durable import rename
-from bridge_flower.devices.local.carry_over import carried_over, neighbours_in, started_from
+from bridge_flower.data.growth import described
+from bridge_flower.devices.local.carry_over import (
+    CANNOT_GROW,
+    carried_over,
+    neighbours_in,
+    resized,
+    started_from,
+)
 from bridge_flower.devices.local.continuation import device_identity, obstacles
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.notices import logger
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.host import Host
+from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.make import plan_without_data
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import (
@@ -27,6 +36,8 @@ from bridge_flower.runtime.results.checkpoint import (
 )
 from bridge_flower.runtime.results.folder import MODELS, RunFolder
 from bridge_flower.runtime.snapshot import TALLIES, Snapshot
+from bridge_flower.tasks.kinds.builtin import BuiltinTask
+from bridge_flower.tasks.models.resizing import Resizing, stage_of
 
 
 def saved_state(folder: DeviceFolder, host: Host, plan: Plan) -> Snapshot | None:
@@ -74,11 +85,14 @@ def _from_checkpoint(folder: RunFolder, checkpoint: Checkpoint, host: Host, plan
     check_can_continue(folder, checkpoint.identity, plan)
     snapshot = checkpoint.snapshot_for(identity := device_identity(plan))
     [node], [(number, state)] = plan.nodes, snapshot.states.items()
-    _check_size(folder, state["w"], host)
+    resizing = _resizing(folder, checkpoint.identity, plan)
+    _check_size(folder, state["w"], host, resizing)
     before, now = checkpoint.neighbours, neighbours_in(plan.topology, node)
     unchanged = checkpoint.identity == identity
     if before is None:
         before = _stored_neighbours(folder, number) or (now if unchanged else [])
+    if resizing:
+        state = resized(state, resizing, host, len(before))
     if not (unchanged and before == now):
         state = carried_over(state, before, host, plan)
     return replace(snapshot, states={node: state})
@@ -88,7 +102,9 @@ def _from_model(folder: DeviceFolder, round: int, host: Host, plan: Plan) -> Sna
     if (w := folder.model()) is None:
         logger.warning("%s holds no usable model.", folder.path / MODELS)
         return None
-    _check_size(folder, w, host)
+    resizing = _resizing(folder, folder.summary().get("identity", {}), plan, len(w))
+    _check_size(folder, w, host, resizing)
+    w = resizing(w) if resizing else w
     tally = Counter({name: folder.summary().get(name, 0) for name in TALLIES})
     [(node, unused)] = host.snapshot().states.items()  # it has what the task itself keeps
     state = unused | started_from(host, w) | plan.task.state_in(folder.path)
@@ -100,9 +116,34 @@ def _fits(checkpoint: Checkpoint, host: Host) -> bool:
     return len(stored["w"]) == len(state["w"])
 
 
-def _check_size(folder: RunFolder, w: Vector, host: Host) -> None:
+def _resizing(
+    folder: RunFolder, stored: Mapping[str, Any], plan: Plan, size: int = 0
+) -> Resizing | None:
+    """Return the way from a stored run's model to a plan's, if the schema has grown since.
+
+    A crash may leave a model and its summary on either side of a growth, so its `size` decides.
+    """
+    task, has_changed = plan.task, stored.get(GROWTH) != plan.identity.get(GROWTH)
+    if not (isinstance(task, BuiltinTask) and (schema := task.schema)):
+        if stored and has_changed:
+            raise ConfigError(f"The run in {folder.path} began under another schema. {CANNOT_GROW}")
+        return None
+    added = [(column, value) for column, value in json.loads(stored.get(GROWTH, "[]"))]
+    if lost := [each for each in added if each not in schema.added]:
+        raise ConfigError(
+            f"The model in {folder.path} has gained {described(lost)}, which the schema now lacks, "
+            "and a model cannot shrink. Nothing was changed. Give the grown data-schema, or put "
+            "the latest roster.json into this node's folder of certificates."
+        )
+    before, shapes = schema.with_only(added), task.model.shapes
+    if size and size != Resizing(before, schema, shapes).layout(before).size:
+        before = stage_of(size, shapes, schema) or schema
+    return None if before.added == schema.added else Resizing(before, schema, shapes)
+
+
+def _check_size(folder: RunFolder, w: Vector, host: Host, resizing: Resizing | None) -> None:
     [state] = host.states.values()
-    if len(w) != len(state["w"]):
+    if len(w) != (resizing.layout(resizing.before).size if resizing else len(state["w"])):
         raise ConfigError(
             f"The model in {folder.path} has {len(w):,} parameters, but this node's data and task "
             f"now give one of {len(state['w']):,}. Nothing was changed. Give samples of the "

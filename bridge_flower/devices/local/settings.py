@@ -13,7 +13,7 @@ from bridge_flower.common.durable import make_folder
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.devices.addresses import checked_address, where_to_listen
 from bridge_flower.devices.direct.own_end import Endpoint
-from bridge_flower.devices.direct.profile import Profile
+from bridge_flower.devices.direct.profile import Profile, grown_base
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.runtime.channels.compression import NONE
@@ -21,6 +21,7 @@ from bridge_flower.runtime.config.conflicts import check_trusted
 from bridge_flower.runtime.config.keys import Config, make_config
 from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.config.values import AUTO
+from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
 
@@ -120,9 +121,8 @@ class DeviceSettings:
             mend = "Give it --node-config too: partition-id=N will do, if it needs nothing else."
             return Profile("", bool(node_config), mend * (not node_config), packet_bytes)
         mend = DATA_MEND * (not (self.data or self.data_dir))
-        return Profile(
-            plan.task.base_digest, bool(self.data), mend, packet_bytes, encoding_of(plan)
-        )
+        base = plan.task.base_digest or grown_base(plan.identity.get(GROWTH, ""))
+        return Profile(base, bool(self.data), mend, packet_bytes, encoding_of(plan))
 
     def check_has_its_data(self, plan: Plan, folder: DeviceFolder) -> None:
         """Refuse to go on with the built-in samples from a model that has learnt from its own."""

@@ -28,16 +28,22 @@ class Observer(Defence):
         kind = LabelDetector if plan.task.takes_gradients else Detector
         window = config.detect_window if plan.task.takes_gradients else APP_WINDOW
         self._detector = kind(window, config.detect_threshold, exclude=False)
-        self._host, self._layout = host, host.context(node).objective.layout
+        self._host = host
+        self.attach()
         self._start = partial(self._detector.start, self._layout)
-        self._senders, self._seen = own.senders.tolist(), list[Inbox]()
+        self._senders = own.senders.tolist()
         self._memory, self._scored, self._free_at = self._start(len(own.senders)), 0, -math.inf
-        host.stepper.algorithm = Judged(host.stepper.algorithm, self)
         # A trial, so that compiling cannot delay the first round.
         (packet := host.like().copy()).flags.writeable = False
         w = host.vector(node)
         mail = Mail(dict.fromkeys(self._senders, packet), host.channel.wrapped(host, node, w))
         self._score(mail.inbox(node, w, Links.all_of(own)))
+
+    def attach(self) -> None:
+        """Look into the host's steps. Call it again when the host has a new stepper."""
+        host, [node] = self._host, self._host.states
+        self._layout, self._seen = host.context(node).objective.layout, list[Inbox]()
+        host.stepper.algorithm = Judged(host.stepper.algorithm, self)
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
         if not setting.clock.exchange:

@@ -71,14 +71,18 @@ class CertsFolder:
             except ConnectionError as error:  # the clock may yet be set right
                 self._stamps = []
                 self._notices.warn(str(error), "clock")
-        with self._lock:
-            self._keep()
+        self.keep()
         if now > self._warned_at + _DAY:
             self._warned_at = now
             if warning := expiry_warning(
                 f"The certificate in {self.path}", self.credentials.expiry
             ):
                 logger.warning(warning)
+
+    def keep(self) -> None:
+        """Put the roster on the disk, if it is not there yet."""
+        with self._lock:
+            self._keep()
 
     def _reload(self) -> None:
         held = self.credentials
@@ -96,8 +100,7 @@ class CertsFolder:
                 return
             self.signed = joined
         self.on_roster()
-        with self._lock:
-            self._keep()
+        self.keep()
 
     def _keep(self) -> None:
         data, problem = self.signed.data, ""

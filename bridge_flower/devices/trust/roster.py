@@ -15,7 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.trust.identity import WATCHER, tls_name
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds `grown`. A roster without it is still written as format 1, which all can read."""
 NAME = "roster.json"
 MAX_BYTES = 2**24
 """Enough for 10,000 members with 40 neighbours each."""
@@ -55,7 +56,7 @@ class Roster(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     version: int = Field(default=0, ge=0)
     runs: dict[str, Members] = {}
     certificates: dict[str, str] = {}
@@ -69,11 +70,13 @@ class Roster(BaseModel):
     admitted: dict[str, int] = {}
     removed: dict[str, int] = {}
     watcher_issued: int = 0
+    grown: dict[str, list[tuple[str, str]]] = {}
+    """By run and schema, the `Addition`s to that schema, in order."""
 
     @cached_property
     def digest(self) -> str:
         """What tells two rosters of one version apart."""
-        text = json.dumps(self.model_dump(), sort_keys=True)
+        text = json.dumps(self.model_dump(exclude=self._unused), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def expected_name(self, node: str) -> str:
@@ -90,6 +93,11 @@ class Roster(BaseModel):
                 return REPLACED if accepted else REMOVED
         return ""
 
+    @property
+    def _unused(self) -> set[str]:
+        """Releases that lack a field must find the same digest."""
+        return set() if self.grown else {"grown"}
+
     @cached_property
     def _accepted(self) -> dict[str, str]:
         nodes = {tls_name(node): key for node, key in self.certificates.items()}
@@ -97,7 +105,7 @@ class Roster(BaseModel):
 
     def signed(self, key: ec.EllipticCurvePrivateKey) -> bytes:
         """Return the file. The signature covers the roster's very text, so that is kept as text."""
-        text = self.model_dump_json()
+        text = self.model_dump_json(exclude=self._unused)
         signature = key.sign(_PURPOSE + text.encode(), ec.ECDSA(hashes.SHA256()))
         return file_of([Signed(signature=signature.hex(), roster=text)])
 
@@ -119,7 +127,8 @@ class _File(Signed):
 
 def file_of(parts: Sequence[Signed]) -> bytes:
     first, *others = (part.model_dump() for part in parts)
-    return json.dumps({"format": FORMAT, **first, "others": others}).encode()
+    version = max(part.content.format for part in parts)
+    return json.dumps({"format": version, **first, "others": others}).encode()
 
 
 def verified(data: bytes, authority: bytes) -> list[Signed]:
@@ -130,7 +139,7 @@ def verified(data: bytes, authority: bytes) -> list[Signed]:
     assert isinstance(key, ec.EllipticCurvePublicKey)
     try:
         file = _File.model_validate_json(data)
-        if file.format != FORMAT:
+        if not 1 <= file.format <= FORMAT:
             raise MalformedError("it has a newer format. Upgrade bridge-flower")
         parts = [Signed(signature=file.signature, roster=file.roster), *file.others]
         for part in parts:

@@ -86,7 +86,13 @@ def merged(rosters: Iterable[Roster]) -> Roster:
         if moment >= admitted.get(node, 0):
             certificates[node] = ""
     watcher_issued = max(roster.watcher_issued for roster in dated)
+    grown: dict[str, list[tuple[str, str]]] = {}
+    for roster in dated:  # nothing that a model has gained is ever taken from it
+        for key, added in roster.grown.items():
+            grown[key] = list(dict.fromkeys([*grown.get(key, []), *added]))
     return Roster(
+        format=max(roster.format for roster in dated),
+        grown=grown,
         version=dated[0].version,
         runs={run: _members(run, dated) for roster in dated for run in roster.runs},
         certificates=certificates,

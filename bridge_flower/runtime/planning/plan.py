@@ -179,7 +179,8 @@ class Plan:
         """What a run's folder adds to the identity. Peers need not start from the same model."""
         if not self.config.init_model:
             return {}
-        return {"init-model": hashlib.sha256(self.initial().tobytes()).hexdigest()[:16]}
+        w = self.task.before_growth(self.initial())
+        return {"init-model": hashlib.sha256(w.tobytes()).hexdigest()[:16]}
 
     def check_saved_base(self, folder: Path) -> None:
         """Refuse a folder whose model was trained with other frozen parameters."""

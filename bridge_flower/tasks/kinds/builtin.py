@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from bridge_flower.algorithms.optimiser import FROM_TASK, SGD
-from bridge_flower.common import AUTO, ConfigError, Vector
+from bridge_flower.common import AUTO, ConfigError, Purpose, Vector, stream
 from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.data.curvature import Curvature
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.samples import Dataset
-from bridge_flower.data.schema import load_schema
+from bridge_flower.data.schema import Schema, load_schema
 from bridge_flower.data.trusted import names_a_path
 from bridge_flower.tasks.base import Keys, Settled, States
 from bridge_flower.tasks.kinds.samples import SampleTask
@@ -21,7 +21,8 @@ from bridge_flower.tasks.models.base import Model
 from bridge_flower.tasks.models.catalogue import MODELS
 from bridge_flower.tasks.models.least_squares import LeastSquares
 from bridge_flower.tasks.models.rates import rate_for, schema_rate, stable_rate, tuned_rate
-from bridge_flower.tasks.saved.init_model import read_init_model
+from bridge_flower.tasks.models.resizing import Resizing, stage_of
+from bridge_flower.tasks.saved.init_model import parameters_in, read_init_model
 from bridge_flower.tasks.saved.module_file import write_parts
 
 
@@ -32,12 +33,27 @@ class BuiltinTask(SampleTask):
 
     @cached_property
     def model(self) -> Model:
-        data, name = self.data, self.config.model
-        if data.classes:
-            return MODELS[name](data.shape, data.classes, data.row_limit)
-        if name != "linear":
-            raise ConfigError(f"model={name} cannot do a regression. Use linear, or a task.")
-        return LeastSquares(math.prod(data.shape), data.outputs, data.row_limit)
+        return self._model_of(self.data.shape, self.data.classes)
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return load_schema(self.config.data_schema) if self.config.data_schema else None
+
+    def untrained(self) -> Vector:
+        """Peers start alike, whether or not each knows yet that the schema has grown."""
+        w = super().untrained()
+        if not ((schema := self.schema) and schema.growth):
+            return w
+        first = schema.first
+        model = self._model_of(
+            (first.width,) if first.width else self.data.shape, len(first.classes)
+        )
+        w = model.initial(stream(self.config.seed, Purpose.INITIAL_MODEL))
+        return Resizing(first, schema, model.shapes)(w)
+
+    def before_growth(self, w: Vector) -> Vector:
+        schema = self.schema
+        return Resizing(schema, schema.first, self.model.shapes)(w) if schema else w
 
     @property
     def reads_users_data(self) -> bool:
@@ -88,10 +104,23 @@ class BuiltinTask(SampleTask):
         write_parts(folder, self.data.scaling)
 
     def read_model(self, path: Path) -> Vector:
-        return read_init_model(path, self.untrained(), self.trainer.layout)
+        """It may be from before the schema grew."""
+        schema, shapes = self.schema, self.model.shapes
+        if not (schema and (stage := stage_of(parameters_in(path), shapes, schema))):
+            return read_init_model(path, self.untrained(), self.trainer.layout)
+        resizing = Resizing(stage, schema, shapes)
+        return resizing(read_init_model(path, self.untrained(), resizing.layout(stage)))
 
     def describe(self) -> str:
         return self._described(f"{self.config.model} model")
+
+    def _model_of(self, shape: tuple[int, ...], classes: int) -> Model:
+        data, name = self.data, self.config.model
+        if classes:
+            return MODELS[name](shape, classes, data.row_limit)
+        if name != "linear":
+            raise ConfigError(f"model={name} cannot do a regression. Use linear, or a task.")
+        return LeastSquares(math.prod(shape), data.outputs, data.row_limit)
 
     def _usual_rate(self) -> float | None:
         config = self.config

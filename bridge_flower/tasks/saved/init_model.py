@@ -1,5 +1,6 @@
 """A trained model from a file, as the flat vector that a run starts from."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -41,6 +42,17 @@ def read_init_model(
     if not np.isfinite(w).all():
         raise ConfigError(f"init-model: {path} holds NaN or infinity. Give another model.")
     return w
+
+
+def parameters_in(path: Path) -> int:
+    """Return the size of the model that `read_init_model` would read, or 0 if there is none."""
+    try:
+        with safe_open(model_file(path), "numpy") as file:
+            shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return 0
+    sizes = list(map(math.prod, shapes))
+    return sum(sizes[:1] if all(len(shape) == 1 for shape in shapes) else sizes)
 
 
 def read_untrained(path: Path, wanted: Collection[str]) -> SavedParts:

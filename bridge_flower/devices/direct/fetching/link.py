@@ -32,7 +32,8 @@ _LONGEST_BAN = 64
 _TIME_TO_START = 10.0
 """Seconds after which a neighbour that has never been reached is named in the log."""
 _NO_ANSWER, _LATE = "it has not answered", "it is late, and still in round"
-_USUAL_AT_START = UNREACHABLE, SILENT, _NO_ANSWER, _LATE
+_OTHER_GROWTH = "its schema has not grown as ours has"
+_USUAL_AT_START = UNREACHABLE, SILENT, _NO_ANSWER, _LATE, _OTHER_GROWTH
 _MOST_SKEW = 300.0
 _LEAST_SLOW = 0.25
 """Seconds on the wire below which a late packet is not blamed on the link."""
@@ -158,6 +159,8 @@ class Link:
         """Why the neighbour is not heard, as well as that is known."""
         if self.greeting and self.greeting.run != self._own.run.hex():
             return self.greeting.differences(self._own.settings) or OTHER_RUN
+        if self.greeting and self.greeting.has_other_growth(self._own.profile.base):
+            return _OTHER_GROWTH
         if self.problem and self.problem not in (UNREACHABLE, _NO_ANSWER):
             return self.problem
         if self.greeter.problem and self._greeted_at >= self._held_at:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.own_end import OwnEnd, Standing
-from bridge_flower.devices.direct.profile import Profile
+from bridge_flower.devices.direct.profile import Profile, is_growing
 from bridge_flower.devices.direct.protocol.transport import Method
 from bridge_flower.devices.direct.protocol.wire import joined, pieces
 from bridge_flower.devices.direct.serving.callers import Callers
@@ -49,12 +49,17 @@ class Greeting(BaseModel):
     own_data: bool | None = None
     packet_bytes: int = 0
     encoding: str = ""
+    base: str | None = None
 
     @property
     def profile(self) -> Profile:
         return Profile(
             own_data=bool(self.own_data), packet_bytes=self.packet_bytes, encoding=self.encoding
         )
+
+    def has_other_growth(self, base: str) -> bool:
+        theirs = self.base or ""
+        return theirs != base and is_growing(theirs, base)
 
     def may_lack(self, ours: Roster) -> bool:
         """Say whether our roster could tell it anything."""
@@ -96,6 +101,7 @@ class Control:
     def _greet(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         who = self._callers.admit(context, GREET)
         own, held = self._own, self._own.signed().roster
+        profile = own.profile  # read once, since a growth replaces it
         greeting = Greeting(
             run=own.run.hex(),
             round=self._outbox.clock.round,
@@ -105,9 +111,10 @@ class Control:
             settings=dict(own.settings),
             waits=self._outbox.waits_of(who),
             standing=own.standing,
-            own_data=own.profile.own_data,
-            packet_bytes=own.profile.packet_bytes,
-            encoding=own.profile.encoding,
+            own_data=profile.own_data,
+            packet_bytes=profile.packet_bytes,
+            encoding=profile.encoding,
+            base=profile.base,
         )
         yield greeting.model_dump_json().encode()
 

@@ -9,7 +9,7 @@ import grpc
 from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.own_end import OwnEnd
-from bridge_flower.devices.direct.profile import other_base
+from bridge_flower.devices.direct.profile import is_growing, other_base
 from bridge_flower.devices.direct.protocol.transport import base_of
 from bridge_flower.devices.direct.protocol.wire import Coder, frames, read_request
 from bridge_flower.devices.direct.serving.callers import Callers
@@ -55,6 +55,20 @@ class Outbox:
             self._packets = dict(list(self._packets.items())[-self._history :])
             self._changed.notify_all()
 
+    def rework(self, change: Callable[[Packet], Packet]) -> None:
+        """Change the packets that are on offer. Neighbours that shared one still do."""
+        with self._changed:
+            offers = self._packets.items()
+            distinct = {id(p): p for _, offer in offers for ps in offer.values() for p in ps}
+            changed = {key: change(packet) for key, packet in distinct.items()}
+            self._packets, self._served = (
+                {
+                    clock: {name: [changed[id(p)] for p in ps] for name, ps in offer.items()}
+                    for clock, offer in offers
+                },
+                {},
+            )
+
     @property
     def clock(self) -> Clock:
         """That of the latest packet."""
@@ -75,7 +89,7 @@ class Outbox:
         neighbours, coder = self._neighbours, Coder(self._own.codec)
         run, ours = self._own.run, self._own.profile.base
         who = self._callers.admit(context, FETCH, neighbours)
-        if (base := base_of(context)) not in (None, ours):
+        if (base := base_of(context)) not in (None, ours) and not is_growing(base, ours):
             self._callers.refuse(context, f"a node with {other_base(printable(base), ours)}")
         try:
             for request in requests:
@@ -98,12 +112,14 @@ class Outbox:
         self, wanted: Clock, who: str, context: grpc.ServicerContext
     ) -> tuple[Clock, Sequence[Packet]] | None:
         """Return the packet that is wanted or, if that one is gone, the latest."""
+        base = base_of(context)
         with self._changed:
             while who in self._neighbours and self._callers.stream_of(who, FETCH) is context:
                 name = self._neighbours[who]
                 ready = [clock for clock, payloads in self._packets.items() if name in payloads]
                 clock = wanted if wanted in ready else max(ready, default=Clock(-1))
-                if clock == wanted or (clock > wanted and self._may_lead(name, clock.round)):
+                is_due = clock == wanted or (clock > wanted and self._may_lead(name, clock.round))
+                if is_due and base in (None, self._own.profile.base):
                     return clock, self._packets[clock][name]
                 self._changed.wait()
         return None
