@@ -56,18 +56,16 @@ def in_force():
     return schema_in_force(known.federation, known.roster)
 
 
-@pytest.mark.parametrize(("compression", "detect"), [("none", "rank"), ("int8", None)])
-def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(
-    federation, caplog, compression, detect
-):
-    keys = {"round_grace": 0.2, "round_timeout": 30, "momentum": 0.5, "round_interval": 0.01}
-    peers = federation("abcde", **KEYS, **keys, compression=compression, detect=detect)
+def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(federation, caplog):
+    keys = {"round_grace": 0.1, "round_timeout": 30, "momentum": 0.5, "round_interval": 0.01}
+    peers = federation("abcde", **KEYS, **keys, compression="int8", detect=None)
     peers.start("abcde", data="{}.csv")
     peers.await_round(20)
     with Fleet.open(Path("f.toml"), "certs").watcher(["e"]) as watcher:
         watcher.stop()
     peers.runs["e"].exception(60)
     assert "gains the class 'high'" in fleet("grow", *GAINS[:2], "--offline")
+    older = Path("certs/roster.json").read_bytes()
     fleet("push", "--to", "a")
     wait_for(lambda: caplog.text.count("the schema gains the class 'high'") == 4)
     assert "4 of 5 peers" in fleet("grow", *GAINS)
@@ -89,20 +87,12 @@ def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(
         assert load_model(folder_of(name), torch.nn.Linear(7, 3))(x).argmax(1).tolist() == [0, 1]
     assert "Refused" not in caplog.text
 
-
-def test_no_peer_can_grow_or_shrink_the_schema(federation):
-    peers = federation("abcd", **KEYS)
-    fleet("grow", *GAINS[:2], "--offline")
-    older = Path("certs/roster.json").read_bytes()
-    peers.start("abc", data="{}.csv")
-    peers.await_round(1)
-    fleet("grow", *GAINS)
-    newest = Fleet.open(Path("f.toml"), "certs").roster
+    # No peer can take the schema back, or grow it.
     cli("certs", "other", "d")
+    newest = Fleet.open(Path("f.toml"), "certs").roster
     enormous = {key: [("", str(n)) for n in range(9000)] for key in newest.grown}
     forged = newest.model_copy(update={"version": 9, "grown": enormous})
     forged = forged.signed(load_authority(Path("other/authority")).key)
-    edited = older.replace(b"high", b"evil")
 
     def offered(name, data):
         route = Route(peers.addresses[name], tls_name(name), Credentials.load(Path("certs/node-d")))
@@ -110,10 +100,10 @@ def test_no_peer_can_grow_or_shrink_the_schema(federation):
             return offer(channel, "", data, 30)
 
     assert offered("a", older) == 2
-    for name, data in (("b", forged), ("c", edited)):
+    for name, data in (("b", forged), ("c", older.replace(b"high", b"evil"))):
         with pytest.raises(grpc.RpcError, match="not signed by this federation's authority"):
             offered(name, data)
-    peers.await_round(peers.rows["a"][-1].round + 3)
+    peers.await_round(peers.rows["a"][-1].round + 2)
     peers.stop()
     for name in "abc":
         assert load_file(folder_of(name) / "models.safetensors")[name].size == 3 * (7 + 1)

@@ -15,7 +15,7 @@ from bridge_flower.data.assembly import SITE, in_natural_order, numbered, places
 from bridge_flower.data.own_data import MAX_BYTES, TRAIN
 from bridge_flower.data.reading import REFUSE, Reading
 from bridge_flower.data.samples import Samples
-from bridge_flower.data.schema import MAX_VALUES, Schema
+from bridge_flower.data.schema import MAX_VALUES, Addition, Schema
 from bridge_flower.data.tables.columns import Column
 from bridge_flower.data.tables.selection import STRICT, check_sentinels, listed, select
 from bridge_flower.data.tables.sheets import Sheet
@@ -67,7 +67,7 @@ def read_tables(files: Mapping[str, Sheet], how: Reading, schema: Schema | None 
         source, sheets, how, schema, warnings
     )
     layout: Layout = {}
-    blocks, added, imputed, size = [], {}, {}, 0
+    blocks, added, imputed, size = [], dict[Addition, NDArray[Any]](), {}, 0
     for place, column in enumerate(columns):
         known = schema.columns[place] if schema else None
         title, values = known.name if known else column.title, None

@@ -86,6 +86,8 @@ class DirectOverlay(Overlay):
         """Whether the host may have missed so many rounds that its model is of little use."""
         self._fits = wiring.policy.lockstep
         """Whether the neighbours have been heard out, and found to learn what this host does."""
+        self._was_resized = False
+        """Whether the packets that were waited for have been dropped since, for their size."""
 
     def __enter__(self) -> Self:
         self._connections.open()
@@ -113,12 +115,14 @@ class DirectOverlay(Overlay):
         if isinstance(host, Host):
             host.work_ahead()
         timeout = math.inf if policy.lockstep else policy.round_timeout
-        self._wait(host, timeout, 0 if policy.staleness else policy.round_grace)
+        self._wait(host, timeout, grace := 0 if policy.staleness else policy.round_grace)
         if policy.round_interval and not host.clock.exchange:
             rest = self._round_began + policy.round_interval - time.monotonic()
             self._sleep(host, rest, lambda: self._links.frontier > host.clock.round + 1)
             self._round_began = time.monotonic()
         self._pass_roster_on(host)
+        if self._was_resized:
+            self._wait(host, timeout, grace)
         with self._changed:
             was_alone = self._links.standing == Standing.ALONE
             self._say_if_short()
@@ -183,7 +187,11 @@ class DirectOverlay(Overlay):
         with self._changed:
             self._own.profile, self._own.vector_bytes = profile, profile.packet_bytes
             self.outbox.rework(change)
+        absent = {link.neighbour.name for link in self._links if link.absent}
         self._links.restart(self._connections.roster, self._connections.credentials)
+        for link in self._links:
+            link.absent = link.neighbour.name in absent
+        self._was_resized = True
 
     def _offer(self, host: HostLike) -> None:
         clock, packets, neighbours = host.clock, host.send(), self._connections.wiring.neighbours
@@ -265,6 +273,9 @@ class DirectOverlay(Overlay):
         deadline, short_at = began + timeout, began + min(timeout, policy.round_timeout)
         while True:
             self._look_around(host)
+            if self._was_resized:
+                self._was_resized = False
+                return self._wait(host, timeout, grace)
             with self._changed:
                 if self.stop_asked:
                     raise Stopped
@@ -275,7 +286,7 @@ class DirectOverlay(Overlay):
                     self._waited_in_vain, deadline = 0, min(deadline, now + grace)
                     awaited = any(link.worth_waiting_for for link in missing)
                     if not awaited or links.frontier > host.clock.round + policy.staleness:
-                        return
+                        return None
                 elif (host.clock.round or links.frontier) and (
                     links.can_screen or policy.when_short == "continue"
                 ):
@@ -283,7 +294,7 @@ class DirectOverlay(Overlay):
                 if not quorate and now >= short_at and not policy.lockstep:
                     self._say_if_short()
                 if now >= deadline and (quorate or self._may_go_on(now - began)):
-                    return
+                    return None
                 if not self._connections.outdated:
                     self._changed.wait(min(deadline - now, _TICK) if now < deadline else _TICK)
             if not quorate and now > began + min(_TIME_TO_FOLLOW, timeout / 2):
