@@ -22,6 +22,7 @@ from bridge_flower.devices.direct.protocol.transport import Route
 from bridge_flower.devices.fleet.growing import grown_plan, schema_in_force
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local import watching
 from bridge_flower.devices.local.carry_over import resized
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.trust.authority import load_authority
@@ -107,6 +108,24 @@ def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(federation, 
     peers.stop()
     for name in "abc":
         assert load_file(folder_of(name) / "models.safetensors")[name].size == 3 * (7 + 1)
+
+
+def test_rows_that_the_schema_lacked_are_learnt_once_it_has_grown(federation, monkeypatch):
+    monkeypatch.setattr(watching, "LOOK_SECONDS", 0.05)
+    write_ward("a.csv", ["low", "mid", "high"], ["east", "west", "north"], rows=300)
+    peers = federation("a", **ALONE | {"round_interval": 0.002, "eval_every": 10}, decay_rounds=0)
+    peers.start("a", data="{}.csv")
+    peers.await_round(50)
+    assert "'high'" in peers.status()["a"].data.lacking
+    fleet("grow", "--class", "high")
+    wait_for(lambda: "'north'" in peers.status()["a"].data.lacking)
+    schema("a.csv", out="a.json")
+    assert "gains 'night' in 'shift'" in fleet("grow", "a.json")
+    wait_for(lambda: not peers.status()["a"].data.lacking)
+    peers.await_round(peers.rows["a"][-1].round + 400)
+    peers.stop()
+    x = torch.tensor([[1, 0, 0, 0, 0, 0, 1], [0, 0, 4, 1, 0, 1, 0], [0, 1, 4, 1, 0, 0, 0.0]])
+    assert load_model(folder_of("a"), torch.nn.Linear(7, 3))(x).argmax(1).tolist() == [2, 0, 1]
 
 
 @pytest.mark.parametrize(

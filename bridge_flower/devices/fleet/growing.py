@@ -51,9 +51,8 @@ def grown_plan(plan: Plan, schema: Schema) -> tuple[Plan, Resizing]:
     assert isinstance(task, BuiltinTask)
     resizing = Resizing(before, schema, task.model.shapes)
     larger = replace(_under(plan, schema), loaded=grown_data(task.data, before, schema))
-    # Where `cached_property` keeps them. The graph was checked when it was signed.
-    vars(larger.task).update(_init_model=(initial := resizing(plan.initial())))
-    vars(larger).update(fitted=larger.fitted_to(initial.size))
+    # `cached_property` keeps it there. It would check the graph, in which former members remain.
+    vars(larger).update(fitted=larger.fitted_to(resizing.layout(schema).size))
     return larger.with_members(plan.topology), resizing
 
 

@@ -156,6 +156,8 @@ class PeerOverlay(DirectOverlay):
         self._connections.certs.keep()  # first, or a crash would leave a model that nothing names
         self._recorder.grow(host, plan, resizing)
         self._health = Health(plan)
+        if self._samples:
+            self._samples.grow(schema)
         if self._observer:
             self._observer.attach()
         profile = self._settings.profile(plan, host.like().nbytes)

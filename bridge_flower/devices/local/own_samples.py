@@ -14,6 +14,7 @@ from bridge_flower.data.fresh.drift import Drift, Sample
 from bridge_flower.data.fresh.holdout import NAME, Holdout
 from bridge_flower.data.fresh.source import Intake, Source
 from bridge_flower.data.samples import Dataset
+from bridge_flower.data.schema import Schema
 from bridge_flower.devices.local.recorder import DeviceRecorder
 from bridge_flower.devices.local.watching import Watcher, stamp_of
 from bridge_flower.devices.monitoring.status import DataStatus
@@ -38,6 +39,8 @@ class OwnSamples:
         self._lock, self._notices = threading.Lock(), Notices()
         self._drift: Drift | None = None
         self._marks = np.zeros(0, np.uint64)
+        self._has_grown = False
+        """If so, even the same samples have other features."""
         self.status = DataStatus()
 
     def load(self, config: Config, path: str) -> Dataset:
@@ -58,6 +61,12 @@ class OwnSamples:
     def watching(self) -> AbstractContextManager[object]:
         return Watcher(self._stamp, self._wanted, self._found)
 
+    def grow(self, schema: Schema) -> None:
+        """Have the files read again, for what the earlier schema has left out of them."""
+        with self._lock:
+            self._source, self._waiting = replace(self._source, schema=schema), None
+            self._has_grown = True
+
     def take_up(self, host: Host, recorder: DeviceRecorder) -> None:
         """Call this before each round."""
         with self._lock:
@@ -71,7 +80,7 @@ class OwnSamples:
     def _take_up(self, found: Intake, host: Host, recorder: DeviceRecorder) -> None:
         old, new, source = recorder.plan.task.data, found.data, self._source
         assert old
-        if not np.array_equal(found.marks, self._marks):
+        if self._has_grown or not np.array_equal(found.marks, self._marks):
             try:
                 if (
                     new.shape != old.shape
@@ -88,6 +97,7 @@ class OwnSamples:
             except ConfigError as error:
                 self._refuse(str(error))
                 return
+            self._has_grown = False
             text = f"Round {host.clock.round}: it now trains on {len(new.train):,} samples."
             self._notices.warn(text, "new samples")
         for note in {found.lacking, *found.notes} - {"", self.status.lacking, *self.status.notes}:

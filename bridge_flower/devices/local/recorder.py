@@ -165,9 +165,10 @@ class DeviceRecorder(Recorder[Host]):
 
     def grow(self, host: Host, plan: Plan, resizing: Resizing) -> None:
         """Go on, between two exchanges, with the same plan under a grown schema."""
-        snapshot, larger = host.snapshot(), plan.host(plan.nodes)
-        degree = len(host.neighbourhoods[self._node].senders)
-        states = {self._node: resized(snapshot.states[self._node], resizing, larger, degree)}
+        node, snapshot = self._node, host.snapshot()
+        state, degree = snapshot.states[node], len(host.neighbourhoods[node].senders)
+        larger = plan.host([node], replace(snapshot, states={node: {"w": resizing(state["w"])}}))
+        states = {node: resized(state, resizing, larger, degree)}
         host.stepper, host.channel = larger.stepper, larger.channel
         host.restore(replace(snapshot, states=states))
         self._sent = host.like()

@@ -34,7 +34,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(source: Source) -> Stamp:
-    digest, newest = hashlib.sha256(), 0.0
+    digest, newest = hashlib.sha256(repr(source.schema and source.schema.added).encode()), 0.0
     is_deep = source.schema and source.schema.kind == "images"
     paths = [str(source.path)]
     while paths:
