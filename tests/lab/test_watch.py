@@ -142,6 +142,39 @@ def test_status_names_each_kind_of_problem(actors):
     assert [key for key, words in expected.items() if words not in found[key]] == []
 
 
+def test_status_and_the_metrics_tell_how_fresh_the_data_is_by_each_peers_own_clock(actors):
+    now = time.time()
+    drift = {"drift": "in feature 'age'", "drifted_at": now - 7200}
+    actors.claims["a"] |= {"time": now - 20, "data": {"samples": 1200, "newest": now - 200} | drift}
+    actors.claims["b"]["data"] = {"newest": now - 3 * 86_400, "notes": ["Only the latest."]}
+    actors.claims["c"]["data"] = drift | {"drifted_at": now - 90_000}
+    done = cli("status", "f.toml")
+    rows = [re.split(r"\s{2,}", line.strip())[4:6] for line in done.stdout.splitlines()[3:6]]
+    assert rows == [["1,200", "drifted, 3 min ago"], ["-", "3 days ago"], ["-", "-"]]
+    assert (done.exit_code, list(problems())) == (0, [("drift", "a"), ("samples", "b")])
+
+    actors.claims["a"]["data"] |= {"problem": "line 3", "lacking": "'moved'"}
+    assert cli("status", "f.toml").exit_code == 4
+    assert ("line 3" in problems()["data", "a"], "moved" in problems()["schema", "a"]) == (1, 1)
+    [port] = free_ports(1)
+    with serving_metrics(str(port), lambda: said(**actors.claims["a"])):
+        found = {key[0][5:]: value for key, value in scraped(port).items() if "data_" in key[0]}
+    times = {"newest_timestamp_seconds": now - 200, "drift_timestamp_seconds": now - 7200}
+    assert found == {"samples": 1200, "failing": 1, "outside_schema": 1} | times
+
+
+def test_claims_about_data_clear_no_suspect_and_cannot_take_over_the_terminal(actors):
+    texts = dict.fromkeys(["problem", "lacking", "drift"], "\x1b[2J\nAll is well." + "x" * 9999)
+    absurd = {"samples": 2**63 - 1, "newest": 0, "drifted_at": 2**35, "notes": ["\n" * 999] * 5}
+    actors.claims["a"]["data"] = texts | absurd
+    for judge in "bc":
+        actors.link("a", judge)["suspect"] = True
+    lines = cli("status", "f.toml").stdout.split("\n")
+    assert all(line.isprintable() and len(line) < 400 for line in lines)
+    assert "All is well." not in lines
+    assert {("suspect", "a"), ("drift", "a")} <= problems().keys()
+
+
 def test_status_doubts_the_watchers_own_clock_and_certificate():
     with ExitStack() as stack:
         actors = Actors(stack, days=5)

@@ -52,6 +52,7 @@ class _StatusCollector(Collector):
         kind = status.verdict and status.verdict.kind
         states = {state: state == status.state for state in _STATES}
         yield _labelled("state", "1 for the state that the peer is in.", "state", states)
+        data = status.data
         accuracy = {status.metric: status.accuracy}
         yield _labelled("accuracy", "The latest value of the run's metric.", "metric", accuracy)
         for name, meaning, value in (
@@ -62,6 +63,11 @@ class _StatusCollector(Collector):
             ("storage_failing", "1 if results cannot be written.", bool(status.storage)),
             ("model_lost", "1 if the model is at chance, or has collapsed.", kind == "lost"),
             ("learning_stalled", "1 if the peer has stopped learning.", kind == "stalled"),
+            ("data_samples", "How many samples it trains on.", data and data.samples),
+            ("data_newest_timestamp_seconds", "When it last got any.", data and data.newest),
+            ("data_drift_timestamp_seconds", "When they last drifted.", data and data.drifted_at),
+            ("data_failing", "1 if it keeps its last good data.", data and bool(data.problem)),
+            ("data_outside_schema", "1 if the schema must grow.", data and bool(data.lacking)),
             ("time_seconds", "The peer's clock, in Unix time.", status.time),
             (
                 "certificate_expiry_timestamp_seconds",

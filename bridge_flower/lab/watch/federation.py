@@ -169,7 +169,8 @@ class FederationFollower:
         return chart(title, "time", [sample.time for sample in samples], curves, max(survey.b, 1))
 
 
-_PROBLEM_TONES: dict[str, Tone] = {UNREACHABLE: "absent", "flagged": "plain"}
+_PROBLEM_TONES: dict[str, Tone] = {UNREACHABLE: "absent"}
+_PROBLEM_TONES |= dict.fromkeys(["flagged", "drift", "samples"], "plain")
 _PROBLEM_TONES |= dict.fromkeys(["suspect", "outnumbered", "lost"], "bad")
 
 

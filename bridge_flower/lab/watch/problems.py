@@ -19,12 +19,16 @@ _KINDS = [
     "suspect",
     "short",
     "storage",
+    "data",
+    "schema",
     "certificate",
     "clock",
     "roster",
     "joining",
     "link",
     "flagged",
+    "drift",
+    "samples",
 ]
 
 
@@ -38,7 +42,7 @@ class Problem:
     @property
     def serious(self) -> bool:
         """The few who flag a node may all be lying, so that is only worth a note."""
-        return self.kind != "flagged"
+        return self.kind not in ("flagged", "drift", "samples")
 
 
 def problems_in(survey: Survey) -> list[Problem]:
@@ -71,6 +75,15 @@ def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
         yield "joining", f"{node} is waiting for its neighbours to start. {hears}."
     if peer.storage:
         yield "storage", f"{node} has a storage problem: {peer.storage.rstrip('.')}."
+    if data := peer.data:
+        if data.problem:
+            yield "data", f"{node} keeps its last good data: {data.problem}"
+        if data.lacking:
+            yield "schema", f"{node} has data that needs a larger schema: {data.lacking}"
+        if drift := survey.drift_of(peer):
+            yield "drift", f"{node} says that its data drifted {drift}."
+        if data.notes:
+            yield "samples", f"{node} leaves some data out: {' '.join(data.notes):.300}"
     subject = f"The certificate of node {shown(peer.name)}"
     if warning := _expiring(subject, peer.certificate_expiry):
         yield "certificate", warning

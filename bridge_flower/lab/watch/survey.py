@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from bridge_flower.devices.fleet.operator import Fleet
-from bridge_flower.devices.monitoring.status import LinkStatus, PeerStatus
+from bridge_flower.devices.monitoring.status import DataStatus, LinkStatus, PeerStatus
 from bridge_flower.devices.notices import printable
 from bridge_flower.lab import text
 from bridge_flower.lab.table import Table
 
 UNREACHABLE = "unreachable"
+_DRIFT_SECONDS = 86_400
+"""For so long, a drift is worth showing."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Peer:
     """The seconds by which its clock is at least ahead of ours, or behind if negative."""
     certificate_expiry: float | None = None
     storage: str = ""
+    data: DataStatus | None = None
     lost: str = ""
     """Why it takes its model for lost, if it does."""
     stalled: str = ""
@@ -103,11 +106,34 @@ class Survey:
     def answering(self) -> list[Peer]:
         return [peer for peer in self.peers if peer.state != UNREACHABLE]
 
+    def age(self, peer: Peer, time: float) -> float:
+        """Return how long ago a time on a peer's clock was."""
+        return max(0, self.time + (peer.clock_offset or 0) - time)
+
+    def drift_of(self, peer: Peer) -> str:
+        """Say when and how its data has drifted, if it has lately."""
+        if not (data := peer.data) or data.drifted_at is None:
+            return ""
+        age = self.age(peer, data.drifted_at)
+        return f"{text.duration(age)} ago, most clearly {data.drift}" * (age < _DRIFT_SECONDS)
+
     def table(self) -> Table:
         """Return the table of peers, which the terminal and the page share."""
         metric = text.heading(self.metric)
         header = ["Node", "State", "Round", metric, "Heard", "Slowest link", "Flagged by"]
-        return Table("Peers", header, [_row(peer, self.metric) for peer in self.peers], words=2)
+        rows = [_row(peer, self.metric) for peer in self.peers]
+        if any(peer.data for peer in self.peers):
+            header[4:4] = "Samples", "Newest"
+            for row, peer in zip(rows, self.peers, strict=True):
+                row[4:4] = self._data_cells(peer)
+        return Table("Peers", header, rows, words=2)
+
+    def _data_cells(self, peer: Peer) -> tuple[str, str]:
+        data = peer.data or DataStatus()
+        if data.newest is None:
+            return text.count(data.samples), text.NOTHING
+        age = f"{text.duration(self.age(peer, data.newest))} ago"
+        return text.count(data.samples), f"drifted, {age}" if self.drift_of(peer) else age
 
 
 def _row(peer: Peer, metric: str) -> list[str]:
@@ -164,6 +190,7 @@ def _peer(
         clock_offset=said.time - min(max(said.time, asked[0]), asked[1]),
         certificate_expiry=said.certificate_expiry,
         storage=said.storage,
+        data=said.data,
         lost=verdict.get("lost", ""),
         stalled=verdict.get("stalled", ""),
     )
