@@ -57,7 +57,10 @@ def in_force():
     return schema_in_force(known.federation, known.roster)
 
 
-def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(federation, caplog):
+def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(
+    federation, caplog, monkeypatch
+):
+    monkeypatch.setattr(watching, "LOOK_SECONDS", 1000)  # so they keep the samples that they hold
     keys = {"round_grace": 0.1, "round_timeout": 30, "momentum": 0.5, "round_interval": 0.01}
     peers = federation("abcde", **KEYS, **keys, compression="int8", detect=None)
     peers.start("abcde", data="{}.csv")
