@@ -10,6 +10,7 @@ from bridge_flower.algorithms.base import StepContext
 from bridge_flower.common import Clock, Packet, State, Vector
 from bridge_flower.common.gpu import download, upload
 from bridge_flower.runtime.channels.base import Channel
+from bridge_flower.runtime.channels.sparse import Change
 from bridge_flower.runtime.snapshot import Snapshot
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Neighbourhood
@@ -38,9 +39,15 @@ class Host:
         self.states[node] = self.stepper.start(node, w, self.clock.round, degree)
         self.notes[node] = self.channel.start(self, node)
 
+    @np.errstate(all="ignore")
     def send(self) -> dict[int, Packet]:
         """Return what each node sends in the coming exchange."""
-        return self.channel.packets(self, {node: self.vector(node) for node in self.states})
+        return self.channel.send(self)
+
+    @np.errstate(all="ignore")
+    def changes(self) -> dict[int, Change]:
+        """Return how that changes their public copies, under `compression=sparse`."""
+        return self.channel.changes(self)
 
     @np.errstate(all="ignore")
     def step(self, remote: Mapping[int, Packet]) -> None:

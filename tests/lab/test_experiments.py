@@ -14,7 +14,7 @@ from bridge_flower.lab.report.study import read_study
 from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.runtime.config.keys import make_config
 
-OF_ROBUST = ["yardstick.toml", "held-out.toml", "backdoors.toml"]
+OF_ROBUST = ["yardstick.toml", "held-out.toml", "backdoors.toml", "sparse.toml"]
 OTHERS = {ROOT / "simulations" / name for name in ("pyproject.toml", "standard.toml", *OF_ROBUST)}
 EXPERIMENTS = sorted(set(ROOT.glob("simulations/*.toml")) - OTHERS)
 

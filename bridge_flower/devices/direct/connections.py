@@ -32,7 +32,7 @@ class Connections:
         if endpoint.credentials and endpoint.credentials.node != wiring.name:
             raise ConfigError(f"This is node {wiring.name}, but its certificate is another node's.")
         self.wiring, self.listen, self.credentials = wiring, endpoint.listen, endpoint.credentials
-        self.certs, self._changed = own.certs, own.changed
+        self.certs, self._changed, self._copies = own.certs, own.changed, own.copies
         self.roster = own.signed().roster
         """The roster that the links follow. A newer one refuses callers as soon as it comes."""
         self._callers, self.links = Callers(own, bool(self.credentials)), Links(own)
@@ -62,6 +62,8 @@ class Connections:
             self._stop_serving()
         self.wiring, self.listen, self.credentials = wiring, listen, credentials
         self.outbox.serve_only([neighbour.name for neighbour in wiring.neighbours])
+        for name in {*self._copies} - {neighbour.name for neighbour in wiring.neighbours}:
+            del self._copies[name]
         if not self._server:
             methods = {FETCH: self.outbox.fetch, **self.control.methods}
             callers = len(wiring.neighbours) + 1 + _ROOM_TO_GROW * bool(self.certs)

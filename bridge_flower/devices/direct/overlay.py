@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
+
+import numpy as np
 
 from bridge_flower.algorithms.star import screens
 from bridge_flower.common import Clock, ConfigError, Packet
@@ -13,11 +15,13 @@ from bridge_flower.devices.direct.adoption import adopt
 from bridge_flower.devices.direct.connections import Connections
 from bridge_flower.devices.direct.own_end import NEAR, Endpoint, OwnEnd, Standing
 from bridge_flower.devices.direct.profile import Profile
+from bridge_flower.devices.direct.protocol.trail import Trail
 from bridge_flower.devices.direct.wiring import Wiring, run_id
 from bridge_flower.devices.monitoring.status import LinkStatus, PeerStatus
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.devices.trust.roster import Roster
-from bridge_flower.runtime.channels.compression import CODECS
+from bridge_flower.runtime.channels.compression import CODECS, SPARSE
+from bridge_flower.runtime.channels.sparse import Change
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.loop import HostLike, Overlay, Packets
 
@@ -70,13 +74,15 @@ class DirectOverlay(Overlay):
             run_id(wiring.run),
             wiring.name,
             wiring.policy,
-            CODECS[wiring.compression],
+            CODECS.get(wiring.compression),
             vector_bytes,
             self._end,
             settings or {},
             profile or Profile(),
             endpoint.certs,
+            sparse=wiring.compression == SPARSE,
         )
+        self._trails: dict[int, Trail] = {}
         self._connections = connections = Connections(own, wiring, endpoint, progress, self.status)
         self.outbox, self._links = connections.outbox, connections.links
         self._changed, self._notices = own.changed, Notices()
@@ -196,13 +202,30 @@ class DirectOverlay(Overlay):
     def _offer(self, host: HostLike) -> None:
         clock, packets, neighbours = host.clock, host.send(), self._connections.wiring.neighbours
         heard = {node for neighbour in neighbours for node in neighbour.exports}
-        arrays = {node: download(packets[node]) for node in heard & packets.keys()}
+        arrays: dict[int, Packet | Trail] = {
+            node: download(packets[node]) for node in heard & packets.keys()
+        }
+        if self._own.sparse:
+            arrays |= self._trails_of(cast(Host, host).changes(), arrays)
         payloads = {
             neighbour.name: [arrays.get(node) for node in neighbour.exports]
             for neighbour in neighbours
         }
         self.outbox.publish(clock, payloads)
         self._ask_for(clock)
+
+    def _trails_of(
+        self, changes: Mapping[int, Change], packets: Mapping[int, Any]
+    ) -> dict[int, Trail]:
+        """Return the trails of the nodes that send their public copies, as all but attackers do."""
+        for node, change in changes.items():
+            if not self._trails:  # at the start of a run, the neighbours' copies are as ours
+                for neighbour in self._connections.wiring.neighbours:
+                    first = dict.fromkeys(neighbour.senders, cast(Packet, change.before))
+                    self._own.copies.setdefault(neighbour.name, first)
+            self._trails[node] = Trail.after(change, self._trails.get(node))
+        sent = changes.keys() & packets.keys()
+        return {n: self._trails[n] for n in sent if np.array_equal(packets[n], changes[n].copy)}
 
     def _ask_for(self, clock: Clock) -> None:
         age = self._policy.staleness

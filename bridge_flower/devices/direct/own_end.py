@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from bridge_flower.common import Clock
+from bridge_flower.common import Clock, Packet
 from bridge_flower.devices.direct.profile import Profile
 from bridge_flower.devices.direct.wiring import WaitPolicy
 from bridge_flower.devices.trust.certs_folder import CertsFolder
@@ -58,6 +58,9 @@ class OwnEnd:
     changed: threading.Condition = field(default_factory=threading.Condition)
     """Guards all that the host's threads share, and wakes them when any of it changes."""
     standing: Standing = Standing.WITH_FEW
+    sparse: bool = False
+    copies: dict[str, dict[int, Packet]] = field(default_factory=dict)
+    """The public copies that are held of each neighbour's nodes. They outlive a link."""
 
     def signed(self) -> SignedRoster:
         """Return the newest roster."""

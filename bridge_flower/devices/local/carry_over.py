@@ -8,6 +8,7 @@ import numpy as np
 from bridge_flower.algorithms.optimiser import OPTIMISER_ENTRIES
 from bridge_flower.common import State, Vector
 from bridge_flower.defences.memory import following
+from bridge_flower.runtime.channels.sparse import NOTES
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.tasks.models.resizing import Resizing
@@ -38,7 +39,8 @@ def carried_over(state: State, before: Sequence[str], host: Host, plan: Plan) ->
     """Return a state that was kept among the neighbours `before`, for the host of a plan."""
     now, fresh = neighbours_in(plan.topology, plan.nodes[0]), started_from(host, state["w"])
     # Another optimiser's entries go, or they would come back, stale, with that optimiser.
-    kept = {k: v for k, v in state.items() if k in fresh or not k.startswith(OPTIMISER_ENTRIES)}
+    optional = (*OPTIMISER_ENTRIES, NOTES)  # so would a public copy
+    kept = {k: v for k, v in state.items() if k in fresh or not k.startswith(optional)}
     return following(kept, lambda degree: started_from(host, state["w"], degree), before, now)
 
 

@@ -8,9 +8,11 @@ from typing import ClassVar, Protocol
 
 from bridge_flower.algorithms.base import StepArguments, StepContext
 from bridge_flower.common import Clock, Packet, Participants, State, Vector
+from bridge_flower.common.gpu import beside, download
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.runtime.channels.compression import Codec
 from bridge_flower.runtime.channels.mail import Links, Mail
+from bridge_flower.runtime.channels.sparse import NOTES, Change, Sparsifier
 from bridge_flower.runtime.stepper import Stepper
 from bridge_flower.topology.graph import Neighbourhood
 
@@ -30,18 +32,24 @@ class Nodes(Protocol):
 
 @dataclass(frozen=True)
 class Channel:
-    """It changes no packet. `SimulatedChannel` adds attacks, faults and coding."""
+    """It harms no packet. `SimulatedChannel` adds attacks, faults and the links' coding."""
 
     participants: Callable[[Mapping[int, State], Clock], Participants] | None = None
     """Is given the nodes' states before each exchange. By default every node takes part."""
     codec: Codec | None = None
     """What the links code packets with, which decides how many bytes are counted."""
-    noted: ClassVar[tuple[str, ...]] = ()
+    sparse: Sparsifier | None = None
+    """If it is given, a node's public copy stands for its vector, even in its own inbox."""
+    noted: ClassVar[tuple[str, ...]] = (NOTES,)
     """How the names of its notes begin."""
 
     def start(self, nodes: Nodes, node: int) -> State:
         """Return what the channel notes of a new node. No algorithm sees that."""
-        return {}
+        if not self.sparse:
+            return {}
+        return self.sparse.start(
+            *map(download, (nodes.states[node]["w"], self.vector(nodes, node)))
+        )
 
     def learns(self, node: int, round: int) -> bool:
         """Say whether a node follows the algorithm."""
@@ -53,6 +61,18 @@ class Channel:
     def vector(self, nodes: Nodes, node: int) -> Vector:
         """Return what the algorithm has a node send in the coming exchange."""
         return nodes.stepper.send(nodes.states[node], nodes.context(node))
+
+    def changes(self, nodes: Nodes) -> dict[int, Change]:
+        """Return how the nodes' public copies change in the coming exchange."""
+        return {
+            node: self.sparse.change(node, nodes.notes[node], download(self.vector(nodes, node)))
+            for node in nodes.states
+            if self.sparse and self.learns(node, nodes.clock.round)
+        }
+
+    def send(self, nodes: Nodes) -> dict[int, Packet]:
+        vectors = {node: self.vector(nodes, node) for node in nodes.states}
+        return self.packets(nodes, _public(vectors, self.changes(nodes)))
 
     def wrapped(self, nodes: Nodes, node: int, vector: Vector) -> Vector:
         """Return the packet in which an honest node's vector travels."""
@@ -68,14 +88,20 @@ class Channel:
         vectors = {node: self.vector(nodes, node) for node in nodes.states if node in present}
         if not vectors:
             return
-        mail = self._mail(nodes, vectors, remote)
+        changes = {
+            node: self.sparse.sent(node, nodes.notes[node], download(vector))
+            for node, vector in vectors.items()
+            if self.sparse and self.learns(node, round)
+        }
+        mail = self._mail(nodes, vectors := _public(vectors, changes), remote)
         for node, own in vectors.items():
             if self.learns(node, round) and (present.steppers is None or node in present.steppers):
                 links, context = self._links(nodes, node), nodes.context(node)
                 links = links if present.senders is None else links.among(present.senders)
                 inbox = self._inbox(nodes, context, own, mail, links)
                 if nodes.stepper.algorithm.communicates and self.is_honest(node):
-                    self._count(nodes, own, links, inbox)
+                    nodes.tally["bytes_sent"] += self._bytes(nodes, node, own, links, changes)
+                    _count(nodes.tally, links, inbox)
                 yield nodes.states[node], inbox, context
 
     def _mail(
@@ -91,10 +117,19 @@ class Channel:
     ) -> Inbox:
         return mail.inbox(context.node, own, links)
 
-    def _count(self, nodes: Nodes, own: Vector, links: Links, inbox: Inbox) -> None:
+    def _bytes(
+        self, nodes: Nodes, node: int, own: Vector, links: Links, changes: Mapping[int, Change]
+    ) -> int:
+        if node in changes:  # a neighbour whose edge is down fetches the code later
+            return changes[node].size * nodes.neighbourhoods[node].listeners
         codec = self.codec if nodes.clock != Clock() else None  # the first vector goes whole
-        size = codec.size(math.prod(own.shape)) if codec else int(own.nbytes)
-        tally, dropped = nodes.tally, len(inbox.rejected)
-        tally["bytes_sent"] += size * links.listeners
-        tally["dropped"] += dropped
-        tally["missing"] += len(links.positions) + links.lost - len(inbox) - dropped
+        return (codec.size(math.prod(own.shape)) if codec else int(own.nbytes)) * links.listeners
+
+
+def _public(vectors: dict[int, Vector], changes: Mapping[int, Change]) -> dict[int, Vector]:
+    return vectors | {node: beside(change.copy, vectors[node]) for node, change in changes.items()}
+
+
+def _count(tally: Counter[str], links: Links, inbox: Inbox) -> None:
+    tally["dropped"] += (dropped := len(inbox.rejected))
+    tally["missing"] += len(links.positions) + links.lost - len(inbox) - dropped

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from bridge_flower.common import Packet, Vector
 
-NONE = "none"
+NONE, SPARSE = "none", "sparse"
 BLOCK = 128
 """So many values share a scale, which costs each of them a quarter of a bit."""
 
@@ -36,7 +36,7 @@ class Codec:
     @np.errstate(all="ignore")
     def compressed(self, packet: Packet, held: Packet) -> Packet:
         """Return a packet's code, or the packet itself if `held` is no use to start from."""
-        if not (_is_vector(packet) and _is_vector(held)):
+        if not (is_vector(packet) and is_vector(held)):
             return packet
         if (packet.shape, packet.dtype) != (held.shape, held.dtype):
             return packet
@@ -59,7 +59,7 @@ class Codec:
     @np.errstate(all="ignore")
     def restored(self, sent: Packet, held: Packet) -> Packet:
         """Return what the receiver holds next. All but a code of the right size stays as it is."""
-        if not (isinstance(sent, np.ndarray) and _is_vector(held)):
+        if not (isinstance(sent, np.ndarray) and is_vector(held)):
             return sent
         if sent.dtype != np.uint8 or sent.shape != (self.size(held.size),):
             return sent
@@ -81,9 +81,11 @@ class Codec:
 
 
 CODECS = {NONE: None, "float16": Codec(16, 1), "int8": Codec(8, 127), "int4": Codec(4, 7)}
+COMPRESSIONS = (*CODECS, SPARSE)
+"""The last has no `Codec`, since it changes what a node screens with. It is in sparse.py."""
 
 
-def _is_vector(packet: Packet) -> TypeGuard[Vector]:
+def is_vector(packet: Packet) -> TypeGuard[Vector]:
     return isinstance(packet, np.ndarray) and packet.dtype in (np.float32, np.float64)
 
 

@@ -30,10 +30,10 @@ class SimulatedChannel(Channel):
     codes: bool = True
     """Whether a packet is what its receivers would restore. On a device, real links do that."""
     attackers_trigger: Callable[[Query], Vector] | None = None
-    noted = (NOTE, SENT, _HELD)
+    noted = (*Channel.noted, NOTE, SENT, _HELD)
 
     def start(self, nodes: Nodes, node: int) -> State:
-        notes = self.adversary.blank_notes(nodes.states[node]["w"])
+        notes = super().start(nodes, node) | self.adversary.blank_notes(nodes.states[node]["w"])
         if self.network:
             notes |= self.network.start(super().vector(nodes, node))
         if self.codec and self.codes:

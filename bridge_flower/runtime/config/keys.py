@@ -24,7 +24,7 @@ from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPU
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import DATA_FORMAT, IMPUTE, REFUSE
-from bridge_flower.runtime.channels.compression import CODECS, NONE
+from bridge_flower.runtime.channels.compression import COMPRESSIONS, NONE
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.attackers import check_attack_is_named, settled_attackers
 from bridge_flower.runtime.config.schedules import SCHEDULES
@@ -207,10 +207,10 @@ class Config(BaseModel):
         description="The longest delay of a message, in exchanges. Each delay is drawn at random, "
         "from 0 up to this value.",
     )
-    compression: Annotated[str, _choice(CODECS)] = Field(
+    compression: Annotated[str, _choice(COMPRESSIONS)] = Field(
         NONE,
         description="How a node codes the change in its vector since the last one that it sent: "
-        f"{', '.join(f'`{name}`' for name in CODECS)}.",
+        f"{', '.join(f'`{name}`' for name in COMPRESSIONS)}.",
     )
     app: Annotated[str, AfterValidator(values.app)] = Field(
         "",

@@ -21,9 +21,10 @@ from bridge_flower.data.samples import Dataset
 from bridge_flower.data.trusted import BATCH, OWN
 from bridge_flower.defences.detector import Detector, LabelDetector
 from bridge_flower.runtime.channels.base import Channel
-from bridge_flower.runtime.channels.compression import CODECS
+from bridge_flower.runtime.channels.compression import CODECS, SPARSE
 from bridge_flower.runtime.channels.network import Network
 from bridge_flower.runtime.channels.simulated import SimulatedChannel
+from bridge_flower.runtime.channels.sparse import Sparsifier
 from bridge_flower.runtime.config.keys import Config
 from bridge_flower.runtime.config.schedules import SCHEDULES
 from bridge_flower.runtime.config.values import SERVER
@@ -229,12 +230,13 @@ class Plan:
 
     def channel(self) -> Channel:
         """Return the plain channel, unless the config has something simulated on it."""
-        task, adversary, codec = self.task, self.adversary, CODECS[self.config.compression]
+        task, adversary, codec = self.task, self.adversary, CODECS.get(self.config.compression)
+        sparse = Sparsifier() if self.config.compression == SPARSE else None
         codes = bool(codec) and not self.on_device
         if not (adversary.faulty or adversary.links or self.network or codes):
-            return Channel(task.participants, codec)
+            return Channel(task.participants, codec, sparse)
         attacks = task.attackers_gradient, codes, task.attackers_trigger
-        return SimulatedChannel(task.participants, codec, adversary, self.network, *attacks)
+        return SimulatedChannel(task.participants, codec, sparse, adversary, self.network, *attacks)
 
     def host(self, nodes: Iterable[int], snapshot: Snapshot | None = None) -> Host:
         """Return a host of some of the nodes, before their first round or as in a snapshot."""

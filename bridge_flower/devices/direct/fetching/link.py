@@ -12,6 +12,7 @@ from bridge_flower.devices.direct.fetching.greeter import Greeter
 from bridge_flower.devices.direct.fetching.speed import Speed
 from bridge_flower.devices.direct.own_end import NEAR, OwnEnd, Standing
 from bridge_flower.devices.direct.protocol.diagnosis import SILENT, UNREACHABLE, reason_for
+from bridge_flower.devices.direct.protocol.trail import TrailReceiver
 from bridge_flower.devices.direct.protocol.transport import Route, call
 from bridge_flower.devices.direct.protocol.wire import (
     OTHER_RUN,
@@ -231,14 +232,26 @@ class Link:
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         own = tls_name(self._own.name)
         stream = call(channel, FETCH, iter(requests.get, b""), own, base=self._own.profile.base)
-        coder = Coder(self._own.codec)
+        coder = None
         try:
             while wanted := self._next_wanted():
-                requests.put(request(self._own.run, wanted))
+                asked = request(self._own.run, wanted)
+                if coder is None:
+                    coder, digests = self._new_coder()
+                    asked += digests
+                requests.put(asked)
                 self._hold(read_answer(self._own.run, stream, wanted, self._limit), coder)
         finally:
             requests.put(b"")
             stream.cancel()
+
+    def _new_coder(self) -> tuple[Coder | TrailReceiver, bytes]:
+        """Return this end of a new stream, and what its first request adds."""
+        if not self._own.sparse:
+            return Coder(self._own.codec), b""
+        held = self._own.copies.get(self.neighbour.name, {})
+        receiver = TrailReceiver([held.get(node) for node in self.neighbour.senders])
+        return receiver, receiver.digests()
 
     @property
     def _last(self) -> Clock:
@@ -256,7 +269,7 @@ class Link:
                 self._changed.wait()
         return None
 
-    def _hold(self, answer: Answer, coder: Coder) -> None:
+    def _hold(self, answer: Answer, coder: Coder | TrailReceiver) -> None:
         nodes = self.neighbour.senders
         packets = dict(zip(nodes, coder.packets(answer.payload, len(nodes)), strict=True))
         with self._changed:
@@ -265,6 +278,8 @@ class Link:
             self.speed.answered(answer.clock, len(answer.payload))
             self.held, self._packets, self._idle_for, self.problem = answer, packets, 0, ""
             self._held_at = time.monotonic()
+            if self._own.sparse and not self._closed.is_set():
+                self._own.copies[self.neighbour.name] = packets
             if self._owes_news:
                 self.greeter.wake()
             self._changed.notify_all()

@@ -23,6 +23,7 @@ Buffer = bytes | memoryview
 _REQUEST = struct.Struct("!B16sII")  # version, run, round, exchange
 _SIZE = struct.Struct("!Q")
 _HEADER_SIZE = _REQUEST.size + _SIZE.size
+REQUEST_SIZE = _REQUEST.size
 
 
 class Answer(NamedTuple):

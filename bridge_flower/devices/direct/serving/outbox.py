@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import grpc
 
@@ -10,8 +11,9 @@ from bridge_flower.common import Clock, Packet
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.own_end import OwnEnd
 from bridge_flower.devices.direct.profile import is_growing, other_base
+from bridge_flower.devices.direct.protocol.trail import Trail, TrailSender
 from bridge_flower.devices.direct.protocol.transport import base_of
-from bridge_flower.devices.direct.protocol.wire import Coder, frames, read_request
+from bridge_flower.devices.direct.protocol.wire import REQUEST_SIZE, Coder, frames, read_request
 from bridge_flower.devices.direct.serving.callers import Callers
 from bridge_flower.devices.notices import printable
 from bridge_flower.devices.trust.identity import tls_name
@@ -21,7 +23,7 @@ WAITS_KEPT = 8
 _REPEAT_PAUSE = 0.1
 """Seconds before a neighbour gets a packet again, so that asking cannot exhaust us."""
 
-Payloads = Mapping[str, Sequence[Packet]]
+Payloads = Mapping[str, Sequence[Packet | Trail]]
 """For each neighbour, the packets of the nodes that it hears."""
 Wait = tuple[int, int, float]
 """The round and exchange of a packet, and the seconds for which a request waited for it."""
@@ -86,7 +88,8 @@ class Outbox:
         return self._served.get(who, Clock(-1)) >= clock and not self._callers.stream_of(who, FETCH)
 
     def fetch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        neighbours, coder = self._neighbours, Coder(self._own.codec)
+        neighbours = self._neighbours
+        coder = TrailSender() if self._own.sparse else Coder(self._own.codec)
         run, ours = self._own.run, self._own.profile.base
         who = self._callers.admit(context, FETCH, neighbours)
         if (base := base_of(context)) not in (None, ours) and not is_growing(base, ours):
@@ -94,6 +97,9 @@ class Outbox:
         try:
             for request in requests:
                 asked_at = time.monotonic()
+                if isinstance(coder, TrailSender):
+                    coder.told(request[REQUEST_SIZE:])
+                    request = request[:REQUEST_SIZE]
                 if (found := self._await(read_request(run, request), who, context)) is None:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "it has hung up")
                 clock, payload = found[0], coder.payload(found[1])
@@ -110,7 +116,7 @@ class Outbox:
 
     def _await(
         self, wanted: Clock, who: str, context: grpc.ServicerContext
-    ) -> tuple[Clock, Sequence[Packet]] | None:
+    ) -> tuple[Clock, Sequence[Any]] | None:
         """Return the packet that is wanted or, if that one is gone, the latest."""
         base = base_of(context)
         with self._changed:

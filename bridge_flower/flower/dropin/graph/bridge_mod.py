@@ -16,6 +16,7 @@ from bridge_flower.flower.grid import logger
 from bridge_flower.flower.protocol import AppReport, RunApp
 from bridge_flower.flower.records import HEADER, record_of, views_of
 from bridge_flower.flower.relay import RelayOverlay
+from bridge_flower.runtime.channels.compression import SPARSE
 from bridge_flower.runtime.loop import run_rounds
 from bridge_flower.runtime.results.recorder import Intervals, Recorder
 from bridge_flower.tasks.app.trusted import TrustedFunction
@@ -72,7 +73,8 @@ def _run_app(
         reply = call_app(without(own), request.until)
         return reply if reply.has_error() else AppReport(reply.content)
     loss = None if trusted is None else TrustedFunction.of(trusted, False, context)
-    host, rounds = ModHost(setup, own, call_app, memory, loss), setup.schedule.rounds
+    sparse = bool(request.direct and request.direct.wiring.compression == SPARSE)
+    host, rounds = ModHost(setup, own, call_app, memory, loss, sparse), setup.schedule.rounds
     if loss and not (rounds or memory):
         logger.warning("Backdoors will not be removed: that needs the strategy's own start().")
     recorder = Recorder[ModHost](Intervals(request.until))

@@ -100,7 +100,8 @@ class Decentralised(Strategy):
         round_grace: The seconds that a node waits for its last b neighbours.
         join_timeout: The seconds without enough neighbours after which a node gives up.
         staleness: How many rounds old a neighbour's model may be.
-        compression: `"float16"`, `"int8"` or `"int4"`, to send only a coded change of the model.
+        compression: `"float16"`, `"int8"`, `"int4"` or `"sparse"`, to send only a coded change of
+            the model.
         checkpoint_every: The rounds between a device's checkpoints.
         resume: The folder that an earlier run on real devices named in its log. This run follows
             those devices if they still train, and takes their results without training again.

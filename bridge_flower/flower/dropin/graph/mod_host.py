@@ -32,6 +32,7 @@ from bridge_flower.rules.models.parts import Parts
 from bridge_flower.rules.models.ties import common_ties
 from bridge_flower.rules.stacks.stack import flattened
 from bridge_flower.runtime.channels.base import Channel
+from bridge_flower.runtime.channels.sparse import Change, Sparsifier
 from bridge_flower.runtime.config.conflicts import takes_trusted
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.snapshot import Snapshot
@@ -69,6 +70,7 @@ class ModHost(Training):
         train: Callable[[ArrayRecord, int], Message],
         memory: Memory,
         trusted_loss: TrustedFunction | None = None,
+        sparse: bool = False,
     ) -> None:
         self._setup, self._train, self.trusted_loss = setup, train, trusted_loss
         self._ties: dict[Any, Any] = {}
@@ -101,7 +103,8 @@ class ModHost(Training):
             optimiser=LocalTraining(),
         )
         own = Neighbourhood(np.array(setup.senders, np.intp), np.array(setup.weights), listeners=0)
-        self._host = Host(stepper, {setup.node: own}, Channel(self._participants))
+        channel = Channel(self._participants, sparse=Sparsifier() if sparse else None)
+        self._host = Host(stepper, {setup.node: own}, channel)
         self._start(w, memory)
 
     @property
@@ -166,6 +169,9 @@ class ModHost(Training):
             }
         self._host.clock = self.clock
         return self._host.send()
+
+    def changes(self) -> dict[int, Change]:
+        return self._host.changes()
 
     def step(self, remote: Mapping[int, Packet]) -> None:
         before, dropped = self._state, self._host.tally["dropped"]
