@@ -1,12 +1,14 @@
 """Peers in network namespaces: a bad network, a slow link, a large model, and a long run.
 
 Needs Linux, root and iproute2. The namespaces have no route out, and are removed afterwards.
-Usage: network_trials.py [rough] [slow] [large] [long]
+Usage: network_trials.py [rough] [slow] [large] [long] [thin] [flaky]
+`thin` and `flaky` need MNIST in the folder $BRIDGE_FLOWER_DATA.
 """
 
 import fcntl
 import heapq
 import itertools
+import json
 import os
 import random
 import select
@@ -81,7 +83,7 @@ def ip(*arguments):
 
 
 @contextmanager
-def federation(nodes, keys, flags=(), mtu=1500, rate=""):
+def federation(nodes, keys, flags=(), mtu=1500, rate="", finish=True):
     """Start peers with mutual TLS, and yield their network, processes and result folders."""
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -101,7 +103,7 @@ def federation(nodes, keys, flags=(), mtu=1500, rate=""):
             peers.append(psutil.Popen(["ip", "netns", "exec", space, *peer], stderr=log, **quietly))
             stack.callback(lambda peer=peers[-1]: peer.poll() is None and peer.kill())
         yield network, peers, lambda node: RunFolder(next(home.glob(f"runs/*-{node}"), home))
-        for node, peer in enumerate(peers):
+        for node, peer in enumerate(peers if finish else ()):
             assert peer.wait(LIMIT) == 0, (home / f"{node}.log").read_text()
 
 
@@ -174,6 +176,59 @@ def slow():
         print(f"slow, {compression}: {(marks[1] - marks[0]) / 10:.2f} s a round", flush=True)
 
 
+def on_mnist(compression, rounds):
+    """Four peers, each with three neighbours and unlike data."""
+    keys = {"dataset": "mnist", "model": "mlp", "learning-rate": 0.1, "partition": "dirichlet"}
+    keys |= {"dirichlet-alpha": 0.1, "b": 1, "byzantine": 0, "seed": 7, "eval-every": 5}
+    keys |= {"compression": compression, "rounds": rounds, "round-grace": 60, "round-timeout": 120}
+    return 4, keys | {"join-timeout": 600}, ["--data-dir", os.environ["BRIDGE_FLOWER_DATA"]]
+
+
+def bytes_sent(network):
+    """Return all that the peers have sent, with the headers of IP, TCP, TLS and gRPC."""
+    lines = (["ip", "-n", space, "-j", "-s", "link", "show", space] for space in network.spaces)
+    shown = (json.loads(subprocess.check_output(line)) for line in lines)
+    return sum(device["stats64"]["tx"]["bytes"] for [device] in shown)
+
+
+def thin(goal=0.8):
+    """Time the peers from the first bytes of a model to a mean accuracy, at 1 Mbit/s each."""
+
+    def accuracy():
+        return np.mean([folder(node).rows()[-1].accuracy_mean for node in range(4)])
+
+    for compression in ("sparse", "int4"):
+        with federation(*on_mnist(compression, 1000), rate="1mbit", finish=False) as running:
+            network, peers, folder = running
+            wait(peers, lambda: all(has_begun(folder, node) for node in range(4)))  # noqa: B023
+            began = time.monotonic()
+            wait(peers, lambda: accuracy() >= goal)
+            print(
+                f"thin, {compression}: {goal:.0%} after {time.monotonic() - began:.1f} s, in round "
+                f"{reached(folder(0))}, with {bytes_sent(network) / 1e6:.2f} MB sent",
+                flush=True,
+            )
+
+
+def has_begun(folder, node):
+    with suppress(StopIteration):
+        return bool(folder(node).rows())
+
+
+def flaky():
+    """Count the bytes on links that hold, and on links that are all reset every five rounds."""
+    with federation(*on_mnist("sparse", 100)) as (network, peers, folder):
+        wait(peers, lambda: all(has_begun(folder, node) for node in range(4)))
+        marks = [0]
+        for round in range(5, 101, 5):
+            wait(peers, lambda round=round: reached(folder(0)) >= round)
+            for space in network.spaces if 50 <= round < 100 else ():
+                subprocess.run(["ss", "-N", space, "-K", "-t"], check=True, capture_output=True)
+            marks += [bytes_sent(network)] * (round % 50 == 0)
+    steady, broken = np.diff(marks) / 50 / 12
+    print(f"flaky: {steady:.0f} bytes a round on a link that holds, {broken:.0f} on one that breaks")
+
+
 def large():
     keys = {"algorithm": "bridge-m", "b": 0, "byzantine": 0, "rounds": 3, "learning-rate": 1e-8}
     with data_for(150_000_000) as flags:  # 600 MB of float32
@@ -203,6 +258,6 @@ def long():
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (rough, slow, large, long)}
+    trials = {trial.__name__: trial for trial in (rough, slow, large, long, thin, flaky)}
     for name in sys.argv[1:] or trials:
         trials[name]()

@@ -43,7 +43,8 @@ def test_a_sweep_of_robust_has_valid_keys_and_as_many_attackers_as_b(name):
     configs = list(map(make_config, read_grid(Path("simulations", name))))
     assert {config.byzantine - config.b for config in configs} == {0}
     assert len({config.b for config in configs}) > 1
-    assert f"simulations/{name}" in (ROOT / "docs/robust.md").read_text()
+    page = "docs/results.md" if name == "sparse.toml" else "docs/robust.md"
+    assert f"simulations/{name}" in (ROOT / page).read_text()
 
 
 def test_the_ios_table_shows_a_defence_holding_where_the_mean_falls():

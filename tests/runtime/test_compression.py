@@ -135,9 +135,12 @@ def test_a_stream_begins_whole_and_then_carries_only_codes_even_across_skipped_r
             assert error.max() < change / 6.99
 
 
-@pytest.mark.parametrize(("algorithm", "attack"), [("bridge-t", "gaussian"), ("robust", "nan")])
-def test_real_peers_end_as_the_simulation_does(algorithm, attack):
-    keys = SMALL | {"nodes": 5, "algorithm": algorithm, "attack": attack, "compression": "int4"}
+@pytest.mark.parametrize(
+    ("algorithm", "attack", "codec"),
+    [("bridge-t", "gaussian", "int4"), ("robust", "nan", "int4"), ("robust", "gaussian", "sparse")],
+)
+def test_real_peers_end_as_the_simulation_does(algorithm, attack, codec):
+    keys = SMALL | {"nodes": 5, "algorithm": algorithm, "attack": attack, "compression": codec}
     addresses = {str(node): f"127.0.0.1:{port}" for node, port in enumerate(free_ports(5))}
     Path("f.toml").write_text(tomli_w.dumps(keys | {"round-grace": 60, "addresses": addresses}))
     expected, device = simulate(**keys), DeviceSettings(insecure=True)
@@ -149,18 +152,21 @@ def test_real_peers_end_as_the_simulation_does(algorithm, attack):
         np.testing.assert_array_equal(results[node].models[node], w)
         assert not np.array_equal(w, exact[node])
     sent = sum(results[node].summary["bytes_sent"] for node in expected.models)
-    assert sent == expected.summary["bytes_sent"] == 4 * 4 * (4 * 650 + 5 * (6 * 4 + 325))
+    assert sent == expected.summary["bytes_sent"]
+    assert sent == 4 * 4 * (4 * 650 + 5 * (6 * 4 + 325)) if codec == "int4" else sent < 16 * 6 * 150
 
 
 @pytest.mark.usefixtures("server")
+@pytest.mark.parametrize("codec", ["int4", "sparse"])
 @pytest.mark.parametrize("overlay", ["relay", "direct"])
-def test_placement_changes_nothing(overlay):
-    keys = SMALL | {"compression": "int4", "attack": "alie", "message-loss": 0.2}
+def test_placement_changes_nothing(overlay, codec):
+    keys = SMALL | {"compression": codec, "attack": "alie", "message-loss": 0.2}
     assert_same(run_on(2, **keys, overlay=overlay)[0], simulate(**keys))
 
 
-def test_a_checkpoint_holds_the_neighbours_copies():
-    plan = make_plan(make_config(SMALL, {"compression": "int4"}))
+@pytest.mark.parametrize("codec", ["int4", "sparse"])
+def test_a_checkpoint_holds_the_neighbours_copies(codec):
+    plan = make_plan(make_config(SMALL, {"compression": codec}))
     host = plan.host(plan.nodes)
     for _ in range(3):
         host.step({})
@@ -182,9 +188,10 @@ def test_four_bits_learn_as_well_and_screening_still_matters():
 
 
 @pytest.mark.parametrize("keys", [{"topology": "server"}, {"max-delay": 1}, {"algorithm": "icwtm"}])
-def test_it_is_refused_where_it_cannot_be_honoured(keys):
+@pytest.mark.parametrize("codec", ["int8", "sparse"])
+def test_it_is_refused_where_it_cannot_be_honoured(keys, codec):
     with pytest.raises(ConfigError, match="compression cannot be honoured"):
-        simulate(compression="int8", **keys)
+        simulate(compression=codec, **keys)
 
 
 def test_devices_on_the_relay_refuse_it():

@@ -339,6 +339,8 @@ def test_the_direct_overlay_compresses_an_apps_models():
     # In round 2 a node averages its own (7, 0.4) with the (7, 0) that four bits leave of that.
     np.testing.assert_allclose(trained(compression="int4"), [14, 0.6], rtol=1e-6)
     np.testing.assert_allclose(trained(), [14, 0.8], rtol=1e-6)
+    # A sparse code has 7 as 14 units of 0.5, and a node averages its own copy, (7, 0.5), too.
+    np.testing.assert_allclose(trained(compression="sparse"), [14, 0.9], rtol=1e-6)
 
 
 def test_options_that_cannot_be_honoured_are_refused():

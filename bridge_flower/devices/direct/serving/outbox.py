@@ -62,7 +62,9 @@ class Outbox:
         with self._changed:
             offers = self._packets.items()
             distinct = {id(p): p for _, offer in offers for ps in offer.values() for p in ps}
-            changed = {key: change(packet) for key, packet in distinct.items()}
+            changed = {
+                key: change(p.copy if isinstance(p, Trail) else p) for key, p in distinct.items()
+            }
             self._packets, self._served = (
                 {
                     clock: {name: [changed[id(p)] for p in ps] for name, ps in offer.items()}
