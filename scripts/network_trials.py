@@ -192,10 +192,10 @@ def bytes_sent(network):
 
 
 def thin(goal=0.8):
-    """Time the peers from the first bytes of a model to a mean accuracy, at 1 Mbit/s each."""
+    """Time the peers from their first round to a mean accuracy, at 1 Mbit/s each."""
 
     def accuracy():
-        return np.mean([folder(node).rows()[-1].accuracy_mean for node in range(4)])
+        return np.mean([folder(node).rows()[-1].accuracy for node in range(4)])
 
     for compression in ("sparse", "int4"):
         with federation(*on_mnist(compression, 1000), rate="1mbit", finish=False) as running:
@@ -226,7 +226,9 @@ def flaky():
                 subprocess.run(["ss", "-N", space, "-K", "-t"], check=True, capture_output=True)
             marks += [bytes_sent(network)] * (round % 50 == 0)
     steady, broken = np.diff(marks) / 50 / 12
-    print(f"flaky: {steady:.0f} bytes a round on a link that holds, {broken:.0f} on one that breaks")
+    print(
+        f"flaky: {steady:.0f} bytes a round on a link that holds, {broken:.0f} on one that breaks"
+    )
 
 
 def large():

@@ -60,7 +60,7 @@ class TrailSender:
 
     def told(self, digests: bytes) -> None:
         starts = range(0, len(digests), DIGEST_SIZE)
-        self._held |= {at: digests[start:][:DIGEST_SIZE] for at, start in enumerate(starts)}
+        self._held |= {at: digests[i : i + DIGEST_SIZE] for at, i in enumerate(starts)}
 
     def payload(self, packets: Sequence[Packet | Trail]) -> list[Buffer]:
         held = self._held
