@@ -62,7 +62,7 @@ def test_a_fleet_grows_as_it_trains_and_a_peer_that_was_off_rejoins(
 ):
     monkeypatch.setattr(watching, "LOOK_SECONDS", 1000)  # so they keep the samples that they hold
     keys = {"round_grace": 0.1, "round_timeout": 30, "momentum": 0.5, "round_interval": 0.01}
-    peers = federation("abcde", **KEYS, **keys, compression="int8", detect=None)
+    peers = federation("abcde", **KEYS, **keys, compression="sparse", detect=None)
     peers.start("abcde", data="{}.csv")
     peers.await_round(20)
     with Fleet.open(Path("f.toml"), "certs").watcher(["e"]) as watcher:
