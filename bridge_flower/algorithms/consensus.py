@@ -1,13 +1,12 @@
 """Exchanges without training, with which a run ends so that its nodes agree."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext
-from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.algorithms.optimiser import Stay
 from bridge_flower.algorithms.wrapper import Wrapper
-from bridge_flower.common import Clock, State, Vector
+from bridge_flower.common import Clock, State
 from bridge_flower.defences.inbox import Inbox
 
 APP_CONSENSUS_STEPS = 3
@@ -42,15 +41,5 @@ def step_without_training(
     algorithm: Algorithm, state: State, inbox: Inbox, turn: StepContext
 ) -> State:
     """Take an algorithm's step, but stop at the vector from which it would have descended."""
-    stay = _Stay()
+    stay = Stay()
     return algorithm.step(state, inbox, replace(turn, optimiser=stay)) | stay.reached
-
-
-@dataclass(frozen=True)
-class _Stay(Optimiser):
-    reached: State = field(default_factory=dict)
-    trains = False
-
-    def descend(self, state: State, y: Vector, objective: Objective, rate: float) -> State:
-        self.reached["w"] = y
-        return {"w": y}

@@ -31,6 +31,11 @@ class Objective(ABC):
         """The loss on the samples that the node's defence may trust, if it has any."""
         return None
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether the node has spent its privacy budget, so that it only screens."""
+        return False
+
     def start_from(self, state: Mapping[str, Vector]) -> None:  # noqa: B027
         """Take up what the task keeps in a node's state, and forget any gradients taken so far."""
 

@@ -1,6 +1,6 @@
 """The local descent that follows screening."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -57,6 +57,18 @@ class Optimiser:
     def boosted(self, state: State, objective: Objective, rate: float, boost: float) -> Vector:
         """Return the parameters moved by `boost` more steps, as a poisoned node sends them."""
         return state["w"] - boost * rate * objective.gradient(state["w"])
+
+
+@dataclass(frozen=True)
+class Stay(Optimiser):
+    """Takes no step, and notes the vector from which it would have."""
+
+    reached: State = field(default_factory=dict)
+    trains = False
+
+    def descend(self, state: State, y: Vector, objective: Objective, rate: float) -> State:
+        self.reached["w"] = y
+        return {"w": y}
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Judged(Wrapper):
         for (_, inbox, _), (_, rest, _) in zip(steps, heard, strict=True):
             inbox.unscreened = rest.unscreened
         # Without training the nodes come to agree, and the least difference would seem an attack.
-        if not steps[0][2].optimiser.trains:
-            return stepped
-        return [verdict.memory | own for verdict, own in zip(verdicts, stepped, strict=True)]
+        return [
+            verdict.memory | own if turn.optimiser.trains else own
+            for (_, _, turn), verdict, own in zip(steps, verdicts, stepped, strict=True)
+        ]

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from bridge_flower.cli.terminal import print_fields, print_table, progress_bar, warn
 from bridge_flower.lab.table import Table
+from bridge_flower.privacy.accounting import PRIVACY, described_spending
 from bridge_flower.runtime.config.keys import FIELDS
 from bridge_flower.runtime.planning.plan import Plan, format_score, metric_label
 from bridge_flower.runtime.results.backdoor.figures import Backdoor, described
@@ -91,6 +92,8 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",
         }
+        if spent := summary.get(PRIVACY):
+            lines["Privacy"] = described_spending(spent)
         if plan.config.trusted:
             lines["Trusted"] = plan.describe_trusted()
         if repairs := repairs_in(summary):

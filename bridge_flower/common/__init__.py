@@ -47,6 +47,7 @@ _NOT_THE_USERS = (
 )
 
 NOT_ON_DEVICES = {
+    "dp_accounting": "'dp-accounting==0.6.*'",
     "matplotlib": "matplotlib",
     "ray": "'flwr[simulation]'",
     "scikit-learn": "scikit-learn",
@@ -116,6 +117,7 @@ class Purpose(IntEnum):
     MODULE = 11
     TRUSTED = 12
     CLIENTS = 13
+    PRIVACY = 14
     TRIGGER = 20
 
 

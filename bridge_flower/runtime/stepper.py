@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge_flower.algorithms.base import Algorithm, StepArguments, StepContext, checked_parameters
 from bridge_flower.algorithms.objective import Objective
-from bridge_flower.algorithms.optimiser import Optimiser
+from bridge_flower.algorithms.optimiser import Optimiser, Stay
 from bridge_flower.common import Clock, Purpose, State, Vector
 from bridge_flower.common.gpu import typed_as, upload
 from bridge_flower.defences.inbox import Inbox, share_distances
@@ -38,8 +38,9 @@ class Stepper:
         round, key = clock.round, (self.seed, Purpose.ALGORITHM, node, clock.round, clock.exchange)
         objective = self._early.get((node, round)) or self.objective(node, round)
         objective.start_from(state)
+        optimiser = Stay() if objective.is_spent else self.optimiser
         return StepContext(
-            clock, self.rounds, self.rate(round), objective, self.optimiser, degree, key, node
+            clock, self.rounds, self.rate(round), objective, optimiser, degree, key, node
         )
 
     def start(self, node: int, w: Vector, round: int, degree: int) -> State:

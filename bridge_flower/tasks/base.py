@@ -29,6 +29,8 @@ from bridge_flower.common import (
     stream,
 )
 from bridge_flower.data.samples import Dataset
+from bridge_flower.privacy.accounting import Budget, Spent
+from bridge_flower.privacy.ledger import Ledger
 from bridge_flower.server.sampling import Sample
 
 States = Mapping[int, State]
@@ -70,6 +72,7 @@ class Keys(Protocol):
     app_config: str
     b: int
     batch_size: int
+    clip_norm: float
     consensus_steps: int | Literal["auto"]
     data_schema: str
     dataset: str
@@ -101,6 +104,9 @@ class Keys(Protocol):
     @property
     def model_fields_set(self) -> set[str]:
         """Those that the user has given."""
+
+    @property
+    def budget(self) -> Budget | None: ...
 
 
 class Settled(NamedTuple):
@@ -148,6 +154,8 @@ class Task(ABC):
     """The user's data, if it has been loaded already."""
     code: Any
     """The user's module or app, likewise."""
+    ledger: Ledger | None
+    """On a real device, what it has spent of `epsilon`."""
 
     takes_gradients: ClassVar[bool] = True
     """If not, all that a node can do is to train a model, and the learning rate is its own."""
@@ -287,6 +295,10 @@ class Task(ABC):
         The models are those of `of`, or else of `states`. A tuned trigger is taken from `states`,
         which must be a snapshot's. Raises `BackdoorUntested` if no true figure can be given.
         """
+
+    def spent(self, states: States) -> Spent:
+        """Return the most privacy that an honest node has spent, in a run that has a budget."""
+        raise NotImplementedError
 
     @property
     def data(self) -> Dataset | None:

@@ -1,6 +1,7 @@
 """The paper's experiments at their quick size, on small made-up images in the real layouts."""
 
 import runpy
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,10 @@ from bridge_flower.lab.sweep.grid import read_grid
 from bridge_flower.runtime.config.keys import make_config
 
 OF_ROBUST = ["yardstick.toml", "held-out.toml", "backdoors.toml", "sparse.toml"]
-OTHERS = {ROOT / "simulations" / name for name in ("pyproject.toml", "standard.toml", *OF_ROBUST)}
+OTHERS = {
+    ROOT / "simulations" / name
+    for name in ("pyproject.toml", "standard.toml", "private.toml", *OF_ROBUST)
+}
 EXPERIMENTS = sorted(set(ROOT.glob("simulations/*.toml")) - OTHERS)
 
 
@@ -45,6 +49,14 @@ def test_a_sweep_of_robust_has_valid_keys_and_as_many_attackers_as_b(name):
     assert len({config.b for config in configs}) > 1
     page = "docs/results.md" if name == "sparse.toml" else "docs/robust.md"
     assert f"simulations/{name}" in (ROOT / page).read_text()
+
+
+def test_the_sweep_of_privacy_has_every_cell_of_its_table():
+    configs = map(make_config, read_grid(ROOT / "simulations/private.toml"))
+    assert {(c.algorithm, c.epsilon, c.attack == "none") for c in configs} == set(
+        product(["robust", "bridge-t", "dgd"], ["off", 1, 3, 8], [True, False])
+    )
+    assert "simulations/private.toml" in (ROOT / "docs/security.md").read_text()
 
 
 def test_the_ios_table_shows_a_defence_holding_where_the_mean_falls():

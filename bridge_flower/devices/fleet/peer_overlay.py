@@ -113,7 +113,10 @@ class PeerOverlay(DirectOverlay):
         status |= {key: progress[key] for key in ("accuracy", "loss", "storage") if key in progress}
         status |= {"metric": plan.metric} | ({"rounds": None} if plan.config.unlimited else {})
         status["verdict"] = self._health.verdict or self._hanging(now)
-        status["data"] = self._samples and self._samples.status
+        if self._samples:
+            data = self._samples.status
+            status["data"] = data.private() if plan.ledger else data
+        status["privacy"] = plan.ledger and plan.ledger.spent()
         for name, link in status["neighbours"].items():
             link |= self._opinions.get(name, {})
         return PeerStatus.model_validate(status)

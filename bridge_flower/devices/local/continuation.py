@@ -42,6 +42,8 @@ def obstacles(stored: Identity, plan: Plan, summary: Mapping[str, Any]) -> list[
     has_more = plan.config.rounds > summary.get("rounds", 0)
     ended = status == "diverged" or (status == "completed" and not has_more)
     free = MEMBERSHIP_KEYS if ended else MEMBERSHIP_KEYS | TUNING_KEYS
+    if "epsilon" in stored and not ended:  # but a model that has learnt without it is not private
+        free |= {"epsilon", "delta", "clip-norm", "private-rounds"}
     changed = differing_keys(stored, wanted) if stored else []
     if MEMBERSHIP_KEYS.intersection(changed):  # `auto` follows the samples
         free |= {"learning-rate"}

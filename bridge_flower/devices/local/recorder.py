@@ -13,11 +13,13 @@ import numpy as np
 
 from bridge_flower.common import Packet, State, StorageError, Vector
 from bridge_flower.common.gpu import download
+from bridge_flower.devices.local.budget import keeping_budget
 from bridge_flower.devices.local.carry_over import carried_over, neighbours_in, resized
 from bridge_flower.devices.local.continuation import described, device_identity
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.saved_state import check_can_continue, saved_state
 from bridge_flower.devices.notices import logger
+from bridge_flower.privacy.accounting import PRIVACY
 from bridge_flower.runtime.channels.mail import Mail
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.planning.identity import GROWTH
@@ -109,7 +111,7 @@ class DeviceRecorder(Recorder[Host]):
     def recording(self, host: Host) -> Iterator[None]:
         """After the run's end, Ctrl-C or SIGTERM only ends the stay for the neighbours."""
         folder = self.folder
-        with folder.lock():
+        with folder.lock(), keeping_budget(self.plan, folder.path.parent):
             if saved := saved_state(folder, host, self.plan):
                 host.restore(saved)
             self.had_diverged = self._rejoins and folder.summary().get("status") == "diverged"
@@ -135,6 +137,7 @@ class DeviceRecorder(Recorder[Host]):
             if round < max(self._evaluated_round, self._saved_round):
                 self._go_back(host)
             self._received = received
+            self._warn_if_not_learning(round)
             super().record(host, received)
             self._sent, self._received = host.like(), {}
             self._progress = _figures(self.rows[-1]) | {"round": round}
@@ -331,7 +334,18 @@ class DeviceRecorder(Recorder[Host]):
             members = [n for n in plan.topology.neighbourhoods if len(n.senders) or n.listeners]
             entries["nodes"] = len(members)
         # They say what the saved model takes and gives, which may change while it trains.
-        return entries | (plan.task.legend if plan.config.data_schema else {})
+        return entries | self._privacy | (plan.task.legend if plan.config.data_schema else {})
+
+    @property
+    def _privacy(self) -> Entries:
+        return {PRIVACY: ledger.spent()} if (ledger := self.plan.ledger) else {}
+
+    def _warn_if_not_learning(self, round: int) -> None:
+        if round < self.intervals.rounds and (ledger := self.plan.ledger) and ledger.stopped:
+            warning = f"This node only screens, and learns nothing from its data: {ledger.stopped}."
+            if warning not in self.plan.warnings:
+                logger.warning(warning)
+                self.plan.warnings.append(warning)
 
     def _evaluate(self, host: Host) -> None:
         state = host.states[self._node]
@@ -371,7 +385,7 @@ class DeviceRecorder(Recorder[Host]):
     def _write_model(self, host: Host) -> None:
         self._model_written_at, (round, models) = time.monotonic(), self._best(host)
         self._mark_unrepaired()
-        self.folder.write_model(by_name(self.plan, models), round)
+        self.folder.write_model(by_name(self.plan, models), round, **self._privacy)
         self._write_module(host, models)
 
     def _is_sound(self, host: Host) -> bool:

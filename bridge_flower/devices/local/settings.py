@@ -16,6 +16,7 @@ from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.direct.profile import Profile, grown_base
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.trust.certs_folder import CertsFolder
+from bridge_flower.privacy.ledger import Ledger
 from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.conflicts import check_trusted
 from bridge_flower.runtime.config.keys import Config, make_config
@@ -84,6 +85,7 @@ class DeviceSettings:
             on_device=True,
             warnings=_warnings_for(plan, node),
             own_data=self.data and str(Path(self.data).expanduser()),
+            ledger=Ledger(budget) if (budget := plan.config.budget) else None,
         ).with_data()
         if own.regression != plan.regression:  # the server has no data to tell by
             raise ConfigError("On real devices, a regression needs problem=regression.")

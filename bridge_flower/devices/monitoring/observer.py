@@ -28,7 +28,7 @@ class Observer(Defence):
         kind = LabelDetector if plan.task.takes_gradients else Detector
         window = config.detect_window if plan.task.takes_gradients else APP_WINDOW
         self._detector = kind(window, config.detect_threshold, exclude=False)
-        self._host = host
+        self._host, self._ledger = host, plan.ledger
         self.attach()
         self._start = partial(self._detector.start, self._layout)
         self._senders = own.senders.tolist()
@@ -46,7 +46,8 @@ class Observer(Defence):
         host.stepper.algorithm = Judged(host.stepper.algorithm, self)
 
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
-        if not setting.clock.exchange:
+        # Nodes that have spent their budgets agree, and the least difference would seem an attack.
+        if not (setting.clock.exchange or (self._ledger and self._ledger.stopped)):
             self._seen = [inbox]
         return Combined(None, {})
 

@@ -49,7 +49,8 @@ class _StatusCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self._status()
-        kind = status.verdict and status.verdict.kind
+        kind, privacy = status.verdict and status.verdict.kind, status.privacy
+        spent, budget = (privacy.epsilon, privacy.budget) if privacy else (None, None)
         states = {state: state == status.state for state in _STATES}
         yield _labelled("state", "1 for the state that the peer is in.", "state", states)
         data = status.data
@@ -68,6 +69,8 @@ class _StatusCollector(Collector):
             ("data_drift_timestamp_seconds", "When they last drifted.", data and data.drifted_at),
             ("data_failing", "1 if it keeps its last good data.", data and bool(data.problem)),
             ("data_outside_schema", "1 if the schema must grow.", data and bool(data.lacking)),
+            ("epsilon_spent", "The privacy that it has spent.", spent),
+            ("epsilon_budget", "The most that it may spend.", budget),
             ("time_seconds", "The peer's clock, in Unix time.", status.time),
             (
                 "certificate_expiry_timestamp_seconds",

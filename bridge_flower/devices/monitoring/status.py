@@ -50,11 +50,28 @@ class DataStatus(BaseModel):
     """Why it keeps its last good data, if it does."""
     lacking: Text = ""
     """A class or a value that its files have, and the schema has not."""
-    notes: list[Text] = Field([], max_length=5)
+    notes: list[Text] = Field(default=[], max_length=5)
     """What else it leaves out."""
     drift: Text = ""
     """What differed most clearly, when its data last drifted."""
     drifted_at: Time | None = None
+
+    def private(self) -> "DataStatus":
+        """Leave out all that quotes the samples, or is computed from their values."""
+        problem = self.problem and "Its log says why, which may quote its samples."
+        return DataStatus(samples=self.samples, newest=self.newest, problem=problem)
+
+
+class PrivacyStatus(BaseModel):
+    """A peer's `Spent`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    epsilon: Number
+    budget: Number
+    delta: Number
+    steps: Count
+    stopped: Text = ""
 
 
 class PeerStatus(BaseModel):
@@ -77,4 +94,5 @@ class PeerStatus(BaseModel):
     """Why its results cannot be written, if so."""
     verdict: Verdict | None = None
     data: DataStatus | None = None
+    privacy: PrivacyStatus | None = None
     neighbours: dict[Text, LinkStatus] = Field({}, max_length=2000)

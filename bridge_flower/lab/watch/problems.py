@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from bridge_flower.devices.trust.certs_folder import expiry_warning
 from bridge_flower.lab.text import duration, listed, shown
 from bridge_flower.lab.watch.survey import UNREACHABLE, Peer, Survey
+from bridge_flower.privacy.accounting import ALL_SPENT
 
 MOST_SKEW = 30.0
 """Seconds."""
@@ -29,6 +30,7 @@ _KINDS = [
     "flagged",
     "drift",
     "samples",
+    "spent",
 ]
 
 
@@ -42,7 +44,7 @@ class Problem:
     @property
     def serious(self) -> bool:
         """The few who flag a node may all be lying, so that is only worth a note."""
-        return self.kind not in ("flagged", "drift", "samples")
+        return self.kind not in ("flagged", "drift", "samples", "spent")
 
 
 def problems_in(survey: Survey) -> list[Problem]:
@@ -68,6 +70,9 @@ def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
         yield "lost", f"{node} has lost its model: {peer.lost}."
     if peer.stalled:
         yield "stalled", f"{node} has stopped learning: {peer.stalled}."
+    if peer.privacy and (reason := peer.privacy.stopped) and peer.state != "finished":
+        kind = "spent" if reason == ALL_SPENT else "stalled"
+        yield kind, f"{node} only screens, and learns nothing from its data: {reason}."
     hears = f"It hears {peer.heard} of {peer.neighbours}"
     if peer.state == "short":
         yield "short", f"{node} has too few neighbours to screen. {hears}."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from bridge_flower.devices.fleet.operator import Fleet
-from bridge_flower.devices.monitoring.status import DataStatus, LinkStatus, PeerStatus
+from bridge_flower.devices.monitoring.status import DataStatus, LinkStatus, PeerStatus, PrivacyStatus
 from bridge_flower.devices.notices import printable
 from bridge_flower.lab import text
 from bridge_flower.lab.table import Table
@@ -61,6 +61,7 @@ class Peer:
     lost: str = ""
     """Why it takes its model for lost, if it does."""
     stalled: str = ""
+    privacy: PrivacyStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,10 @@ class Survey:
             header[4:4] = "Samples", "Newest"
             for row, peer in zip(rows, self.peers, strict=True):
                 row[4:4] = self._data_cells(peer)
+        if any(each := [peer.privacy for peer in self.peers]):
+            header.append("ε spent")
+            for row, said in zip(rows, each, strict=True):
+                row.append(f"{said.epsilon:.3g} of {said.budget:g}" if said else text.NOTHING)
         return Table("Peers", header, rows, words=2)
 
     def _data_cells(self, peer: Peer) -> tuple[str, str]:
@@ -193,4 +198,5 @@ def _peer(
         data=said.data,
         lost=verdict.get("lost", ""),
         stalled=verdict.get("stalled", ""),
+        privacy=said.privacy,
     )

@@ -28,6 +28,9 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
     check_trusted(config, algorithm)
     if config.app:
         refuse("fraction", "an app's own strategy samples its clients")
+        refuse("epsilon", "an app trains by its own code, where it can use Opacus")
+    for key in () if config.budget else ("delta", "clip_norm", "private_rounds"):
+        refuse(key, "without epsilon, nothing is private")
     if config.topology != SERVER:
         refuse("fraction", "it is for topology=server")
     else:
@@ -47,6 +50,8 @@ def refuse_conflicts(config: Config, algorithm: Algorithm) -> None:
             raise ConfigError(ONLY_PEERS_ARE_UNLIMITED)
         if config.consensus_steps:
             refuse("consensus_steps", "an unlimited run has no last round")
+        if config.budget and not config.private_rounds:
+            raise ConfigError("In an unlimited run, set private-rounds to how long epsilon lasts.")
         if "balance" in name.split("+"):
             raise ConfigError("balance narrows its radius over the run. Give a number of rounds.")
     if not algorithm.takes_tensors:

@@ -24,6 +24,7 @@ from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPU
 from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.partitions import PARTITIONS
 from bridge_flower.data.reading import DATA_FORMAT, IMPUTE, REFUSE
+from bridge_flower.privacy.accounting import Budget
 from bridge_flower.runtime.channels.compression import COMPRESSIONS, NONE
 from bridge_flower.runtime.config import values
 from bridge_flower.runtime.config.attackers import check_attack_is_named, settled_attackers
@@ -402,6 +403,20 @@ class Config(BaseModel):
         description="The weight of L2 regularisation. It adds `weight-decay * w` to the gradient. "
         "With `adamw`, it is the decoupled weight decay.",
     )
+    epsilon: Annotated[float, Field(ge=0.05, le=1000)] | Literal["off"] = Field(
+        "off",
+        description="The ε of the differential privacy that DP-SGD gives each node's samples.",
+    )
+    delta: float = Field(1e-5, ge=1e-20, lt=1, description="The δ of that guarantee.")
+    clip_norm: float = Field(
+        1.0,
+        ge=1e-6,
+        le=1e6,
+        description="The norm to which DP-SGD clips each sample's gradient.",
+    )
+    private_rounds: Count = Field(
+        0, description="The number of rounds that `epsilon` lasts for. 0 takes `rounds`."
+    )
     eval_every: Count = Field(
         0,
         description="The number of rounds between evaluations. 0 evaluates after every twentieth "
@@ -514,6 +529,13 @@ class Config(BaseModel):
     @property
     def unlimited(self) -> bool:
         return self.rounds == values.MAX_ROUNDS
+
+    @property
+    def budget(self) -> Budget | None:
+        if self.epsilon == "off":
+            return None
+        steps = (self.private_rounds or self.rounds) * self.local_steps
+        return Budget(self.epsilon, self.delta, steps)
 
     @property
     def excludes(self) -> bool:

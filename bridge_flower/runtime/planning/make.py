@@ -34,12 +34,15 @@ from bridge_flower.runtime.planning.graph import (
     own_graph,
     star,
 )
-from bridge_flower.runtime.planning.models_only import check_needs_only_models
+from bridge_flower.runtime.planning.models_only import check_can_be_private, check_needs_only_models
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.tasks.kinds import kind_of
 from bridge_flower.topology.families import FAMILIES
 from bridge_flower.topology.formats.reading import remarks_on
 from bridge_flower.topology.graph import Topology
+
+PRIVATE_BATCH = 128
+"""The default under `epsilon`, since a larger batch has less noise for the same budget."""
 
 
 def make_plan(config: Config, graph: nx.Graph | None = None) -> Plan:
@@ -89,6 +92,8 @@ def plan_without_data(
     if not on_star:
         warnings += cautions(algorithm, topology) + (remarks_on(graph) if graph else [])
     _check_models_suffice(config, algorithm)
+    if config.budget:
+        check_can_be_private(config.algorithm, algorithm)
     if adversary.is_white_box and not algorithm.tolerates_delay:
         raise ConfigError(
             f"attack={config.attack} needs a model in every exchange, and what {config.algorithm} "
@@ -104,6 +109,10 @@ def plan_without_data(
     settled: dict[str, object] = {"nodes": learners}
     if config.data_schema:
         settled |= settled_by_schema(config)
+    if config.budget:  # so that a run which is extended keeps its noise
+        settled["private_rounds"] = config.private_rounds or config.rounds
+        if "batch_size" not in config.model_fields_set:
+            settled["batch_size"] = PRIVATE_BATCH
     if scales is not None:
         settled["attack_scale"] = scales
     config = config.model_copy(update=settled)

@@ -20,6 +20,7 @@ from bridge_flower.data.assembly import REGRESSION
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.trusted import BATCH, OWN
 from bridge_flower.defences.detector import Detector, LabelDetector
+from bridge_flower.privacy.ledger import Ledger
 from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.channels.compression import CODECS, SPARSE
 from bridge_flower.runtime.channels.network import Network
@@ -60,6 +61,7 @@ class Plan:
     node_config: str = ""
     loaded: Dataset | None = None
     code: Any = None
+    ledger: Ledger | None = None
     """These are the `Task`'s. They are here so that copies of the plan share what is loaded."""
     load: Callable[[Config, str], Dataset] = load_data
     """A peer has its own way, since its data may change."""
@@ -79,6 +81,7 @@ class Plan:
             self.node_config,
             self.loaded,
             self.code,
+            self.ledger,
         )
 
     def with_data(self) -> Self:

@@ -95,14 +95,7 @@ class RunFolder:
 
     def lock(self) -> BinaryIO:
         """Keep other processes from writing here, for as long as the returned file is open."""
-        file = self._open(METRICS, "ab")
-        for _ in range(_LOCK_TRIES):  # a run that was just killed needs a moment to go
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return file
-            time.sleep(0.1)
-        file.close()
-        raise ConfigError(f"Another process is running in {self.path}. Stop it first.")
+        return exclusively(self._open(METRICS, "ab"), f"Another process is running in {self.path}.")
 
     def rewind(self, round: int) -> list[Row]:
         """Keep the rows up to a round, and return them. A round's second row is the repair's."""
@@ -248,6 +241,17 @@ def _new_folder(parent: Path, label: str) -> Path:
             break
     sync(parent)
     return path
+
+
+def exclusively(file: BinaryIO, if_held: str) -> BinaryIO:
+    """Lock a file for as long as it is open."""
+    for _ in range(_LOCK_TRIES):  # a run that was just killed needs a moment to go
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        time.sleep(0.1)
+    file.close()
+    raise ConfigError(f"{if_held} Stop it first.")
 
 
 def _taken(path: Path) -> ConfigError:

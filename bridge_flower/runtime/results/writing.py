@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.privacy.accounting import PRIVACY
 from bridge_flower.runtime.config.values import ONLY_PEERS_ARE_UNLIMITED
 from bridge_flower.runtime.migrations.runs import origin, replaced
 from bridge_flower.runtime.planning.plan import Plan
@@ -99,6 +100,8 @@ def task_entries(
 ) -> Entries:
     """Return the entries that need the task. `scores` are the named ones of the last row."""
     entries = findings(plan, models, snapshot) | plan.task.legend
+    if plan.config.budget:
+        entries[PRIVACY] = plan.task.spent(snapshot().states)
     if plan.task.own_metrics:
         return entries | {"app_metrics": scores or {}, SCORES: named_by_app(scores or {})}
     if scores is None:  # the run was stopped between its last row and its summary

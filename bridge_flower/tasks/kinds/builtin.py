@@ -76,7 +76,7 @@ class BuiltinTask(SampleTask):
             return Settled({}, data.warnings, data)
         keys: dict[str, object] = {"problem": CLASSIFICATION if data.classes else REGRESSION}
         warnings = list(data.warnings)
-        if config.optimizer != SGD:
+        if config.optimizer != SGD or config.budget:
             pass  # its steps do not grow with the data's curvature
         elif config.learning_rate == AUTO and self.own_data:
             keys["learning_rate"] = rate = self._for_algorithm(self._typical_rate(data))

@@ -51,9 +51,15 @@ class ModuleTask(SampleTask):
 
     def settle(self) -> Settled:
         config, model = self.config, self._new_model(self.read())
-        from bridge_flower.tasks.pytorch.module.trials import check_training, needs_two_samples
+        from bridge_flower.tasks.pytorch.module.trials import (
+            check_can_be_private,
+            check_training,
+            needs_two_samples,
+        )
 
         self._check_attacks(model)
+        if config.budget:
+            check_can_be_private(model)
         if config.batch_size == 1 and needs_two_samples(model):
             raise ConfigError("The task's BatchNorm cannot learn from batch-size=1. Raise it.")
         keys, warnings = self._own_rate(model), [*model.data.warnings, *check_training(model)]
@@ -86,7 +92,7 @@ class ModuleTask(SampleTask):
     def completed(self, state: State) -> State:
         from bridge_flower.tasks.pytorch.state.node_state import completed
 
-        return completed(self.model, state)
+        return super().completed(completed(self.model, state))
 
     def optimiser(self) -> Optimiser:
         if self.config.optimizer != FROM_TASK:
@@ -184,7 +190,7 @@ class ModuleTask(SampleTask):
             return {}
         if config.optimizer != FROM_TASK:  # a server or an operator cannot tell without the task
             raise ConfigError("The task has an optimizer of its own. Set optimizer=task.")
-        TasksOptimiser(model=model).check()
+        TasksOptimiser(model=model).check(is_private=bool(config.budget))
         own = float(make_optimiser(model).param_groups[0]["lr"])
         return {"learning_rate": own} if config.learning_rate == AUTO else {}
 

@@ -14,10 +14,11 @@ from bridge_flower.algorithms.optimiser import ADAM, ADAM_RATE, ADAMW, SGD, Adam
 from bridge_flower.attacks.base import Poison, Query
 from bridge_flower.attacks.poison import Poisoner, trigger_version
 from bridge_flower.attacks.triggers import Tokens
-from bridge_flower.common import AUTO, Indices, Purpose, State, Vector, stream
+from bridge_flower.common import AUTO, ConfigError, Indices, Purpose, State, Vector, require, stream
 from bridge_flower.common.gpu import download, open_gpu, upload
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
+from bridge_flower.privacy.accounting import ALL_SPENT, Budget, Spent, cost_of
 from bridge_flower.tasks.base import (
     BackdoorUntested,
     Job,
@@ -27,6 +28,8 @@ from bridge_flower.tasks.base import (
     Unrepairable,
     check_same_on_devices,
 )
+from bridge_flower.tasks.models.rates import private_rate
+from bridge_flower.tasks.private import PrivateBatch, counted, sampling_rate, steps_in
 from bridge_flower.tasks.trainer import Trainer
 
 ATTACKERS_BATCH = 128
@@ -53,6 +56,8 @@ class SampleTask(Task):
         trainer = self._trainer_class()(data, self.model, *parts, trusted)
         if trusted and trainer.layout.shapes[-1] != (data.classes,):
             trusted.check_has_classes(data)
+        if config.budget:
+            self._check_private(config.budget, max(map(len, shards)))
         return trainer
 
     @property
@@ -64,7 +69,12 @@ class SampleTask(Task):
             return {}
         if self.config.optimizer in (ADAM, ADAMW):
             return {"learning_rate": ADAM_RATE}
-        rate = self._usual_rate() if self.config.optimizer == SGD else None
+        if self.config.optimizer != SGD:
+            return {}
+        if budget := self.config.budget:
+            rate: float | None = private_rate(budget, self.config.clip_norm)
+        else:
+            rate = self._usual_rate()
         return {"learning_rate": self._for_algorithm(rate)} if rate else {}
 
     def untrained(self) -> Vector:
@@ -82,7 +92,25 @@ class SampleTask(Task):
         if isinstance(attack, Poison):
             poisoner, place = self.poisoner(attack), self.adversary.place_of(node)
             trainer = trainer.poisoned(node, lambda: poisoner.of_attacker(*place))
-        return trainer.objective(node, round)
+        batch = trainer.objective(node, round)
+        if not (budget := self.config.budget):
+            return batch
+        assert self.ledger or self.device_node is None
+        return PrivateBatch(trainer, node, batch, budget, self.config.clip_norm, self.ledger)
+
+    def completed(self, state: State) -> State:
+        return (counted(0) if self.config.budget else {}) | state
+
+    def spent(self, states: States) -> Spent:
+        if self.ledger:
+            return self.ledger.spent()
+        budget, each = self.config.budget, []
+        assert budget
+        for node in states.keys() - self.adversary.faulty - {self.server}:
+            rate, steps = sampling_rate(self.trainer, node), steps_in(states[node])
+            each.append((budget.epsilon_of(steps * cost_of(rate, budget.noise(rate))), steps))
+        epsilon, steps = max(each)
+        return budget.spent(epsilon, steps, ALL_SPENT * (steps >= budget.steps))
 
     def optimiser(self) -> Optimiser:
         config = self.config
@@ -183,6 +211,26 @@ class SampleTask(Task):
     @property
     @abstractmethod
     def model(self) -> Any: ...
+
+    def _check_private(self, budget: Budget, most_samples: int) -> None:
+        require("dp_accounting", "epsilon")
+        config, data = self.config, self.data
+        is_public = not (self.own_data or self.reads_users_data)
+        if budget.delta * most_samples >= 1:
+            reason = (
+                f"delta={budget.delta:g} would let one of a node's {most_samples:,} samples out "
+                f"whole. Lower it to well under {1 / most_samples:.1g}"
+            )
+        elif config.trusted == OWN or (config.trusted and not (data.trusted or is_public)):
+            reason = (
+                f"trusted={config.trusted} uses a node's samples without noise. Name a file of "
+                "trusted samples that need no privacy"
+            )
+        elif data.test is data.train:
+            reason = "the scores would be those of the training samples. Give test samples too"
+        else:
+            return
+        raise ConfigError(f"epsilon cannot be honoured: {reason}.")
 
     def _attackers_rows(self, poison: Poisoner | None, rng: np.random.Generator) -> Indices:
         pool, is_text = self._honest_rows, poison and isinstance(poison.trigger, Tokens)

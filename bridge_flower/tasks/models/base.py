@@ -50,6 +50,17 @@ class CompiledModel(ABC):
         """Do `Objective.sweep` without a whole gradient for each coordinate."""
 
 
+class DenseModel(ABC):
+    """A model of dense layers alone, whose samples' gradients can be clipped all at once."""
+
+    @abstractmethod
+    def layers(self, w: Vector, x: Vector, y: Labels) -> list[tuple[Vector, Vector]]:
+        """Return each layer's inputs, and the derivatives of each sample's loss by its outputs.
+
+        The first have a row for each sample, and the second a column.
+        """
+
+
 def affine(ws: Vector, x: Vector, outputs: int) -> Vector:
     if is_tensor(ws):
         x = upload(x, ws.device)
@@ -67,6 +78,14 @@ def cross_entropy(scores: Vector, y: Labels) -> Vector:
     shifted = scores - scores.max(axis=1, keepdims=True)
     losses: Vector = np.log(np.exp(shifted).sum(axis=1)) - shifted[:, y, np.arange(len(y))]
     return losses
+
+
+def cross_entropy_slopes(scores: Vector, y: Labels) -> Vector:
+    """Return the derivative of each sample's loss by each of one model's scores."""
+    slopes: Vector = np.exp(scores - scores.max(axis=0))
+    slopes /= slopes.sum(axis=0)
+    slopes[y, np.arange(len(y))] -= 1
+    return slopes
 
 
 def squared_hinge(scores: Vector, y: Labels) -> Vector:

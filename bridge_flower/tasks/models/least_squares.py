@@ -8,11 +8,11 @@ import numpy as np
 from bridge_flower.common import Indices, Vector
 from bridge_flower.common.gpu import is_tensor
 from bridge_flower.data.samples import Labels, Samples, row_weights
-from bridge_flower.tasks.models.base import Draw, affine, squared_error
+from bridge_flower.tasks.models.base import DenseModel, Draw, affine, squared_error
 
 
 @dataclass(frozen=True)
-class LeastSquares:
+class LeastSquares(DenseModel):
     """The vector is `torch.nn.Linear`'s weight, then its bias. It starts at zero."""
 
     features: int
@@ -41,6 +41,9 @@ class LeastSquares:
             slopes *= row_weights(x, self.row_limit)
             total[: -self.outputs] += (slopes @ x.reshape(len(x), -1)).ravel()
             total[-self.outputs :] += slopes.sum(axis=1)
+
+    def layers(self, w: Vector, x: Vector, y: Labels) -> list[tuple[Vector, Vector]]:
+        return [(x, 2 * (self.scores(w[None], x)[0] - y.T))]
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
         return affine(ws, x, self.outputs)

@@ -15,15 +15,17 @@ from bridge_flower.common.gpu import is_tensor
 from bridge_flower.data.samples import Labels, Samples, row_weights
 from bridge_flower.tasks.models.base import (
     CompiledModel,
+    DenseModel,
     Draw,
     affine,
     cross_entropy,
+    cross_entropy_slopes,
     squared_hinge,
 )
 
 
 @dataclass(frozen=True)
-class Linear(CompiledModel):
+class Linear(CompiledModel, DenseModel):
     """The vector is `torch.nn.Linear`'s weight, then its bias. It starts at zero."""
 
     features: int
@@ -67,6 +69,13 @@ class Linear(CompiledModel):
         weights = row_weights(x, self.row_limit)
         _sweep(w, columns, scores.copy(), samples.labels[rows], weights, self.hinge, rate, swept)
         return swept
+
+    def layers(self, w: Vector, x: Vector, y: Labels) -> list[tuple[Vector, Vector]]:
+        [scores] = self.scores(w[None], x)
+        if not self.hinge:
+            return [(x, cross_entropy_slopes(scores, y))]
+        signs = np.where(np.arange(self.classes)[:, None] == y, 1, -1)
+        return [(x, -2 * signs * np.maximum(1 - signs * scores, 0))]
 
     def scores(self, ws: Vector, x: Vector) -> Vector:
         return affine(ws, x, self.classes)

@@ -10,12 +10,12 @@ from bridge_flower.common.gpu import download, is_tensor, upload
 from bridge_flower.common.layout import Layout
 from bridge_flower.common.threads import one_thread
 from bridge_flower.data.samples import Labels, Samples
-from bridge_flower.tasks.models.base import Draw, cross_entropy
+from bridge_flower.tasks.models.base import DenseModel, Draw, cross_entropy, cross_entropy_slopes
 
 HIDDEN = 32
 
 
-class Mlp:
+class Mlp(DenseModel):
     """`Flatten`, `Linear`, `ReLU` and `Linear`, under the softmax loss.
 
     The vector is each layer's weight, then its bias, in torch's own layout. The gradient is written
@@ -48,6 +48,11 @@ class Mlp:
             for summed, part in zip(totals, parts, strict=True):
                 summed += part
 
+    def layers(self, w: Vector, x: Vector, y: Labels) -> list[tuple[Vector, Vector]]:
+        hidden, scores = _forward(arrays := self._layout.split(w), x)
+        slopes = _slopes(scores, y)
+        return [(x, (arrays[2].T @ slopes) * (hidden > 0)), (hidden.T, slopes)]
+
     @one_thread()
     def scores(self, ws: Vector, x: Vector) -> Vector:
         x = _beside(ws, x.reshape(len(x), -1))
@@ -76,7 +81,4 @@ def _slopes(scores: Any, y: Labels) -> Any:
         from bridge_flower.tasks.models import gpu_linear
 
         return gpu_linear.cross_entropy(scores, upload(y, scores.device))
-    slopes = np.exp(scores - scores.max(axis=0))
-    slopes /= slopes.sum(axis=0)
-    slopes[y, np.arange(len(y))] -= 1
-    return slopes
+    return cross_entropy_slopes(scores, y)

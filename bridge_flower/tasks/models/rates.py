@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from bridge_flower.common import Indices
 from bridge_flower.data.curvature import Curvature, pooled_curvature, worst_curvature
 from bridge_flower.data.samples import Dataset
+from bridge_flower.privacy.accounting import Budget
 
 LEARNING_RATES = {
     "digits": {"linear": 0.05, "softmax": 0.5, "mlp": 0.5, "cnn": 0.4},
@@ -28,6 +29,11 @@ def tuned_rate(dataset: str, model: str, nodes: int) -> float:
     """Among thousands of nodes, each has less than a batch, and the tuned rate would diverge."""
     share = _TRAINING_SAMPLES.get(dataset, math.inf) / nodes
     return LEARNING_RATES[dataset][model] * math.sqrt(min(1, share / _TUNED_BATCH))
+
+
+def private_rate(budget: Budget, clip_norm: float) -> float:
+    """Clipping bounds the gradient, so this needs no look at the samples."""
+    return min(math.sqrt(budget.epsilon), 3) / clip_norm
 
 
 def rate_for(model: str, data: Dataset, batch: int) -> float:

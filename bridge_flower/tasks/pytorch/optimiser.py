@@ -16,6 +16,7 @@ from bridge_flower.algorithms.optimiser import Adaptive
 from bridge_flower.common import ConfigError, State, Vector, users_code
 from bridge_flower.common.gpu import as_tensor, held_as, is_tensor
 from bridge_flower.common.layout import Layout
+from bridge_flower.tasks.private import PrivateBatch
 from bridge_flower.tasks.pytorch.module.model import STEPPING, Effects, TorchModel
 from bridge_flower.tasks.pytorch.state.packing import packed, unpacked
 from bridge_flower.tasks.pytorch.trainer import ModuleBatch
@@ -43,15 +44,17 @@ class TasksOptimiser(Adaptive):
         return dict.fromkeys([LAYOUT, TENSORS], np.zeros(0, np.uint8))
 
     def descend(self, state: State, y: Vector, objective: Objective, rate: float) -> State:
-        assert isinstance(objective, ModuleBatch)
+        assert isinstance(objective, ModuleBatch | PrivateBatch)
         seed = self.model.seed_of(objective.draw, STEPPING)
         with seeded(seed, y.device if is_tensor(y) else None):  # type: ignore[arg-type]
             optimiser, pieces = self._restored(state, y, rate)
 
             def measure(batch: Objective, w: Vector | None = None) -> Tensor | None:
                 gradient = batch.gradient(_joined(pieces, y) if w is None else w)
-                _give(pieces, gradient, objective.effects, self._takes_sparse)
-                return objective.effects.loss
+                # The loss, and which rows got a gradient, would tell of a private batch.
+                effects = objective.effects if isinstance(objective, ModuleBatch) else Effects()
+                _give(pieces, gradient, effects, self._takes_sparse)
+                return effects.loss
 
             w = y if self.from_screened else state["w"]
             for step in range(self.local_steps):
@@ -61,10 +64,16 @@ class TasksOptimiser(Adaptive):
                 w = _joined(pieces, y)
             return {"w": w} | _entries(optimiser, y)
 
-    def check(self) -> None:
+    def check(self, is_private: bool = False) -> None:
         """Refuse an optimiser that cannot step, or whose steps a `state_dict` cannot carry on."""
+        if is_private and _needs_closure(make_optimiser(self.model)):
+            raise ConfigError(
+                "epsilon cannot be honoured: the task's optimizer needs the loss, by a closure. "
+                "Choose one that needs only the gradient."
+            )
         is_torchs = type(make_optimiser(self.model)).__module__.startswith("torch.optim")
-        rehearsed = partial(self._rehearsed, self._takes_sparse, 1 if is_torchs else _TRIAL_STEPS)
+        sparse = self._takes_sparse and not is_private  # the noise is dense
+        rehearsed = partial(self._rehearsed, sparse, 1 if is_torchs else _TRIAL_STEPS)
         kept = rehearsed(rebuilt=False)
         if not (is_torchs or np.allclose(kept, rehearsed(rebuilt=True), 1e-5, 1e-7, True)):
             raise ConfigError(
@@ -141,12 +150,16 @@ def make_optimiser(model: TorchModel) -> Any:
 
 def _step(optimiser: Any, measure: Callable[..., object], w: Vector) -> None:
     """`measure` sets the gradients: at a vector, or else where the optimiser has got to."""
-    closure = inspect.signature(optimiser.step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
+    if _needs_closure(optimiser):
         optimiser.step(measure)
     else:
         measure(w)
         optimiser.step()
+
+
+def _needs_closure(optimiser: Any) -> bool:
+    closure = inspect.signature(optimiser.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _give(pieces: list[Tensor], gradient: Vector, effects: Effects, sparse: bool) -> None:

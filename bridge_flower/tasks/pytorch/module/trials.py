@@ -2,11 +2,14 @@
 
 import numpy as np
 import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, users_code
 from bridge_flower.tasks.pytorch.data.stream import batch_of
 from bridge_flower.tasks.pytorch.loss.losses import tensors_in
 from bridge_flower.tasks.pytorch.module.base import checksum, frozen_parameters
+from bridge_flower.tasks.pytorch.module.changes import name_of
 from bridge_flower.tasks.pytorch.module.model import TorchModel
 from bridge_flower.tasks.pytorch.module.modes import LoneSamples
 
@@ -25,6 +28,31 @@ def check_training(model: TorchModel) -> list[str]:
                 "share. Make it a buffer, so that each node has its own."
             )
     return _check_outputs_count(model) + [_UNREPEATABLE] * (not _repeats(model))
+
+
+def check_can_be_private(model: TorchModel) -> None:
+    """Under DP-SGD each sample passes alone, and whatever its pass changes is thrown away."""
+    with model.running(w := model.initial(), 0):
+        layers = model.training().named_modules()
+        norms = [path for path, layer in layers if _mixes_samples(layer)]
+    loss, step = model.task.loss, model.first_step
+    is_weighted = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
+    if norms:
+        reason = f"the BatchNorm {norms[0]!r} mixes samples. Use GroupNorm, or freeze it"
+    elif step.changes or step.shift is not None:
+        changed = name_of(min(step.changes)) if step.changes else "its own parameters"
+        reason = f"the task's model changes {changed} in training, without noise. Keep that fixed"
+    elif is_weighted and getattr(loss, "reduction", "") == "mean":
+        reason = "a weighted mean of one sample drops its class's weight. Set reduction='none'"
+    else:
+        with users_code("The task's loss on one sample, as epsilon needs,"):
+            model.add_gradient(w, model.data.train, np.arange(1), 0 * w, (0, 0))
+        return
+    raise ConfigError(f"epsilon cannot be honoured: {reason}.")
+
+
+def _mixes_samples(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) and (layer.training or not layer.track_running_stats)
 
 
 def needs_two_samples(model: TorchModel) -> bool:

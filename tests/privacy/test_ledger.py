@@ -1,0 +1,220 @@
+"""A device never forgets what it has spent."""
+
+import shutil
+from pathlib import Path
+
+import dp_accounting
+import numpy as np
+import pytest
+import tomli_w
+
+from bridge_flower import ConfigError
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
+from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.privacy import ledger as ledger_module
+from bridge_flower.privacy.accounting import ORDERS, Budget
+from bridge_flower.privacy.ledger import Ledger, ledger_files
+from bridge_flower.runtime.loop import Overlay, run_rounds
+from bridge_flower.runtime.results.folder import RunFolder
+
+PATH, BUDGET = Path("ledger.json"), Budget(2.0, 1e-5, 200)
+
+
+def on_disk(budget=BUDGET):
+    """Return what a device would find if it lost power now."""
+    for file in filter(Path.exists, ledger_files(PATH)):
+        shutil.copy(file, f"found-{file}")
+    with (ledger := Ledger(budget)).opened(Path(f"found-{PATH}"), 0.1):
+        return ledger.spent()
+
+
+def test_each_step_is_on_the_disk_before_it_is_taken_and_few_need_a_write(monkeypatch):
+    written = []
+    monkeypatch.setattr(
+        ledger_module, "write_whole", lambda file, data: written.append(file.write_bytes(data))
+    )
+    with (ledger := Ledger(BUDGET)).opened(PATH, 0.1):
+        for step in range(1, 201):
+            assert ledger.charge(0.1)
+            assert ledger.spent()["epsilon"] <= (found := on_disk())["epsilon"] <= 2
+            assert step <= found["steps"] < min(2 * step, step + 16)
+        assert ledger.charge(0.1) is None
+    assert len(written) / 2 < 25
+    assert on_disk()["epsilon"] == pytest.approx(2, rel=1e-3)
+
+
+def test_each_step_is_counted_at_its_own_sampling_rate():
+    theirs = dp_accounting.rdp.RdpAccountant(ORDERS)
+    with (ledger := Ledger(BUDGET)).opened(PATH, 0.1):
+        for rate, steps in ((0.1, 50), (0.01, 5), (1.0, 100), (0.3, 45)):
+            [noise] = {ledger.charge(rate) for _ in range(steps)}
+            step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+            expected = theirs.compose(step, steps).get_epsilon(1e-5)
+            assert ledger.spent()["epsilon"] == pytest.approx(expected, rel=1e-9)
+            assert on_disk()["epsilon"] >= ledger.spent()["epsilon"]
+        assert 1.99 < expected <= 2
+        assert ledger.charge(0.3) is None
+
+
+def test_no_step_is_taken_that_cannot_be_written(monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with (ledger := Ledger(BUDGET)).opened(PATH, 0.1):
+        with monkeypatch.context() as patch:
+            patch.setattr(ledger_module, "write_whole", full)
+            assert ledger.charge(0.1) is None
+            assert "No space" in ledger.spent()["stopped"]
+        assert ledger.charge(0.1)
+        assert (ledger.spent()["steps"], ledger.spent()["stopped"]) == (1, "")
+    assert ledger.charge(0.1) is None
+
+
+def test_a_ledger_of_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger_module, "FORMAT", 2)
+        with Ledger(BUDGET).opened(PATH, 0.1):
+            pass
+    with pytest.raises(ConfigError, match="later version"):
+        on_disk()
+
+
+KEYS = {"run": "f", "topology": "complete", "algorithm": "dgd", "classes": 2, "rounds": 20}
+KEYS |= {"epsilon": 2, "batch-size": 8, "checkpoint-every": 5, "eval-every": 20}
+LEDGER = Path("runs/privacy-node-a.json")
+
+
+class Until(Overlay):
+    def __init__(self, round):
+        self.round = round
+
+    def exchange(self, host):
+        host.work_ahead()
+        if host.clock.round == self.round:
+            raise KeyboardInterrupt
+        return {}
+
+
+def opened(out="runs", has_tests=True, **changes):
+    x, y = np.random.default_rng(0).random((80, 3)), np.arange(80) % 2
+    np.savez("data.npz", x=x, y=y, **{"x_test": x[:9], "y_test": y[:9]} if has_tests else {})
+    keys = KEYS | {key.replace("_", "-"): value for key, value in changes.items()}
+    addresses = {"a": "127.0.0.1:7001", "b": "127.0.0.1:7002"}
+    Path("f.toml").write_text(tomli_w.dumps(keys | {"addresses": addresses}))
+    return Peer.open(Path("f.toml"), DeviceSettings(insecure=True, data="data.npz", out=out), "a")
+
+
+def run(until=None, **changes):
+    """Run a peer that hears nobody, and return its summary's `privacy`, its model and folder."""
+    peer = opened(**changes)
+    host, recorder = warmed_up_host(peer.plan), DeviceRecorder(peer.plan, peer.folder, bool)
+    try:
+        run_rounds(host, Until(until), recorder)
+    except KeyboardInterrupt:
+        assert until
+    return peer.folder.summary().get("privacy"), host.states[0]["w"], peer.folder.path
+
+
+def test_a_restart_and_work_done_ahead_cost_nothing():
+    assert run(until=7)[0]["steps"] == 7
+    spent, _, _ = run()
+    assert (spent["steps"], spent["epsilon"]) == (20, pytest.approx(2, rel=1e-3))
+
+
+def test_the_seed_decides_neither_a_devices_noise_nor_its_samples(monkeypatch):
+    assert (run(3, out="one", batch_size=0)[1] != run(3, out="two", batch_size=0)[1]).all()
+    monkeypatch.setattr("bridge_flower.tasks.private.gaussian", lambda count, _: np.zeros(count))
+    assert (run(3, out="three")[1] != run(3, out="four")[1]).any()
+    np.testing.assert_array_equal(*(run(3, out=out, batch_size=0)[1] for out in ("five", "six")))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"run": "other"},
+        {"seed": 1},
+        {"batch_size": 40},
+        {"rounds": 40},
+        {"local_steps": 2},
+        {"epsilon": 2.1},
+        {"epsilon": 1},
+        {"delta": 8e-6},
+    ],
+    ids=str,
+)
+def test_an_edit_of_the_federation_file_forgets_nothing(edit):
+    before, _, first = run(until=15)
+    after, _, folder = run(**edit)
+    assert (folder != first) == bool(edit.keys() & {"run", "seed"})
+    assert before["epsilon"] <= after["epsilon"] <= max(after["budget"], before["epsilon"])
+    taken = after["steps"] - 15
+    assert taken == 0 if after["budget"] == 1 else 0 < taken <= 10
+
+
+def test_a_finished_run_goes_on_learning_only_with_a_higher_epsilon():
+    spent, w, _ = run()
+    longer, same, folder = run(rounds=30)
+    assert longer == spent
+    np.testing.assert_array_equal(same, w)
+    assert "its budget is spent" in str(RunFolder(folder).summary()["warnings"])
+    assert run(rounds=40, epsilon=4)[0]["steps"] == 30
+
+
+def test_the_keys_cannot_be_taken_out_and_a_plain_model_does_not_become_private():
+    run(until=5)
+    with pytest.raises(ConfigError, match="has a privacy budget"):
+        run(epsilon="off")
+    assert run()[0]["steps"] == 20
+
+    _, _, plain = run(until=5, out="other", epsilon="off")
+    spent, _, private = run(out="other")
+    assert (private != plain, spent["steps"]) == (True, 20)
+
+
+@pytest.mark.parametrize("harm", ["damaged", "deleted"])
+def test_without_its_checkpoint_a_node_repeats_rounds_but_not_its_budget(harm):
+    _, _, folder = run(until=15)
+    for file in folder.glob("*.safetensors*"):
+        file.write_bytes(b"junk")
+    if harm == "deleted":
+        shutil.rmtree(folder)
+    spent, _, _ = run(until=6)
+    assert (spent["steps"], spent["stopped"]) == (20, "its budget is spent")
+
+
+HARMS = {
+    "empty": lambda file: file.write_bytes(b""),
+    "edited": lambda file: file.write_text(file.read_text().replace('"steps": 7', '"steps": 1')),
+    "deleted": Path.unlink,
+    "earlier": lambda file: shutil.copy("backup", file),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS.values(), ids=list(HARMS))
+def test_one_copy_of_the_ledger_is_enough_and_with_none_all_counts_as_spent(harm):
+    run(until=2)
+    shutil.copy(LEDGER, "backup")
+    run(until=7)
+    whole = LEDGER.read_bytes()
+    harm(LEDGER)
+    assert run(until=7)[0]["steps"] == 7
+
+    LEDGER.write_bytes(whole)
+    for file in ledger_files(LEDGER):
+        harm(file)
+    spent, w, _ = run(run="other")
+    assert (spent["epsilon"], "damaged or lost" in spent["stopped"], w.any()) == (2, True, False)
+
+
+def test_two_processes_cannot_spend_one_budget(monkeypatch):
+    monkeypatch.setattr("bridge_flower.runtime.results.folder._LOCK_TRIES", 1)
+    peer = opened()
+    recording = DeviceRecorder(peer.plan, peer.folder, bool).recording(peer.plan.host([0]))
+    with recording, pytest.raises(ConfigError, match="Another process is spending"):
+        run(run="other")
+
+
+def test_a_device_that_would_report_scores_on_its_training_samples_is_refused():
+    with pytest.raises(ConfigError, match="Give test samples"):
+        run(has_tests=False)
