@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from bridge_flower.devices.fleet.operator import Fleet
-from bridge_flower.devices.monitoring.status import DataStatus, LinkStatus, PeerStatus, PrivacyStatus
+from bridge_flower.devices.monitoring.status import (
+    DataStatus,
+    LinkStatus,
+    PeerStatus,
+    PrivacyStatus,
+)
 from bridge_flower.devices.notices import printable
 from bridge_flower.lab import text
 from bridge_flower.lab.table import Table

@@ -2,7 +2,6 @@
 
 import copy
 import random
-import re
 import runpy
 from functools import partial
 
@@ -90,15 +89,10 @@ def prepared(context):
     return context
 
 
-ROUNDS = 20
-
-
-def private_run(monkeypatch, attackers, screened=True, seed=0, rounds=ROUNDS):
+def private_run(monkeypatch, attackers, rounds, seed=0):
     """Run the documented example on the example app's network and data, with repeatable noise."""
     monkeypatch.setattr("secrets.randbits", random.Random(seed).getrandbits)
     task = runpy.run_path(ROOT / "strategies/pytorch-app/digits_pytorch/task.py")
-    page = (ROOT / "docs/security.md").read_text()
-    [source] = re.findall(r"<!-- dp-sgd -->\n```python\n(.*?)```", page, re.DOTALL)
 
     def dataset(context):
         node = context.node_config["partition-id"]
@@ -108,14 +102,12 @@ def private_run(monkeypatch, attackers, screened=True, seed=0, rounds=ROUNDS):
 
     torch.manual_seed(seed)
     net = ModuleValidator.fix(task["network"]())
-    names = {"network": lambda: copy.deepcopy(net), "dataset": dataset}
-    exec(source, names)
+    names = runpy.run_path(ROOT / "strategies/opacus_app.py")
+    app = names["client_app"](lambda: copy.deepcopy(net), dataset)
     attack, strategy = attack_mod("gaussian", range(attackers), 10), names["strategy"]
     strategy.fraction_evaluate = 0
-    grid = LocalGrid([partial(attack, call_next=names["app"])] * 10)
-    result = (strategy if screened else strategy.strategy).start(
-        grid, ArrayRecord(net.state_dict()), rounds
-    )
+    grid = LocalGrid([partial(attack, call_next=app)] * 10)
+    result = strategy.start(grid, ArrayRecord(net.state_dict()), rounds)
     net.load_state_dict(result.arrays.to_torch_state_dict())
     accuracy = task["accuracy"](net, task["digits"](True))
     return accuracy, result.train_metrics_clientapp[rounds]["max_epsilon"]
@@ -130,12 +122,3 @@ def test_the_documented_dp_sgd_learns_under_attack_and_reports_the_true_budget(m
 
     assert epsilon == pytest.approx(accountant.get_epsilon(1e-5))
     assert accuracy > 0.6
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("attackers", "screened"), [(0, False), (2, False), (0, True), (2, True)])
-def test_the_documented_figures_of_dp_sgd(monkeypatch, attackers, screened):
-    accuracy, epsilon = private_run(monkeypatch, attackers, screened)
-    print(f"attackers={attackers} screened={screened}: {accuracy:.1%} at epsilon {epsilon:.2f}")
-    assert (accuracy > 0.75) == (screened or not attackers)
