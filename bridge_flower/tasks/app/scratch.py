@@ -1,5 +1,6 @@
 """A working directory of its own for an app that saves things, so that no two runs meet in it."""
 
+import ast
 import os
 import re
 import shutil
@@ -12,9 +13,11 @@ from typing import Self
 
 from bridge_flower.tasks.app.project import Project
 
-_SAVES = re.compile(rb"mkdir|makedirs|wandb|def start\(|Server\):|ClientApp(?s:.*)\.save\(")
+_MAY_SAVE = re.compile(rb"mkdir|makedirs|wandb|def start\(|Server\):")
+_SAVES = re.compile(r"\.(save(z\w*|_weights|_pretrained|_model)?|dump)\(|save_file\(")
 _GOES_UP = re.compile(rb"""["']\.\.["'/]""")
 _OUTPUTS = re.compile(r"^(out|result|checkpoint|ckpt|log|wandb|save)")
+_MODELS = (".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".h5")
 _MOST_COPIED = 2**26
 
 
@@ -29,11 +32,12 @@ class Scratch:
     def for_app(cls, project: Project, settings: object) -> Self:
         """Other apps keep the real directory, where a download is then made only once."""
         texts = [repr(settings).encode(), *(file.read_bytes() for file in project.sources())]
-        if not any(map(_SAVES.search, texts)) or any(map(_GOES_UP.search, texts)):
+        saves = any(_MAY_SAVE.search(text) or _saves_in_a_round(text) for text in texts)
+        if not saves or any(map(_GOES_UP.search, texts)):
             return cls()
         scratch = cls(root := Path(tempfile.mkdtemp(prefix="bridge-flower-app-")).resolve())
         weakref.finalize(scratch, shutil.rmtree, root, ignore_errors=True)
-        _mirror(Path.cwd(), root, _MOST_COPIED, everything=False)
+        _mirror(Path.cwd(), root, _MOST_COPIED, b"".join(texts), everything=False)
         return scratch
 
     @contextmanager
@@ -64,19 +68,34 @@ class Scratch:
         return False
 
 
-def _mirror(source: Path, target: Path, room: int, everything: bool) -> int:
+def _saves_in_a_round(source: bytes) -> bool:
+    """Most apps save their last model at the end of `main`, which a simulation never reaches."""
+    with suppress(SyntaxError, ValueError):
+        return any(
+            _SAVES.search(ast.unparse(node))
+            for node in ast.walk(ast.parse(source))
+            if isinstance(node, ast.FunctionDef | ast.Lambda)
+            and getattr(node, "name", "") != "main"
+        )
+    return False
+
+
+def _mirror(source: Path, target: Path, room: int, code: bytes, everything: bool) -> int:
     """Return the room that is left for copies. To write through a link would change the original.
 
     Folders are linked, since they may hold data sets, unless they are named as those for outputs.
+    A model that the app's `code` names is copied however large it is.
     """
     for entry in sorted(source.iterdir()):
         with suppress(OSError):
             if entry.is_file() and (size := entry.stat().st_size) <= room:
                 shutil.copyfile(entry, target / entry.name)
                 room -= size
+            elif entry.is_file() and entry.suffix in _MODELS and os.fsencode(entry.name) in code:
+                shutil.copyfile(entry, target / entry.name)
             elif entry.is_dir() and (not entry.is_symlink() if everything else _is_output(entry)):
                 (target / entry.name).mkdir()
-                room = _mirror(entry, target / entry.name, room, everything=True)
+                room = _mirror(entry, target / entry.name, room, code, everything=True)
             else:
                 (target / entry.name).symlink_to(entry)
     return room

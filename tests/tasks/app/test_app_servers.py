@@ -16,6 +16,7 @@ from bridge_flower.lab.audit.paste import edit_for
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.simulate import run_in_process
+from bridge_flower.tasks.app import scratch
 from bridge_flower.tasks.app.app import App
 from bridge_flower.tasks.app.flower_internals import allow_messages
 from bridge_flower.tasks.app.privacy import measures_of
@@ -274,6 +275,23 @@ def test_what_an_app_saves_meets_no_other_run_and_no_file_of_the_users():
     assert [(p.name, p.read_text()) for p in Path("outputs").iterdir()] == [("best", "data")]
     assert (app / "where").read_text() != str(Path.cwd())
     assert "WANDB_MODE" not in os.environ
+
+
+@pytest.mark.parametrize("room", [100, 0], ids=["small", "large"])
+def test_a_strategy_that_saves_each_round_leaves_the_users_own_model_alone(monkeypatch, room):
+    monkeypatch.setattr(scratch, "_MOST_COPIED", room)
+    source = """
+    import pickle
+
+    class Strategy(strategies.FedAvg):
+        def aggregate_train(self, round, replies):
+            with open("model.pt", "wb") as file:
+                pickle.dump(round, file)
+            return super().aggregate_train(round, replies)
+    """
+    Path("model.pt").write_bytes(b"trained for a week")
+    run(small_app(source), **STAR)
+    assert Path("model.pt").read_bytes() == b"trained for a week"
 
 
 @pytest.mark.parametrize(
