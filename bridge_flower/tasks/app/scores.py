@@ -64,7 +64,9 @@ def choose_metric(wanted: str, names: list[str]) -> str:
     """Return the `metric` key as it is in effect. A leading minus stands for its negative."""
     evaluates = any(prefix_of(name) != TRAIN for name in names)
     if not (wanted or evaluates) and (loss := loss_name(TRAIN, names)):
-        return f"-{loss}"
+        # One that is measured with the loss, as `val_accuracy` is with `val_loss`, hides no more.
+        stem = loss.lower().partition("loss")[0]
+        return next((name for name in names if name.lower().startswith(stem + "acc")), f"-{loss}")
     if not (evaluates or (wanted and names)):
         raise ConfigError(
             "The app evaluates nothing. Give its ClientApp an evaluate function that the strategy "

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from bridge_flower import ConfigError
 from bridge_flower.cli import app as command
 from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.tasks.app.scores import choose_metric
 
 BOTH = pytest.mark.parametrize("keys", [STAR, GRAPH], ids=["star", "graph"])
 
@@ -253,6 +254,17 @@ def test_the_training_loss_scores_the_first_model_and_the_last(keys):
     assert (first.round, first.accuracy) == (0, pytest.approx(-mean_loss(np.zeros(3))))
     expected = mean_loss(under_flower(app)["w"])
     assert (last.accuracy, last.loss) == pytest.approx((-expected, expected))
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        ("train_loss train_accuracy val_loss val_accuracy", "train.val_accuracy"),
+        ("train_loss val_accuracy", "-train.train_loss"),
+    ],
+)
+def test_an_accuracy_stands_in_if_it_is_measured_with_the_training_loss(names, chosen):
+    assert choose_metric("", [f"train.{name}" for name in names.split()]) == chosen
 
 
 def test_scoring_by_training_costs_a_server_one_more_round_and_changes_no_model(tmp_path):
