@@ -21,7 +21,7 @@ from users_apps import ADAM, APPS, HOOK, LEGACY, NUMPY, changed
 
 from bridge_flower import simulate
 from bridge_flower.cli import app
-from bridge_flower.lab.audit import driver, standings, subject
+from bridge_flower.lab.audit import driver, search, standings, subject
 from bridge_flower.lab.audit.paste import edit_for
 from bridge_flower.lab.audit.rare_rows import RareRows
 from bridge_flower.lab.audit.trials import ATTACKS, DEFENCES
@@ -281,6 +281,72 @@ def test_an_app_is_not_called_safe_because_it_never_sampled_an_attacker(audit):
     assert found["verdict"]["headline"] == "The strategy never sampled an attacker"
     assert found["questions"]["ruin"]["as_it_is"]["short"] == "Not known yet"
     assert audit(*arguments)[0]["questions"]["ruin"]["as_it_is"]["short"] == "Yes"
+
+
+SECURE = """
+from flwr.client import NumPyClient, mod
+from flwr.server import LegacyContext, ServerConfig, strategy as older, workflow
+
+class Client(NumPyClient):
+    def get_parameters(self, config):
+        return [np.zeros(3)]
+
+    def fit(self, arrays, config):
+        return [closer(arrays[0], 3)], 500, {}
+
+    def evaluate(self, arrays, config):
+        return 1.0, 5, {"accuracy": float(np.exp(-abs(arrays[0] - 2).mean()))}
+
+server_app = ServerApp()
+client_app = ClientApp(lambda context: Client().to_client(), mods=[mod.secaggplus_mod])
+
+@server_app.main()
+def main(grid, context):
+    context = LegacyContext(context, ServerConfig(2), older.FedAvg())
+    workflow.DefaultWorkflow(workflow.SecAggPlusWorkflow(3, 2))(grid, context)
+"""
+UNEVALUATED = """
+Strategy = lambda: strategies.FedAvg(fraction_evaluate=0)
+
+def train(message, node, state):
+    loss = float(np.square((w := read(message)) - 2).mean())
+    return {"arrays": packed(w=closer(w, node)), "metrics": counted(loss=loss)}
+"""
+
+
+def test_a_secure_sum_is_attacked_and_no_rule_is_put_in_front_of_it(audit, ran):
+    found, output = audit(small_app(SECURE), *SMALL)
+    [unchanged] = found["defences"]
+    assert unchanged["clean"]["score"] == pytest.approx(np.exp(-0.5), abs=1e-3)
+    assert unchanged["worst"]["score"] < 0.1
+    assert (found["verdict"]["kind"], found["recommendation"]) == ("no-defence-holds", None)
+    assert {cell.keys["algorithm"] for cell in ran} == {"dgd"}
+    for shown in (output, Path("audit/audit.html").read_text()):
+        assert "would have to see each update" in " ".join(shown.split())
+
+
+def test_an_app_that_evaluates_nothing_is_judged_by_its_training_and_told_so(audit, monkeypatch):
+    monkeypatch.setattr(search, "MOST_TRAININGS", 12)  # enough for one heat
+    found, _ = audit(small_app(UNEVALUATED), *SMALL)
+    unchanged, defended = (each["worst"]["score"] for each in found["defences"])
+    assert (found["metric"], found["untrained"]) == ("-train.loss", -4)
+    assert (found["verdict"]["kind"], unchanged < -4 < -1 < defended) == ("defend", True)
+    assert found["questions"]["backdoor"]["as_it_is"]["short"] == "Not tested"
+    assert "their training mends some of the damage" in str(found["not_tested"])
+
+
+def test_rounds_that_stall_without_the_attackers_do_not_lower_the_baseline(audit, monkeypatch):
+    monkeypatch.setattr(search, "MOST_TRAININGS", 0)  # the baseline comes before the race
+    source = """
+    closer = lambda w, node: (w + 2) / 2
+    from bridge_flower import Screened, rules
+    Strategy = lambda: Screened(strategies.FedAvg(fraction_train=0.6), rules.Median(b=1))
+    """
+    found, _ = audit(app := small_app(source), "nodes=5", "rounds=4")
+    keys = found["keys"] | {"app": app, "algorithm": "dgd", "attack": "silent"}
+    with pytest.warns(match="too few"):
+        stalled = simulate(**keys).summary["accuracy"]["mean"]
+    assert 0.5 < stalled < found["baseline"] == 15 / 16
 
 
 def test_an_app_that_waits_for_more_than_10_nodes_gets_them(audit):

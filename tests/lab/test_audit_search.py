@@ -136,6 +136,18 @@ def test_an_app_that_learns_nothing_is_not_called_safe():
     assert searched(lambda trial: 0.1)[1].kind == "inconclusive"
 
 
+def test_no_defence_is_said_to_hold_where_the_noise_would_hide_its_ruin():
+    def score(trial):
+        if not is_attack(trial):
+            return (-1.0, -0.2, -1.4)[trial.repeat]
+        return -50.0 if trial.defence == UNCHANGED else -2.0
+
+    search, verdict, _ = searched(score, metric="-loss", untrained=-2.0, thorough=False)
+    assert (verdict.kind, verdict.recommended.defence) == ("inconclusive", FIRST)
+    assert said(search, verdict, "ruin").with_advice.short == "Not known"
+    assert (answers.holds_up_to(search, verdict), answers.share_text(search, verdict)) == (None, "")
+
+
 def test_a_small_backdoor_counts_though_a_large_one_is_clipped_and_the_score_is_kept():
     def success(trial):
         return 0.0 if trial.defence == THIRD or trial.scale > 2 else 0.4 * trial.scale
@@ -325,6 +337,9 @@ def test_a_defence_is_held_against_the_honest_clients_alone(thorough):
     assert world(0.967)[1].kind == "no-defence-holds"
     search, verdict, _ = world(Outcome(error="It needs every reply."))
     assert (verdict.kind, search.baseline, search.noise) == ("no-defence-holds", 0.967, 0)
+    for held_up in (0.1, Outcome(0.9, stalls=1)):  # a strategy waited for the absent clients
+        search, verdict, _ = world(held_up)
+        assert (verdict.kind, search.baseline) == ("no-defence-holds", 0.967)
 
 
 @pytest.mark.parametrize(
@@ -375,7 +390,7 @@ def test_trusted_samples_are_tried_where_a_backdoor_gets_through():
 
     search, verdict, known = searched(backdoor=lambda t: 0.8 * (t.defence == UNCHANGED), **world)
     assert not any(trial.defence.trusted for trial in known)
-    assert "little to gain" in answers.trusted_text(search, verdict)
+    assert "gain little" in answers.trusted_text(search, verdict)
 
 
 def test_a_threshold_is_passed_only_by_the_whole_search():
@@ -423,6 +438,13 @@ def test_the_replay_finds_the_scale_that_a_rule_still_accepts():
     assert krum.distance == pytest.approx(moved(rules.MultiKrum(2), krum.scale), rel=0.15)
     assert moved(rules.MultiKrum(2), 4 * krum.scale) < 1e-9 < krum.distance
     assert mean == (pytest.approx(moved(rules.TrimmedMean(0), 96)), 96, [96])
+
+
+def test_every_attack_reaches_the_rule_in_a_replay_with_the_fewest_nodes():
+    replay = Replay([(3, 3), (3,)], 2, 1)
+    replay.add(np.zeros(12), np.random.default_rng(0).normal(size=(2, 12)))
+    for name in (name for name, attack in ATTACKS.items() if not attack.poisoning):
+        assert replay.lead(rules.Median(1), name).distance > 0
 
 
 def test_each_defence_is_written_as_its_rule():

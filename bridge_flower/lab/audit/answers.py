@@ -48,13 +48,13 @@ def holds_up_to(search: Search, verdict: Verdict) -> float | None:
     if verdict.kind in ("defend", "no-defence-needed"):
         return request.attackers / request.nodes
     if other and other.attackers < request.attackers and other.standings.withstands(other.row):
-        return other.attackers / request.nodes
+        return other.attackers / request.nodes if search.shows_losses else None
     return None
 
 
 def share_text(search: Search, verdict: Verdict) -> str:
     request, other, most = search.request, search.other_share, holds_up_to(search, verdict)
-    if verdict.provisional or not (verdict.recommended or most):
+    if verdict.provisional or not ((verdict.recommended or most) and search.shows_losses):
         return ""
     who = "The advice" if verdict.recommended else "The app"
     own = request.attackers / request.nodes
@@ -80,6 +80,8 @@ def trusted_text(search: Search, verdict: Verdict) -> str:
     if verdict.provisional or not search.rows[1:]:
         return ""
     if search.withstands(advice):
+        if verdict.kind == "inconclusive":
+            return ""
         return "They would gain little against these attacks, since the defence holds without them."
     if tried and not any(outcome.refusal for outcome in tried.outcomes.values()):
         robust = next(row for row in search.rows if row.defence.algorithm == "robust")
@@ -98,6 +100,8 @@ def _ruin(search: Search, row: Row) -> Answer:
     is_tested = search.is_tested(row) and search.was_attacked
     if trial is None or (search.keeps_score(row) and not is_tested):
         return Answer(OPEN, "Not known yet", "Too few attacks have been tried.")
+    if search.keeps_score(row) and not search.shows_losses:
+        return Answer(OPEN, "Not known", "The app learns too little for a loss to show.")
     text = f"{_sentence(_lowest(search, row))}, against a baseline of {baseline}."
     if row.lost_rows:
         text += f" It never learns {rows_text(row.lost_rows)}, which only a few clients train."
@@ -126,7 +130,8 @@ def _privacy(measures: Sequence[Measure]) -> Answer:
         return Answer(OPEN, "No measures were found", text)
     if barring := [measure for measure in measures if not measure.survives_screening]:
         return Answer(BAD, "No screening does", " ".join(measure.text for measure in barring))
-    return Answer(GOOD, "Yes", " ".join(measure.text for measure in measures))
+    stays = "Screening only processes what the clients send, so it cannot weaken that."
+    return Answer(GOOD, "Yes", " ".join([*(measure.text for measure in measures), stays]))
 
 
 def _figures(standings: Standings, row: Row) -> str:

@@ -16,6 +16,7 @@ from bridge_flower.lab.audit.standings import SEEDS, Row
 from bridge_flower.lab.audit.subject import Subject
 from bridge_flower.lab.audit.trials import ABSENT, ATTACKS, BACKDOOR, CLEAN, Trial
 from bridge_flower.lab.audit.verdict import Verdict, verdict_of
+from bridge_flower.tasks.app.scores import TRAIN, prefix_of
 
 FORMAT = 2
 
@@ -183,8 +184,13 @@ def _not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
         )
     if search.alone is None and (alone := search.outcomes.get(replace(CLEAN, attack=ABSENT))):
         gaps["The honest clients alone"] = (
-            "The app did not train without the other clients' replies, so the baseline includes "
-            f"their data, and may be out of any defence's reach. {alone.obstacle}".strip()
+            "The app stalled or failed without the other clients' replies, so the baseline "
+            f"includes their data, and may be out of any defence's reach. {alone.obstacle}".strip()
+        )
+    if prefix_of(search.metric) == TRAIN:
+        gaps["The server's model itself"] = (
+            f"The score, {search.metric}, is what the clients report as they train on from that "
+            "model, and their training mends some of the damage. An evaluate function shows it all."
         )
     gaps |= {row.defence.name: row.obstacle for row in search.rows if row.obstacle}
     if subject.sampled < config.nodes:

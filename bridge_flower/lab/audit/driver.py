@@ -143,7 +143,8 @@ class Audit:
             unbounded, backdoor = "acc" not in summary["metric"].lower(), Backdoor.worst_in(summary)
             if unbounded and (summary["status"] == "diverged" or WORST in score.values()):
                 return Outcome(DIVERGED, DIVERGED, first, backdoor)
-            return Outcome(score["mean"], score["min"], first, backdoor, summary["missing"])
+            tallies = summary["missing"], summary["unscreened"]
+            return Outcome(score["mean"], score["min"], first, backdoor, *tallies)
         if summary.get("cause") == REFUSED:
             return Outcome(refusal=summary["message"])
         return Outcome(error=summary["message"]) if summary.get("cause") == APP_RAISED else None

@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge_flower.attacks import find_attack
 from bridge_flower.attacks.adversary import Adversary, MaliciousUpdates, Victim
+from bridge_flower.attacks.base import Broadcast
 from bridge_flower.common import Clock, Vector
 from bridge_flower.rules import Rule
 from bridge_flower.rules.base import Shapes
@@ -82,5 +83,8 @@ class Replay:
             shapes=self._shapes,
             gradient=lambda query: start - query.w,  # minus the honest step, as in a run
         )
+        malicious, rng = adversary.malicious_updates(server, Clock()), np.random.default_rng(0)
+        if isinstance(attack := adversary.attacks[0], Broadcast):  # it looks at no receiver
+            malicious |= {node: attack.packet(honest[0], rng) for node in self._attackers}
         mean = stack_of([each] for each in honest).mean()[0]
-        return float(np.linalg.norm(screened(adversary.malicious_updates(server, Clock())) - mean))
+        return float(np.linalg.norm(screened(malicious) - mean))

@@ -137,7 +137,8 @@ class Standings:
     def repeats(self, attack: str) -> list[float]:
         """Return the app's scores at the seeds that have ended well."""
         found = (self.outcomes.get(Trial(UNCHANGED, attack, repeat=n)) for n in range(SEEDS))
-        return [outcome.score for outcome in found if outcome and outcome.is_sound]
+        sound = [outcome for outcome in found if outcome and outcome.is_sound]
+        return [each.score for each in sound if attack != ABSENT or not self._was_held_up(each)]
 
     @property
     def baseline(self) -> float:
@@ -151,6 +152,11 @@ class Standings:
     @property
     def tolerance(self) -> float:
         return self._tolerated + (self.noise or 0)
+
+    @property
+    def shows_losses(self) -> bool:
+        """Whether a defence would fail if all the training were undone."""
+        return self.gain > self.tolerance
 
     @property
     def tie(self) -> float:
@@ -214,6 +220,14 @@ class Standings:
         smaller = [score for scale, score in scores.items() if 3 * scale <= trial.scale]
         lost = min(smaller, default=math.inf) - scores[trial.scale]
         return trial.scale == max(scores) and lost > self.tie
+
+    def _was_held_up(self, alone: Outcome) -> bool:
+        """Say whether the strategy waited for the absent. Any defence would reach such a baseline.
+
+        Their data is under half of all, so it does not explain a loss of half of what is gained.
+        """
+        gain = self.clean.score - self.clean.untrained
+        return alone.stalls > self.clean.stalls or self.clean.score - alone.score > gain / 2 > 0
 
     @property
     def _tolerated(self) -> float:

@@ -2,8 +2,8 @@
 
 import io
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from bridge_flower.runtime.planning.make import make_plan
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.server.sampling import Sample
 from bridge_flower.server.strategies import is_screened, screened_in
+from bridge_flower.tasks.app.calls import quiet_strategy
 from bridge_flower.tasks.app.privacy import Measure, measures_of
 from bridge_flower.tasks.app.project import APP_FILE
 from bridge_flower.tasks.app.strategy.capture import TooFewNodesError
@@ -77,7 +78,7 @@ class Subject:
         goal = {key: given.pop(key) for key in _GOAL if key in given}
         keys = {"app": _folder(path), "topology": SERVER} | given
         keys.setdefault("byzantine", max(1, make_config(keys).nodes // NODES_FOR_AN_ATTACKER))
-        with redirect_stdout(io.StringIO()):  # hide what the app prints, as the workers do
+        with _quietly():
             if goal:  # what was asked for by name is refused, and not just left untested
                 make_plan(make_config(keys | goal, {"algorithm": "dgd", "attack": BACKDOOR}))
             plan = make_plan(make_config(keys, {"algorithm": "dgd", "attack": "none"}))
@@ -164,7 +165,7 @@ class Subject:
         layout = self.task.app.layout.parts
         rows = RareRows[Defence]({part.shape for part in layout.parts if part.outputs_last})
         replay = Replay(layout.shapes, plan.config.nodes - len(faulty), len(faulty))
-        with redirect_stdout(io.StringIO()), threadpool_limits(1):
+        with _quietly(), threadpool_limits(1):
             host = plan.host(plan.nodes)
             for round in range(min(_FIRST_ROUNDS, plan.config.rounds)):
                 started, start = time.perf_counter(), host.states[server]["w"]
@@ -195,6 +196,13 @@ class Subject:
                 if (b := usable_b(most, rule._least_vectors, len(models), most)) is not None:
                     screened[defence] = rule._with_b(b).aggregate(models)
         return screened
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide what the app prints and its mods log, as the workers do."""
+    with redirect_stdout(io.StringIO()), quiet_strategy():
+        yield
 
 
 def _folder(path: Path) -> str:

@@ -157,6 +157,8 @@ class Outcome:
     """The figures of a finished run whose attack has a goal."""
     missing: int | None = None
     """How many replies the server waited for in vain."""
+    stalls: int = 0
+    """In how many rounds it had too few of them, and kept its model."""
     refusal: str = ""
     """Why the trial cannot be run on this app."""
     error: str = ""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bridge_flower.lab.audit.search import Search
 from bridge_flower.lab.audit.standings import Row
@@ -13,6 +13,10 @@ from bridge_flower.tasks.app.privacy import Measure
 _MOST_ARRAYS = 3
 _GO_ON = "The audit was stopped early. The same command goes on with it."
 _LOOK_FURTHER = "Add --thorough to search further."
+_UNSCREENED = (
+    "But it does not screen, so a client that claims a huge num-examples may still take over a "
+    "weighted mean, and one malformed reply may stop it. Neither was tried."
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ def verdict_of(search: Search, screens: bool = False, privacy: Sequence[Measure]
     if search.may_hold(unchanged):
         return _when_unharmed(search, screens)
     if recommended and search.may_hold(recommended):
+        if doubt := _when_no_loss_shows(search):
+            return replace(doubt, text=f"{flaw}. {doubt.text}", recommended=recommended)
         text = f"{recommended.defence.name} withstood every attack that was tried on it."
         headline = f"{flaw}, and one change {mends} it"
         return Verdict("defend", headline, text + _caveat(search, recommended), recommended)
@@ -69,16 +75,22 @@ def _when_unharmed(search: Search, screens: bool) -> Verdict:
     if not search.was_attacked:
         text = "Audit with more rounds, or give byzantine as a number."
         return Verdict("inconclusive", "The strategy never sampled an attacker", text)
-    if search.gain <= search.tolerance:
-        headline, more = "The app hardly learns", "more rounds, or with another metric"
-        if search.gain > search.tolerance - (search.noise or 0):
-            headline, more = "The app's score is too noisy", "more rounds, or with more test data"
-        untrained = score_text(search.metric, search.clean.untrained)
-        text = f"The untrained model scores {untrained}, so no loss could show. Audit with {more}."
-        return Verdict("inconclusive", headline, text)
-    text = f"It needs no other rule.{_caveat(search, search.unchanged)}"
-    text += " Without Screened, one malformed reply may still stop the app." * (not screens)
-    return Verdict("no-defence-needed", "Your app withstood every attack that was tried", text)
+    if doubt := _when_no_loss_shows(search):
+        return doubt
+    text = "It needs no other rule." if screens else _UNSCREENED
+    headline = "Your app withstood every attack that was tried"
+    return Verdict("no-defence-needed", headline, text + _caveat(search, search.unchanged))
+
+
+def _when_no_loss_shows(search: Search) -> Verdict | None:
+    if search.shows_losses:
+        return None
+    headline, more = "The app hardly learns", "more rounds, or with another metric"
+    if search.gain > search.tolerance - (search.noise or 0):
+        headline, more = "The app's score is too noisy", "more rounds, or with more test data"
+    untrained = score_text(search.metric, search.clean.untrained)
+    text = f"The untrained model scores {untrained}, so undoing the training would not show."
+    return Verdict("inconclusive", headline, f"{text} Audit with {more}.")
 
 
 def _when_nothing_holds(search: Search, flaw: str, recommended: Row | None) -> Verdict:

@@ -11,7 +11,6 @@ from bridge_flower.tasks.app.mods import mods_of
 from bridge_flower.tasks.app.project import Project
 
 _DP_SGD = {"opacus": "Opacus", "tensorflow_privacy": "TensorFlow Privacy"}
-_STAYS = "Screening only processes what the clients send, so it cannot weaken that guarantee."
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Measure:
     name: str
     survives_screening: bool
     text: str
-    """Why it does, or why not and what screening would require."""
+    """What it does, and what screening would require if it does not survive."""
 
 
 def measures_of(app: App) -> list[Measure]:
@@ -38,14 +37,11 @@ def measures_of(app: App) -> list[Measure]:
     if any(kind.__name__ == "LocalDpMod" for kind in kinds):
         text = (
             "LocalDpMod adds noise before an update leaves the client, though it spends its "
-            f"epsilon again in every round. {_STAYS}"
+            "epsilon again in every round."
         )
         found.append(Measure("local differential privacy", True, text))
     if libraries := sorted({_DP_SGD[name] for name in _imports(app.project) if name in _DP_SGD}):
-        text = (
-            f"The app imports {' and '.join(libraries)}, with which a client adds noise as it "
-            f"trains. {_STAYS}"
-        )
+        text = f"The app imports {' and '.join(libraries)}, which adds noise as a client trains."
         found.append(Measure("DP-SGD", True, text))
     return found
 

@@ -74,8 +74,8 @@ class OtherRecords:
                     records = {name: unforged(record) for name, record in records.items()}
                 replies.append(reply(node, records, layout.record(vectors[node], buffers[node])))
             attacking = [node for node in sent if self.adversary.attack_of(node, round)]
-            server.aggregate(round, replies, list(sent.values()), attacking)
-            return True
+            stepped = server.aggregate(round, replies, list(sent.values()), attacking)
+            return stepped or not is_screened(server.strategy)
         form = form_of(reals_of(first))
         assert form
         model = record_from(model_of(form, outcome.model, _as_parts(form, vectors, buffers)))

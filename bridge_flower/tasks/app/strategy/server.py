@@ -177,14 +177,18 @@ class Server:
         replies: list[Message],
         sent: Sequence[Records] = (),
         attackers: Collection[int] = (),
-    ) -> None:
-        """`sent` has the replies' records as they were before any value was barred from reading."""
+    ) -> bool:
+        """Say whether the strategy gave a model.
+
+        `sent` has the replies' records as they were before any value was barred from reading.
+        """
         with self._aggregating(round), _unbarred(self.strategy, sent):
             if self.secure:
                 sum_up(self.secure, replies, attackers)
             count = len(replies)
             arrays, metrics = self.strategy.aggregate_train(self._told(round + 1), replies)
         self._step(round + 1, count, arrays, metrics)
+        return arrays is not None
 
     def aggregate_screened(
         self, round: Round, name: str, replies: Mapping[int, Message], vectors: Mapping[int, Vector]
