@@ -196,6 +196,18 @@ def test_an_edited_file_grows_a_run_that_began_from_a_model_and_nothing_shrinks_
     assert find_checkpoint(folder_of("a")).snapshot.clock.round == 6
 
 
+def test_a_privacy_budget_is_spent_through_a_growth_as_without_one():
+    Federation("a", **ALONE, rounds=10, epsilon=3)
+    settings = DeviceSettings(certs="certs/node-a", data="a.csv", out="control")
+    control = Peer.open(Path("f.toml"), settings).run().summary["privacy"]
+    fleet("grow", *GAINS, "--offline")
+    peer, roster = opened(), Path("certs/roster.json").read_bytes()
+    result = peer.run(lambda row: row.round == 5 and peer.endpoint.certs.accept(roster))
+    assert (peer.plan.initial().size, result.models["a"].size) == (12, 24)
+    assert result.summary["privacy"] == control
+    assert control["steps"] == 10
+
+
 def test_a_task_is_refused_and_loses_nothing():
     Path("mine.py").write_text(
         "import torch, bridge_flower\ntask = bridge_flower.TorchTask(lambda: torch.nn.Linear(5, 2))"
