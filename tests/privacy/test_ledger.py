@@ -1,5 +1,6 @@
 """A device never forgets what it has spent."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import dp_accounting
 import numpy as np
 import pytest
 import tomli_w
+from short_runs import real_grid, under_flower
 
 from bridge_flower import ConfigError
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
 from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.flower.app import client_app
 from bridge_flower.privacy import ledger as ledger_module
 from bridge_flower.privacy.accounting import ORDERS, Budget
 from bridge_flower.privacy.ledger import Ledger, ledger_files
@@ -205,6 +208,14 @@ def test_one_copy_of_the_ledger_is_enough_and_with_none_all_counts_as_spent(harm
         harm(file)
     spent, w, _ = run(run="other")
     assert (spent["epsilon"], "damaged or lost" in spent["stopped"], w.any()) == (2, True, False)
+
+
+@pytest.mark.usefixtures("server")
+def test_supernodes_on_the_relay_keep_one_budget_across_their_messages_and_runs():
+    keys = {"nodes": 2, "topology": "complete", "algorithm": "dgd", "epsilon": 2, "rounds": 2}
+    for out, steps in (("first", 2), ("second", 4)):
+        under_flower(real_grid(client_app.app, 2), out, **keys, **{"private-rounds": 50})
+        assert json.loads(Path("runs/privacy-node-1.json").read_text())["steps"] == steps
 
 
 def test_two_processes_cannot_spend_one_budget(monkeypatch):

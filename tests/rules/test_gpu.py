@@ -171,6 +171,8 @@ def test_a_method_steps_alike_on_a_gpu_and_no_vector_leaves_it(gpu, case):
         {"model": "mlp", "algorithm": "robust", "trusted": 50, "repair": False},
         {"task": "module.py:model", "algorithm": "robust", "trusted": "own", "repair": False},
         {"dataset": "line.npz", "attack": "adaptive"},
+        {"model": "mlp", "epsilon": 8},
+        {"task": "own_tasks:augmented", "epsilon": 8, "batch-size": 2, "rounds": 2},
         {"algorithm": "robust", "trusted": 50, "repair": False, "attack": "flatter+level+cancel"},
         {"detect": "exclude", "max-delay": 2, "faulty-links": 1, "b": 2},
     ],

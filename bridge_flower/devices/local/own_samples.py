@@ -41,10 +41,13 @@ class OwnSamples:
         self._marks = np.zeros(0, np.uint64)
         self._has_grown = False
         """If so, even the same samples have other features."""
+        self._is_private = False
+        """If so, it looks for no drift, which would show in what it tells the watcher."""
         self.status = DataStatus()
 
     def load(self, config: Config, path: str) -> Dataset:
         """Stands for `load_data`."""
+        self._is_private = bool(config.budget)
         source = source_of(config, path, self._window)
         stamp = stamp_of(source)
         try:
@@ -111,6 +114,7 @@ class OwnSamples:
         self._say(problem="")
         if (new := ~np.isin(found.marks, self._marks)).any():
             self._say(newest=now)
+        if new.any() and not self._is_private:
             sample = Sample.of(found.data, new)
             if not self._drift:
                 self._drift = Drift(sample)
