@@ -9,7 +9,7 @@ from bridge_flower.common.gpu import download
 from bridge_flower.common.layout import Layout
 from bridge_flower.defences.base import Combined, Defence, Setting
 from bridge_flower.defences.inbox import Inbox
-from bridge_flower.defences.labels import read_labels
+from bridge_flower.defences.labels import opposition, read_labels
 from bridge_flower.rules.stacks.backends import stack_of
 from bridge_flower.rules.stacks.stack import Layers, Stack
 
@@ -25,6 +25,8 @@ CONTRADICTION_WEIGHT = 5
 """With it, a sender is over the default threshold if its contradiction is 0.4 above the usual."""
 FOCUS_WEIGHT, MOST_ALLOWANCE = 5, 3
 """A sender that mostly teaches one class may lie up to three times as far as another."""
+MILD_THRESHOLDS, MILD_OPPOSITION, RECENT_DECAY = 3, 0.22, 0.95
+"""Drifted data has given scores of under two thresholds, and an opposition of under 0.2."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,34 @@ class LabelDetector(Detector):
         excess = labels.contradiction - np.median(labels.contradiction)
         greater: Vector = np.maximum(scores / allowance, 1 + CONTRADICTION_WEIGHT * excess)
         return greater
+
+
+class GradingDetector(LabelDetector):
+    """It also tells whether a neighbour's recent messages could come from honest, unusual data.
+
+    That goes by the messages alone, so no claim of a drift counts for anything.
+    """
+
+    def start(self, layout: Layout, senders: int) -> State:
+        """The entry has fading sums of the scores, of the oppositions, and of ones."""
+        return super().start(layout, senders) | {"detector.recent": np.zeros((senders, 3))}
+
+    def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
+        verdict = super().combine(memory, inbox, setting)
+        scores, counts = (verdict.memory["detector.run"] - memory["detector.run"]).T
+        opposed = counts.copy()  # unless its message shows otherwise
+        if len(inbox) and len(inbox.own):
+            pool = inbox.neighbours + inbox.own
+            if (found := opposition(pool, pool.median(), setting.layout)) is not None:
+                opposed[inbox.positions] = found[:-1]
+        recent = RECENT_DECAY ** counts[:, None] * memory["detector.recent"]
+        verdict.memory["detector.recent"] = recent + np.column_stack([scores, opposed, counts])
+        return verdict
+
+    def mild(self, memory: State) -> Mask:
+        scores, opposed, count = memory["detector.recent"].T
+        is_near: Mask = scores < MILD_THRESHOLDS * self.threshold * count
+        return is_near & (opposed < MILD_OPPOSITION * count)
 
 
 def opinions(state: State) -> Vector:

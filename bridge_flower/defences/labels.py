@@ -55,6 +55,19 @@ def read_labels(pool: Stack, median: Layers, layout: Layout) -> Labels | None:
     return Labels(weight * (known * shares * errors).sum(axis=1), np.maximum(focus, 0))
 
 
+@np.errstate(all="ignore")
+def opposition(pool: Stack, median: Layers, layout: Layout) -> Vector | None:
+    """Return the cosine of each sender's offset with the reverse of the model's last matrix.
+
+    Wrong labels on familiar samples undo what the model knows. Unfamiliar samples hardly do.
+    """
+    if (layers := _last_layers([*(pool[k] for k in range(len(pool))), median], layout)) is None:
+        return None
+    weights = layers[0] - layers[0].mean(axis=1, keepdims=True)
+    model, offsets = weights[-1].ravel(), (weights[:-1] - weights[-1]).reshape(len(pool), -1)
+    return _ratio(-offsets @ model, np.linalg.norm(offsets, axis=1) * np.linalg.norm(model))
+
+
 def _errors(model: Vector, samples: Vector, labels: Indices) -> Vector:
     """Return 0 where a label has the highest output, rising to 1 where it has the mean or less."""
     model = model - model.mean(axis=0)

@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 from events import BYZANTINE, FEWEST, LONG_LIVED, Events
-from testbed import COMMAND, SoakError, Testbed, address_of
+from testbed import COMMAND, SoakError, Testbed, address_of, conclude
 
 EVENTS = ("add", "kill", "pause", "partition", "fill_disk", "rotate", "remove")
 CONVERGED = 80
@@ -119,10 +119,7 @@ def main() -> None:
         figures = soak(options.minutes, options.seed, options.algorithm)
     except SoakError as error:
         sys.exit(f"Failed: {error}")
-    Path("figures.json").write_text(text := json.dumps(figures, indent=2))
-    print(text)
-    if missed := [key for key, limit in LIMITS.items() if figures[key] > limit]:
-        sys.exit(f"Failed: {', '.join(f'{key} is over {LIMITS[key]}' for key in missed)}.")
+    conclude(figures, LIMITS)
 
 
 if __name__ == "__main__":

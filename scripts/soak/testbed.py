@@ -1,6 +1,7 @@
 """Real peers over mutual TLS, each in a network namespace, and the faults that befall them."""
 
 import csv
+import json
 import re
 import shutil
 import signal
@@ -37,6 +38,13 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
         if time.monotonic() > deadline:
             raise SoakError(f"After {PATIENCE:.0f} s, still waiting until {what}.")
         time.sleep(0.2)
+
+
+def conclude(figures: dict[str, object], limits: dict[str, float]) -> None:
+    Path("figures.json").write_text(text := json.dumps(figures, indent=2))
+    print(text)
+    if missed := [key for key, limit in limits.items() if figures[key] > limit]:
+        sys.exit(f"Failed: {', '.join(f'{key} is over {limits[key]}' for key in missed)}.")
 
 
 class Testbed:
@@ -118,4 +126,4 @@ class Testbed:
     def check_alive(self) -> None:
         for node, peer in self.peers.items():
             if peer.poll() is not None:
-                raise SoakError(f"Node {node} ended with {peer.returncode}. See {node}/log.")
+                raise SoakError(f"Node {node} ended with {peer.returncode}. See its log.")

@@ -8,8 +8,10 @@ from arriving import append, lines, sides, source, write
 from peers import cli, federation_fixture  # noqa: F401
 from processes import wait_for
 
+from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local import watching
 from bridge_flower.devices.local.recorder import DeviceRecorder
+from bridge_flower.devices.local.settings import DeviceSettings
 
 PAIR = {"algorithm": "dgd", "b": 0, "detect": None}
 
@@ -87,3 +89,17 @@ def test_the_model_learns_from_the_new_samples(federation, taken, task):
     peers.await_round(peers.rows["a"][-1].round + 2)
     wait_for(lambda: peers.rows["a"][-1].accuracy > 0.95, 60)
     assert min(row.accuracy for row in peers.rows["a"][3:]) < 0.5
+
+
+def test_a_restart_says_so_if_a_shared_table_is_now_scaled_otherwise(federation):
+    def warnings():
+        return " ".join(Peer.open(Path("f.toml"), DeviceSettings(certs="a")).plan.warnings)
+
+    write("d.csv", range(100))
+    peers = federation("ab", **PAIR, dataset="d.csv")
+    peers.start("ab")
+    peers.await_round(2)
+    peers.stop()
+    assert "scaling" not in warnings()
+    append("d.csv", lines(range(100, 150)))
+    assert "so has the scaling of its features" in warnings()

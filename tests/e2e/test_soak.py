@@ -1,4 +1,4 @@
-"""A short run of scripts/soak, whose peers are in network namespaces."""
+"""Short runs of the scripts in scripts/soak."""
 
 import json
 import subprocess
@@ -24,3 +24,14 @@ def test_a_short_soak():
     done = subprocess.run(line, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert sum(json.loads(Path("soak/figures.json").read_text())["events"].values()) == 7
+
+
+@pytest.mark.parametrize(("algorithm", "rounds"), [("robust", 150), ("dgd", 10)])
+def test_a_short_soak_on_drifting_data_needs_a_defence(algorithm, rounds):
+    line = [sys.executable, ROOT / "scripts/soak/drifting.py", "--days", "1"]
+    line += ["--rounds", str(rounds), "--algorithm", algorithm]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=900)
+    if algorithm == "robust":
+        assert done.returncode == 0, done.stdout + done.stderr
+    else:
+        assert (done.returncode, "gap_points is over 3" in done.stderr) == (1, True), done.stderr

@@ -150,7 +150,7 @@ def test_status_and_the_metrics_tell_how_fresh_the_data_is_by_each_peers_own_clo
     actors.claims["c"]["data"] = drift | {"drifted_at": now - 90_000}
     done = cli("status", "f.toml")
     rows = [re.split(r"\s{2,}", line.strip())[4:6] for line in done.stdout.splitlines()[3:6]]
-    assert rows == [["1,200", "drifted, 3 min ago"], ["-", "3 days ago"], ["-", "-"]]
+    assert rows == [["1,200", "3 min ago (drifted)"], ["-", "3 days ago"], ["-", "-"]]
     assert (done.exit_code, list(problems())) == (0, [("drift", "a"), ("samples", "b")])
 
     actors.claims["a"]["data"] |= {"problem": "line 3", "lacking": "'moved'"}
@@ -173,6 +173,10 @@ def test_claims_about_data_clear_no_suspect_and_cannot_take_over_the_terminal(ac
     assert all(line.isprintable() and len(line) < 400 for line in lines)
     assert "All is well." not in lines
     assert {("suspect", "a"), ("drift", "a")} <= problems().keys()
+
+    actors.link("a", "c").update(suspect=False, unusual=True)
+    assert {("suspect", "a"), ("unusual", "a")} & problems().keys() == {("unusual", "a")}
+    assert cli("status", "f.toml").exit_code == 4
 
 
 def test_status_doubts_the_watchers_own_clock_and_certificate():

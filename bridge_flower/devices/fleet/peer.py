@@ -61,6 +61,7 @@ class Peer:
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)
         settings.check_has_its_data(plan, DeviceFolder(folder.path))
+        settings.check_scaling(plan, DeviceFolder(folder.path))
         endpoint = Endpoint(listen, credentials, certs)
         return cls(name, federation, settings, endpoint, plan, folder, node_config, samples)
 

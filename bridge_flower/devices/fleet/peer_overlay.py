@@ -55,7 +55,7 @@ class PeerOverlay(DirectOverlay):
         self._longest_step = 0.0
         plan = recorder.plan
         self._health = Health(plan)
-        self._observer = None if plan.detector else Observer(plan, host)
+        self._observer = Observer(plan, host) if samples or not plan.detector else None
         roster = endpoint.certs.roster if endpoint.certs else Roster()
         _, wiring = federation.wiring(str(plan.topology.names[plan.nodes[0]]), roster)
         super().__init__(
@@ -134,11 +134,13 @@ class PeerOverlay(DirectOverlay):
     def _gather_evidence(self) -> None:
         """Another thread answers the watcher, and must not read a state that is half changed."""
         plan, [(node, state)] = self._recorder.plan, self._host.states.items()
-        scores = opinions(self._observer.memory() if self._observer else state)
-        judged = zip(neighbours_in(plan.topology, node), scores.tolist(), strict=True)
+        observed = self._observer.memory() if self._observer else state
+        scores = opinions(state if plan.detector else observed).tolist()
+        milds = self._observer.mild().tolist() if self._observer else [False] * len(scores)
+        judged = zip(neighbours_in(plan.topology, node), scores, milds, strict=True)
         self._opinions = {
-            name: {"score": score, "suspect": bool(flagged)}
-            for name, (score, flagged) in judged
+            name: {"score": score, "unusual" if mild else "suspect": bool(flagged)}
+            for name, (score, flagged), mild in judged
             if math.isfinite(score)
         }
         self._health.look(self._host, self._recorder.rows)

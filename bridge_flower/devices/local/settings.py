@@ -3,10 +3,13 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
+
+import numpy as np
 
 from bridge_flower.common import ConfigError, os_errors, spelled
 from bridge_flower.common.durable import make_folder
@@ -25,6 +28,7 @@ from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.tasks.saved.module_file import read_parts
 
 DATA_MEND = (
     "Give it its own data (a peer's --data). If it is meant to take a share of the run's dataset, "
@@ -134,6 +138,18 @@ class DeviceSettings:
                 f"The run in {folder.path} has learnt from this device's own data, and now it was "
                 f"given none. {DATA_MEND}"
             )
+
+    def check_scaling(self, plan: Plan, folder: DeviceFolder) -> None:
+        """With no schema, a table in `dataset` is scaled by the rows that it has at each start."""
+        if plan.config.data_schema or not (folder.model_round and (data := plan.task.data)):
+            return
+        with suppress(ConfigError):
+            stored = read_parts(folder.path).scaling
+            if any(not np.array_equal(data.scaling.get(key, ()), v) for key, v in stored.items()):
+                plan.warnings.append(
+                    f"{plan.config.dataset} has changed, and so has the scaling of its features. "
+                    "The model must adapt. To keep the scaling, give the run a data-schema."
+                )
 
     def folder(self, run: str, node: str) -> RunFolder:
         """Return this device's folder for a run: the same one when it comes back to the run."""

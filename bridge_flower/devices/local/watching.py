@@ -23,7 +23,7 @@ LOOK_SECONDS = 1.0
 RESTLESS_SECONDS, RETRY_SECONDS = 10.0, 60.0
 """Those that never rest are read after so long, and those that could not be read after so long."""
 _SHARE_OF_TIME, _ALLOWANCE = 0.1, 10.0
-"""Looking and reading take no more than this share, after their first seconds."""
+"""Looking and reading take no more than this share of a core, after their first seconds."""
 _READER = "from bridge_flower.data.fresh.source import answer; answer()"
 
 
@@ -46,6 +46,10 @@ def stamp_of(source: Source) -> Stamp:
             elif is_deep or path == source.path:
                 paths += sorted(entry.path for entry in os.scandir(path) if entry.name[0] != ".")
     return Stamp(digest.digest(), min(newest, time.time()))
+
+
+def _cpu_seconds() -> float:
+    return time.thread_time() + os.times().children_user + os.times().children_system
 
 
 class Watcher:
@@ -75,7 +79,7 @@ class Watcher:
         last, calm_at, free_at, retry_at = self._known, time.monotonic(), 0.0, float("inf")
         while not self._stopped.wait(max(LOOK_SECONDS, free_at - time.monotonic())):
             began, (source, holdout) = time.monotonic(), self._wanted()
-            stamp = stamp_of(source)
+            used, stamp = _cpu_seconds(), stamp_of(source)
             if stamp.digest == self._known.digest and began < retry_at:
                 calm_at = began
             elif stamp.digest == last.digest or began > calm_at + RESTLESS_SECONDS:
@@ -84,7 +88,7 @@ class Watcher:
                 retry_at = calm_at + RETRY_SECONDS if isinstance(found, str) else float("inf")
                 self._found(source, found)
                 del found
-            last, spent = stamp, time.monotonic() - began
+            last, spent = stamp, _cpu_seconds() - used
             free_at = max(free_at, began - _ALLOWANCE / _SHARE_OF_TIME) + spent / _SHARE_OF_TIME
 
     def _read(self, source: Source, holdout: Holdout) -> Intake | str:

@@ -1,4 +1,4 @@
-"""A detector for a peer whose run has none. It keeps its own memory, so the run cannot feel it."""
+"""A detector for a peer's status. It keeps its own memory, so the run cannot feel it."""
 
 import math
 import time
@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from bridge_flower.algorithms.wrapper import Judged
-from bridge_flower.common import Clock, State
+from bridge_flower.common import Clock, Mask, State
 from bridge_flower.defences.base import Combined, Defence, Setting
-from bridge_flower.defences.detector import APP_WINDOW, Detector, LabelDetector
+from bridge_flower.defences.detector import APP_WINDOW, Detector, GradingDetector, LabelDetector
 from bridge_flower.defences.inbox import Inbox
 from bridge_flower.defences.memory import following
 from bridge_flower.runtime.channels.mail import Links, Mail
@@ -26,6 +26,7 @@ class Observer(Defence):
     def __init__(self, plan: Plan, host: Host) -> None:
         config, [(node, own)] = plan.config, host.neighbourhoods.items()
         kind = LabelDetector if plan.task.takes_gradients else Detector
+        kind = GradingDetector if plan.own_data else kind  # whose neighbours' data may drift
         window = config.detect_window if plan.task.takes_gradients else APP_WINDOW
         self._detector = kind(window, config.detect_threshold, exclude=False)
         self._host, self._ledger = host, plan.ledger
@@ -64,6 +65,12 @@ class Observer(Defence):
             self._scored, self._free_at = self._scored + 1, since + spent / _SHARE_OF_TIME
         self._seen = []
         return self._memory
+
+    def mild(self) -> Mask:
+        """Return the neighbours that may be flagged only for their unusual data."""
+        if isinstance(self._detector, GradingDetector):
+            return self._detector.mild(self._memory)
+        return np.zeros(len(self._senders), bool)
 
     @np.errstate(all="ignore")
     def _score(self, inbox: Inbox) -> State:

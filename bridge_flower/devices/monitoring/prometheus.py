@@ -85,6 +85,7 @@ class _StatusCollector(Collector):
             ("speed_bytes_per_second", "The rate at which its packets arrive.", "bytes_per_second"),
             ("detector_score", "The detector's mean score for the neighbour.", "score"),
             ("suspect", "1 if the detector flags the neighbour.", "suspect"),
+            ("unusual", "1 if it does so only mildly, as for drifted data.", "unusual"),
         ):
             values = {other: getattr(link, field) for other, link in status.neighbours.items()}
             yield _labelled(f"neighbour_{name}", meaning, "neighbour", values)

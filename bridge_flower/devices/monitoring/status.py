@@ -26,6 +26,8 @@ class LinkStatus(BaseModel):
     score: Number | None = None
     """The detector's mean score for it."""
     suspect: bool = False
+    unusual: bool = False
+    """In place of `suspect`, if honest data could explain its messages."""
 
 
 class Verdict(BaseModel):

@@ -18,6 +18,7 @@ _KINDS = [
     "stalled",
     "unreachable",
     "suspect",
+    "unusual",
     "short",
     "storage",
     "data",
@@ -60,6 +61,8 @@ def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
     votes = f"{len(peer.flagged_by)} of {peer.judges} judges"
     if peer.suspect:
         yield "suspect", f"{node} is a suspect: {votes} flag it ({listed(peer.flagged_by)})."
+    elif peer.unusual:
+        yield "unusual", f"{node} sends unusual updates. Its data may differ, or be poisoned."
     elif peer.flagged_by:
         who = listed(peer.flagged_by)
         yield "flagged", f"{node} is flagged by only {votes} ({who}), which proves nothing."

@@ -34,6 +34,7 @@ class Link:
     bytes_per_second: float | None = None
     score: float | None = None
     flagged: bool = False
+    unusual: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Peer:
     flagged_by: list[str]
     suspect: bool
     """Whether more judges flag it than may be lying."""
+    unusual: bool = False
+    """Whether so many do only with those that find it merely unusual."""
     state: str = UNREACHABLE
     reason: str = ""
     """Why it is unreachable."""
@@ -143,7 +146,7 @@ class Survey:
         if data.newest is None:
             return text.count(data.samples), text.NOTHING
         age = f"{text.duration(self.age(peer, data.newest))} ago"
-        return text.count(data.samples), f"drifted, {age}" if self.drift_of(peer) else age
+        return text.count(data.samples), f"{age} (drifted)" if self.drift_of(peer) else age
 
 
 def _row(peer: Peer, metric: str) -> list[str]:
@@ -155,7 +158,7 @@ def _row(peer: Peer, metric: str) -> list[str]:
         text.score(metric, peer.accuracy),
         text.NOTHING if peer.heard is None else f"{peer.heard} of {peer.neighbours}",
         text.speed(peer.slowest_bytes_per_second),
-        f"suspect: {votes}" if peer.suspect else votes,
+        f"suspect: {votes}" if peer.suspect else "unusual" if peer.unusual else votes,
     ]
 
 
@@ -163,7 +166,7 @@ def _link(sender: str, receiver: str, statuses: Mapping[str, PeerStatus]) -> Lin
     told: Mapping[str, LinkStatus] = statuses[receiver].neighbours if receiver in statuses else {}
     if not (said := told.get(sender) or told.get(printable(sender, 300))):
         return Link(sender, receiver)
-    figures = said.bytes_per_second, said.score, said.suspect
+    figures = said.bytes_per_second, said.score, said.suspect, said.unusual
     return Link(sender, receiver, said.heard, said.problem, *figures)
 
 
@@ -179,7 +182,9 @@ def _peer(
     b = fleet.federation.plan.config.b
     flagged_by = [link.receiver for link in outgoing if link.flagged]
     judges = sum(link.flagged or link.score is not None for link in outgoing)
-    known = name, address, len(incoming), judges, flagged_by, len(flagged_by) > max(b, 1)
+    suspect = len(flagged_by) > max(b, 1)
+    unusual = not suspect and sum(link.flagged or link.unusual for link in outgoing) > max(b, 1)
+    known = name, address, len(incoming), judges, flagged_by, suspect, unusual
     if isinstance(said, str):
         return Peer(*known, reason=printable(said, 400))
     verdict: dict[str, str] = {said.verdict.kind: said.verdict.reason} if said.verdict else {}
