@@ -25,8 +25,8 @@ CONTRADICTION_WEIGHT = 5
 """With it, a sender is over the default threshold if its contradiction is 0.4 above the usual."""
 FOCUS_WEIGHT, MOST_ALLOWANCE = 5, 3
 """A sender that mostly teaches one class may lie up to three times as far as another."""
-MILD_THRESHOLDS, MILD_OPPOSITION, RECENT_DECAY = 3, 0.22, 0.95
-"""Drifted data has given scores of under two thresholds, and an opposition of under 0.2."""
+MILD_THRESHOLDS, MILD_OPPOSITION, RECENT_DECAY = 3, 0.25, 0.95
+"""Drifted digits score under two thresholds, and oppose by up to 0.23. Flipped ones by 0.27 up."""
 
 
 @dataclass(frozen=True)

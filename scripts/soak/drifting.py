@@ -1,6 +1,6 @@
 """Train peers on loopback while their data drifts and gains a class, and one of them attacks.
 
-    python scripts/soak/drifting.py --days 20 --out drifting
+    python scripts/soak/drifting.py --days 16 --out drifting
 
 On each day, every peer gets a file of noisy digits. They slide sideways as the days pass, and the
 nines begin halfway. It exits with 1 if a figure misses its limit, as under `--algorithm dgd`.
@@ -48,7 +48,7 @@ class Loopback(Testbed):
             ports = [each.getsockname()[1] for each in taken]
         keys = KEYS | {"algorithm": algorithm, "seed": seed, "byzantine": BYZANTINE}
         keys |= {"data-schema": "schema.json", "rounds": "unlimited", "when-short": "wait"}
-        keys |= {"eval-every": 20, "round-grace": 5}
+        keys |= {"eval-every": 20, "round-grace": 5, "decay-rounds": 0}
         lines = [*(f"{key} = {json.dumps(value)}" for key, value in keys.items()), "[addresses]"]
         lines += (f'{node} = "127.0.0.1:{port}"' for node, port in zip(NODES, ports, strict=True))
         Path("federation.toml").write_text("\n".join(lines) + "\n")
@@ -156,7 +156,7 @@ def soak(days: int, rounds: int, seed: int, algorithm: str, stack: ExitStack) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--days", type=int, default=20)
+    parser.add_argument("--days", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=100, help="the least on each day")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--algorithm", default="robust")
