@@ -191,23 +191,26 @@ def bytes_sent(network):
     return sum(device["stats64"]["tx"]["bytes"] for [device] in shown)
 
 
-def thin(goal=0.8):
-    """Time the peers from their first round to a mean accuracy, at 1 Mbit/s each."""
+def thin():
+    """Time the peers from their first round to some mean accuracies, at 1 Mbit/s each."""
+    for compression in ("sparse", "int4"):
+        with federation(*on_mnist(compression, 1000), rate="1mbit", finish=False) as running:
+            time_to_goals(compression, *running)
 
+
+def time_to_goals(label, network, peers, folder):
     def accuracy():
         return np.mean([folder(node).rows()[-1].accuracy for node in range(4)])
 
-    for compression in ("sparse", "int4"):
-        with federation(*on_mnist(compression, 1000), rate="1mbit", finish=False) as running:
-            network, peers, folder = running
-            wait(peers, lambda: all(has_begun(folder, node) for node in range(4)))  # noqa: B023
-            began = time.monotonic()
-            wait(peers, lambda: accuracy() >= goal)
-            print(
-                f"thin, {compression}: {goal:.0%} after {time.monotonic() - began:.1f} s, in round "
-                f"{reached(folder(0))}, with {bytes_sent(network) / 1e6:.2f} MB sent",
-                flush=True,
-            )
+    wait(peers, lambda: all(has_begun(folder, node) for node in range(4)))
+    began = time.monotonic()
+    for goal in (0.7, 0.75, 0.8):
+        wait(peers, lambda goal=goal: accuracy() >= goal)
+        print(
+            f"thin, {label}: {goal:.0%} after {time.monotonic() - began:.1f} s, in round "
+            f"{reached(folder(0))}, with {bytes_sent(network) / 1e6:.2f} MB sent",
+            flush=True,
+        )
 
 
 def has_begun(folder, node):
