@@ -221,7 +221,7 @@ class DirectOverlay(Overlay):
         for node, change in changes.items():
             if not self._trails:  # at the start of a run, the neighbours' copies are as ours
                 for neighbour in self._connections.wiring.neighbours:
-                    first = dict.fromkeys(neighbour.senders, cast(Packet, change.before))
+                    first: dict[int, Packet] = dict.fromkeys(neighbour.senders, change.before)
                     self._own.copies.setdefault(neighbour.name, first)
             self._trails[node] = Trail.after(change, self._trails.get(node))
         sent = changes.keys() & packets.keys()

@@ -34,7 +34,7 @@ MOST_CODES = 64
 _HEADER = struct.Struct("!fII")  # the unit, the number of entries, and their deflated size
 _UNIT = 1.25
 """Of the least change that is sent. Most are little larger than that."""
-_LEVELS = np.float32([*range(8), *((8 + i % 8) << i // 8 for i in range(120))])
+_LEVELS = np.array([*range(8), *((8 + i % 8) << i // 8 for i in range(120))], np.float32)
 """A change's size in units, by its byte. Their range lets arrays of any scale share a unit."""
 _BOUNDS = (_LEVELS[:-1] + _LEVELS[1:]) / 2
 _SIGNED = np.concatenate([_LEVELS, -_LEVELS])
@@ -104,7 +104,7 @@ def encoded(vector: Vector, held: Vector, remainder: Vector) -> bytes | None:
         chosen = np.delete(chosen, np.flatnonzero(sizes[chosen] == least)[:spare])
     # If every value fits, the least may be nearly 0, and a finer unit would only cost bytes.
     finest = largest / float(_LEVELS[-1] if left_out else 64)
-    unit = np.float32(max(_UNIT * float(least), finest, np.finfo(np.float32).tiny))
+    unit = np.float32(max(_UNIT * float(least), finest, float(np.finfo(np.float32).tiny)))
     changes = wanted[chosen]
     # A running variance must not come out negative. A copy stops at 0, and is not taken past it.
     floor = np.where(vector[chosen] >= 0, -held[chosen], -np.inf)
