@@ -123,8 +123,9 @@ class GradingDetector(LabelDetector):
 
     def mild(self, memory: State) -> Mask:
         scores, opposed, count = memory["detector.recent"].T
-        is_near: Mask = scores < MILD_THRESHOLDS * self.threshold * count
-        return is_near & (opposed < MILD_OPPOSITION * count)
+        is_near = scores < MILD_THRESHOLDS * self.threshold * count
+        mild: Mask = is_near & (opposed < MILD_OPPOSITION * count)
+        return mild
 
 
 def opinions(state: State) -> Vector:

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from arriving import HEADER, PATHS, append, lines, numbers_in, sides, source, write
+from wards import schema
 
 from bridge_flower import ConfigError
 from bridge_flower.data.files.aligned import read_aligned
 from bridge_flower.data.fresh.holdout import NAME, Holdout
+from bridge_flower.data.schema import load_schema
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.data import source_of
 
@@ -178,3 +180,16 @@ def test_a_damaged_split_is_refused():
         Path(NAME).write_bytes(damaged)
         with pytest.raises(ConfigError, match="is damaged"):
             Holdout.read(Path())
+
+
+def test_a_row_keeps_its_side_once_the_schema_has_its_value_and_its_class():
+    write("d.csv", range(50))
+    reader = source("d.csv")
+    holdout = reader.read(None).holdout
+    append("d.csv", lines(range(50, 150)).replace("west", "north") + "150,east,moved\n")
+    before = reader.read(holdout)
+    schema("--grow", "schema.json", "--value", "ward=north", "--class", "moved", out="grown.json")
+    after = replace(reader, schema=load_schema("grown.json")).read(holdout)
+    assert (bool(before.lacking), after.lacking, after.data.shape) == (True, "", (4,))
+    assert [side - {150} for side in sides(after.data)] == list(sides(before.data))
+    assert len(after.marks) == 151

@@ -26,7 +26,9 @@ def test_a_short_soak():
     assert sum(json.loads(Path("soak/figures.json").read_text())["events"].values()) == 7
 
 
-@pytest.mark.parametrize(("algorithm", "rounds"), [("robust", 150), ("dgd", 10)])
+@pytest.mark.parametrize(
+    ("algorithm", "rounds"), [("robust", 150), pytest.param("dgd", 10, marks=pytest.mark.slow)]
+)
 def test_a_short_soak_on_drifting_data_needs_a_defence(algorithm, rounds):
     line = [sys.executable, ROOT / "scripts/soak/drifting.py", "--days", "1"]
     line += ["--rounds", str(rounds), "--algorithm", algorithm]

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from bridge_flower.common import ConfigError, ListenError
 from bridge_flower.devices.addresses import checked_address, split
-from bridge_flower.devices.monitoring.status import PeerStatus
+from bridge_flower.devices.monitoring.status import DataStatus, PeerStatus
 
 _STATES = get_args(PeerStatus.model_fields["state"].annotation)
 
@@ -53,7 +53,8 @@ class _StatusCollector(Collector):
         spent, budget = (privacy.epsilon, privacy.budget) if privacy else (None, None)
         states = {state: state == status.state for state in _STATES}
         yield _labelled("state", "1 for the state that the peer is in.", "state", states)
-        data = status.data
+        data = status.data or DataStatus()
+        failing, lacking = (bool(data.problem), bool(data.lacking)) if status.data else (None, None)
         accuracy = {status.metric: status.accuracy}
         yield _labelled("accuracy", "The latest value of the run's metric.", "metric", accuracy)
         for name, meaning, value in (
@@ -64,11 +65,11 @@ class _StatusCollector(Collector):
             ("storage_failing", "1 if results cannot be written.", bool(status.storage)),
             ("model_lost", "1 if the model is at chance, or has collapsed.", kind == "lost"),
             ("learning_stalled", "1 if the peer has stopped learning.", kind == "stalled"),
-            ("data_samples", "How many samples it trains on.", data and data.samples),
-            ("data_newest_timestamp_seconds", "When it last got any.", data and data.newest),
-            ("data_drift_timestamp_seconds", "When they last drifted.", data and data.drifted_at),
-            ("data_failing", "1 if it keeps its last good data.", data and bool(data.problem)),
-            ("data_outside_schema", "1 if the schema must grow.", data and bool(data.lacking)),
+            ("data_samples", "How many samples it trains on.", data.samples),
+            ("data_newest_timestamp_seconds", "When it last got any.", data.newest),
+            ("data_drift_timestamp_seconds", "When they last drifted.", data.drifted_at),
+            ("data_failing", "1 if it keeps its last good data.", failing),
+            ("data_outside_schema", "1 if the schema must grow.", lacking),
             ("epsilon_spent", "The privacy that it has spent.", spent),
             ("epsilon_budget", "The most that it may spend.", budget),
             ("time_seconds", "The peer's clock, in Unix time.", status.time),
