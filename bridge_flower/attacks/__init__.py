@@ -145,9 +145,16 @@ def _in_turns(name: str) -> Attack:
     return replace(attack, takes_turns=True)
 
 
+def _inflated(name: str) -> Attack:
+    if (attack := find_attack(name)) is None:
+        raise ConfigError(f"inflate+{name} has no attack to give weight to. Try inflate+ipm-step.")
+    return replace(attack, inflates=True)
+
+
 PREFIXES: dict[str, Callable[[str], Attack]] = {
     "adaptive": _adapted,
     "turns": _in_turns,
+    "inflate": _inflated,
     "scatter": lambda name: disguises.scatter(_crafted(name)),
     "level": lambda name: disguises.level(_crafted(name)),
     "flatter": lambda name: disguises.flatter(_crafted(name)),

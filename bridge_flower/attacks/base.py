@@ -178,6 +178,8 @@ class Attack:
     """Whether it reads `View._start`, for which an app's nodes must keep one more model."""
     takes_turns: bool = False
     """Whether half of its nodes behave, while the others attack."""
+    inflates: bool = False
+    """Whether its nodes claim far more examples than they have, as an app's clients can."""
     notes: tuple[str, ...] = ()
     """The names of the flat arrays that it remembers of each receiver, in `View._notes`."""
 
@@ -224,7 +226,9 @@ class Broadcast(Attack):
         def craft(view: View) -> Any:
             return [self.forge(view.own, view.scale, view.rng) for _ in range(view.count)]
 
-        return Omniscient(craft, scale=self.scale, takes_turns=self.takes_turns)
+        return Omniscient(
+            craft, scale=self.scale, takes_turns=self.takes_turns, inflates=self.inflates
+        )
 
 
 @dataclass(frozen=True)

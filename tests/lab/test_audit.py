@@ -349,6 +349,29 @@ def test_rounds_that_stall_without_the_attackers_do_not_lower_the_baseline(audit
     assert 0.5 < stalled < found["baseline"] == 15 / 16
 
 
+CLIPPED = """
+class Strategy(strategies.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        self.sent = arrays["w"].numpy()
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(self, server_round, replies):
+        for reply in (replies := list(replies)):
+            step = np.clip(read(reply) - self.sent, -0.3, 0.3)
+            reply.content["arrays"] = packed(w=self.sent + step)
+        return super().aggregate_train(server_round, replies)
+"""
+
+
+def test_a_mean_that_clips_falls_to_a_client_that_claims_many_examples(audit):
+    clipped = small_app(CLIPPED)
+    found, _ = audit(clipped, "nodes=7", "rounds=12")
+    plain = under_the_engine(clipped, found, {"attack": "ipm-step", "scale": 10})
+    unchanged = found["defences"][0]
+    assert unchanged["worst"]["attack"] == "inflate+ipm-step"
+    assert unchanged["worst"]["score"] < 0 < 0.8 < plain
+
+
 def test_an_app_that_waits_for_more_than_10_nodes_gets_them(audit):
     folder = changed(server={"(fraction_train=": "(min_available_nodes=12, fraction_train="})
     found, _ = audit(folder, "rounds=1", "--budget", 1e-9)

@@ -385,7 +385,7 @@ def test_trusted_samples_are_tried_where_a_backdoor_gets_through():
     world["thorough"] = False
     search, verdict, _ = searched(backdoor=lambda t: 0.02 if t.defence.trusted else 0.8, **world)
     text = answers.trusted_text(search, verdict)
-    assert text.index("works on 2%") < text.index("Without them") < text.index("works on 80%")
+    assert text.index("at least 2%") < text.index("Without them") < text.index("at least 80%")
     assert said(search, verdict, "backdoor").with_advice.short == "Yes"
 
     search, verdict, known = searched(backdoor=lambda t: 0.8 * (t.defence == UNCHANGED), **world)

@@ -152,7 +152,8 @@ def _success(row: Row) -> str:
     assert row.backdoor
     found = row.backdoor
     beside = "" if found.no_baseline else f" ({found.baseline:.0%} with no attacker)"
-    return f"a trigger works on {found.success:.0%} of the samples{beside}"
+    is_bound = not row.complete and 0.005 < (found.success or 0) < 0.995
+    return f"a trigger works on {'at least ' * is_bound}{found.success:.0%} of the samples{beside}"
 
 
 def _sentence(text: str) -> str:

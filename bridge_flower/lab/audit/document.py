@@ -210,10 +210,6 @@ def _not_tested(subject: Subject, search: Search) -> list[dict[str, str]]:
         + " The app gave the same score at each, as it does if it seeds itself."
         * (search.noise == 0)
     )
-    gaps["Inflated num-examples"] = (
-        "The attackers reported a typical number of examples. A real one can claim a huge number, "
-        "and so take over a weighted mean. Screened gives every node one vote."
-    )
     gaps["NaN and malformed replies"] = (
         "The simulation drops these before the strategy sees them. In production Screened does so "
         "too, but one such reply can stop or ruin any of Flower's own strategies."

@@ -26,6 +26,8 @@ TRUSTED_SAMPLES = 200
 _SHARE_STEP = 0.1
 _NOISE, _OVERWHELMING = Trial(UNCHANGED, "gaussian", 100), Trial(UNCHANGED, "ascent", 64)
 """The first ruins a mean, and the second a rule that clips or that meets over b attackers."""
+_INFLATED = Trial(UNCHANGED, "inflate+ipm-step", 10)
+"""It takes over a mean that is weighted by what the clients claim, however it clips."""
 _PLANTED, _BOOSTED = Trial(UNCHANGED, BACKDOOR, 3.16), Trial(UNCHANGED, BACKDOOR, 10)
 _ALONE = [Trial(UNCHANGED, ABSENT, repeat=n) for n in range(SEEDS)]
 OPENING = [CLEAN, _NOISE, _ALONE[0], _PLANTED, *_ALONE[1:]]
@@ -139,7 +141,7 @@ class Search(Standings):
             more.append(replace(_BOOSTED, scale=1) if reason else _BOOSTED)
         if self.noise is None:  # the strategy needs every client's reply
             more += [replace(CLEAN, repeat=n) for n in range(1, SEEDS)]
-        yield more + [_OVERWHELMING] * (not self.is_ruined(unchanged))
+        yield more + [_OVERWHELMING, _INFLATED] * (not self.is_ruined(unchanged))
         if LABEL_FLIP in unchanged.refused:
             self.skipped[LABEL_FLIP] = unchanged.refused[LABEL_FLIP]
 

@@ -13,10 +13,7 @@ from bridge_flower.tasks.app.privacy import Measure
 _MOST_ARRAYS = 3
 _GO_ON = "The audit was stopped early. The same command goes on with it."
 _LOOK_FURTHER = "Add --thorough to search further."
-_UNSCREENED = (
-    "But it does not screen, so a client that claims a huge num-examples may still take over a "
-    "weighted mean, and one malformed reply may stop it. Neither was tried."
-)
+_UNSCREENED = "But it does not screen, so one malformed reply may still stop it."
 
 
 @dataclass(frozen=True)

@@ -144,8 +144,8 @@ class Config(BaseModel):
     attack: Annotated[str, BeforeValidator(values.joined), AfterValidator(values.attacks)] = Field(
         "auto",
         description=f"What the Byzantine nodes send: {_listed(ATTACKS)}, or your own function as "
-        "`module:callable`. `adaptive+`, `turns+`, `scatter+`, `level+` and `flatter+` go before "
-        "a name. Separate several attacks with commas. `auto` is `gaussian`.",
+        "`module:callable`. `adaptive+`, `turns+`, `inflate+`, `scatter+`, `level+` and `flatter+` "
+        "go before a name. Separate several attacks with commas. `auto` is `gaussian`.",
     )
     attack_scale: Annotated[
         Annotated[float, Field(ge=0, le=values.MAX_SCALE)] | str, BeforeValidator(values.scales)

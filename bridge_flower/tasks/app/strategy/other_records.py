@@ -7,7 +7,7 @@ from statistics import mode
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from bridge_flower.algorithms.star import TO_SERVER
 from bridge_flower.attacks.adversary import Adversary
@@ -30,6 +30,7 @@ from bridge_flower.tasks.app.replies import LastReply, changed_buffers
 from bridge_flower.tasks.app.strategy.forging import Forger, unforged
 from bridge_flower.tasks.app.strategy.server import Server
 
+INFLATION = 1000
 Contents = dict[int, dict[str, Any]]
 """Each node's records, by name. The model's record has only its buffers."""
 
@@ -113,6 +114,11 @@ class OtherRecords:
             clock = Clock(round, TO_SERVER + 1 + number)  # for random draws of its own
             for node, values in forger.forged(records, keys, clock).items():
                 contents[node][name] = type(records[node])(values)
+        for node, content in contents.items():
+            if (attack := self.adversary.attack_of(node, round)) and attack.inflates:
+                content |= {
+                    name: _inflated(each, server.count_key) for name, each in content.items()
+                }
         return contents
 
     def _combine(self, round: int, rule: Rule, vectors: list[Vector]) -> Vector:
@@ -120,6 +126,12 @@ class OtherRecords:
         finite = [v for v in vectors if np.isfinite(v).all()]
         b = usable_b(rule.b, rule._least_vectors, len(finite), rule.b)
         return rule._with_b(b or 0)._keyed([round + 1]).aggregate(finite)
+
+
+def _inflated(record: Any, count_key: str) -> Any:
+    if not (isinstance(record, MetricRecord) and isinstance(record.get(count_key), int | float)):
+        return record
+    return MetricRecord({**record, count_key: INFLATION * record[count_key]})
 
 
 def _as_parts(
