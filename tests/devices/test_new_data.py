@@ -7,6 +7,7 @@ import pytest
 from arriving import append, lines, sides, source, write
 from peers import cli, federation_fixture  # noqa: F401
 from processes import wait_for
+from safetensors.numpy import load_file
 
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local import watching
@@ -88,7 +89,9 @@ def test_the_model_learns_from_the_new_samples(federation, taken, task):
     wait_for(lambda: len(taken) == 2, 60)
     peers.await_round(peers.rows["a"][-1].round + 2)
     wait_for(lambda: peers.rows["a"][-1].accuracy > 0.95, 60)
-    assert min(row.accuracy for row in peers.rows["a"][3:]) < 0.5
+    peers.stop()
+    [w] = load_file(next(Path("runs").glob("*-node-a/models.safetensors"))).values()
+    assert w[1] + w[2] > w[0] + w[3]  # each feature now speaks for the other class
 
 
 def test_a_restart_says_so_if_a_shared_table_is_now_scaled_otherwise(federation):
