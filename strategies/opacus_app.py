@@ -1,4 +1,10 @@
-"""DP-SGD by Opacus in your own Flower app, behind a server that screens."""
+"""DP-SGD by Opacus in your own Flower app, behind a server that screens.
+
+The guarantee covers only the model, and not the counts and scores that you report. Whoever knows
+the noise's seed can subtract it, and PyTorch's generator is not cryptographic, for which Opacus
+has `secure_mode`. A SuperNode that restarts loses `context.state`, so keep the count of steps on
+disk if that can happen.
+"""
 
 import secrets
 
