@@ -4,6 +4,10 @@ The attacker shapes the gradient in a few ways, tries each on the receiver, and 
 at other lengths. It keeps the offset from μ that moves the receiver farthest along the gradient.
 That search costs many steps, so its result serves until the adversary has it repeated. In between,
 the offset only grows and shrinks with the honest spread.
+
+The shapes are the plain gradient, one sized to the honest spread in each array, and one kept to the
+inputs along which honest nodes differ. Each is tried at 0.75 of its length, and the best at 1 and
+0.5. They are judged by the change in the loss to first order.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""How sharply the loss of a linear model bends on some samples, which limits its learning rate."""
+"""How sharply the loss of a linear model bends on some samples, which limits its learning rate.
+
+An extreme row counts for less in a linear model's gradient. The limit is four times the squared
+length that 90% of the rows stay within, and a row at k times the limit counts 1/k.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,13 @@
-"""Detection of Byzantine neighbours at each node, after Shalom, Leshem and Bajwa (ICASSP 2024)."""
+"""Detection of Byzantine neighbours at each node, after Shalom, Leshem and Bajwa (ICASSP 2024).
+
+A message's offset from the coordinate-wise median gets the greater of two scores.
+
+- Its distance is its largest coordinate, divided by the median of that over all messages. An offset
+  that lies mostly in one class's row of the last layer may come from a rare class, so its score is
+  divided by up to 3.
+- Its score by labels rises to 6 with the share of its raised rows that the median model takes for
+  another class. A row counts only if the model recognises that class at another node.
+"""
 
 from dataclasses import dataclass
 

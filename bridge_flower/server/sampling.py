@@ -1,4 +1,8 @@
-"""How many of a federation's attackers can be among the clients that a server has drawn."""
+"""How many of a federation's attackers can be among the clients that a server has drawn.
+
+A rule that needs over 2b + 1 replies may get a lower b than the tail gives. If more models than a
+round's b lie over four median distances from the coordinate-wise median, they are all left out.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""How a server makes one vector of those that its clients sent."""
+"""How a server makes one vector of those that its clients sent.
+
+The vectors are ordered by a hash of them all, so the result does not depend on Flower's random node
+ids, and no node can choose its place.
+"""
 
 import copy
 from collections import Counter

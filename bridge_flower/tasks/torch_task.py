@@ -14,6 +14,16 @@ class TorchTask:
 
     Assign it to a name in a module, and give a run `task="module:name"`.
 
+    The last item of a tuple is the labels, and the others are the module's arguments. A dict goes
+    in as those keyword arguments that `forward` takes. Its labels are under `labels`, `label`,
+    `targets`, `target` or `y`, or under `mask` beside `image`. The output may be a tensor, a tuple
+    that starts with one, or have `logits` or `loss`. `loss` gets the whole output, or the logits if
+    it cannot take that. If the output has more parts in training, as Inception's has, `loss` must
+    take them all, because a head would otherwise stay untrained.
+
+    `optimizer` gets sparse gradients if it can take them, and passes over a parameter that got no
+    gradient. The built-in optimisers take that gradient as zero.
+
     Args:
         model: A class or function that makes a `torch.nn.Module`. If it needs arguments, it gets
             the shape of one sample and the number of outputs.

@@ -1,4 +1,9 @@
-"""Graphs on disk."""
+"""Graphs on disk.
+
+If every node has a unique `label`, the labels are the names, and otherwise the ids are. In GraphML,
+JSON and DOT, the ids also stay if `byzantine`, a federation's addresses or the data files use them,
+or if the run has `certs`. Made-up GraphML ids such as `n0` always give way to unique labels.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,8 @@
-"""Values that stand for a missing cell: those that the user names, and those that look so."""
+"""Values that stand for a missing cell: those that the user names, and those that look so.
+
+A column is refused if such a value fills 0.5% of its rows or two of the labels, and lies far from
+the rest or is the only negative one.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence

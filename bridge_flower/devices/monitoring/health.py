@@ -1,4 +1,20 @@
-"""Whether a peer's model is still good, by its own test samples. It changes nothing of the run."""
+"""Whether a peer's model is still good, by its own test samples. It changes nothing of the run.
+
+A model is lost if:
+
+- its loss is not a number;
+- from round 20, it has ten times its first loss, or a higher loss and a score near chance;
+- from round 20, it has lost a third of its gain over chance, in five evaluations in a row;
+- from round 100, or 50 if its loss has risen, it is no better than guessing.
+
+It has stalled if:
+
+- from round 100, it still has the loss of the untrained model;
+- in an unlimited run, it has under 1% of its first learning rate;
+- it has finished no round for three times `round-timeout`, and ten times its longest step.
+
+For an app, rounds 20 and 100 become 5 and 20.
+"""
 
 import math
 import time

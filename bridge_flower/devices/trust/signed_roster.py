@@ -2,6 +2,11 @@
 
 An authority that was restored from a backup signs rosters that know nothing of those it has lost.
 So a version number cannot say which one holds: each holder's latest decision does, in any of them.
+
+- If either roster removes a node, it stays out until a later `fleet add`.
+- If either adds a node, it is a member.
+- Of two new keys for a node, the later holds, by the signer's clock.
+- For other edges and addresses, the higher number wins, or else the earlier roster.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""The squared distances among arrays, measured once for all the inboxes that hold a pair."""
+"""The squared distances among arrays, measured once for all the inboxes that hold a pair.
+
+Subtracting before squaring keeps them accurate near consensus, where a float32 Gram matrix gives
+only rounding noise.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

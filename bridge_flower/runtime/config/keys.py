@@ -15,10 +15,8 @@ from pydantic import (
 )
 
 from bridge_flower.algorithms.base import Algorithm
-from bridge_flower.algorithms.catalogue import ALGORITHMS
 from bridge_flower.algorithms.consensus import APP_CONSENSUS_STEPS
 from bridge_flower.algorithms.optimiser import OPTIMISERS
-from bridge_flower.attacks import ATTACKS
 from bridge_flower.common import ConfigError, spelled, suggest
 from bridge_flower.data.assembly import CLASSIFICATION, MULTI_LABEL, MULTI_OUTPUT, REGRESSION
 from bridge_flower.data.datasets import DATASETS
@@ -66,20 +64,18 @@ class Config(BaseModel):
 
     algorithm: Annotated[str, AfterValidator(values.algorithm)] = Field(
         "robust",
-        description=f"The method that the nodes run: {_listed(ALGORITHMS)}. It may also be a chain "
+        description="The method that the nodes run: one that `bridge-flower list` shows, a chain "
         "such as `nnm+ios`, or your own class as `module:name`.",
     )
     options: Annotated[str, BeforeValidator(values.options)] = Field(
         "", description='The algorithm\'s own settings, such as `"radius=0.1,iterations=5"`.'
     )
-    b: Count = Field(
-        2, description="The number of Byzantine neighbours that each node is set to tolerate."
-    )
+    b: Count = Field(2, description="How many Byzantine neighbours each node tolerates.")
     trusted: Annotated[Count | str, BeforeValidator(values.trusted)] = Field(
         0,
-        description="The samples by which `robust` also judges the updates: a number of training "
-        "samples to set aside, the path of your own, or `own` for each node's training data on a "
-        "graph. With `app`, it is a number, or your function as `module:name` or `file.py:name`.",
+        description="The samples by which `robust` also judges the updates: a number to set "
+        "aside, a path, or `own`. With `app`, it is a number, `module:name` or "
+        "`file.py:name`.",
     )
     repair: bool = Field(
         True,
@@ -89,27 +85,25 @@ class Config(BaseModel):
         50,
         ge=1,
         le=100_000,
-        description="The number of nodes in a generated graph. If your data has a file for each "
-        "node, or is divided by a column, the default is one node for each, and up to 12 "
-        "of them form a `complete` graph.",
+        description="The number of nodes in a generated graph. With data divided by files or a "
+        "column, the default is one for each site, and up to 12 form a `complete` "
+        "graph.",
     )
     topology: Annotated[str, AfterValidator(values.topology)] = Field(
         "erdos-renyi",
-        description=f"The graph: {_listed(FAMILIES)}, or the path of an edge list, an adjacency "
-        "matrix, a GraphML file or a GML file. `server` is a star, as in federated "
-        "learning, whose server screens the nodes' models.",
+        description=f"The graph: {_listed(FAMILIES)}, or the path of a graph file. `server` is "
+        "a star, whose server screens the nodes' models.",
     )
     fraction: float = Field(
         1.0,
         gt=0,
         le=1,
-        description="The fraction of its clients that a server asks in each round, which the seed "
-        "then chooses. `b` remains the number of attackers among all the clients.",
+        description="The fraction of its clients that a server draws in each round. `b` still "
+        "counts the attackers among all.",
     )
     directed: bool = Field(
         False,
-        description="Whether each edge of an edge list or a matrix goes one way only, from source "
-        "to target.",
+        description="Whether an edge list's or a matrix's edges go only from source to target.",
     )
     edge_probability: Probability = Field(
         0.5, description="The probability of each edge in an `erdos-renyi` graph."
@@ -117,7 +111,7 @@ class Config(BaseModel):
     degree: int = Field(
         10,
         ge=1,
-        description="The number of neighbours of a node in a `ring-lattice`, `random-regular` or "
+        description="Each node's neighbours in a `ring-lattice`, `random-regular` or "
         "`small-world` graph.",
     )
     rewire_probability: Probability = Field(
@@ -132,31 +126,29 @@ class Config(BaseModel):
     )
     byzantine: Annotated[Count | str, BeforeValidator(values.nodes)] = Field(
         "auto",
-        description="The number of Byzantine nodes, which the seed then chooses. To choose them "
-        'yourself, list them, as in `"3,17"` or `"[3]"`. `auto` is 0, or 2 if you name an '
-        "`attack` and set no `faulty-links`.",
+        description='How many Byzantine nodes the seed chooses, or a list such as `"3,17"` or '
+        '`"[3]"`. `auto` is 0, or 2 with an `attack` and no `faulty-links`.',
     )
     faulty_links: Count = Field(
         0,
-        description="The number of links into each node that deliver the attack. They are chosen "
-        "again in every round.",
+        description="How many links into each node, drawn anew in every round, deliver the attack.",
     )
     attack: Annotated[str, BeforeValidator(values.joined), AfterValidator(values.attacks)] = Field(
         "auto",
-        description=f"What the Byzantine nodes send: {_listed(ATTACKS)}, or your own function as "
-        "`module:callable`. `adaptive+`, `turns+`, `inflate+`, `scatter+`, `level+` and `flatter+` "
-        "go before a name. Separate several attacks with commas. `auto` is `gaussian`.",
+        description="What the Byzantine nodes send: attacks that `bridge-flower list` shows, with "
+        "any prefixes and separated by commas, or your own function as `module:callable`. `auto` "
+        "is `gaussian`.",
     )
     attack_scale: Annotated[
         Annotated[float, Field(ge=0, le=values.MAX_SCALE)] | str, BeforeValidator(values.scales)
     ] = Field(
         "auto",
-        description="The strength of each attack. `auto` uses the attack's default, and `worst` "
-        "searches for the scale that does most harm.",
+        description="The strength of each attack. `auto` is its default, and `worst` searches "
+        "for the most harmful.",
     )
     attack_start: Annotated[Count | str, BeforeValidator(values.starts)] = Field(
         0,
-        description="The round in which each attack starts. Until then, its nodes behave honestly.",
+        description="The round in which each attack starts.",
     )
     attack_stop: Annotated[Count | str, BeforeValidator(values.starts)] = Field(
         0,
@@ -179,20 +171,19 @@ class Config(BaseModel):
     )
     detect: Annotated[str, BeforeValidator(values.detect), _choice(_DETECT)] = Field(
         "off",
-        description="Whether to detect attackers. `rank` ranks the suspects, and `exclude` "
-        "also makes each node ignore the neighbours that it has flagged.",
+        description="`rank` ranks suspected attackers, and `exclude` also ignores the flagged "
+        "ones.",
     )
     detect_window: int = Field(
         5,
         ge=1,
         le=2**31 - 1,
-        description="The number of rounds over which the detector averages a neighbour's scores.",
+        description="The rounds over which a neighbour's scores are averaged.",
     )
     detect_threshold: float = Field(
         3.0,
         ge=1,
-        description="The mean score above which a window counts against a neighbour. A typical "
-        "neighbour scores 1.",
+        description="The mean score above which a window counts against a neighbour.",
     )
     edge_uptime: float = Field(
         1.0,
@@ -205,8 +196,7 @@ class Config(BaseModel):
         0,
         ge=0,
         le=100,
-        description="The longest delay of a message, in exchanges. Each delay is drawn at random, "
-        "from 0 up to this value.",
+        description="The longest random delay of a message, in exchanges.",
     )
     compression: Annotated[str, _choice(COMPRESSIONS)] = Field(
         NONE,
@@ -215,8 +205,7 @@ class Config(BaseModel):
     )
     app: Annotated[str, AfterValidator(values.app)] = Field(
         "",
-        description="The folder of your own Flower app, whose `ClientApp` then trains and "
-        "evaluates the nodes.",
+        description="The folder of your own Flower app.",
     )
     app_config: Annotated[str, BeforeValidator(values.app_config)] = Field(
         "", description='Changes to the app\'s own run config, such as `"lr=0.1,local-epochs=2"`.'
@@ -241,8 +230,8 @@ class Config(BaseModel):
     )
     data_schema: Annotated[str, AfterValidator(values.data_schema)] = Field(
         "",
-        description="The file from `bridge-flower schema` that fixes the features, classes and "
-        "scaling, so that devices read their own data alike.",
+        description="The file from `bridge-flower schema`, by which devices read their own data "
+        "alike.",
     )
     label: Annotated[str, BeforeValidator(values.columns)] = Field(
         "", description="The column of a table to predict."
@@ -252,13 +241,12 @@ class Config(BaseModel):
     )
     categorical: Annotated[str, BeforeValidator(values.columns)] = Field(
         "",
-        description="The columns of a table to read as text although they hold numbers, such as "
-        "codes, separated by commas.",
+        description="The numeric columns to read as text, such as codes, separated by commas.",
     )
     as_is: Annotated[str, BeforeValidator(values.columns)] = Field(
         "",
-        description="The numeric columns of a table to take as they are, separated by commas. They "
-        "are not left out as ids, refused for holding a sentinel, or clipped.",
+        description="The columns never to treat as ids, sentinels or outliers, separated by "
+        "commas.",
     )
     header: Annotated[bool | Literal["auto"], BeforeValidator(values.auto)] = Field(
         "auto",
@@ -267,8 +255,7 @@ class Config(BaseModel):
     )
     missing: Annotated[str, _choice([IMPUTE, REFUSE])] = Field(
         "impute",
-        description="What to do with a table's missing cells: `impute` the training mean and drop "
-        "the rows without a label, or `refuse` the file.",
+        description="Whether to `impute` a table's missing cells, or `refuse` the file.",
     )
     missing_values: Annotated[str, BeforeValidator(values.cells)] = Field(
         "",
@@ -277,15 +264,14 @@ class Config(BaseModel):
     )
     standardise: bool = Field(
         True,
-        description="Whether to scale the numeric columns of a table to mean 0 and standard "
-        "deviation 1.",
+        description="Whether to scale numeric columns to mean 0 and standard deviation 1.",
     )
     image_size: int = Field(
         0,
         ge=0,
         le=4096,
-        description="The side, in pixels, of the square to which your own images are cropped and "
-        "scaled. 0 leaves them as they are.",
+        description="The side, in pixels, to which your images are cropped and scaled. 0 leaves "
+        "them alone.",
     )
     problem: Annotated[
         str, _choice([AUTO, CLASSIFICATION, REGRESSION, MULTI_LABEL, MULTI_OUTPUT])
@@ -298,13 +284,11 @@ class Config(BaseModel):
         0.2,
         gt=0,
         lt=1,
-        description="The fraction of your own data that is held out for testing, if it has no "
-        "test set.",
+        description="The fraction of your own data to hold out, if it has no test set.",
     )
     data_dir: Location = Field(
         "",
-        description="The folder that holds the data set. By default, it is the user's cache "
-        "folder.",
+        description="The data set's folder, by default the user's cache.",
     )
     download: bool = Field(False, description="Whether to download the data set if it is missing.")
     classes: int = Field(
@@ -321,14 +305,13 @@ class Config(BaseModel):
     )
     local_samples: Count = Field(
         0,
-        description="The number of training samples that each node keeps. 0 keeps its whole share.",
+        description="How many training samples each node keeps. 0 keeps all.",
     )
     dirichlet_alpha: float = Field(
         0.5,
         gt=0,
         le=1e9,
-        description="The concentration of the `dirichlet` partition. A lower value makes the data "
-        "more strongly non-IID.",
+        description="The concentration of the `dirichlet` partition. Lower is more non-IID.",
     )
     model: Annotated[str, _choice(MODELS)] = Field(
         "linear", description=f"The built-in model to train: {_listed(MODELS)}."
@@ -354,15 +337,13 @@ class Config(BaseModel):
     )
     batch_size: Count = Field(
         32,
-        description="The number of samples in each gradient step. 0 uses all of the node's "
-        "samples.",
+        description="The samples in each gradient step. 0 uses all.",
     )
     learning_rate: Annotated[
         Annotated[float, Field(gt=0)] | Literal["auto"], BeforeValidator(values.auto)
     ] = Field(
         "auto",
-        description="The initial learning rate. `auto` chooses one that suits the data set and "
-        "the model.",
+        description="The initial learning rate. `auto` suits the data and the model.",
     )
     schedule: Annotated[str, _choice([AUTO, *SCHEDULES])] = Field(
         "auto",
@@ -390,7 +371,7 @@ class Config(BaseModel):
         1,
         ge=1,
         le=1_000_000,
-        description="The number of gradient steps that a node takes in each round.",
+        description="A node's gradient steps in each round.",
     )
     l1: float = Field(
         0.0,
@@ -400,8 +381,8 @@ class Config(BaseModel):
     weight_decay: float = Field(
         1e-4,
         ge=0,
-        description="The weight of L2 regularisation. It adds `weight-decay * w` to the gradient. "
-        "With `adamw`, it is the decoupled weight decay.",
+        description="It adds `weight-decay * w` to the gradient, or with `adamw` is the "
+        "decoupled decay.",
     )
     epsilon: Annotated[float, Field(ge=0.05, le=1000)] | Literal["off"] = Field(
         "off",
@@ -419,13 +400,12 @@ class Config(BaseModel):
     )
     eval_every: Count = Field(
         0,
-        description="The number of rounds between evaluations. 0 evaluates after every twentieth "
-        "of the run.",
+        description="The rounds between evaluations. 0 takes a twentieth of the run.",
     )
     eval_samples: Count = Field(
         2000,
-        description="The number of test samples in each evaluation except the last, which uses "
-        "them all. 0 always uses them all.",
+        description="The test samples in each evaluation but the last, which uses all. 0 always "
+        "does.",
     )
     seed: int = Field(
         0,
@@ -440,8 +420,7 @@ class Config(BaseModel):
     )
     hosts: Count = Field(
         0,
-        description="The number of SuperNodes among which the nodes are divided. 0 uses all that "
-        "are available.",
+        description="How many SuperNodes share the nodes. 0 uses all.",
     )
     overlay: Annotated[str, _choice(["relay", "direct"])] = Field(
         "relay",
@@ -450,8 +429,8 @@ class Config(BaseModel):
     )
     certs: Location = Field(
         "",
-        description="The path of the `watcher` certificate folder on the SuperLink's machine, for "
-        "the `direct` overlay on real devices.",
+        description="The `watcher` certificate folder on the SuperLink's machine, for `direct` "
+        "devices.",
     )
     insecure: bool = Field(
         False,
@@ -460,31 +439,28 @@ class Config(BaseModel):
     )
     round_timeout: Seconds = Field(
         60.0,
-        description="The longest time, in seconds, that a device waits for its neighbours in a "
-        "round.",
+        description="The most seconds that a device waits for its neighbours in a round.",
     )
     round_grace: float = Field(
         1.0,
         ge=0,
         le=1e6,
-        description="The time, in seconds, that a device waits for its last b neighbours once it "
-        "has heard from all the others.",
+        description="The seconds that a device waits for its last b neighbours.",
     )
     join_timeout: Seconds = Field(
         600.0,
-        description="The time, in seconds, after which a device gives up if it cannot hear from "
-        "enough neighbours.",
+        description="The seconds without enough neighbours after which a device gives up.",
     )
     when_short: Annotated[str, _choice(["stop", "wait", "continue"])] = Field(
         "stop",
-        description="What a device does while it hears too few neighbours to screen: `stop` after "
-        "`join-timeout`, `wait` for them with its model unchanged, or `continue` on its own data.",
+        description="What a device does while it hears too few neighbours to screen: `stop`, "
+        "`wait` or `continue`.",
     )
     round_interval: float = Field(
         0.0,
         ge=0,
         le=1e6,
-        description="The shortest time, in seconds, that a round takes on real devices.",
+        description="The fewest seconds that a round takes on real devices.",
     )
     staleness: Count = Field(
         0,
@@ -492,18 +468,15 @@ class Config(BaseModel):
         "devices synchronised.",
     )
     checkpoint_every: Count = Field(
-        100, description="The number of rounds between checkpoints. 0 writes no checkpoints."
+        100, description="The rounds between checkpoints. 0 writes none."
     )
     resume: Location = Field(
         "",
-        description="The results folder of a run to continue. The run keeps the keys that it was "
-        "started with, except that you may raise `rounds`, "
-        "change `hosts` and `overlay`, and give the new paths of files that have moved.",
+        description="The results folder of a run to continue, with its own keys.",
     )
     out: Location = Field(
         "",
-        description="The folder for the results, which must be new or empty. By default, a new "
-        "folder is made under `runs/`.",
+        description="A new or empty folder for the results, by default under `runs/`.",
     )
     data_format: int = Field(
         DATA_FORMAT,

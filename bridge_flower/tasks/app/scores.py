@@ -1,4 +1,8 @@
-"""The metrics that an app reports, and the one among them that stands for its accuracy."""
+"""The metrics that an app reports, and the one among them that stands for its accuracy.
+
+A NaN is taken to be due to a node's data if its loss is finite, or if the first model gave NaN
+there too. Any other gets the worst score: 0 for an accuracy, and otherwise −1,000,000.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping

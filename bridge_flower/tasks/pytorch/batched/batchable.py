@@ -2,6 +2,10 @@
 
 A trial cannot show what a layer does only later, or only for some inputs. So a module must consist
 of torch's own layers from a list, joined by code that can name nothing but listed operations.
+
+It must have no hooks and no branching on data. It must also run on the CPU, have at most 2²⁰
+values, take at most 5 ms for a gradient, and have its samples in one array. Such a module's models
+are also scored in one pass.
 """
 
 import dis
