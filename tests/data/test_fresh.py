@@ -1,5 +1,6 @@
 """A peer's reading of files that change."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from wards import schema
 from bridge_flower import ConfigError
 from bridge_flower.data.files.aligned import read_aligned
 from bridge_flower.data.fresh.holdout import NAME, Holdout
+from bridge_flower.data.fresh.spare import read_spare, write_spare
 from bridge_flower.data.schema import load_schema
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.data import source_of
@@ -76,6 +78,46 @@ def test_a_table_with_few_values_is_trained_on_all_of_them():
     write("d.csv", list(range(6)) * 40)
     first = source("d.csv").read(None)
     assert sides(source("d.csv", 100).read(first.holdout).data) == (set(range(6)),) * 2
+
+
+@pytest.mark.parametrize(("copies", "exact"), [(10, False), (2, True)])
+def test_a_row_with_copies_on_both_sides_keeps_its_own_side(copies, exact):
+    def counted(samples):
+        return Counter(zip(numbers_in(samples), samples.labels.tolist(), strict=True))
+
+    rows = lines(list(range(0, 60, 2)) * (copies - 1)).splitlines(keepends=True)
+    rows += lines(range(0, 60, 2)).replace("home", "stay").splitlines(keepends=True)
+    Path("d.csv").write_text(HEADER + "".join(rows))
+    first = source("d.csv").read(None, exact)
+    only_tested = counted(first.data.test).keys() - counted(first.data.train).keys()
+    assert {number for number, _ in only_tested} & sides(first.data)[0]
+    Path("d.csv").write_text(HEADER + "".join(np.random.default_rng(0).permutation(rows)))
+    assert counted(source("d.csv").read(first.holdout).data.train) == counted(first.data.train)
+    assert not only_tested & counted(source("d.csv", 45).read(first.holdout).data.train).keys()
+
+
+def test_the_spare_copy_follows_the_schema_and_the_test_file_or_is_not_used():
+    Path("d").mkdir()
+    write("d/train.csv", range(60))
+    reader, path = source("d"), Path("spare")
+    found = reader.read(None)
+    write_spare(path, reader, found)
+    assert path.stat().st_mode & 0o077 == 0
+    schema("--grow", "schema.json", "--value", "ward=north", "--class", "moved", out="grown.json")
+    for each in (reader, replace(reader, schema=load_schema("grown.json"))):
+        spare, read = read_spare(path, each, found.holdout).data, each.read(found.holdout).data
+        for form in (lambda d: (d.train.digest(), d.test.digest()), lambda d: d.legend):
+            assert form(spare) == form(read)
+        np.testing.assert_equal(dict(spare.scaling), dict(read.scaling))
+    write("d/test.csv", range(30))
+    later = reader.read(found.holdout)
+    assert sides(read_spare(path, reader, later.holdout).data)[0] == sides(later.data)[0]
+    assert not read_spare(path, replace(reader, path=Path("other")), found.holdout)
+    whole = path.read_bytes()
+    at = whole.index(found.data.train.inputs.tobytes())
+    for damaged in (b"", whole[:-50], whole[:at] + b"!" + whole[at + 1 :]):
+        path.write_bytes(damaged)
+        assert not read_spare(path, reader, found.holdout)
 
 
 def test_a_test_files_samples_are_never_trained_on_and_nor_are_those_held_out_before_it():

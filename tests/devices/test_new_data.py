@@ -9,6 +9,7 @@ from peers import cli, federation_fixture  # noqa: F401
 from processes import wait_for
 from safetensors.numpy import load_file
 
+from bridge_flower import ConfigError
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local import watching
 from bridge_flower.devices.local.recorder import DeviceRecorder
@@ -56,15 +57,18 @@ def test_a_peer_follows_its_file_and_keeps_its_last_good_data(federation, taken)
     peers.await_round(peers.rows["a"][-1].round + 2)
     assert len(taken) == 1
 
+    [spare] = Path("runs").glob("*-node-a.samples")
+    wait_for(lambda: len(np.load(spare)["x"]) == grown.samples, 60)
     peers.stop()
     cli("peer", "f.toml", "--certs", "a", "--data", "gone.csv", code=1)
-    write("a.csv", reversed(range(300)))
+    append("a.csv", "1,east,stay,1\n")
     round = peers.rows["a"][-1].round
     peers.start("ab", data="{}.csv")
     peers.await_round(round + 2)
     assert peers.rows["a"][0].round >= round
-    write("a.csv", range(400))
-    wait_for(lambda: len(taken) > 1, 60)
+    assert await_data(lambda data: "line 5: 4 cells" in data.problem).samples == grown.samples
+    write("a.csv", reversed(range(400)))
+    await_data(lambda data: data.samples > grown.samples and not data.problem)
     assert sides(taken[0])[1] == sides(taken[1])[1] & set(range(300))
 
 
@@ -94,15 +98,14 @@ def test_the_model_learns_from_the_new_samples(federation, taken, task):
     assert w[1] + w[2] > w[0] + w[3]  # each feature now speaks for the other class
 
 
-def test_a_restart_says_so_if_a_shared_table_is_now_scaled_otherwise(federation):
-    def warnings():
-        return " ".join(Peer.open(Path("f.toml"), DeviceSettings(certs="a")).plan.warnings)
-
+def test_a_restart_is_refused_if_a_shared_table_is_now_scaled_otherwise(federation):
     write("d.csv", range(100))
     peers = federation("ab", **PAIR, dataset="d.csv")
     peers.start("ab")
     peers.await_round(2)
     peers.stop()
-    assert "scaling" not in warnings()
     append("d.csv", lines(range(100, 150)))
-    assert "so has the scaling of its features" in warnings()
+    with pytest.raises(ConfigError, match="and with it the scaling"):
+        peers.start("a")
+    write("d.csv", range(100))
+    assert Peer.open(Path("f.toml"), DeviceSettings(certs="a")).folder.summary()["model_round"]

@@ -35,7 +35,7 @@ class Holdout:
     test: Keys
     train: Keys
     both: Keys
-    """Those that stood on both sides from the first. Their places go on deciding."""
+    """Those that stood on both sides from the first. Each of their copies has a side of its own."""
     share: float
     """Of the later samples, that which is held out. It is 0 if none ever was."""
     window: int
@@ -46,16 +46,22 @@ class Holdout:
     """That of the `Samples` from which the model has learnt."""
 
     @classmethod
-    def first(cls, keys: Keys, held: Mask, given: bool, exact: bool, **rest: Any) -> Self:
+    def first(
+        cls, keys: Keys, copies: Keys, held: Mask, given: bool, exact: bool, **rest: Any
+    ) -> Self:
         """Begin with the samples that are `held`, by their places or as `given` in a test file.
 
-        Copies of a sample go to one side, unless the division must stay `exact`.
+        Copies of a sample go to one side, unless they are common or the division must stay `exact`.
+        Then they are known by `copies`, which differ even between equal samples.
         """
         found, first, counts = np.unique(keys, return_index=True, return_counts=True)
         tested, trained = np.isin(found, keys[held]), np.isin(found, keys[~held])
         side = tested if given else held[first]
         both = tested & trained & (exact | (counts >= COMMON) | side.all())
-        return cls(found[side & ~both], found[~side & ~both], found[both], **rest)
+        apart = np.isin(keys, found[both]) & (not given)
+        test = np.union1d(found[side & ~both], copies[apart & held])
+        train = np.union1d(found[~side & ~both], copies[apart & ~held])
+        return cls(test, train, found[both], **rest)
 
     def following(self, tested: Keys, share: float) -> Self:
         """Return itself, unless a test file has new samples, or a share is held out at last."""
@@ -64,9 +70,10 @@ class Holdout:
             return self
         return replace(self, test=np.union1d(self.test, new), share=max(share, self.share))
 
-    def held(self, keys: Keys, by_place: Mask) -> Mask:
+    def held(self, keys: Keys, copies: Keys) -> Mask:
+        keys = np.where(np.isin(keys, self.both), copies, keys)
         by_digest = (keys / 2.0**64 < self.share) & ~np.isin(keys, self.train)
-        return np.where(np.isin(keys, self.both), by_place, np.isin(keys, self.test) | by_digest)
+        return np.isin(keys, self.test) | by_digest
 
     def write(self, folder: Path) -> None:
         rest = {name: value for name, value in vars(self).items() if name not in _SETS}

@@ -23,6 +23,7 @@ from bridge_flower.data.tables.selection import listed
 
 LEAST_WINDOW, LEAST_WINDOW_BYTES = 100_000, 2**28
 """The default window holds at least so many samples, or as many as take so much memory."""
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Intake:
     data: Dataset
     marks: Keys
     """A number for each training sample and then each test sample, which tells the new ones."""
+    keys: Keys
+    """Those of the training samples."""
     holdout: Holdout
     lacking: str
     """What the files hold and the schema does not, if anything."""
@@ -71,23 +74,23 @@ class Source:
         files, y, unknown = self._files(window)
         parts, keys = files.parts, keys_of(files)
         share = self.how.test_share if self.schema and TEST not in parts else 0.0
-        by_place = np.concatenate(
-            [held_in_turn(len(part), share) | (name == TEST) for name, part in parts.items()]
-        )
+        given = np.repeat([name == TEST for name in parts], [len(part) for part in parts.values()])
+        copies = _marks(keys * ~given, y) * _GOLDEN  # a sample's copies spread evenly
         x = np.concatenate([part.inputs for part in parts.values()])
         everything = Samples(x, y, white := next(iter(parts.values())).white)
         if holdout is None:
             least = min(LEAST_WINDOW, LEAST_WINDOW_BYTES // max(1, x[0].nbytes))
             rest = {"share": share, "window": max(len(x), least), "unended": window.unended}
-            holdout = Holdout.first(keys, by_place, TEST in parts, exact, **rest, white=white)
+            held = given | np.concatenate([held_in_turn(len(p), share) for p in parts.values()])
+            holdout = Holdout.first(keys, copies, held, TEST in parts, exact, **rest, white=white)
         if white != holdout.white and not self.schema:
             was = "uint8, which is divided by 255" if white == 1 else "real numbers"
             raise ConfigError(
                 f"The model has learnt from {was}. Save {self.path} so again, or change run."
             )
-        holdout = holdout.following(keys[by_place & (TEST in parts)], share)
+        holdout = holdout.following(keys[given], share)
 
-        held, known = holdout.held(keys, by_place), np.ones(len(y), bool)
+        held, known = given | holdout.held(keys, copies), np.ones(len(y), bool)
         lacking = [warning for warning in files.warnings if UNKNOWN in warning]
         if unknown:
             known, labels = y >= 0, listed(f"{name!r:.40}" for name in unknown)
@@ -109,7 +112,7 @@ class Source:
         marks = _marks(keys, y)
         marks = np.concatenate([marks[trained], marks[tested]])
         data.train.digest()  # which is kept, so that the rounds need not wait for it
-        return Intake(data, marks, holdout, "".join(lacking[:1]), [])
+        return Intake(data, marks, keys[trained], holdout, "".join(lacking[:1]), [])
 
     def _files(self, window: Window) -> tuple[Files, Labels, list[str]]:
         """Return the files, their labels, and the classes that are unknown. Their label is -1."""
@@ -128,7 +131,7 @@ class Source:
 def _marks(keys: Keys, y: Labels) -> Keys:
     """They differ between copies, since one more copy is a new sample too."""
     labels = y.reshape(len(y), -1).astype(np.float32).view(np.uint32).sum(axis=1, dtype=np.uint64)
-    marks: Keys = keys + labels * np.uint64(0x9E3779B97F4A7C15)
+    marks: Keys = keys + labels * _GOLDEN
     ordered = marks[order := marks.argsort(kind="stable")]
     marks[order] += (np.arange(len(marks)) - ordered.searchsorted(ordered)).astype(np.uint64)
     return marks

@@ -15,7 +15,7 @@ from bridge_flower.devices.local.continuation import last_learnt_in, latest_fold
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.own_samples import OwnSamples
 from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
-from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.local.settings import DeviceSettings, check_scaling
 from bridge_flower.devices.monitoring.prometheus import serving_metrics
 from bridge_flower.devices.notices import logger
 from bridge_flower.devices.trust.roster import Roster
@@ -53,7 +53,8 @@ class Peer:
         federation = read_federation(file, lambda run: latest_folder(settings, run, name))
         samples = None
         if settings.data:
-            samples = OwnSamples(window, last_learnt_in(settings, federation.run, name))
+            spare = Path(f"{settings.path_of(federation.run.rpartition('-')[0], name)}.samples")
+            samples = OwnSamples(window, last_learnt_in(settings, federation.run, name), spare)
             federation = replace(federation, plan=replace(federation.plan, load=samples.load))
         elif window:
             raise ConfigError("--window is for this node's own samples. Give --data too.")
@@ -61,7 +62,8 @@ class Peer:
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)
         settings.check_has_its_data(plan, DeviceFolder(folder.path))
-        settings.check_scaling(plan, DeviceFolder(folder.path))
+        if (last := last_learnt_in(settings, federation.run, name)) and last.samefile(folder.path):
+            check_scaling(plan, folder)
         endpoint = Endpoint(listen, credentials, certs)
         return cls(name, federation, settings, endpoint, plan, folder, node_config, samples)
 
@@ -86,6 +88,8 @@ class Peer:
             self.samples.watching() if self.samples else nullcontext(),
         ):
             run_rounds(host, overlay, recorder)
+        if self.samples and recorder.result.summary["status"] == "completed":
+            self.samples.remove_spare()
         return recorder.result
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,11 @@ from bridge_flower.common import ConfigError, UnreadableError
 from bridge_flower.data.fresh.drift import Drift, Sample
 from bridge_flower.data.fresh.holdout import NAME, Holdout
 from bridge_flower.data.fresh.source import Intake, Source
+from bridge_flower.data.fresh.spare import read_spare, write_spare
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import Schema
 from bridge_flower.devices.local.recorder import DeviceRecorder
-from bridge_flower.devices.local.watching import Watcher, stamp_of
+from bridge_flower.devices.local.watching import Stamp, Watcher, stamp_of
 from bridge_flower.devices.monitoring.status import DataStatus
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.runtime.config.keys import Config
@@ -25,13 +26,20 @@ from bridge_flower.runtime.planning.data import source_of, with_trusted_file
 
 _FEWEST = 32
 """With fewer training samples than this, and under half of those before, a file is new."""
+_SPARE_BYTES_PER_SECOND = 20_000
+"""On average, the copy is written no faster, since a device's flash wears out."""
 
 
 class OwnSamples:
     """It reads them for the plan, and later puts new ones in their place between two rounds."""
 
-    def __init__(self, window: int, learnt_in: Path | None) -> None:
-        """`learnt_in` is the folder in which this peer last trained, if any."""
+    def __init__(self, window: int, learnt_in: Path | None, spare: Path) -> None:
+        """`learnt_in` is the folder in which this peer last trained, if any.
+
+        `spare` is for a copy of the samples. It lies in no run's folder, which may be passed on.
+        """
+        self._spare, self._spare_due = spare, 0.0
+        self._unsaved: tuple[Source, Intake] | None = None
         self._window, self._has_learnt = window, learnt_in is not None
         self._holdout = Holdout.read(learnt_in) if learnt_in else None
         self._written: Holdout | None = None
@@ -49,20 +57,31 @@ class OwnSamples:
         """Stands for `load_data`."""
         self._is_private = bool(config.budget)
         source = source_of(config, path, self._window)
-        stamp = stamp_of(source)
+        stamp, problem = stamp_of(source), ""
         try:
             found = source.read(self._holdout, exact=self._has_learnt)
         except ConfigError as error:
-            raise UnreadableError(str(error)) if self._holdout else error from None
+            if not self._holdout:
+                raise
+            if not (spare := read_spare(self._spare, source, self._holdout)):
+                raise UnreadableError(str(error)) from None
+            found, problem, stamp = spare, str(error), Stamp(b"", self._spare.stat().st_mtime)
         data = with_trusted_file(config, found.data)
         with self._lock:
             self._source, self._stamp, self._waiting = source, stamp, None
             self._holdout = found.holdout
             self._adopt(found, stamp.written_at)
+            if problem:
+                self._unsaved = None
+                self._refuse(problem)
         return data
 
     def watching(self) -> AbstractContextManager[object]:
-        return Watcher(self._stamp, self._wanted, self._found)
+        return Watcher(self._stamp, self._wanted, self._found, self._write_spare)
+
+    def remove_spare(self) -> None:
+        with suppress(OSError):
+            self._spare.unlink()
 
     def grow(self, schema: Schema) -> None:
         """Have the files read again, for what the earlier schema has left out of them."""
@@ -121,7 +140,22 @@ class OwnSamples:
             elif what := self._drift.add(sample):
                 self._say(drift=what, drifted_at=time.time())
                 self._notices.warn(f"This node's data has drifted, most clearly {what}.", "drift")
+        if not np.array_equal(found.marks, self._marks):
+            self._unsaved = self._source, found
         self._marks = found.marks
+
+    def _write_spare(self) -> None:
+        if time.monotonic() < self._spare_due:
+            return
+        with self._lock:
+            unsaved, self._unsaved = self._unsaved, None
+        try:
+            if unsaved:
+                size = write_spare(self._spare, *unsaved)
+                self._spare_due = time.monotonic() + size / _SPARE_BYTES_PER_SECOND
+        except OSError as error:
+            text = f"Cannot write {self._spare} ({error}), so a restart will need readable data."
+            self._notices.warn(f"Warning: {text}", "spare")
 
     def _say(self, **entries: object) -> None:
         self.status = DataStatus.model_validate(self.status.model_dump() | entries)

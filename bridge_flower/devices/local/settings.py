@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -139,18 +138,6 @@ class DeviceSettings:
                 f"given none. {DATA_MEND}"
             )
 
-    def check_scaling(self, plan: Plan, folder: DeviceFolder) -> None:
-        """With no schema, a table in `dataset` is scaled by the rows that it has at each start."""
-        if plan.config.data_schema or not (folder.model_round and (data := plan.task.data)):
-            return
-        with suppress(ConfigError):
-            stored = read_parts(folder.path).scaling
-            if any(not np.array_equal(data.scaling.get(key, ()), v) for key, v in stored.items()):
-                plan.warnings.append(
-                    f"{plan.config.dataset} has changed, and so has the scaling of its features. "
-                    "The model must adapt. To keep the scaling, give the run a data-schema."
-                )
-
     def folder(self, run: str, node: str) -> RunFolder:
         """Return this device's folder for a run: the same one when it comes back to the run."""
         path = self.path_of(run, node)
@@ -161,6 +148,24 @@ class DeviceSettings:
     def path_of(self, run: str, node: str) -> Path:
         label = re.sub(r"[^\w-]", "-", run)[:80]
         return Path(self.out or "runs").expanduser() / f"{label}-node-{quote(node, safe='')}"
+
+
+def check_scaling(plan: Plan, folder: RunFolder) -> None:
+    """With no schema, a table in `dataset` is scaled by the rows that it has at each start."""
+    if plan.config.data_schema or not (data := plan.task.data):
+        return
+    try:
+        stored = read_parts(folder.path).scaling
+    except ConfigError:
+        return
+    for key, was in stored.items():
+        now = data.scaling.get(key, np.zeros(0))
+        if now.shape != was.shape or not np.allclose(now, was, 1e-5, 0, equal_nan=True):
+            raise ConfigError(
+                f"{plan.config.dataset} has changed, and with it the scaling by which the model in "
+                f"{folder.path} has learnt. Nothing was changed. Put the earlier table back, or "
+                "for a new run change run in the file. Rows that change need a data-schema."
+            )
 
 
 def encoding_of(plan: Plan) -> str:

@@ -24,6 +24,8 @@ RESTLESS_SECONDS, RETRY_SECONDS = 10.0, 60.0
 """Those that never rest are read after so long, and those that could not be read after so long."""
 _SHARE_OF_TIME, _ALLOWANCE = 0.1, 10.0
 """Looking and reading take no more than this share of a core, after their first seconds."""
+_LONGEST_GOODBYE = 5.0
+"""The thread may hang on a disk."""
 _READER = "from bridge_flower.data.fresh.source import answer; answer()"
 
 
@@ -53,20 +55,25 @@ def _cpu_seconds() -> float:
 
 
 class Watcher:
-    """`wanted` says what to read now. `found` is given each result, or why there is none."""
+    """`wanted` says what to read now. `found` is given each result, or why there is none.
+
+    `chore` is done after each look.
+    """
 
     def __init__(
         self,
         known: Stamp,
         wanted: Callable[[], tuple[Source, Holdout]],
         found: Callable[[Source, Intake | str], None],
+        chore: Callable[[], None],
     ) -> None:
-        self._known, self._wanted, self._found = known, wanted, found
+        self._known, self._wanted, self._found, self._chore = known, wanted, found, chore
+        self._thread = threading.Thread(target=self._watch, name="data", daemon=True)
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._reader: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._watch, name="data", daemon=True).start()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -74,6 +81,7 @@ class Watcher:
             self._stopped.set()
             if self._reader:
                 self._reader.kill()
+        self._thread.join(_LONGEST_GOODBYE)
 
     def _watch(self) -> None:
         last, calm_at, free_at, retry_at = self._known, time.monotonic(), 0.0, float("inf")
@@ -84,10 +92,13 @@ class Watcher:
                 calm_at = began
             elif stamp.digest == last.digest or began > calm_at + RESTLESS_SECONDS:
                 found = self._read(source, holdout)
+                if self._stopped.is_set():  # which has broken the reading off
+                    return
                 self._known, calm_at = stamp, time.monotonic()
                 retry_at = calm_at + RETRY_SECONDS if isinstance(found, str) else float("inf")
                 self._found(source, found)
                 del found
+            self._chore()
             last, spent = stamp, _cpu_seconds() - used
             free_at = max(free_at, began - _ALLOWANCE / _SHARE_OF_TIME) + spent / _SHARE_OF_TIME
 

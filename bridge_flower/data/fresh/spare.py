@@ -1,0 +1,71 @@
+"""A copy of a peer's last good reading, for a restart at which its files cannot be read."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge_flower.common import ConfigError
+from bridge_flower.common.durable import replacing
+from bridge_flower.data.fresh.holdout import Holdout
+from bridge_flower.data.fresh.source import Intake, Source
+from bridge_flower.data.growth import grown_data
+from bridge_flower.data.samples import Dataset, Samples
+from bridge_flower.data.schema import load_schema
+
+FORMAT = 1
+
+
+def write_spare(path: Path, source: Source, found: Intake) -> int:
+    """Return its size. It never takes the room that the checkpoints may need."""
+    data = found.data
+    arrays: dict[str, Any] = {"marks": found.marks, "keys": found.keys}
+    arrays |= {"x": data.train.inputs, "y": data.train.labels}
+    if data.test is not data.train:
+        arrays |= {"x_test": data.test.inputs, "y_test": data.test.labels}
+    size: int = sum(each.nbytes for each in arrays.values())
+    if 2 * size > shutil.disk_usage(path.parent).free:
+        raise OSError("too little room")
+    about = {"format": FORMAT, "source": _origin(source), "white": data.train.white}
+    about |= {"schema": source.schema and source.schema.text()}
+    about |= {"classes": data.classes, "legend": data.legend, "row_limit": data.row_limit}
+    arrays |= {f"scaling/{name}": values for name, values in data.scaling.items()}
+    with replacing(path) as draft:
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            np.savez(file, about=np.bytes_(json.dumps(about)), **arrays)
+    return size
+
+
+def read_spare(path: Path, source: Source, holdout: Holdout) -> Intake | None:
+    """Return None unless it is sound, and of the same files read in the same way."""
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            arrays = dict(stored)
+        about = json.loads(arrays["about"].item())
+        if (about["format"], about["source"]) != (FORMAT, _origin(source)):
+            return None
+        kept = ~np.isin(arrays["keys"], holdout.test)  # a test file may have got them since
+        train = test = Samples(arrays["x"], arrays["y"], about["white"]).only(kept)
+        if "x_test" in arrays:
+            test = Samples(arrays["x_test"], arrays["y_test"], about["white"])
+        scaling = {k.removeprefix("scaling/"): v for k, v in arrays.items() if "/" in k}
+        rest = {name: about[name] for name in ("classes", "legend", "row_limit")}
+        data = Dataset(train, test, scaling=scaling, **rest)
+        schema = source.schema
+        if schema and schema.added != (was := load_schema(about["schema"])).added:
+            if not set(was.added) <= set(schema.added):
+                return None
+            data = grown_data(data, was, schema)
+        marks, keys = np.delete(arrays["marks"], np.flatnonzero(~kept)), arrays["keys"][kept]
+    except (OSError, EOFError, KeyError, ValueError, ConfigError, zipfile.BadZipFile):
+        return None
+    return Intake(data, marks, keys, holdout, "", []) if kept.any() else None
+
+
+def _origin(source: Source) -> str:
+    first = source.schema.first.text() if source.schema else source.classes
+    return repr((str(source.path.absolute()), source.how, first))
