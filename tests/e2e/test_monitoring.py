@@ -107,12 +107,19 @@ def test_the_guides_alerts_fire_when_they_should():
         series("neighbour_suspect", "1x60", instance="liar", neighbour="framed"),
         series("neighbour_suspect", "1x60", instance="stuck", neighbour="liar"),
         series("neighbour_suspect", "1x60", instance="fine", neighbour="liar"),
+        series("neighbour_unusual", "0x60", instance="liar", neighbour="framed"),
+        *(
+            series(f"neighbour_{kind}", f"{int(kind == said)}x60", instance=i, neighbour="mild")
+            for i, said in (("stuck", "suspect"), ("fine", "unusual"))
+            for kind in ("suspect", "unusual")
+        ),
         series("certificate_expiry_timestamp_seconds", "86400x60", instance="stuck"),
         series("certificate_expiry_timestamp_seconds", "8640000x60", instance="fine"),
     ]
     firing = {
         "PeerStalled": {"instance": "stuck"},
         "NodeSuspected": {"neighbour": "liar"},
+        "NodeUnusual": {"neighbour": "mild"},
         "CertificateExpiring": {"instance": "stuck"},
     }
     alerts = [
