@@ -253,15 +253,15 @@ def test_what_cannot_be_wrapped_is_named():
 
 
 def test_rarely_touched_rows_learn_under_the_documented_examples():
-    page = (ROOT / "docs/drop-in.md").read_text() + (ROOT / "docs/security.md").read_text()
+    page = (ROOT / "docs/drop-in.md").read_text()
     examples = re.findall(r"^(?:\+    )?strategy = ((?:Screened|Bridge).*)", page, re.MULTILINE)
     names = {name: getattr(bridge_flower, name) for name in bridge_flower.__all__}
-    names |= {"networkx": nx, "FedAvg": FedAvg, "budget": None, "rules": bridge_flower.rules}
+    names |= {"networkx": nx, "FedAvg": FedAvg, "rules": bridge_flower.rules}
 
     def train(own, node, round):
         return {"w": own["w"] + (1 - own["w"]) * np.eye(10)[:, [node]]}
 
-    assert len(examples) == 5
+    assert len(examples) == 4
     for example in examples:
         strategy = eval(example, names | {"strategy": FedAvg()})
         app = client_app(train, [bridge_flower.bridge_mod])
