@@ -18,6 +18,9 @@ from bridge_flower.common import Clock
 from bridge_flower.devices.direct.fetching.greeter import Greeter
 from bridge_flower.devices.direct.fetching.link import Link
 from bridge_flower.devices.direct.watcher import Watcher
+from bridge_flower.devices.fleet.peer import Peer
+from bridge_flower.devices.local.recorder import warmed_up_host
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.trust.identity import tls_name
 from bridge_flower.runtime.host import Host
 
@@ -186,6 +189,8 @@ def test_a_peer_that_has_diverged_starts_again_from_its_neighbours_models(federa
 def test_a_newcomer_needs_its_own_data_where_the_members_have_theirs(federation, features):
     own_data("abcde", features)
     peers = federation("abcd", learning_rate=0.02)
+    # The digits need a kernel of their own, and beside four busy threads it compiles for a minute.
+    warmed_up_host(Peer.open(Path("f.toml"), DeviceSettings(certs="certs/node-a", out="x")).plan)
     peers.start("abcd", data="{}.npz")
     peers.await_round(2)
     fleet("add", "e", peers.addresses["e"])
