@@ -48,7 +48,7 @@ class Loopback(Testbed):
             ports = [each.getsockname()[1] for each in taken]
         keys = KEYS | {"algorithm": algorithm, "seed": seed, "byzantine": BYZANTINE}
         keys |= {"data-schema": "schema.json", "rounds": "unlimited", "when-short": "wait"}
-        keys |= {"eval-every": 20, "round-grace": 5, "decay-rounds": 0}
+        keys |= {"eval-every": 20, "round-grace": 5}
         lines = [*(f"{key} = {json.dumps(value)}" for key, value in keys.items()), "[addresses]"]
         lines += (f'{node} = "127.0.0.1:{port}"' for node, port in zip(NODES, ports, strict=True))
         Path("federation.toml").write_text("\n".join(lines) + "\n")
