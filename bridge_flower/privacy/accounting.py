@@ -44,6 +44,11 @@ class Budget:
         """Return the noise multiplier at which the steps, at this sampling rate, spend it all."""
         return _calibrated(self, rate, orders)
 
+    @property
+    def is_in_reach(self) -> bool:
+        """Turning a cost into ε adds a term in δ, which no noise can lower."""
+        return self.epsilon_of(np.full(len(ORDERS), self.epsilon / 10)) < self.epsilon
+
     def best_order(self, rate: float) -> int:
         cost = self.steps * cost_of(rate, self.noise(rate))
         return min(ORDERS, key=lambda order: self.epsilon_of(cost, (order,)))

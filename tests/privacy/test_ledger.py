@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tomli_w
 from short_runs import real_grid, under_flower
+from wards import schema, write_ward
 
 from bridge_flower import ConfigError
 from bridge_flower.devices.fleet.peer import Peer
@@ -85,6 +86,7 @@ def test_a_ledger_of_a_later_format_is_refused(monkeypatch):
 
 KEYS = {"run": "f", "topology": "complete", "algorithm": "dgd", "classes": 2, "rounds": 20}
 KEYS |= {"epsilon": 2, "batch-size": 8, "checkpoint-every": 5, "eval-every": 20}
+ADDRESSES = {"a": "127.0.0.1:7001", "b": "127.0.0.1:7002"}
 LEDGER = Path("runs/privacy-node-a.json")
 
 
@@ -103,8 +105,7 @@ def opened(out="runs", has_tests=True, **changes):
     x, y = np.random.default_rng(0).random((80, 3)), np.arange(80) % 2
     np.savez("data.npz", x=x, y=y, **{"x_test": x[:9], "y_test": y[:9]} if has_tests else {})
     keys = KEYS | {key.replace("_", "-"): value for key, value in changes.items()}
-    addresses = {"a": "127.0.0.1:7001", "b": "127.0.0.1:7002"}
-    Path("f.toml").write_text(tomli_w.dumps(keys | {"addresses": addresses}))
+    Path("f.toml").write_text(tomli_w.dumps(keys | {"addresses": ADDRESSES}))
     return Peer.open(Path("f.toml"), DeviceSettings(insecure=True, data="data.npz", out=out), "a")
 
 
@@ -218,12 +219,49 @@ def test_supernodes_on_the_relay_keep_one_budget_across_their_messages_and_runs(
         assert json.loads(Path("runs/privacy-node-1.json").read_text())["steps"] == steps
 
 
+@pytest.mark.usefixtures("server")
+def test_a_supernode_that_is_moved_to_another_place_keeps_its_budget():
+    keys = {"nodes": 2, "topology": "complete", "algorithm": "dgd", "epsilon": 2, "rounds": 2}
+    for out, others_claim in (("first", 0), ("second", 1)):
+        grid = real_grid(client_app.app, 2)
+        rival, own = sorted(grid.ids) if out == "first" else sorted(grid.ids, reverse=True)
+        grid.contexts[own].node_config |= {"partition-id": 1, "out": "own"}
+        grid.contexts[rival].node_config |= {"partition-id": others_claim, "out": "rival"}
+        under_flower(grid, out, **keys)
+    assert {run.name[-1] for run in Path("own").glob("*-node-*/")} == {"0", "1"}
+    [ledger] = Path("own").glob("privacy*.json")
+    assert json.loads(ledger.read_text())["steps"] == 2
+
+
+def test_deleting_the_ledger_does_not_let_the_keys_be_taken_out():
+    run(until=5)
+    for file in ledger_files(LEDGER):
+        file.unlink()
+    with pytest.raises(ConfigError, match="has a privacy budget"):
+        run(epsilon="off")
+
+
 def test_two_processes_cannot_spend_one_budget(monkeypatch):
     monkeypatch.setattr("bridge_flower.runtime.results.folder._LOCK_TRIES", 1)
     peer = opened()
     recording = DeviceRecorder(peer.plan, peer.folder, bool).recording(peer.plan.host([0]))
     with recording, pytest.raises(ConfigError, match="Another process is spending"):
         run(run="other")
+
+
+def test_a_device_is_told_that_the_samples_held_out_of_its_file_are_not_covered():
+    def warnings(data):
+        settings = DeviceSettings(insecure=True, data=data)
+        return str(Peer.open(Path("f.toml"), settings, "a").plan.warnings)
+
+    Path("own").mkdir()
+    for path, seed in (("own/train.csv", 0), ("own/test.csv", 1)):
+        write_ward(path, ["low", "mid"], ["east"], seed)
+    schema("own/test.csv")
+    keys = KEYS | {"data-schema": "schema.json", "addresses": ADDRESSES}
+    Path("f.toml").write_text(tomli_w.dumps(keys))
+    assert "does not cover" in warnings("own/train.csv")
+    assert "does not cover" not in warnings("own")
 
 
 def test_a_device_that_would_report_scores_on_its_training_samples_is_refused():

@@ -26,6 +26,11 @@ from bridge_flower.runtime.planning.data import source_of, with_trusted_file
 
 _FEWEST = 32
 """With fewer training samples than this, and under half of those before, a file is new."""
+_HELD_OUT = (
+    "epsilon does not cover the {:,} samples that are held out of {} for testing, whose scores "
+    "have no noise. To cover them all, give a folder with train and test files, and test on "
+    "samples that need no privacy."
+)
 _SPARE_BYTES_PER_SECOND = 20_000
 """On average, the copy is written no faster, since a device's flash wears out."""
 
@@ -67,6 +72,8 @@ class OwnSamples:
                 raise UnreadableError(str(error)) from None
             found, problem, stamp = spare, str(error), Stamp(b"", self._spare.stat().st_mtime)
         data = with_trusted_file(config, found.data)
+        if config.budget and found.holdout.share:
+            data = replace(data, warnings=[*data.warnings, _HELD_OUT.format(len(data.test), path)])
         with self._lock:
             self._source, self._stamp, self._waiting = source, stamp, None
             self._holdout = found.holdout

@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge_flower.common import Packet, State, StorageError, Vector
 from bridge_flower.common.gpu import download
-from bridge_flower.devices.local.budget import keeping_budget
+from bridge_flower.devices.local.budget import LEDGER, keeping_budget, ledger_path
 from bridge_flower.devices.local.carry_over import carried_over, neighbours_in, resized
 from bridge_flower.devices.local.continuation import described, device_identity
 from bridge_flower.devices.local.folder import DeviceFolder
@@ -82,11 +82,17 @@ class DeviceRecorder(Recorder[Host]):
     result: Result
     """Set when the run finishes."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, watch: Watch, rejoins: bool = False) -> None:
-        """With `rejoins`, a run that has diverged goes on, as a peer's does."""
+    def __init__(
+        self, plan: Plan, folder: RunFolder, watch: Watch, rejoins: bool = False, holder: str = ""
+    ) -> None:
+        """With `rejoins`, a run that has diverged goes on, as a peer's does.
+
+        `holder` names the device's privacy ledger, if the node's own name may change.
+        """
         super().__init__(intervals_of(plan))
         self.plan, self.folder, self._watch = plan, DeviceFolder(folder.path), watch
         [self._node], self._identity, self._rejoins = plan.nodes, device_identity(plan), rejoins
+        self._ledger = ledger_path(folder.path.parent, holder or plan.topology.names[self._node])
         check_can_continue(self.folder, self.folder.summary().get("identity", {}), plan)
         plan.check_saved_base(folder.path)
         self.had_diverged = False
@@ -111,7 +117,7 @@ class DeviceRecorder(Recorder[Host]):
     def recording(self, host: Host) -> Iterator[None]:
         """After the run's end, Ctrl-C or SIGTERM only ends the stay for the neighbours."""
         folder = self.folder
-        with folder.lock(), keeping_budget(self.plan, folder.path.parent):
+        with folder.lock(), keeping_budget(self.plan, self._ledger):
             if saved := saved_state(folder, host, self.plan):
                 host.restore(saved)
             self.had_diverged = self._rejoins and folder.summary().get("status") == "diverged"
@@ -338,7 +344,8 @@ class DeviceRecorder(Recorder[Host]):
 
     @property
     def _privacy(self) -> Entries:
-        return {PRIVACY: ledger.spent()} if (ledger := self.plan.ledger) else {}
+        ledger = self.plan.ledger
+        return {PRIVACY: ledger.spent(), LEDGER: self._ledger.name} if ledger else {}
 
     def _warn_if_not_learning(self, round: int) -> None:
         if round < self.intervals.rounds and (ledger := self.plan.ledger) and ledger.stopped:

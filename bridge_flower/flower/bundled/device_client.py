@@ -50,6 +50,8 @@ def _train(request: RunDevice, plan: Plan, folder: RunFolder, context: Context) 
         plan,
         folder,
         lambda row: logger.info("Round %d: %s", row.round, plan.format_accuracy(row.accuracy)),
+        # Not its place in the graph, which the other SuperNodes' ids and claims can change.
+        holder=str(context.node_config.get("partition-id", "unnamed")),
     )
     settings = DeviceSettings.of(context.node_config)
     if request.direct:

@@ -221,6 +221,8 @@ class SampleTask(Task):
                 f"delta={budget.delta:g} would let one of a node's {most_samples:,} samples out "
                 f"whole. Lower it to well under {1 / most_samples:.1g}"
             )
+        elif not budget.is_in_reach:
+            reason = f"the accountant cannot show so little at delta={budget.delta:g}. Raise either"
         elif config.trusted == OWN or (config.trusted and not (data.trusted or is_public)):
             reason = (
                 f"trusted={config.trusted} uses a node's samples without noise. Name a file of "
