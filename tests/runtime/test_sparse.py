@@ -15,6 +15,7 @@ from placements import SMALL
 from processes import free_ports
 
 from bridge_flower import simulate
+from bridge_flower.common import Clock
 from bridge_flower.common.npy import MalformedError
 from bridge_flower.devices.direct.fetching.link import Link
 from bridge_flower.devices.direct.protocol import wire
@@ -162,6 +163,14 @@ def test_a_neighbour_gets_the_codes_since_its_copy_or_else_the_whole_one():
     (damaged := changes[-1].before.copy())[7] += 1
     for held in (changes[0].before, damaged, damaged[:-1], None, b""):
         assert fetched(held) == 48_000
+
+
+def test_a_peer_with_another_compression_blames_the_config_and_not_the_version():
+    asked = wire.request(bytes(16), Clock()) + TrailReceiver([None]).digests()
+    with pytest.raises(MalformedError, match="another config"):
+        wire.read_request(b"another run's id", asked)
+    with pytest.raises(MalformedError, match="does not speak"):
+        wire.read_request(bytes(16), asked)
 
 
 def test_peers_whose_links_keep_breaking_send_no_whole_vector(monkeypatch):

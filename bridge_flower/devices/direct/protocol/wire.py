@@ -36,12 +36,13 @@ def request(run: bytes, clock: Clock) -> bytes:
 
 
 def read_request(run: bytes, data: bytes) -> Clock:
-    if data[:1] != bytes([VERSION]) or len(data) != _REQUEST.size:
-        raise MalformedError(f"it does not speak version {VERSION} of the wire format")
-    _, their_run, round, exchange = _REQUEST.unpack(data)
-    if their_run != run:
+    is_ours = data[:1] == bytes([VERSION]) and len(data) >= _REQUEST.size
+    # First, since a request is longer in a run with sparse codes.
+    if is_ours and _REQUEST.unpack_from(data)[1] != run:
         raise MalformedError(OTHER_RUN)
-    return Clock(round, exchange)
+    if not is_ours or len(data) != _REQUEST.size:
+        raise MalformedError(f"it does not speak version {VERSION} of the wire format")
+    return Clock(*_REQUEST.unpack(data)[2:])
 
 
 def frames(run: bytes, clock: Clock, payload: Sequence[Buffer]) -> Iterator[bytes]:
