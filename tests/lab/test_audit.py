@@ -23,6 +23,7 @@ from bridge_flower import simulate
 from bridge_flower.cli import app
 from bridge_flower.lab.audit import driver, search, standings, subject
 from bridge_flower.lab.audit.paste import edit_for
+from bridge_flower.lab.audit.race import Race
 from bridge_flower.lab.audit.rare_rows import RareRows
 from bridge_flower.lab.audit.trials import ATTACKS, DEFENCES
 from bridge_flower.lab.sweep import cluster
@@ -33,6 +34,7 @@ from bridge_flower.tasks.app.project import Project
 SMALL = ["nodes=5", "rounds=2"]
 SCRIPT = "<script>alert(1)</script>"
 WORDS = APPS / "words-app"
+FURTHER = Race._further
 RULE = "rules.Median(b=1)"
 
 
@@ -46,6 +48,7 @@ def ran(monkeypatch):
     """One defence and a few attacks are far quicker. test_audit_search.py has them all."""
     search_only(monkeypatch, "sign-flip", "gaussian", "backdoor")
     monkeypatch.setattr(subject, "DEFENCES", ["bridge-t"])
+    monkeypatch.setattr(Race, "_further", lambda *_: [])
     return without_ray(monkeypatch)
 
 
@@ -255,6 +258,7 @@ def test_an_audit_that_is_interrupted_has_a_page_and_ends_as_an_unbroken_one(aud
 
 def test_it_trains_the_app_no_more_often_than_it_says(audit, monkeypatch):
     monkeypatch.setattr(subject, "DEFENCES", DEFENCES)
+    monkeypatch.setattr(Race, "_further", FURTHER)
     line = "    (x, y), lr ="
     counted = {line: f"    open('trained', 'a').write('.')\n{line}"}
     found, _ = audit(changed(client=HOOK | counted), "nodes=7", "rounds=3")

@@ -151,9 +151,8 @@ def test_evaluate_fn_sees_a_consensus_that_a_liar_cannot_move():
 
 def test_start_has_flowers_signature():
     ours, flowers = (inspect.signature(kind.start).parameters for kind in (BridgeT, Strategy))
-    assert [(p.name, p.default) for p in ours.values()] == [
-        (p.name, p.default) for p in flowers.values()
-    ]
+    expected = {p.name: p.default for p in flowers.values()} | {"should_stop": None}  # of 1.43
+    assert [(p.name, p.default) for p in ours.values()] == list(expected.items())
 
 
 def test_the_users_function_sees_only_what_fedavg_would_send():
