@@ -1,5 +1,6 @@
 """A simulation with trusted samples ends by repairing its models."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -113,7 +114,10 @@ def test_a_model_that_cannot_be_repaired_is_kept_and_the_result_says_why(monkeyp
     monkeypatch.setattr(unlearning, "repair", lambda *_, seed: 1 / 0)
     assert "ZeroDivisionError" in reason(**STAR)
 
-    for name in [name for name in sys.modules if name.startswith("bridge_flower.tasks.pytorch")]:
+    # Importing it anew also rebinds its parent's attribute, which later tests patch through.
+    package = importlib.import_module("bridge_flower.tasks.pytorch")
+    monkeypatch.setattr("bridge_flower.tasks.pytorch", package)
+    for name in [name for name in sys.modules if name.startswith(package.__name__)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torch", None)
     output = " ".join(cli("run", *(f"{key}={value}" for key, value in STAR.items())).split())
