@@ -84,11 +84,11 @@ def trusted_text(search: Search, verdict: Verdict) -> str:
             return ""
         return "They would gain little against these attacks, since the defence holds without them."
     if tried and not any(outcome.refusal for outcome in tried.outcomes.values()):
-        robust = next(row for row in search.rows if row.defence.algorithm == "robust")
+        assert search.robust
         return (
             f"With {TRUSTED_SAMPLES} of the clients' samples standing in for them, under the "
             f"attacks that beat Robust, {_figures(search, tried)}. Without them, "
-            f"{_figures(search, robust)}."
+            f"{_figures(search, search.robust)}."
         )
     reasons = [outcome.refusal for outcome in tried.outcomes.values()] if tried else []
     reason = next(filter(None, reasons), "No trainings were left for it.")

@@ -25,7 +25,7 @@ Leads = Callable[[Defence, str], Lead]
 
 
 class Race:
-    def __init__(self, standings: Standings, leads: Leads, most: int = MOST_TRAININGS) -> None:
+    def __init__(self, standings: Standings, leads: Leads, most: int) -> None:
         self._standings, self._leads, self._most = standings, leads, most
 
     def steps(self) -> Steps:

@@ -89,6 +89,11 @@ class Search(Standings):
         return row.complete or (row.raced and not self.request.thorough)
 
     @property
+    def robust(self) -> Row | None:
+        """The defence that can take trusted samples."""
+        return next((row for row in self.rows if row.defence.algorithm == "robust"), None)
+
+    @property
     def was_attacked(self) -> bool:
         """Whether the strategy ever asked an attacker to train."""
         alone = self.outcomes.get(_ALONE[0])
@@ -169,7 +174,7 @@ class Search(Standings):
 
     def _try_trusted(self, allowed: _Allowed) -> Steps:
         """Where the advice holds, they have next to nothing to gain."""
-        robust = next((row for row in self.rows if row.defence.algorithm == "robust"), None)
+        robust = self.robust
         if not (robust and robust.raced and self.advice) or self.withstands(self.advice):
             return
         defence = replace(robust.defence, trusted=TRUSTED_SAMPLES)
