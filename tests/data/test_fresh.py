@@ -1,5 +1,7 @@
 """A peer's reading of files that change."""
 
+import os
+import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +22,11 @@ from bridge_flower.runtime.planning.data import source_of
 
 def as_released(reader):
     return read_aligned(reader.path, reader.how, reader.schema)
+
+
+def saved(path, text, ago, encoding="utf-8"):
+    Path(path).write_text(text, encoding)
+    os.utime(path, (time.time() - ago,) * 2)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -59,7 +66,7 @@ def test_a_row_keeps_its_side_with_another_label_spelling_or_order_of_columns():
 
 def test_copies_go_to_one_side_but_a_released_peer_keeps_its_split():
     write("d.csv", [*range(50), *range(50)])
-    Path("d.csv").write_text(Path("d.csv").read_text().rstrip())
+    saved("d.csv", Path("d.csv").read_text().rstrip(), ago=5)
     train, test = sides(source("d.csv").read(None).data)
     assert not train & test
     kept, released = source("d.csv").read(None, exact=True), as_released(source("d.csv"))
@@ -142,8 +149,58 @@ def test_a_file_cut_at_any_byte_gives_only_its_whole_rows(encoding):
         found = source("d.csv").read(first.holdout)
         assert len(found.marks) == 11 + (size == len(whole))
         assert set(first.marks) <= set(found.marks)
-    Path("d.csv").write_bytes(whole[:-4])
-    assert source("d.csv").read(None).notes == ["The last line of d.csv waits for its line end."]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_finished_file_needs_no_last_line_end(encoding):
+    holdout = None
+    for numbers, ago in [(range(30), 5), (range(30), 0), (range(40), 70), (range(50, 90), 70)]:
+        saved("d.csv", HEADER + lines(numbers).replace("east", "süd").rstrip(), ago, encoding)
+        found, whole = source("d.csv").read(holdout), as_released(source("d.csv"))
+        assert (set.union(*sides(found.data)), found.notes) == (set(numbers), [])
+        assert holdout or found.data.train.digest() == whole.train.digest()
+        found.holdout.write(Path())
+        holdout = Holdout.read(Path())
+
+
+SIZES_LAST = "y,size\n" + "".join(f"{'ab'[n % 2]},{n}.5\n" for n in range(30))
+
+
+def test_a_first_reading_leaves_out_a_line_whose_writer_is_not_done(monkeypatch):
+    saved("d.csv", SIZES_LAST, ago=5)
+    reader, cut = source("d.csv"), f"{SIZES_LAST}a,3.1"
+    saved("d.csv", cut.rjust(4096, "\n"), ago=1e6)  # as a buffer leaves it
+    assert len(reader.read(None).marks) == 30
+    saved("d.csv", cut, ago=1e6)
+    with Path("d.csv").open("a"):
+        found = reader.read(None)
+    assert (len(found.marks), found.waits) == (30, True)
+    assert "may be half written" in found.notes[0]
+    with Path("d.csv").open():
+        assert len(reader.read(found.holdout).marks) == 31
+    saved("d.csv", cut, ago=-5)
+    monkeypatch.setattr("bridge_flower.data.fresh.endings.FIRST_STILL_SECONDS", 1e4)
+    monkeypatch.setattr(time, "sleep", lambda _: append("d.csv", "4"))
+    assert len(reader.read(None).marks) == 30
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [("", 5, []), ("a,31", 50_000, []), ("a,314", 50_000, []), ("a,314", 1e5, [314])],
+        [("a,31", 5, [31]), ("a,314\nb,2", 50_000, [314]), ("a,314\nb,27\n", 0, [314, 27])],
+        [("a,31", 5, [31]), ("a,31\nb,2", 5, [31]), ("a,31\nb,27", 70, [31, 27])],
+    ],
+    ids=["a log", "a line that goes on", "a file that is saved again"],
+)
+def test_a_later_line_waits_for_as_long_as_its_writer_may_pause(steps):
+    holdout = None
+    for end, ago, counted in steps:
+        saved("d.csv", SIZES_LAST + end, ago)
+        found = source("d.csv").read(holdout)
+        sizes = np.r_[found.data.train.inputs[:, 0], found.data.test.inputs[:, 0]]
+        assert set(sizes[sizes % 1 == 0]) == set(counted)
+        holdout = found.holdout
 
 
 @pytest.mark.parametrize("path", ["d.parquet", "d.xlsx", "d.npz", "images"])

@@ -1,5 +1,6 @@
 """Peers whose files change while they train."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from safetensors.numpy import load_file
 from bridge_flower import ConfigError
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local import watching
+from bridge_flower.devices.local.own_samples import OwnSamples
 from bridge_flower.devices.local.recorder import DeviceRecorder
 from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.runtime.config.keys import make_config
 
 PAIR = {"algorithm": "dgd", "b": 0, "detect": None}
 
@@ -70,6 +73,24 @@ def test_a_peer_follows_its_file_and_keeps_its_last_good_data(federation, taken)
     write("a.csv", reversed(range(400)))
     await_data(lambda data: data.samples > grown.samples and not data.problem)
     assert sides(taken[0])[1] == sides(taken[1])[1] & set(range(300))
+
+
+def test_a_last_line_counts_once_its_writer_has_closed_the_file(monkeypatch):
+    monkeypatch.setattr(watching, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(watching, "RETRY_SECONDS", 0)
+    counts, samples = [], OwnSamples(0, None, Path("spare"))
+    monkeypatch.setattr(watching.Watcher, "_read", lambda _, source, holdout: source.read(holdout))
+    monkeypatch.setattr(samples, "_found", lambda _, found: counts.append(len(found.marks)))
+    write("d.csv", range(30))
+    source("d.csv")
+    append("d.csv", "30.5,east,home")
+    os.utime("d.csv", (1e9, 1e9))
+    with Path("d.csv").open("a") as file:
+        samples.load(make_config({"data-schema": "schema.json"}), "d.csv")
+        with samples.watching():
+            wait_for(lambda: counts == [30] * len(counts) and counts, 60)
+            file.close()
+            wait_for(lambda: counts[-1] == 31, 60)
 
 
 @pytest.mark.parametrize("task", [None, "t.py:task"])

@@ -22,7 +22,7 @@ def test_peers_on_differing_files_learn_what_none_could_alone(tmp_path):
             ward = rng.choice(["east", f"own{site}"])
             lines.append([f"{rng.normal(1000 * y, 100):.1f}", noise, ward, classes[y]])
         text = "\n".join(",;\t"[site].join(line[at] for at in order) for line in lines)
-        Path(f"sites/{site}.csv").write_text(text + "\n")  # or the last row may be half written
+        Path(f"sites/{site}.csv").write_text(text)
         schema(f"sites/{site}.csv", out=f"{site}.json")
     schema("0.json", "1.json", "2.json")
     keys = {"algorithm": "dgd", "topology": "complete", "model": "softmax", "rounds": 150}

@@ -40,8 +40,8 @@ class Holdout:
     """Of the later samples, that which is held out. It is 0 if none ever was."""
     window: int
     """The default, which holds all of the first reading."""
-    unended: list[str]
-    """As in `Window`."""
+    endings: dict[str, str]
+    """As in `Endings`."""
     white: int
     """That of the `Samples` from which the model has learnt."""
 

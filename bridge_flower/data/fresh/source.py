@@ -12,6 +12,7 @@ from bridge_flower.common import ConfigError
 from bridge_flower.data.assembly import joined_labels, labels_of, places_among
 from bridge_flower.data.files.aligned import held_in_turn, in_form_of, reading_by
 from bridge_flower.data.files.paths import Files, read_files, read_unaligned
+from bridge_flower.data.fresh.endings import Endings
 from bridge_flower.data.fresh.holdout import Holdout, Keys, keys_of
 from bridge_flower.data.fresh.window import Window
 from bridge_flower.data.own_data import TEST, TRAIN
@@ -40,6 +41,8 @@ class Intake:
     """What the files hold and the schema does not, if anything."""
     notes: list[str]
     """What else was left out."""
+    waits: bool = False
+    """As in `Endings`."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,8 @@ class Source:
             holdout, exact = None, False
         if exact and self.window and not holdout:
             holdout = replace(self, window=0).read(None, exact).holdout
-        whole = holdout.unended if holdout else None if exact else []
-        window = Window(self.window or (holdout.window if holdout else 0), whole)
+        endings = Endings(holdout.endings if holdout else None)
+        window = Window(self.window or (holdout.window if holdout else 0), endings)
         try:
             intake = self._read(window, holdout, exact)
         except ConfigError as error:
@@ -68,7 +71,11 @@ class Source:
         notes = [bite] * window.bites + list(dict.fromkeys(window.notes)) + intake.notes
         warnings = [*map(window.located, intake.data.warnings), *notes]
         data = replace(intake.data, warnings=warnings)
-        return replace(intake, data=data, lacking=window.located(intake.lacking), notes=notes)
+        lacking, holdout = (
+            window.located(intake.lacking),
+            replace(intake.holdout, endings=endings.now),
+        )
+        return Intake(data, intake.marks, intake.keys, holdout, lacking, notes, endings.waits)
 
     def _read(self, window: Window, holdout: Holdout | None, exact: bool) -> Intake:
         files, y, unknown = self._files(window)
@@ -80,7 +87,7 @@ class Source:
         everything = Samples(x, y, white := next(iter(parts.values())).white)
         if holdout is None:
             least = min(LEAST_WINDOW, LEAST_WINDOW_BYTES // max(1, x[0].nbytes))
-            rest = {"share": share, "window": max(len(x), least), "unended": window.unended}
+            rest = {"share": share, "window": max(len(x), least), "endings": {}}
             held = given | np.concatenate([held_in_turn(len(p), share) for p in parts.values()])
             holdout = Holdout.first(keys, copies, held, TEST in parts, exact, **rest, white=white)
         if white != holdout.white and not self.schema:

@@ -1,11 +1,10 @@
 """Reading only the latest samples of files that may be large, and may be half written."""
 
 import codecs
-import hashlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -15,6 +14,7 @@ import numpy as np
 from bridge_flower.common import ConfigError, os_errors
 from bridge_flower.common.text import check_size, decoded, split_table
 from bridge_flower.data.files.paths import Reader, node_npz
+from bridge_flower.data.fresh.endings import Endings
 from bridge_flower.data.own_data import TEST, read_npz
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.samples import Samples
@@ -42,12 +42,9 @@ class Window(Reader):
 
     size: int
     """How many it takes to train on, and as many of a test file. 0 takes all."""
-    whole: Collection[str] | None = ()
-    """The digests of last lines that count although they have no line end. With None, all do."""
+    endings: Endings
     bites: bool = False
     """Whether it has left older samples out."""
-    unended: list[str] = field(default_factory=list)
-    """The digests of such lines that have counted."""
     notes: list[str] = field(default_factory=list)
     _cut: dict[Path, int] = field(default_factory=dict)
     """For each file of which a middle was left out, how many lines were parsed."""
@@ -113,27 +110,26 @@ class Window(Reader):
         if not count:
             check_size(path, MAX_BYTES)
         with os_errors(f"Cannot read {path}"), path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            size = (stat := os.fstat(file.fileno())).st_size
             for doublings in itertools.count():  # a row may take several lines
                 lines = count << doublings
                 if (ends := _ends(file, size, lines)) != _ends(file, size, lines):
                     raise ConfigError(f"{path} was rewritten while it was being read.")
-                sheet = self._parsed(path, *_texts(ends, path), how)
+                sheet = self._parsed(path, stat, *_texts(ends, path), how)
                 if not ends.top_lines or len(sheet) >= count or len(ends.data) >= MAX_BYTES:
                     break
         self.bites |= bool(ends.top_lines)
         return sheet
 
-    def _parsed(self, path: Path, top: str, rest: str, how: Reading) -> Sheet:
+    def _parsed(self, path: Path, stat: os.stat_result, top: str, rest: str, how: Reading) -> Sheet:
         skipped = top.count("\n")
         text, _, last = (top + rest).rpartition("\n")
-        if last.strip():  # it may stop in the middle of a number or a label
-            digest = hashlib.sha256(last.encode()).hexdigest()[:16]
-            if self.whole is None or digest in self.whole:
-                text = f"{text}\n{last}"
-                self.unended.append(digest)
-            else:
-                self.notes.append(f"The last line of {path} waits for its line end.")
+        if text and self.endings.counts(path, stat, text, last):
+            text = f"{text}\n{last}"
+        elif last.strip():
+            self.notes.append(
+                f"The last line of {path} may be half written, and waits for its end."
+            )
         self._cut.pop(path, 0)
         if top:
             self._cut[path] = skipped + rest.count("\n") + bool(last)

@@ -71,6 +71,8 @@ class OwnSamples:
             if not (spare := read_spare(self._spare, source, self._holdout)):
                 raise UnreadableError(str(error)) from None
             found, problem, stamp = spare, str(error), Stamp(b"", self._spare.stat().st_mtime)
+        if found.waits:  # so that the watcher reads it again
+            stamp = stamp._replace(digest=b"")
         data = with_trusted_file(config, found.data)
         if config.budget and found.holdout.share:
             data = replace(data, warnings=[*data.warnings, _HELD_OUT.format(len(data.test), path)])

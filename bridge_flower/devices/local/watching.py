@@ -21,7 +21,7 @@ from bridge_flower.data.fresh.source import Intake, Source
 LOOK_SECONDS = 1.0
 """Files are read once they are the same in two looks."""
 RESTLESS_SECONDS, RETRY_SECONDS = 10.0, 60.0
-"""Those that never rest are read after so long, and those that could not be read after so long."""
+"""Those that never rest are read after so long, and those not read whole again after so long."""
 _SHARE_OF_TIME, _ALLOWANCE = 0.1, 10.0
 """Looking and reading take no more than this share of a core, after their first seconds."""
 _LONGEST_GOODBYE = 5.0
@@ -95,7 +95,8 @@ class Watcher:
                 if self._stopped.is_set():  # which has broken the reading off
                     return
                 self._known, calm_at = stamp, time.monotonic()
-                retry_at = calm_at + RETRY_SECONDS if isinstance(found, str) else float("inf")
+                is_whole = not (isinstance(found, str) or found.waits)
+                retry_at = float("inf") if is_whole else calm_at + RETRY_SECONDS
                 self._found(source, found)
                 del found
             self._chore()
