@@ -17,6 +17,9 @@ from bridge_flower import ConfigError
 from bridge_flower.common import Clock
 from bridge_flower.devices.direct.fetching.greeter import Greeter
 from bridge_flower.devices.direct.fetching.link import Link
+from bridge_flower.devices.direct.own_end import Standing
+from bridge_flower.devices.direct.protocol.wire import Answer
+from bridge_flower.devices.direct.serving.control import Greeting
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.recorder import warmed_up_host
@@ -104,9 +107,27 @@ def test_peers_that_were_cut_off_come_back_to_the_majoritys_round(
 def test_a_cut_too_short_for_a_new_greeting_does_not_move_the_majority(
     network, cut_off, monkeypatch
 ):
-    monkeypatch.setattr(Link, "_troubled", lambda link: False)
+    def troubled(link, usually=Link._troubled):
+        """The racers go back only on fresh greetings, so they ask as usual after the cut."""
+        return link._own.name in ("0", "1") and not cut_off and usually(link)
+
+    monkeypatch.setattr(Link, "_troubled", troubled)
     monkeypatch.setattr("bridge_flower.devices.direct.fetching.greeter._SELDOM", 4)
     test_peers_that_were_cut_off_come_back_to_the_majoritys_round(network, cut_off, 5, 2, 3)
+
+
+def test_a_racers_old_packet_is_not_used_once_the_majority_comes_near_its_round(network):
+    net = network(5)
+    overlay = net.open(2)
+    overlay._own.standing = Standing.WITH_MOST
+    link = Link(overlay._own, net.wirings[2].neighbours[0], "", None)
+    link.want(Clock(111), Clock(111))
+    link.held, link._held_at = Answer(Clock(119), b""), time.monotonic() - 5
+    said = Greeting.model_validate_json(next(greeting_of(212, standing=1)(None, None)))
+    link._learn(said, time.monotonic() - 1)
+    assert not link.fresh
+    link._held_at = time.monotonic()  # a packet since that greeting shows that it has come back
+    assert link.fresh
 
 
 def test_peers_that_are_started_again_far_ahead_do_not_lead_either(network):

@@ -33,10 +33,10 @@ def secure(tmp_path_factory):
         guide.close()
 
 
-def direct(guide, **keys):
-    """Return the guide's direct run, with a grace that nobody on a busy machine will miss."""
-    more = " ".join(f"{key}={value}" for key, value in ({"round-grace": 30} | keys).items())
-    return guide.step("secure-direct").replace("-c '", f"-c '{more} ")
+def patient(guide, step="secure-direct", **keys):
+    """Return a run of the guide's, with a grace that nobody on a busy machine will miss."""
+    more = " ".join(f"{key}={value}" for key, value in ({"round-grace": 60} | keys).items())
+    return guide.step(step).replace("-c '", f"-c '{more} ")
 
 
 def summary(folder):
@@ -66,15 +66,14 @@ def test_plaintext_supernodes_run_through_the_relay_and_directly(tmp_path):
     try:
         guide.start(guide.step("plain-start"))
         guide.await_log("SuperNode ID", 4)
-        assert_as_in_process(guide, guide.run(guide.step("plain-relay")), **keys, rounds=2)
-        patient = guide.step("plain-direct").replace("-c '", "-c 'round-grace=30 ")
-        assert_as_in_process(guide, guide.run(patient), **keys)
+        assert_as_in_process(guide, guide.run(patient(guide, "plain-relay")), **keys, rounds=2)
+        assert_as_in_process(guide, guide.run(patient(guide, "plain-direct")), **keys)
     finally:
         guide.close()
 
 
 def test_seven_supernodes_with_mutual_tls_match_the_run_in_process(secure):
-    output = secure.run(direct(secure))
+    output = secure.run(patient(secure))
     found, expected = assert_as_in_process(secure, output, **SEVEN)
     assert found["accuracy"]["mean"] == pytest.approx(expected["accuracy"]["mean"], abs=0.005)
     assert found["accuracy"]["mean"] > 0.9
@@ -100,7 +99,7 @@ def start_long_run(guide, name, rounds):
     """Start a run, wait until its progress shows, and return its id and its devices' folders."""
     output = guide.folder / f"{name}.log"
     output.touch()
-    guide.start(f"{direct(guide, rounds=rounds, out=json.dumps(name)).strip()} > {output}")
+    guide.start(f"{patient(guide, rounds=rounds, out=json.dumps(name)).strip()} > {output}")
     wait_for(lambda: re.search(r"Round [1-9]\d+/\d+, .*accuracy .* 7/7 nodes", output.read_text()))
     return re.search(r"started run (\d+)", output.read_text())[1], devices(
         guide, guide.folder / name

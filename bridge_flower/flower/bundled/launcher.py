@@ -35,6 +35,9 @@ KEEP_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _NEEDS_FLOWER = (1, 42)
 """Its programs' flags and ports change between versions. The drop-ins run on older ones."""
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "no_grpc_proxy": "127.0.0.1"}
+_RAY_HEAD = Path(__file__).with_name("ray_head.py")
+_RAY_STARTS = 3
+"""Ray gives up if its agents need over 15 s to load, as they may on a busy machine."""
 _POLL = 0.1
 _TRACEBACK_SECONDS = 10.0
 """Seconds that Flower gets to log the traceback of a run that failed."""
@@ -121,18 +124,20 @@ def private_ray(cpus: int, log: IO[bytes], variables: Mapping[str, str]) -> Iter
 
     `variables` are added to the environment of all its processes.
     """
-    home = private_folder()
-    # Without this file in its home, Ray asks cloud metadata addresses where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    own = {"HOME": str(home), "RAY_TMPDIR": str(home), "PYTHONUSERBASE": site.getuserbase()}
-    head = [sys.executable, "-P", str(Path(__file__).with_name("ray_head.py")), str(cpus)]
-    with supervised(home, ["command", *head], log, {**own, **_LOOPBACK_ONLY, **variables}) as ray:
-        while not (home / "address").exists():
-            raise_if_stopped()
-            if ray.poll() is not None:
-                raise ConnectionError(f"Ray did not start. See {log.name}.")
-            time.sleep(_POLL)
-        yield (home / "address").read_text()
+    head = ["command", sys.executable, "-P", str(_RAY_HEAD), str(cpus)]
+    for _ in range(_RAY_STARTS):
+        home = private_folder()
+        # Without this file in its home, Ray asks cloud metadata addresses where it is running.
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        own = {"HOME": str(home), "RAY_TMPDIR": str(home), "PYTHONUSERBASE": site.getuserbase()}
+        with supervised(home, head, log, {**own, **_LOOPBACK_ONLY, **variables}) as ray:
+            while ray.poll() is None:
+                if (home / "address").exists():
+                    yield (home / "address").read_text()
+                    return
+                raise_if_stopped()
+                time.sleep(_POLL)
+    raise ConnectionError(f"Ray did not start. See {log.name}.")
 
 
 def _check_version() -> None:

@@ -109,7 +109,9 @@ class Link:
             return True
         if not said or said.standing is None or said.standing >= self._own.standing:
             return False
-        return said.round > near and not self._oldest.round <= self._last.round <= near
+        has_sent_since = self._held_at > self._greeted_at  # it may have come back meanwhile
+        is_near = has_sent_since and self._oldest.round <= self._last.round <= near
+        return said.round > near and not is_near
 
     @property
     def _owes_news(self) -> bool:
