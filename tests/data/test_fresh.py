@@ -89,9 +89,6 @@ def test_a_table_with_few_values_is_trained_on_all_of_them():
 
 @pytest.mark.parametrize(("copies", "exact"), [(10, False), (2, True)])
 def test_a_row_with_copies_on_both_sides_keeps_its_own_side(copies, exact):
-    def counted(samples):
-        return Counter(zip(numbers_in(samples), samples.labels.tolist(), strict=True))
-
     rows = lines(list(range(0, 60, 2)) * (copies - 1)).splitlines(keepends=True)
     rows += lines(range(0, 60, 2)).replace("home", "stay").splitlines(keepends=True)
     Path("d.csv").write_text(HEADER + "".join(rows))
@@ -101,6 +98,53 @@ def test_a_row_with_copies_on_both_sides_keeps_its_own_side(copies, exact):
     Path("d.csv").write_text(HEADER + "".join(np.random.default_rng(0).permutation(rows)))
     assert counted(source("d.csv").read(first.holdout).data.train) == counted(first.data.train)
     assert not only_tested & counted(source("d.csv", 45).read(first.holdout).data.train).keys()
+
+
+def counted(samples):
+    return Counter(zip(numbers_in(samples), samples.labels.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_a_later_kind_of_row_is_learnt_once_it_is_common(is_regression):
+    def read(numbers, holdout):
+        labels = np.arange(len(numbers)) + 0.25 if is_regression else np.array(numbers) % 2
+        text = "".join(f"{n}.5,{y}\n" for n, y in zip(numbers, labels, strict=True))
+        Path("d.csv").write_text("size,y\n" + text)
+        return source("d.csv").read(holdout)
+
+    numbers = [*range(30), *range(30, 60), *range(30, 60)]
+    rare = read(numbers, read(numbers[:30], None).holdout)
+    tested = sides(rare.data)[1]
+    assert min(tested) < 30 < max(tested)
+    assert not tested & sides(rare.data)[0]
+    common = read(numbers + list(range(60)) * 100, rare.holdout)
+    assert sides(common.data) == (set(range(60)), tested if is_regression else set(range(60)))
+    assert counted(rare.data.test) <= counted(common.data.test)
+    assert 65 < min(Counter(numbers_in(common.data.train)).values()) < 85  # of about 100
+
+
+@pytest.mark.parametrize("first", [2, 20])
+def test_relabelling_moves_no_row_that_has_copies_on_both_sides(first):
+    def read(holdout):
+        text = "".join(f"{at % 5}.5,{y}\n" for at, y in enumerate(labels))
+        Path("d.csv").write_text("size,y\n" + text)
+        (found := source("d.csv").read(holdout)).holdout.write(Path())
+        return found.data, Holdout.read(Path())
+
+    labels = ["a", "b"] * 5 * first
+    holdout = read(None)[1]
+    labels = ["a", "b"] * 100
+    data, holdout = read(holdout)
+    order = numbers_in(data.train)
+    for at in range(0, 200, 13):
+        labels[at] = "ab"[labels[at] == "a"]
+        labels.append("a")
+        data, holdout = read(holdout)
+        assert numbers_in(data.train)[: len(order)] == order
+        order = numbers_in(data.train)
+    for size in range(5):
+        labels[size::5] = sorted(labels[size::5])
+    assert counted(read(holdout)[0].train) == counted(data.train)  # a sort moves none either
 
 
 def test_the_spare_copy_follows_the_schema_and_the_test_file_or_is_not_used():

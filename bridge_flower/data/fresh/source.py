@@ -13,7 +13,7 @@ from bridge_flower.data.assembly import joined_labels, labels_of, places_among
 from bridge_flower.data.files.aligned import held_in_turn, in_form_of, reading_by
 from bridge_flower.data.files.paths import Files, read_files, read_unaligned
 from bridge_flower.data.fresh.endings import Endings
-from bridge_flower.data.fresh.holdout import Holdout, Keys, keys_of
+from bridge_flower.data.fresh.holdout import Holdout, Keys, Rows, keys_of, marks_of
 from bridge_flower.data.fresh.window import Window
 from bridge_flower.data.own_data import TEST, TRAIN
 from bridge_flower.data.reading import Reading
@@ -24,7 +24,6 @@ from bridge_flower.data.tables.selection import listed
 
 LEAST_WINDOW, LEAST_WINDOW_BYTES = 100_000, 2**28
 """The default window holds at least so many samples, or as many as take so much memory."""
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Intake:
     marks: Keys
     """A number for each training sample and then each test sample, which tells the new ones."""
     keys: Keys
-    """Those of the training samples."""
+    """Those of the training samples, or 0 where a test sample may have the same."""
     holdout: Holdout
     lacking: str
     """What the files hold and the schema does not, if anything."""
@@ -71,10 +70,8 @@ class Source:
         notes = [bite] * window.bites + list(dict.fromkeys(window.notes)) + intake.notes
         warnings = [*map(window.located, intake.data.warnings), *notes]
         data = replace(intake.data, warnings=warnings)
-        lacking, holdout = (
-            window.located(intake.lacking),
-            replace(intake.holdout, endings=endings.now),
-        )
+        lacking = window.located(intake.lacking)
+        holdout = replace(intake.holdout, endings=endings.now)
         return Intake(data, intake.marks, intake.keys, holdout, lacking, notes, endings.waits)
 
     def _read(self, window: Window, holdout: Holdout | None, exact: bool) -> Intake:
@@ -82,22 +79,22 @@ class Source:
         parts, keys = files.parts, keys_of(files)
         share = self.how.test_share if self.schema and TEST not in parts else 0.0
         given = np.repeat([name == TEST for name in parts], [len(part) for part in parts.values()])
-        copies = _marks(keys * ~given, y) * _GOLDEN  # a sample's copies spread evenly
+        rows = Rows.of(keys, y, given, not (self.schema.classes if self.schema else self.classes))
         x = np.concatenate([part.inputs for part in parts.values()])
         everything = Samples(x, y, white := next(iter(parts.values())).white)
         if holdout is None:
             least = min(LEAST_WINDOW, LEAST_WINDOW_BYTES // max(1, x[0].nbytes))
             rest = {"share": share, "window": max(len(x), least), "endings": {}}
             held = given | np.concatenate([held_in_turn(len(p), share) for p in parts.values()])
-            holdout = Holdout.first(keys, copies, held, TEST in parts, exact, **rest, white=white)
+            holdout = Holdout.first(rows, held, exact, **rest, white=white)
         if white != holdout.white and not self.schema:
             was = "uint8, which is divided by 255" if white == 1 else "real numbers"
             raise ConfigError(
                 f"The model has learnt from {was}. Save {self.path} so again, or change run."
             )
-        holdout = holdout.following(keys[given], share)
+        holdout, held = holdout.following(keys[given], share).dividing(rows)
 
-        held, known = given | holdout.held(keys, copies), np.ones(len(y), bool)
+        known = np.ones(len(y), bool)
         lacking = [warning for warning in files.warnings if UNKNOWN in warning]
         if unknown:
             known, labels = y >= 0, listed(f"{name!r:.40}" for name in unknown)
@@ -116,10 +113,11 @@ class Source:
             data = files.named(replace(data, classes=len(schema.classes), legend=legend))
             data = replace(data, warnings=[*data.warnings, *lacking[: bool(unknown)]])
             data = in_form_of(schema, self.path, files, data)
-        marks = _marks(keys, y)
+        marks = marks_of(keys, y)
         marks = np.concatenate([marks[trained], marks[tested]])
         data.train.digest()  # which is kept, so that the rounds need not wait for it
-        return Intake(data, marks, keys[trained], holdout, "".join(lacking[:1]), [])
+        rare = keys * ~rows.late
+        return Intake(data, marks, rare[trained], holdout, "".join(lacking[:1]), [])
 
     def _files(self, window: Window) -> tuple[Files, Labels, list[str]]:
         """Return the files, their labels, and the classes that are unknown. Their label is -1."""
@@ -133,15 +131,6 @@ class Source:
             return files, y, []
         places = places_among(np.array(names), schema.classes)
         return files, places[y], [name for name, at in zip(names, places, strict=True) if at < 0]
-
-
-def _marks(keys: Keys, y: Labels) -> Keys:
-    """They differ between copies, since one more copy is a new sample too."""
-    labels = y.reshape(len(y), -1).astype(np.float32).view(np.uint32).sum(axis=1, dtype=np.uint64)
-    marks: Keys = keys + labels * _GOLDEN
-    ordered = marks[order := marks.argsort(kind="stable")]
-    marks[order] += (np.arange(len(marks)) - ordered.searchsorted(ordered)).astype(np.uint64)
-    return marks
 
 
 def answer() -> None:
