@@ -14,7 +14,7 @@ from wards import schema
 from bridge_flower import ConfigError
 from bridge_flower.data.files.aligned import read_aligned
 from bridge_flower.data.fresh.holdout import NAME, Holdout
-from bridge_flower.data.fresh.spare import read_spare, write_spare
+from bridge_flower.data.fresh.spare import Spare, read_spare, write_spare
 from bridge_flower.data.schema import load_schema
 from bridge_flower.runtime.config.keys import make_config
 from bridge_flower.runtime.planning.data import source_of
@@ -101,7 +101,7 @@ def test_a_row_with_copies_on_both_sides_keeps_its_own_side(copies, exact):
 
 
 def counted(samples):
-    return Counter(zip(numbers_in(samples), samples.labels.tolist(), strict=True))
+    return Counter(zip(numbers_in(samples), samples.labels.ravel().tolist(), strict=True))
 
 
 @pytest.mark.parametrize("is_regression", [False, True])
@@ -150,25 +150,26 @@ def test_relabelling_moves_no_row_that_has_copies_on_both_sides(first):
 def test_the_spare_copy_follows_the_schema_and_the_test_file_or_is_not_used():
     Path("d").mkdir()
     write("d/train.csv", range(60))
-    reader, path = source("d"), Path("spare")
+    reader, copy = source("d"), Spare(path := Path("spare"), "run")
     found = reader.read(None)
-    write_spare(path, reader, found)
+    write_spare(copy, reader, found)
     assert path.stat().st_mode & 0o077 == 0
     schema("--grow", "schema.json", "--value", "ward=north", "--class", "moved", out="grown.json")
     for each in (reader, replace(reader, schema=load_schema("grown.json"))):
-        spare, read = read_spare(path, each, found.holdout).data, each.read(found.holdout).data
+        spare, read = read_spare(copy, each, found.holdout).data, each.read(found.holdout).data
         for form in (lambda d: (d.train.digest(), d.test.digest()), lambda d: d.legend):
             assert form(spare) == form(read)
         np.testing.assert_equal(dict(spare.scaling), dict(read.scaling))
     write("d/test.csv", range(30))
     later = reader.read(found.holdout)
-    assert sides(read_spare(path, reader, later.holdout).data)[0] == sides(later.data)[0]
-    assert not read_spare(path, replace(reader, path=Path("other")), found.holdout)
+    assert sides(read_spare(copy, reader, later.holdout).data)[0] == sides(later.data)[0]
+    assert not read_spare(copy, replace(reader, path=Path("other")), found.holdout)
+    assert not read_spare(Spare(path, "another run"), reader, found.holdout)
     whole = path.read_bytes()
     at = whole.index(found.data.train.inputs.tobytes())
     for damaged in (b"", whole[:-50], whole[:at] + b"!" + whole[at + 1 :]):
         path.write_bytes(damaged)
-        assert not read_spare(path, reader, found.holdout)
+        assert not read_spare(copy, reader, found.holdout)
 
 
 def test_a_test_files_samples_are_never_trained_on_and_nor_are_those_held_out_before_it():

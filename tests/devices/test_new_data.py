@@ -1,16 +1,19 @@
 """Peers whose files change while they train."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from arriving import append, lines, sides, source, write
-from peers import cli, federation_fixture  # noqa: F401
+from peers import cli, federation_fixture, fleet  # noqa: F401
 from processes import wait_for
 from safetensors.numpy import load_file
 
 from bridge_flower import ConfigError
+from bridge_flower.data.fresh.spare import Spare
+from bridge_flower.devices.direct.overlay import RemovedError
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local import watching
 from bridge_flower.devices.local.own_samples import OwnSamples
@@ -60,7 +63,7 @@ def test_a_peer_follows_its_file_and_keeps_its_last_good_data(federation, taken)
     peers.await_round(peers.rows["a"][-1].round + 2)
     assert len(taken) == 1
 
-    [spare] = Path("runs").glob("*-node-a.samples")
+    spare = Path("runs/node-a.samples")
     wait_for(lambda: len(np.load(spare)["x"]) == grown.samples, 60)
     peers.stop()
     cli("peer", "f.toml", "--certs", "a", "--data", "gone.csv", code=1)
@@ -78,7 +81,7 @@ def test_a_peer_follows_its_file_and_keeps_its_last_good_data(federation, taken)
 def test_a_last_line_counts_once_its_writer_has_closed_the_file(monkeypatch):
     monkeypatch.setattr(watching, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(watching, "RETRY_SECONDS", 0)
-    counts, samples = [], OwnSamples(0, None, Path("spare"))
+    counts, samples = [], OwnSamples(0, None, Spare(Path("spare"), "run"))
     monkeypatch.setattr(watching.Watcher, "_read", lambda _, source, holdout: source.read(holdout))
     monkeypatch.setattr(samples, "_found", lambda _, found: counts.append(len(found.marks)))
     write("d.csv", range(30))
@@ -119,14 +122,41 @@ def test_the_model_learns_from_the_new_samples(federation, taken, task):
     assert w[1] + w[2] > w[0] + w[3]  # each feature now speaks for the other class
 
 
-def test_a_restart_is_refused_if_a_shared_table_is_now_scaled_otherwise(federation):
+def test_a_restart_is_refused_if_a_shared_table_now_has_another_form(federation):
     write("d.csv", range(100))
     peers = federation("ab", **PAIR, dataset="d.csv")
     peers.start("ab")
     peers.await_round(2)
     peers.stop()
-    append("d.csv", lines(range(100, 150)))
-    with pytest.raises(ConfigError, match="and with it the scaling"):
-        peers.start("a")
-    write("d.csv", range(100))
-    assert Peer.open(Path("f.toml"), DeviceSettings(certs="a")).folder.summary()["model_round"]
+    table, round = Path("d.csv").read_text(), peers.rows["a"][-1].round
+    for what, changed in [
+        ("scaling", table + lines(range(100, 150))),
+        ("classes", table.replace("stay", "away")),
+        ("features", table.replace("size", "age")),
+    ]:
+        Path("d.csv").write_text(changed)
+        with pytest.raises(ConfigError, match=f"and with it the {what}"):
+            Peer.open(Path("f.toml"), DeviceSettings(certs="a")).run()
+    Path("d.csv").write_text(table)
+    peers.start("ab")
+    peers.await_round(round + 2)
+    assert peers.rows["a"][0].round >= round
+
+
+def test_an_abandoned_run_leaves_no_copy_beside_that_of_the_next(federation, taken):
+    def copies():
+        return [len(np.load(path)["marks"]) for path in Path("runs").glob("*node-a.samples")]
+
+    peers = federation("abc", **PAIR)
+    for run, count in ("first", 8), ("second", 6):
+        np.savez("d.npz", x=np.eye(count, 2), y=np.arange(count) % 2)
+        peers.write("abc", **PAIR, run=run, classes=2, learning_rate=0.1)
+        peers.start("a", data="d.npz")
+        wait_for(lambda count=count: count in copies(), 60)
+        peers.stop()
+        assert copies() == [count]
+    fleet("remove", "a", "--offline")
+    shutil.copy("certs/watcher/roster.json", "a")
+    with pytest.raises(RemovedError):
+        peers.start("a", data="d.npz")
+    assert not copies()

@@ -25,11 +25,13 @@ from bridge_flower.tasks.base import Task
 pytestmark = pytest.mark.usefixtures("server")
 
 
-@pytest.mark.parametrize("overlay", [{}, DIRECT], ids=["relay", "direct"])
+@pytest.mark.parametrize(
+    "overlay", [{}, DIRECT, DIRECT | {"compression": "sparse"}], ids=["relay", "direct", "sparse"]
+)
 def test_devices_give_the_simulations_models(overlay):
     keys = {"byzantine": "[0]", "attack": "sign-flip"}
     assert run(devices(), **overlay, **keys)["status"] == "completed"
-    assert_as_simulated(range(1, 5), **keys)
+    assert_as_simulated(range(1, 5), **keys, compression=overlay.get("compression", "none"))
 
 
 def claiming(column, value):
@@ -168,6 +170,23 @@ def test_a_device_goes_on_with_other_data(caplog):
     assert "Changed: this node's data" in caplog.text
 
 
+def test_a_device_does_not_go_on_with_a_shared_table_of_another_form(caplog):
+    table = "size,y\n" + "".join(f"{n}.5,{'ab'[n % 2]}\n" for n in range(40))
+    Path("d.csv").write_text(table)
+    keys = {"dataset": "d.csv", "rounds": 1}
+    run(grid := devices(), **keys)
+    for path in [Path("server"), *Path("runs").iterdir()]:
+        RunFolder(path).update_summary(status="interrupted")
+    for what, changed in [
+        ("classes", table.replace("a", "c")),
+        ("scaling", table.replace(".", "")),
+    ]:
+        Path("d.csv").write_text(changed)
+        with pytest.raises(ConfigError, match="Only 0 of the nodes could go on"):
+            run(grid, **keys, resume="server")
+        assert f"and with it the {what}" in caplog.text
+
+
 def test_a_supernode_cannot_take_anothers_place_by_its_word(caplog):
     def pose(reply):
         stolen = Path("certs/node-3/cert.pem").read_bytes()
@@ -233,6 +252,7 @@ def test_a_relayed_run_outlives_a_failing_device_and_resumes_after_an_outage():
         ({"nodes": 7}, "There are 5, but nodes=7"),
         ({"overlay": "direct"}, "Give either certs"),
         ({"overlay": "direct", "insecure": True}, "one has certs and the other is insecure"),
+        ({"compression": "sparse"}, "compression needs overlay=direct"),
         ({"algorithm": "centralized"}, "devices cannot run it"),
         (DIRECT | {"dataset": "mnist", "data-dir": "nowhere"}, "There is no mnist"),
     ],

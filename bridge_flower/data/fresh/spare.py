@@ -3,8 +3,9 @@
 import json
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +20,20 @@ from bridge_flower.data.schema import load_schema
 FORMAT = 1
 
 
-def write_spare(path: Path, source: Source, found: Intake) -> int:
+class Spare(NamedTuple):
+    path: Path
+    """It lies in no run's folder, which may be passed on."""
+    run: str
+
+    def remove(self) -> None:
+        for file in self.path, Path(f"{self.path}.part"):  # a kill may have left the draft
+            with suppress(OSError):
+                file.unlink()
+
+
+def write_spare(spare: Spare, source: Source, found: Intake) -> int:
     """Return its size. It never takes the room that the checkpoints may need."""
-    data = found.data
+    data, path = found.data, spare.path
     arrays: dict[str, Any] = {"marks": found.marks, "keys": found.keys}
     arrays |= {"x": data.train.inputs, "y": data.train.labels}
     if data.test is not data.train:
@@ -29,7 +41,7 @@ def write_spare(path: Path, source: Source, found: Intake) -> int:
     size: int = sum(each.nbytes for each in arrays.values())
     if 2 * size > shutil.disk_usage(path.parent).free:
         raise OSError("too little room")
-    about = {"format": FORMAT, "source": _origin(source), "white": data.train.white}
+    about = {"format": FORMAT, "source": _origin(spare, source), "white": data.train.white}
     about |= {"schema": source.schema and source.schema.text()}
     about |= {"classes": data.classes, "legend": data.legend, "row_limit": data.row_limit}
     arrays |= {f"scaling/{name}": values for name, values in data.scaling.items()}
@@ -40,13 +52,13 @@ def write_spare(path: Path, source: Source, found: Intake) -> int:
     return size
 
 
-def read_spare(path: Path, source: Source, holdout: Holdout) -> Intake | None:
-    """Return None unless it is sound, and of the same files read in the same way."""
+def read_spare(spare: Spare, source: Source, holdout: Holdout) -> Intake | None:
+    """Return None unless it is sound, and of the same run and files, read in the same way."""
     try:
-        with path.open("rb") as file, np.load(file) as stored:
+        with spare.path.open("rb") as file, np.load(file) as stored:
             arrays = dict(stored)
         about = json.loads(arrays["about"].item())
-        if (about["format"], about["source"]) != (FORMAT, _origin(source)):
+        if (about["format"], about["source"]) != (FORMAT, _origin(spare, source)):
             return None
         kept = ~np.isin(arrays["keys"], holdout.test)  # a test file may have got them since
         train = test = Samples(arrays["x"], arrays["y"], about["white"]).only(kept)
@@ -66,6 +78,6 @@ def read_spare(path: Path, source: Source, holdout: Holdout) -> Intake | None:
     return Intake(data, marks, keys, holdout, "", []) if kept.any() else None
 
 
-def _origin(source: Source) -> str:
+def _origin(spare: Spare, source: Source) -> str:
     first = source.schema.first.text() if source.schema else source.classes
-    return repr((str(source.path.absolute()), source.how, first))
+    return repr((spare.run, str(source.path.absolute()), source.how, first))

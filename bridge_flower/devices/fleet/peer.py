@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from bridge_flower.common import ConfigError
+from bridge_flower.data.fresh.spare import Spare
 from bridge_flower.devices.direct.overlay import RemovedError
 from bridge_flower.devices.direct.own_end import Endpoint
 from bridge_flower.devices.fleet.federation_file import Federation, read_federation
@@ -15,7 +16,7 @@ from bridge_flower.devices.local.continuation import last_learnt_in, latest_fold
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.own_samples import OwnSamples
 from bridge_flower.devices.local.recorder import DeviceRecorder, warmed_up_host
-from bridge_flower.devices.local.settings import DeviceSettings, check_scaling
+from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.monitoring.prometheus import serving_metrics
 from bridge_flower.devices.notices import logger
 from bridge_flower.devices.trust.roster import Roster
@@ -51,9 +52,11 @@ class Peer:
         if not (name := node or (credentials and credentials.node)):
             raise ConfigError("With --insecure, say which node this is: --node NAME.")
         federation = read_federation(file, lambda run: latest_folder(settings, run, name))
-        samples = None
+        samples, spare = None, _spare(settings, federation, name)
+        if roster.has_removed(name):
+            spare.remove()
+            raise RemovedError(name)
         if settings.data:
-            spare = Path(f"{settings.path_of(federation.run.rpartition('-')[0], name)}.samples")
             samples = OwnSamples(window, last_learnt_in(settings, federation.run, name), spare)
             federation = replace(federation, plan=replace(federation.plan, load=samples.load))
         elif window:
@@ -62,8 +65,6 @@ class Peer:
         listen = settings.listen_for(federation.members(roster).addresses[name])
         folder = peer_folder(settings, federation.run, name, plan)
         settings.check_has_its_data(plan, DeviceFolder(folder.path))
-        if (last := last_learnt_in(settings, federation.run, name)) and last.samefile(folder.path):
-            check_scaling(plan, folder)
         endpoint = Endpoint(listen, credentials, certs)
         return cls(name, federation, settings, endpoint, plan, folder, node_config, samples)
 
@@ -83,22 +84,36 @@ class Peer:
             stay,
             self.samples,
         )
-        with (
-            serving_metrics(metrics, overlay.status) if metrics else nullcontext(),
-            self.samples.watching() if self.samples else nullcontext(),
-        ):
-            run_rounds(host, overlay, recorder)
-        if self.samples and recorder.result.summary["status"] == "completed":
-            self.samples.remove_spare()
+        spare = _spare(self.settings, self.federation, self.name)
+        if not self.samples:
+            spare.remove()
+        try:
+            with (
+                serving_metrics(metrics, overlay.status) if metrics else nullcontext(),
+                self.samples.watching() if self.samples else nullcontext(),
+            ):
+                run_rounds(host, overlay, recorder)
+            if recorder.result.summary["status"] == "completed":
+                spare.remove()
+        except RemovedError:
+            spare.remove()
+            raise
+        finally:
+            if spare.path.exists():
+                logger.info("A copy of the samples stays in %s. You may delete it.", spare.path)
         return recorder.result
+
+
+def _spare(settings: DeviceSettings, federation: Federation, name: str) -> Spare:
+    """All of a node's runs share one path, so that none that is abandoned keeps a copy for long."""
+    folder = settings.path_of("", name)
+    return Spare(folder.with_name(f"{folder.name[1:]}.samples"), federation.run.rpartition("-")[0])
 
 
 def _member_plan(
     federation: Federation, roster: Roster, settings: DeviceSettings, name: str, node_config: str
 ) -> Plan:
     """Return the plan of one member, on the graph that the roster gives, with its data loaded."""
-    if roster.has_removed(name):
-        raise RemovedError(name)
     number, _ = federation.wiring(name, roster)
     plan = plan_in_force(federation, roster)
     if has_app := plan.task.finds_own_data:

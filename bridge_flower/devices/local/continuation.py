@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from bridge_flower.common import ConfigError, Vector
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.notices import logger
@@ -12,6 +16,7 @@ from bridge_flower.runtime.planning.identity import GROWTH, LEFT_OUT
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.checkpoint import DamagedError, differing_keys, find_checkpoint
 from bridge_flower.runtime.results.folder import METRICS, RunFolder
+from bridge_flower.tasks.saved.module_file import read_parts
 
 MEMBERSHIP_KEYS = frozenset(
     {"nodes", "topology", "directed", "edge-probability", "degree", "rewire-probability", "radius"}
@@ -50,6 +55,30 @@ def obstacles(stored: Identity, plan: Plan, summary: Mapping[str, Any]) -> list[
     if "init-model" not in wanted:  # it has done its work, and may be taken out of the file
         free |= {"init-model"}
     return [key for key in changed if key not in free]
+
+
+def check_same_form(folder: DeviceFolder, plan: Plan) -> None:
+    """With no schema, `dataset` gives the classes, columns and scaling anew at each start."""
+    if plan.config.data_schema or not (data := plan.task.data):
+        return
+    stored, now = folder.summary(), data.legend
+    changed = [
+        key for key in ("classes", "features") if stored.get(key, now.get(key)) != now.get(key)
+    ]
+    with suppress(ConfigError):
+        if not _is_alike(read_parts(folder.path).scaling, data.scaling):
+            changed.append("scaling")
+    if changed and _contents(folder)[1]:
+        raise ConfigError(
+            f"{plan.config.dataset} has changed, and with it the {changed[0]} by which the model "
+            f"in {folder.path} has learnt. Nothing was changed. Put the earlier data back, or "
+            "start a new run. Rows that change need a data-schema."
+        )
+
+
+def _is_alike(stored: Mapping[str, Vector], scaling: Mapping[str, Vector]) -> bool:
+    pairs = ((was, scaling.get(key, np.zeros(0))) for key, was in stored.items())
+    return all(a.shape == b.shape and np.allclose(a, b, 1e-5, 0, equal_nan=True) for a, b in pairs)
 
 
 def described(keys: Iterable[str], stored: Identity, wanted: Identity) -> str:

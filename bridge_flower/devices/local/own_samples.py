@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from bridge_flower.common import ConfigError, UnreadableError
 from bridge_flower.data.fresh.drift import Drift, Sample
 from bridge_flower.data.fresh.holdout import NAME, Holdout
 from bridge_flower.data.fresh.source import Intake, Source
-from bridge_flower.data.fresh.spare import read_spare, write_spare
+from bridge_flower.data.fresh.spare import Spare, read_spare, write_spare
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.schema import Schema
 from bridge_flower.devices.local.recorder import DeviceRecorder
@@ -38,11 +38,8 @@ _SPARE_BYTES_PER_SECOND = 20_000
 class OwnSamples:
     """It reads them for the plan, and later puts new ones in their place between two rounds."""
 
-    def __init__(self, window: int, learnt_in: Path | None, spare: Path) -> None:
-        """`learnt_in` is the folder in which this peer last trained, if any.
-
-        `spare` is for a copy of the samples. It lies in no run's folder, which may be passed on.
-        """
+    def __init__(self, window: int, learnt_in: Path | None, spare: Spare) -> None:
+        """`learnt_in` is the folder in which this peer last trained, if any."""
         self._spare, self._spare_due = spare, 0.0
         self._unsaved: tuple[Source, Intake] | None = None
         self._window, self._has_learnt = window, learnt_in is not None
@@ -70,7 +67,8 @@ class OwnSamples:
                 raise
             if not (spare := read_spare(self._spare, source, self._holdout)):
                 raise UnreadableError(str(error)) from None
-            found, problem, stamp = spare, str(error), Stamp(b"", self._spare.stat().st_mtime)
+            found, problem = spare, str(error)
+            stamp = Stamp(b"", self._spare.path.stat().st_mtime)
         if found.waits:  # so that the watcher reads it again
             stamp = stamp._replace(digest=b"")
         data = with_trusted_file(config, found.data)
@@ -87,10 +85,6 @@ class OwnSamples:
 
     def watching(self) -> AbstractContextManager[object]:
         return Watcher(self._stamp, self._wanted, self._found, self._write_spare)
-
-    def remove_spare(self) -> None:
-        with suppress(OSError):
-            self._spare.unlink()
 
     def grow(self, schema: Schema) -> None:
         """Have the files read again, for what the earlier schema has left out of them."""
@@ -163,7 +157,7 @@ class OwnSamples:
                 size = write_spare(self._spare, *unsaved)
                 self._spare_due = time.monotonic() + size / _SPARE_BYTES_PER_SECOND
         except OSError as error:
-            text = f"Cannot write {self._spare} ({error}), so a restart will need readable data."
+            text = f"Cannot write {self._spare.path} ({error}), so a restart needs readable data."
             self._notices.warn(f"Warning: {text}", "spare")
 
     def _say(self, **entries: object) -> None:

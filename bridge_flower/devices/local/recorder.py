@@ -15,7 +15,7 @@ from bridge_flower.common import Packet, State, StorageError, Vector
 from bridge_flower.common.gpu import download
 from bridge_flower.devices.local.budget import LEDGER, keeping_budget, ledger_path
 from bridge_flower.devices.local.carry_over import carried_over, neighbours_in, resized
-from bridge_flower.devices.local.continuation import described, device_identity
+from bridge_flower.devices.local.continuation import check_same_form, described, device_identity
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.saved_state import check_can_continue, saved_state
 from bridge_flower.devices.notices import logger
@@ -94,6 +94,7 @@ class DeviceRecorder(Recorder[Host]):
         [self._node], self._identity, self._rejoins = plan.nodes, device_identity(plan), rejoins
         self._ledger = ledger_path(folder.path.parent, holder or plan.topology.names[self._node])
         check_can_continue(self.folder, self.folder.summary().get("identity", {}), plan)
+        check_same_form(self.folder, plan)
         plan.check_saved_base(folder.path)
         self.had_diverged = False
         self.rows: list[Row] = []
@@ -339,8 +340,8 @@ class DeviceRecorder(Recorder[Host]):
         if plan.algorithm.communicates:  # a node that has left stays in the graph, with no edges
             members = [n for n in plan.topology.neighbourhoods if len(n.senders) or n.listeners]
             entries["nodes"] = len(members)
-        # They say what the saved model takes and gives, which may change while it trains.
-        return entries | self._privacy | (plan.task.legend if plan.config.data_schema else {})
+        # They say what the saved model takes and gives, which a restart must find again.
+        return entries | self._privacy | (plan.task.legend if plan.task.data else {})
 
     @property
     def _privacy(self) -> Entries:

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-import numpy as np
-
 from bridge_flower.common import ConfigError, os_errors, spelled
 from bridge_flower.common.durable import make_folder
 from bridge_flower.data.datasets import DATASETS
@@ -27,7 +25,6 @@ from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
-from bridge_flower.tasks.saved.module_file import read_parts
 
 DATA_MEND = (
     "Give it its own data (a peer's --data). If it is meant to take a share of the run's dataset, "
@@ -148,24 +145,6 @@ class DeviceSettings:
     def path_of(self, run: str, node: str) -> Path:
         label = re.sub(r"[^\w-]", "-", run)[:80]
         return Path(self.out or "runs").expanduser() / f"{label}-node-{quote(node, safe='')}"
-
-
-def check_scaling(plan: Plan, folder: RunFolder) -> None:
-    """With no schema, a table in `dataset` is scaled by the rows that it has at each start."""
-    if plan.config.data_schema or not (data := plan.task.data):
-        return
-    try:
-        stored = read_parts(folder.path).scaling
-    except ConfigError:
-        return
-    for key, was in stored.items():
-        now = data.scaling.get(key, np.zeros(0))
-        if now.shape != was.shape or not np.allclose(now, was, 1e-5, 0, equal_nan=True):
-            raise ConfigError(
-                f"{plan.config.dataset} has changed, and with it the scaling by which the model in "
-                f"{folder.path} has learnt. Nothing was changed. Put the earlier table back, or "
-                "for a new run change run in the file. Rows that change need a data-schema."
-            )
 
 
 def encoding_of(plan: Plan) -> str:
