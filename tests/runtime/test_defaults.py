@@ -130,9 +130,9 @@ def test_an_unlimited_run_still_learns_after_a_month():
     def rates(keys):
         Path("f.toml").write_text(f'topology = "complete"\n{keys}\n{ADDRESSES}')
         plan = read_federation(Path("f.toml")).plan
-        return [plan.rate(round) / plan.rate(0) for round in (500, 30 * 8640, 2**30)]
+        return [plan.rate(round) / plan.rate(0) for round in (125, 30 * 8640, 2**30)]
 
-    assert rates('rounds = "unlimited"') == pytest.approx([0.5, 0.1, 0.1])
+    assert rates('rounds = "unlimited"') == pytest.approx([0.8, 0.5, 0.5])
     assert rates('rounds = "unlimited"\nschedule = "inverse"')[1] == pytest.approx(500 / 259_700)
 
 

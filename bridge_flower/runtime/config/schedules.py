@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
-LEAST_SHARE = 0.1
-"""Of the first rate. A run with no end must go on learning, as from a newcomer's data."""
+LEAST_SHARE = 0.5
+"""Of the first rate. A run with no end must keep up with data that changes, and at a tenth it
+falls behind. A node that raised its rate alone would look like an attacker, so all keep to this."""
 
 SCHEDULES: dict[str, Callable[[float, int, int], float]] = {
     "constant": lambda rate, decay, t: rate,
