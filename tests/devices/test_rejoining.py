@@ -104,27 +104,33 @@ def test_peers_that_were_cut_off_come_back_to_the_majoritys_round(
     assert max(map(skipped, hosts[racers:])) < 20
 
 
-def test_a_cut_too_short_for_a_new_greeting_does_not_move_the_majority(
-    network, cut_off, monkeypatch
-):
-    def troubled(link, usually=Link._troubled):
-        """The racers go back only on fresh greetings, so they ask as usual after the cut."""
-        return link._own.name in ("0", "1") and not cut_off and usually(link)
+def link_holding(net, round, now):
+    """Return a link of the majority's, whose packet of `round` came five seconds ago."""
+    own = net.open(2)._own
+    own.standing = Standing.WITH_MOST
+    link = Link(own, net.wirings[2].neighbours[0], "", None)
+    link.want(Clock(now), Clock(now))
+    link.held, link._held_at = Answer(Clock(round), b""), time.monotonic() - 5
+    return link
 
-    monkeypatch.setattr(Link, "_troubled", troubled)
-    monkeypatch.setattr("bridge_flower.devices.direct.fetching.greeter._SELDOM", 4)
-    test_peers_that_were_cut_off_come_back_to_the_majoritys_round(network, cut_off, 5, 2, 3)
+
+def greet(link, round, standing, ago):
+    text = next(greeting_of(round, standing=standing)(None, None))
+    link._learn(Greeting.model_validate_json(text), time.monotonic() - ago)
+
+
+@pytest.mark.parametrize(("standing", "leads"), [(Standing.WITH_FEW, False), (3, True)])
+def test_a_packet_from_far_ahead_counts_only_after_a_new_greeting(network, standing, leads):
+    link = link_holding(network(5), 119, now=18)
+    greet(link, 17, Standing.SCREENING, ago=9)
+    assert not link.fresh
+    greet(link, 120, standing, ago=1)
+    assert link.fresh == leads
 
 
 def test_a_racers_old_packet_is_not_used_once_the_majority_comes_near_its_round(network):
-    net = network(5)
-    overlay = net.open(2)
-    overlay._own.standing = Standing.WITH_MOST
-    link = Link(overlay._own, net.wirings[2].neighbours[0], "", None)
-    link.want(Clock(111), Clock(111))
-    link.held, link._held_at = Answer(Clock(119), b""), time.monotonic() - 5
-    said = Greeting.model_validate_json(next(greeting_of(212, standing=1)(None, None)))
-    link._learn(said, time.monotonic() - 1)
+    link = link_holding(network(5), 119, now=111)
+    greet(link, 212, Standing.WITH_FEW, ago=1)
     assert not link.fresh
     link._held_at = time.monotonic()  # a packet since that greeting shows that it has come back
     assert link.fresh
