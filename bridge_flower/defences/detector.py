@@ -34,8 +34,13 @@ CONTRADICTION_WEIGHT = 5
 """With it, a sender is over the default threshold if its contradiction is 0.4 above the usual."""
 FOCUS_WEIGHT, MOST_ALLOWANCE = 5, 3
 """A sender that mostly teaches one class may lie up to three times as far as another."""
-MILD_THRESHOLDS, MILD_OPPOSITION, RECENT_DECAY = 3, 0.25, 0.95
-"""Drifted digits score under two thresholds, and oppose by up to 0.23. Flipped ones by 0.27 up."""
+MILD_THRESHOLDS, MILD_SHARE = 3, 0.2
+"""A message is near within so many thresholds, or this share of the model's largest parameter. Once
+the others have converged, drifted digits score up to 40, but lie within 0.08 of that parameter."""
+MILD_OPPOSITION, RECENT_DECAY = 0.25, 0.95
+"""Drifted digits oppose by 0.1 to 0.3, and so do those with one class mislabelled. With all of
+them mislabelled it is 0.6, or on non-IID data from 0.27."""
+_RECENT = "detector.recent"
 
 
 @dataclass(frozen=True)
@@ -111,29 +116,39 @@ class LabelDetector(Detector):
 class GradingDetector(LabelDetector):
     """It also tells whether a neighbour's recent messages could come from honest, unusual data.
 
-    That goes by the messages alone, so no claim of a drift counts for anything.
+    That goes by the messages alone, so no claim of a drift counts for anything. Such data is
+    flagged until the model has learnt it, so exclusion would be for good. A mild neighbour is
+    therefore heard in two windows of five. That gives an attacker nothing, since in so many it can
+    send anything and never be flagged.
     """
 
     def start(self, layout: Layout, senders: int) -> State:
-        """The entry has fading sums of the scores, of the oppositions, and of ones."""
-        return super().start(layout, senders) | {"detector.recent": np.zeros((senders, 3))}
+        """The entry has fading sums of the reaches, of the oppositions, and of ones."""
+        return super().start(layout, senders) | {_RECENT: np.zeros((senders, 3))}
 
+    @np.errstate(all="ignore")
     def combine(self, memory: State, inbox: Inbox, setting: Setting) -> Combined:
-        verdict = super().combine(memory, inbox, setting)
-        scores, counts = (verdict.memory["detector.run"] - memory["detector.run"]).T
-        opposed = counts.copy()  # unless its message shows otherwise
-        if len(inbox) and len(inbox.own):
-            pool = inbox.neighbours + inbox.own
-            if (found := opposition(pool, pool.median(), setting.layout)) is not None:
-                opposed[inbox.positions] = found[:-1]
-        recent = RECENT_DECAY ** counts[:, None] * memory["detector.recent"]
-        verdict.memory["detector.recent"] = recent + np.column_stack([scores, opposed, counts])
-        return verdict
+        _, changes, excluded = super().combine(memory, inbox, setting)
+        scores, counts = (changes["detector.run"] - download(memory["detector.run"])).T
+        reach, opposed = scores / (MILD_THRESHOLDS * self.threshold), np.zeros(len(counts))
+        if len(inbox):
+            pool, heard = inbox._pool, inbox.positions
+            median = pool.median()
+            largest = max(float(abs(layer).max()) for layer in median)
+            shares = pool.max_differences_from(median)[: len(inbox)] / largest
+            reach[heard] = np.fmin(reach[heard], shares / MILD_SHARE)
+            if (found := opposition(pool, median, setting.layout)) is not None:
+                opposed[heard] = found[: len(inbox)]
+        # A checkpoint may be from before this detector.
+        recent = RECENT_DECAY ** counts[:, None] * download(memory.get(_RECENT, np.zeros(3)))
+        changes[_RECENT] = recent + np.column_stack([reach, opposed, counts])
+        if excluded is not None and setting.clock.round // self.window % WINDOWS < WINDOWS // 2:
+            excluded = excluded & ~self.mild(changes)[inbox.positions]
+        return Combined(None, changes, excluded)
 
     def mild(self, memory: State) -> Mask:
-        scores, opposed, count = memory["detector.recent"].T
-        is_near = scores < MILD_THRESHOLDS * self.threshold * count
-        mild: Mask = is_near & (opposed < MILD_OPPOSITION * count)
+        reach, opposed, count = memory[_RECENT].T
+        mild: Mask = (reach < count) & (opposed < MILD_OPPOSITION * count)
         return mild
 
 

@@ -19,7 +19,7 @@ from bridge_flower.common.gpu import open_gpu
 from bridge_flower.data.assembly import REGRESSION
 from bridge_flower.data.samples import Dataset
 from bridge_flower.data.trusted import BATCH, OWN
-from bridge_flower.defences.detector import Detector, LabelDetector
+from bridge_flower.defences.detector import Detector, GradingDetector, LabelDetector
 from bridge_flower.privacy.ledger import Ledger
 from bridge_flower.runtime.channels.base import Channel
 from bridge_flower.runtime.channels.compression import CODECS, SPARSE
@@ -164,6 +164,8 @@ class Plan:
         if config.detect == "off":
             return None
         kind = LabelDetector if self.task.takes_gradients else Detector
+        if kind is LabelDetector and config.excludes and config.unlimited:  # its data may drift
+            kind = GradingDetector
         return kind(config.detect_window, config.detect_threshold, config.excludes)
 
     @cached_property
