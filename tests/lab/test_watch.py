@@ -179,6 +179,20 @@ def test_claims_about_data_clear_no_suspect_and_cannot_take_over_the_terminal(ac
     assert cli("status", "f.toml").exit_code == 4
 
 
+def test_only_the_operator_can_accept_an_unusual_node_and_never_a_suspect(actors):
+    def code(node):
+        return cli("status", "f.toml", "--accept", node).exit_code
+
+    for judge in "bc":
+        actors.link("a", judge)["unusual"] = True
+    assert [code("a"), code("b"), code("stranger")] == [0, 4, 2]
+    facts = FederationFollower(Path("f.toml"), "certs", False).view().facts
+    assert [fact.value for fact in facts if fact.label == "Suspects"] == ["0, and 1 unusual"]
+    for judge in "bc":
+        actors.link("a", judge).update(suspect=True, unusual=False)
+    assert code("a") == 4
+
+
 def test_status_doubts_the_watchers_own_clock_and_certificate():
     with ExitStack() as stack:
         actors = Actors(stack, days=5)

@@ -37,6 +37,13 @@ def status(
     certs: Certs = "",
     insecure: Insecure = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and no table.")] = False,
+    accept: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NODE",
+            help="A node whose data you have checked, so that `unusual` is only a note.",
+        ),
+    ] = None,
 ) -> None:
     """Ask a federation's peers how they are.
 
@@ -48,7 +55,9 @@ def status(
     from bridge_flower.lab.watch.survey import Survey
 
     survey = Survey.take(Fleet.open(federation, _certs_or_default(certs, insecure), insecure))
-    problems = problems_in(survey)
+    if strangers := set(accept or ()) - {peer.name for peer in survey.peers}:
+        raise ConfigError(f"--accept names {min(strangers)!r}, which is not a member.")
+    problems = problems_in(survey, accept or ())
     well = not any(problem.serious for problem in problems)
     if as_json:
         document = {"format": FORMAT, "well": well, **vars(survey), "problems": problems}

@@ -192,6 +192,9 @@ def _all_finished(survey: Survey) -> bool:
 def _facts(survey: Survey) -> list[Fact]:
     peers, total = survey.answering, len(survey.peers)
     suspects = sum(peer.suspect for peer in survey.peers)
+    unusual = sum(peer.unusual for peer in survey.peers)  # which may be attackers too
+    flagged = f"{suspects}, and {unusual} unusual" if unusual else str(suspects)
+    tone: Tone = "bad" if suspects else "warning" if unusual else "plain"
     judged = any(peer.judges for peer in survey.peers)
     round = _median(peer.round for peer in peers)
     accuracy = text.score(survey.metric, _median(peer.accuracy for peer in peers))
@@ -201,7 +204,7 @@ def _facts(survey: Survey) -> list[Fact]:
         Fact(label, f"{len(peers)} of {total}", "warning" if len(peers) < total else "good"),
         Fact("Round, median", text.count(None if round is None else int(round))),
         Fact(f"{text.heading(survey.metric)}, median", accuracy),
-        Fact("Suspects", str(suspects) if judged else text.NOTHING, "bad" if suspects else "plain"),
+        Fact("Suspects", flagged if judged else text.NOTHING, tone),
         Fact("Roster", str(survey.roster)),
     ]
 
@@ -227,7 +230,7 @@ def _edges(survey: Survey) -> list[Edge]:
         tone: Tone = "good" if any(link.heard for link in links) else "absent"
         if any(link.heard is False for link in links):
             tone = "warning"
-        elif any(link.flagged for link in links):
+        elif any(link.flagged or link.unusual for link in links):
             tone = "bad"
         tip = "\n".join(map(_tip, links)) if len(pairs) <= _MOST_TIPS else ""
         edges.append(Edge(min(pair), max(pair), tone, tip))
@@ -241,4 +244,4 @@ def _tip(link: Link) -> str:
         None: "unknown",
     }
     ends = f"{text.shown(link.sender)} → {text.shown(link.receiver)}"
-    return f"{ends}: {state[link.heard]}{', flagged' * link.flagged}"
+    return f"{ends}: {state[link.heard]}{', flagged' * link.flagged}{', unusual' * link.unusual}"

@@ -1,7 +1,7 @@
 """What in a survey needs an operator's attention."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -48,19 +48,22 @@ class Problem:
         return self.kind not in ("flagged", "drift", "samples", "spent")
 
 
-def problems_in(survey: Survey) -> list[Problem]:
-    """Return them with the gravest kinds first."""
+def problems_in(survey: Survey, accepted: Collection[str] = ()) -> list[Problem]:
+    """Return them with the gravest kinds first. The operator has `accepted` some nodes' data."""
     found = [*_of_watcher(survey), *_of_links(survey), *_of_suspects(survey)]
     for peer in survey.peers:
-        found += [Problem(kind, peer.name, text) for kind, text in _of_peer(peer, survey)]
+        kinds = _of_peer(peer, survey, peer.name in accepted)
+        found += [Problem(kind, peer.name, text) for kind, text in kinds]
     return sorted(found, key=lambda problem: _KINDS.index(problem.kind))
 
 
-def _of_peer(peer: Peer, survey: Survey) -> Iterator[tuple[str, str]]:
+def _of_peer(peer: Peer, survey: Survey, accepted: bool) -> Iterator[tuple[str, str]]:
     node = f"Node {shown(peer.name)}"
     votes = f"{len(peer.flagged_by)} of {peer.judges} judges"
     if peer.suspect:
         yield "suspect", f"{node} is a suspect: {votes} flag it ({listed(peer.flagged_by)})."
+    elif peer.unusual and accepted:
+        yield "flagged", f"{node} sends unusual updates, which you have accepted."
     elif peer.unusual:
         yield "unusual", f"{node} sends unusual updates. Its data may differ, or be poisoned."
     elif peer.flagged_by:
