@@ -17,6 +17,7 @@ from bridge_flower import simulate
 from bridge_flower.cli import app
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.settings import DeviceSettings
+from bridge_flower.devices.monitoring.health import Health, _Score
 from bridge_flower.runtime.host import Host
 from bridge_flower.runtime.results.metrics import Row
 
@@ -85,7 +86,6 @@ def test_peers_that_all_hang_in_their_step_are_not_well(federation, monkeypatch)
 
 def verdicts(names, rounds, data="", spoil=lambda host: None):
     """Train peers with no network, and return each verdict that any gives, at any tenth round."""
-    from bridge_flower.devices.monitoring.health import Health
 
     def row(plan, host):
         [loss], [accuracy], _ = plan.evaluate_own(host.states[plan.nodes[0]], host.clock.round)
@@ -147,6 +147,16 @@ def test_a_trained_first_model_need_not_improve(federation):
     simulate(rounds=200, nodes=5, b=1, topology="complete", out="trained")
     federation("abcd", **DEFAULT, init_model="trained", learning_rate=1e-9)
     assert verdicts("abcd", 110) == ""
+
+
+def test_a_finite_run_has_stalled_with_no_rate_left_only_once_its_data_drifts(federation):
+    federation("abcd", **DEFAULT, rounds=999, decay_rounds=1)
+    plan = Peer.open(Path("f.toml"), DeviceSettings(insecure=True), "a").plan
+    health, first, now = Health(plan), _Score(0, 2.3, 0.1), _Score(200, 0.3, 0.9)
+    health._has_moved = True
+    assert not health._why_stalled(first, now)
+    health.follow(plan, drifted_at=1e9)
+    assert "its learning rate has fallen" in health._why_stalled(first, now)
 
 
 def after(round, change):

@@ -73,9 +73,28 @@ def test_a_peer_follows_its_file_and_keeps_its_last_good_data(federation, taken)
     peers.await_round(round + 2)
     assert peers.rows["a"][0].round >= round
     assert await_data(lambda data: "line 5: 4 cells" in data.problem).samples == grown.samples
+    assert peers.status()["a"].data.drifted_at == grown.drifted_at
     write("a.csv", reversed(range(400)))
     await_data(lambda data: data.samples > grown.samples and not data.problem)
     assert sides(taken[0])[1] == sides(taken[1])[1] & set(range(300))
+
+
+@pytest.mark.parametrize(("later", "drift"), [(0, ""), (200, "in feature 'size'")])
+def test_a_drift_while_a_peer_was_off_is_noticed(later, drift):
+    def started(learnt_in):
+        samples = OwnSamples(0, learnt_in, Spare(Path("spare"), "run"))
+        samples.load(make_config({"data-schema": "schema.json"}), "d.csv")
+        return samples
+
+    write("d.csv", range(300))
+    source("d.csv")
+    first = started(None)
+    first._write_spare()
+    first._holdout.write(Path())
+    Path("drift.json").write_text('{"format": 1, "drift": "damaged", "drifted_at": NaN}')
+    append("d.csv", lines(range(300, 300 + later)))
+    status = started(Path()).status
+    assert (status.drift, status.newest) == (drift, Path("d.csv").stat().st_mtime)
 
 
 def test_a_last_line_counts_once_its_writer_has_closed_the_file(monkeypatch):

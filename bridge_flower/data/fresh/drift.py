@@ -4,14 +4,17 @@ It is the two-sample Kolmogorov-Smirnov test, on the label, on each feature, and
 within each class, with Bonferroni's correction. Ties only make it more cautious.
 """
 
+import json
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bridge_flower.common import Mask, Vector
+from bridge_flower.common.durable import write_whole
 from bridge_flower.data.samples import Dataset
 
 LEVEL = 0.001
@@ -19,6 +22,8 @@ LEVEL = 0.001
 LEAST_GAP = 0.1
 """A smaller difference between two distribution functions is not worth a word."""
 MOST_SAMPLES, MOST_FEATURES, MOST_CLASSES = 1000, 128, 10
+ALARM, FORMAT = "drift.json", 1
+"""The file that keeps the last alarm over a restart."""
 
 
 class Sample(NamedTuple):
@@ -74,6 +79,22 @@ class Drift:
         if len(lately.y) >= min(count, MOST_SAMPLES):
             self._earlier, self._lately = both.rows(slice(MOST_SAMPLES)), None
         return ""
+
+
+def write_alarm(folder: Path, drift: str, drifted_at: float) -> None:
+    stored = {"format": FORMAT, "drift": drift, "drifted_at": drifted_at}
+    write_whole(folder / ALARM, json.dumps(stored).encode(), 0o600)
+
+
+def read_alarm(folder: Path) -> dict[str, object]:
+    """It is only a note, so one that cannot be read is dropped."""
+    try:
+        stored = json.loads((folder / ALARM).read_bytes())
+        drift, drifted_at = str(stored["drift"]), float(stored["drifted_at"])
+        is_sound = stored["format"] == FORMAT and 0 <= drifted_at <= 2**35
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return {"drift": drift, "drifted_at": drifted_at} if is_sound else {}
 
 
 def _difference(earlier: Sample, later: Sample, level: float) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bridge_flower.common import ConfigError, UnreadableError
-from bridge_flower.data.fresh.drift import Drift, Sample
+from bridge_flower.data.fresh.drift import ALARM, Drift, Sample, read_alarm, write_alarm
 from bridge_flower.data.fresh.holdout import NAME, Holdout
 from bridge_flower.data.fresh.source import Intake, Source
 from bridge_flower.data.fresh.spare import Spare, read_spare, write_spare
@@ -53,7 +53,8 @@ class OwnSamples:
         """If so, even the same samples have other features."""
         self._is_private = False
         """If so, it looks for no drift, which would show in what it tells the watcher."""
-        self.status = DataStatus()
+        self.status = DataStatus.model_validate(read_alarm(learnt_in) if learnt_in else {})
+        self._alarm_written: float | None = None
 
     def load(self, config: Config, path: str) -> Dataset:
         """Stands for `load_data`."""
@@ -77,6 +78,8 @@ class OwnSamples:
         with self._lock:
             self._source, self._stamp, self._waiting = source, stamp, None
             self._holdout = found.holdout
+            if self._has_learnt and not (self._drift or self._is_private):
+                self._recall(source, stamp.written_at)
             self._adopt(found, stamp.written_at)
             if problem:
                 self._unsaved = None
@@ -101,6 +104,18 @@ class OwnSamples:
             if (holdout := self._holdout) and holdout is not self._written:
                 recorder.folder.write(NAME, partial(holdout.write, recorder.folder.path))
                 self._written = holdout
+            if (at := self.status.drifted_at) and at != self._alarm_written:
+                write = partial(write_alarm, recorder.folder.path, self.status.drift, at)
+                recorder.folder.write(ALARM, write)
+                self._alarm_written = at
+
+    def _recall(self, source: Source, newest: float) -> None:
+        """Begin from the copy, so that a drift while the peer was off is noticed too."""
+        assert self._holdout
+        if known := read_spare(self._spare, source, self._holdout):
+            self._drift = Drift(Sample.of(known.data, np.ones(len(known.marks), bool)))
+            self._marks = known.marks
+            self._say(newest=newest)
 
     def _take_up(self, found: Intake, host: Host, recorder: DeviceRecorder) -> None:
         old, new, source = recorder.plan.task.data, found.data, self._source

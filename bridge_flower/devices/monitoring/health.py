@@ -10,7 +10,7 @@ A model is lost if:
 It has stalled if:
 
 - from round 100, it still has the loss of the untrained model;
-- in an unlimited run, it has under 1% of its first learning rate;
+- in an unlimited run, or once its data has drifted, it has under 1% of its first learning rate;
 - it has finished no round for three times `round-timeout`, and ten times its longest step.
 
 For an app, rounds 20 and 100 become 5 and 20.
@@ -144,8 +144,8 @@ class Health:
 
     def _why_stalled(self, first: _Score, now: _Score) -> str:
         """A level score alone is no sign, since a model that has converged has one too."""
-        plan = self._plan
-        if plan.config.unlimited and plan.rate(now.round) < _LEAST_RATE * plan.rate(0):
+        plan, must_learn = self._plan, self._plan.config.unlimited or self._drifted_at
+        if must_learn and plan.rate(now.round) < _LEAST_RATE * plan.rate(0):
             share = plan.rate(now.round) / plan.rate(0)
             return f"its learning rate has fallen to {share:.2%} of the first. Change schedule"
         is_level = first.loss and not self._has_moved and not self._was_trained(first)
