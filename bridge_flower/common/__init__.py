@@ -48,7 +48,9 @@ _NOT_THE_USERS = (
 
 NOT_ON_DEVICES = {
     "dp_accounting": "'dp-accounting==0.6.*'",
+    "duckdb": "duckdb",
     "matplotlib": "matplotlib",
+    "PIL": "pillow",
     "ray": "'flwr[simulation]'",
     "scikit-learn": "scikit-learn",
     "scipy": "scipy",

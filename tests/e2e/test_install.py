@@ -123,11 +123,15 @@ def test_a_device_can_watch_a_run_whose_graph_has_a_shape():
         ("run task=net.py:model", "torch"),
         ("run dataset=cifar10 data-dir=cifar-10-batches-py", "torchvision"),
         ("report runs", "matplotlib"),
+        ("schema table.parquet", "duckdb"),
+        ("schema images", "pillow"),
     ],
 )
 def test_what_a_device_lacks_is_named_in_one_line(monkeypatch, capsys, arguments, advice):
     Path("net.py").write_text("import torch")
     Path("cifar-10-batches-py").mkdir()
+    Path("table.parquet").touch()
+    Path("images/cats").mkdir(parents=True)
     monkeypatch.setattr(sys, "argv", ["bridge-flower", *arguments.split()])
     with pytest.raises(SystemExit) as end:
         cli.main()

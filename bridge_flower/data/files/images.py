@@ -7,17 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from bridge_flower.common import ConfigError, os_errors
+from bridge_flower.common import ConfigError
 from bridge_flower.data.own_data import MAX_BYTES
 from bridge_flower.data.samples import Samples
 
 _KINDS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-
-
-def entries(folder: Path) -> list[Path]:
-    """Return what a folder holds, without what a file manager or an archive has left in it."""
-    with os_errors(f"Cannot read {folder}"):
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__")))
+SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
 
 
 def read_images(
@@ -53,22 +48,6 @@ def read_images(
             x[row] = np.atleast_3d(np.asarray(ImageOps.fit(pixels, size))).transpose(2, 0, 1)
         parts[name] = Samples(x, np.array(list(labelled.values()))[:, None], 255)
     return parts
-
-
-def labelled_files(folder: Path) -> dict[Path, str]:
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
-    labelled = {
-        path: group.name
-        for group in filter(Path.is_dir, entries(folder))
-        for path in sorted(group.rglob("[!.]*"))
-        if path.suffix.lower() in suffixes
-    }
-    if not labelled:
-        raise ConfigError(
-            f"{folder} holds no data. Give it a folder of images for each class, or a .csv, "
-            ".xlsx, .parquet or .npz file for each node."
-        )
-    return labelled
 
 
 @contextmanager

@@ -8,10 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from bridge_flower.common import ConfigError
+from bridge_flower.common import ConfigError, os_errors, require
 from bridge_flower.data.assembly import SITE, assemble, in_natural_order
 from bridge_flower.data.curvature import row_limit
-from bridge_flower.data.files.images import entries, labelled_files, read_images
 from bridge_flower.data.own_data import TEST, TRAIN, read_npz, read_own_data
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.samples import Dataset, Samples
@@ -88,7 +87,8 @@ def read_unaligned(path: Path, classes: int, reader: Reader = _ALL) -> Dataset:
         return read_own_data(path, classes, reader.npz(path))
     raise ConfigError(
         f"{path} needs a schema, or its features and classes may differ from the other devices'. "
-        'Make one with `bridge-flower schema`, and give the run data-schema = "schema.json".'
+        'Make one with `bridge-flower schema`, and give the run data-schema = "schema.json". '
+        "Under epsilon, make it from public or made-up samples."
     )
 
 
@@ -106,7 +106,9 @@ def read_files(
             raise ConfigError(f"{path} has a file for each node. Leave partition out.")
         found = {TRAIN: found[TRAIN]} | found
     if kind == "images":
-        labelled = {name: reader.images(labelled_files(folder)) for name, folder in found.items()}
+        labelled = {name: reader.images(_labelled(folder)) for name, folder in found.items()}
+        from bridge_flower.data.files.images import read_images
+
         parts = read_images(labelled, how.image_size, schema.shape[0] if schema else 0)
     elif kind == "arrays":
         parts = reader.arrays(found) if path.is_dir() else reader.npz(path)
@@ -134,6 +136,28 @@ def node_files(path: Path) -> int:
 def kind_of(path: Path) -> Kind:
     first = next(iter(_parts_in(path).values())) if path.is_dir() else path
     return "images" if first.is_dir() else "arrays" if first.suffix.lower() == ARRAYS else "table"
+
+
+def entries(folder: Path) -> list[Path]:
+    """Return what a folder holds, without what a file manager or an archive has left in it."""
+    with os_errors(f"Cannot read {folder}"):
+        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__")))
+
+
+def _labelled(folder: Path) -> dict[Path, str]:
+    labelled = {}
+    if groups := list(filter(Path.is_dir, entries(folder))):
+        require("PIL", f"Reading the images in {folder}")
+        from bridge_flower.data.files.images import SUFFIXES
+
+        found = ((path, group) for group in groups for path in sorted(group.rglob("[!.]*")))
+        labelled = {path: group.name for path, group in found if path.suffix.lower() in SUFFIXES}
+    if not labelled:
+        raise ConfigError(
+            f"{folder} holds no data. Give it a folder of images for each class, or a .csv, "
+            ".xlsx, .parquet or .npz file for each node."
+        )
+    return labelled
 
 
 def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:

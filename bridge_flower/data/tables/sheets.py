@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import ConfigError, Mask
+from bridge_flower.common import ConfigError, Mask, require
 from bridge_flower.common.text import Line, NotTextError, folded, read_text, split_table
 from bridge_flower.data.reading import Reading
 from bridge_flower.data.tables.header import Header, find_header
@@ -114,7 +114,8 @@ def _has_label(path: Path, lines: Sequence[Line], how: Reading) -> bool:
 
 
 def _read_parquet(path: Path, how: Reading, last: int) -> Sheet:
-    from bridge_flower.data.tables.parquet import read_parquet  # it loads DuckDB
+    require("duckdb", f"Reading {path}")
+    from bridge_flower.data.tables.parquet import read_parquet
 
     titles, cells, reals, count = read_parquet(path, MAX_BYTES, last)
     if not len(cells):
