@@ -37,6 +37,14 @@ class TorchBatch:
         """All the arrays among the inputs."""
         return [as_numpy(value) for value in leaves(self.inputs) if is_array(value)]
 
+    def only(self, row: int) -> "TorchBatch":
+        """Return one sample, padded and augmented as it is here."""
+
+        def cut(value: Any) -> Any:
+            return value[row : row + 1] if is_array(value) and len(value) == self.count else value
+
+        return TorchBatch(1, mapped(self.inputs, cut), cut(self.labels), self.label_key)
+
 
 def collate(samples: list[Any]) -> Any:
     """Torch's default, except that a list of numbers is one array, and not many fields."""

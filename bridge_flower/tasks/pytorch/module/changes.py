@@ -78,6 +78,11 @@ class Baseline:
         found = {key: _copy_of(value) for key, value in self._changed()}
         return {key: value for key, value in found.items() if value is not _OPAQUE}
 
+    def differences(self, other: "Baseline") -> list[str]:
+        """Return the keys of the values that were otherwise in another module of the same form."""
+        theirs = {key: copied for key, (_, copied) in other._held.items()}
+        return [k for k, (_, ours) in self._held.items() if not _is_same(theirs.get(k), ours)]
+
     def undo(self, changes: Changes, kept: Collection[str] = ()) -> None:
         """Undo the `changes()`, except in the layers named `kept`."""
         for key in changes:

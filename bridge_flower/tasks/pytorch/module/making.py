@@ -1,7 +1,7 @@
 """Making a task's module, so that it starts the same in every process."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -25,6 +25,8 @@ class Maker:
     data: Dataset
     batch: TorchBatch
     seed: int
+    built: set[str] = field(default_factory=set)
+    """The lazy layers, which have seen the batch."""
 
     def module(self) -> nn.Module:
         return self._make(self.task, following_import(self.name, self.seed))
@@ -46,12 +48,12 @@ class Maker:
         with seeding, users_code(f"The task's model, on samples of shape {shape},"):
             module: nn.Module = task.module(shape, outputs_for(self.data, self.batch)).cpu()
             LoneSamples.on(module)
-            _build(module, self.batch)
+            self.built.update(_build(module, self.batch))
         return module
 
 
-def _build(module: nn.Module, batch: TorchBatch) -> None:
-    """Let lazy layers take their shapes. Whatever else the pass changes is undone."""
+def _build(module: nn.Module, batch: TorchBatch) -> set[str]:
+    """Let lazy layers take their shapes, and name them. The pass's other changes are undone."""
     layers = dict(module.named_modules())
     parts, drawn = {path: _parts_of(layer) for path, layer in layers.items()}, generator_states()
     baseline = Baseline(layers, [p for p in module.parameters() if p.requires_grad])
@@ -59,6 +61,7 @@ def _build(module: nn.Module, batch: TorchBatch) -> None:
     built = baseline.built(drew=drawn != generator_states())
     built |= {path for path, layer in layers.items() if _parts_of(layer) != parts[path]}
     baseline.undo(baseline.changes(), kept=built)
+    return built
 
 
 def _parts_of(layer: nn.Module) -> list[Any]:
