@@ -92,8 +92,11 @@ def summarise(plan: Plan, summary: dict[str, Any], folder: Path) -> None:
             "Messages": f"{decimal(summary['bytes_sent'])} sent, {summary['dropped']:,} dropped, "
             f"{summary['missing']:,} missing",
         }
+        if plan.lacks_score(accuracy["mean"]):
+            lines[metric] = "no score. Under epsilon, only a test file gives one"
         if spent := summary.get(PRIVACY):
-            lines["Privacy"] = described_spending(spent)
+            simulated = ", in a simulation, which protects nobody" * (not plan.on_device)
+            lines["Privacy"] = described_spending(spent) + simulated
         if plan.config.trusted:
             lines["Trusted"] = plan.describe_trusted()
         if repairs := repairs_in(summary):

@@ -50,6 +50,12 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
         sync(folder.parent)
 
 
+def state_home() -> Path:
+    """Return the user's folder for what must outlive any `out`."""
+    usual = os.path.expanduser("~/.local/state")  # noqa: PTH111 (a service may have no home)
+    return Path(os.environ.get("XDG_STATE_HOME") or usual) / "bridge-flower"
+
+
 def sync(path: Path) -> None:
     """Put a file, or a folder's list of names, on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

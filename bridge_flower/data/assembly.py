@@ -28,7 +28,7 @@ def assemble(source: object, parts: dict[str, Samples], problem: str, test_share
     if len(names) == 1:
         raise _class_count(source, 1)
     data = split(parts, y, names, lambda count: held_out(count, test_share))
-    if data.test is data.train or not len(data.train):
+    if (test_share and data.test is data.train) or not len(data.train):
         raise ConfigError(f"{source} has too few samples both to train and to test on.")
     return data
 

@@ -146,9 +146,9 @@ class GradingDetector(LabelDetector):
             excluded = excluded & ~self.mild(changes)[inbox.positions]
         return Combined(None, changes, excluded)
 
-    def mild(self, memory: State) -> Mask:
+    def mild(self, memory: State, room: float = 1) -> Mask:
         reach, opposed, count = memory[_RECENT].T
-        mild: Mask = (reach < count) & (opposed < MILD_OPPOSITION * count)
+        mild: Mask = (reach < room * count) & (opposed < MILD_OPPOSITION * count)
         return mild
 
 

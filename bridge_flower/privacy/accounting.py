@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bridge_flower.common import Vector
+from bridge_flower.common import ConfigError, Vector
 
 ORDERS = (*range(2, 13), 14, 16, 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 256)
 """A cost is the Rényi divergence at each of these orders, so costs add up. Ledgers store them."""
@@ -48,6 +48,18 @@ class Budget:
     def is_in_reach(self) -> bool:
         """Turning a cost into ε adds a term in δ, which no noise can lower."""
         return self.epsilon_of(np.full(len(ORDERS), self.epsilon / 10)) < self.epsilon
+
+    @property
+    def most_samples(self) -> int:
+        return math.ceil(round(1 / self.delta, 6)) - 1
+
+    def check_covers(self, samples: int) -> None:
+        if samples > self.most_samples:
+            raise ConfigError(
+                f"epsilon cannot be honoured: a node may hold {samples:,} samples, and "
+                f"delta={self.delta:g} would let one of them out whole. Lower it to well under "
+                f"{1 / samples:.1g}."
+            )
 
     def best_order(self, rate: float) -> int:
         cost = self.steps * cost_of(rate, self.noise(rate))

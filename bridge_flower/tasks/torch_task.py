@@ -56,11 +56,15 @@ class TorchTask:
         Returns:
             A new `torch.nn.Module`.
         """
-        try:
-            inspect.signature(self.model).bind()
-        except TypeError:
-            return self.model(shape, outputs)
-        return self.model()
+        return self.model(shape, outputs) if takes_sizes(self) else self.model()
+
+
+def takes_sizes(task: TorchTask) -> bool:
+    try:
+        inspect.signature(task.model).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def as_task(found: Any) -> TorchTask:

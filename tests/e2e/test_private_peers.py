@@ -79,3 +79,5 @@ def test_new_rows_and_a_grown_schema_draw_on_the_same_budget_and_stay_out_of_the
     assert seen[0].privacy.epsilon < seen[1].privacy.epsilon < seen[2].privacy.epsilon
     assert seen[2].privacy.steps - seen[2].round in (-1, 0, 1)
     assert "drift" not in caplog.text
+    assert [(said.accuracy, said.loss, said.verdict) for said in seen] == [(None, None, None)] * 3
+    assert "no score" in CliRunner().invoke(app, ["status", "f.toml"]).stdout

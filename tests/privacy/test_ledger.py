@@ -1,7 +1,9 @@
 """A device never forgets what it has spent."""
 
 import json
+import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import dp_accounting
@@ -9,7 +11,6 @@ import numpy as np
 import pytest
 import tomli_w
 from short_runs import real_grid, under_flower
-from wards import schema, write_ward
 
 from bridge_flower import ConfigError
 from bridge_flower.devices.fleet.peer import Peer
@@ -18,7 +19,7 @@ from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.flower.app import client_app
 from bridge_flower.privacy import ledger as ledger_module
 from bridge_flower.privacy.accounting import ORDERS, Budget
-from bridge_flower.privacy.ledger import Ledger, ledger_files
+from bridge_flower.privacy.ledger import Ledger
 from bridge_flower.runtime.loop import Overlay, run_rounds
 from bridge_flower.runtime.results.folder import RunFolder
 
@@ -27,9 +28,7 @@ PATH, BUDGET = Path("ledger.json"), Budget(2.0, 1e-5, 200)
 
 def on_disk(budget=BUDGET):
     """Return what a device would find if it lost power now."""
-    for file in filter(Path.exists, ledger_files(PATH)):
-        shutil.copy(file, f"found-{file}")
-    with (ledger := Ledger(budget)).opened(Path(f"found-{PATH}"), 0.1):
+    with (ledger := Ledger(budget)).opened([Path(shutil.copy(PATH, "found.json"))], 0.1):
         return ledger.spent()
 
 
@@ -38,19 +37,19 @@ def test_each_step_is_on_the_disk_before_it_is_taken_and_few_need_a_write(monkey
     monkeypatch.setattr(
         ledger_module, "write_whole", lambda file, data: written.append(file.write_bytes(data))
     )
-    with (ledger := Ledger(BUDGET)).opened(PATH, 0.1):
+    with (ledger := Ledger(BUDGET)).opened([PATH], 0.1):
         for step in range(1, 201):
             assert ledger.charge(0.1)
             assert ledger.spent()["epsilon"] <= (found := on_disk())["epsilon"] <= 2
             assert step <= found["steps"] < min(2 * step, step + 16)
         assert ledger.charge(0.1) is None
-    assert len(written) / 2 < 25
+    assert len(written) < 25
     assert on_disk()["epsilon"] == pytest.approx(2, rel=1e-3)
 
 
 def test_each_step_is_counted_at_its_own_sampling_rate():
     theirs = dp_accounting.rdp.RdpAccountant(ORDERS)
-    with (ledger := Ledger(BUDGET)).opened(PATH, 0.1):
+    with (ledger := Ledger(BUDGET)).opened([PATH], 0.1):
         for rate, steps in ((0.1, 50), (0.01, 5), (1.0, 100), (0.3, 45)):
             [noise] = {ledger.charge(rate) for _ in range(steps)}
             step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
@@ -65,7 +64,7 @@ def test_no_step_is_taken_that_cannot_be_written(monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    with (ledger := Ledger(BUDGET)).opened(PATH, 0.1):
+    with (ledger := Ledger(BUDGET)).opened([PATH], 0.1):
         with monkeypatch.context() as patch:
             patch.setattr(ledger_module, "write_whole", full)
             assert ledger.charge(0.1) is None
@@ -78,7 +77,7 @@ def test_no_step_is_taken_that_cannot_be_written(monkeypatch):
 def test_a_ledger_of_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ledger_module, "FORMAT", 2)
-        with Ledger(BUDGET).opened(PATH, 0.1):
+        with Ledger(BUDGET).opened([PATH], 0.1):
             pass
     with pytest.raises(ConfigError, match="later version"):
         on_disk()
@@ -101,12 +100,21 @@ class Until(Overlay):
         return {}
 
 
-def opened(out="runs", has_tests=True, **changes):
+@pytest.fixture(autouse=True)
+def _own_state(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("state").absolute()))
+
+
+def copies():
+    return [*Path().glob(".privacy/*.json"), *Path("state").rglob("*.json"), LEDGER]
+
+
+def opened(out="runs", data="data.npz", node="a", **changes):
     x, y = np.random.default_rng(0).random((80, 3)), np.arange(80) % 2
-    np.savez("data.npz", x=x, y=y, **{"x_test": x[:9], "y_test": y[:9]} if has_tests else {})
+    np.savez(data, x=x, y=y, x_test=x[:9], y_test=y[:9])
     keys = KEYS | {key.replace("_", "-"): value for key, value in changes.items()}
     Path("f.toml").write_text(tomli_w.dumps(keys | {"addresses": ADDRESSES}))
-    return Peer.open(Path("f.toml"), DeviceSettings(insecure=True, data="data.npz", out=out), "a")
+    return Peer.open(Path("f.toml"), DeviceSettings(insecure=True, data=str(data), out=out), node)
 
 
 def run(until=None, **changes):
@@ -117,7 +125,7 @@ def run(until=None, **changes):
         run_rounds(host, Until(until), recorder)
     except KeyboardInterrupt:
         assert until
-    return peer.folder.summary().get("privacy"), host.states[0]["w"], peer.folder.path
+    return peer.folder.summary().get("privacy"), host.vector(peer.plan.nodes[0]), peer.folder.path
 
 
 def test_a_restart_and_work_done_ahead_cost_nothing():
@@ -127,10 +135,13 @@ def test_a_restart_and_work_done_ahead_cost_nothing():
 
 
 def test_the_seed_decides_neither_a_devices_noise_nor_its_samples(monkeypatch):
-    assert (run(3, out="one", batch_size=0)[1] != run(3, out="two", batch_size=0)[1]).all()
+    def model(name, **keys):
+        return run(3, out=name, data=f"{name}.npz", **keys)[1]
+
+    assert (model("one", batch_size=0) != model("two", batch_size=0)).all()
     monkeypatch.setattr("bridge_flower.tasks.private.gaussian", lambda count, _: np.zeros(count))
-    assert (run(3, out="three")[1] != run(3, out="four")[1]).any()
-    np.testing.assert_array_equal(*(run(3, out=out, batch_size=0)[1] for out in ("five", "six")))
+    assert (model("three") != model("four")).any()
+    np.testing.assert_array_equal(model("five", batch_size=0), model("six", batch_size=0))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +154,8 @@ def test_the_seed_decides_neither_a_devices_noise_nor_its_samples(monkeypatch):
         {"local_steps": 2},
         {"epsilon": 2.1},
         {"epsilon": 1},
-        {"delta": 8e-6},
+        {"delta": 8e-7},
+        {"delta": 1e-3},
     ],
     ids=str,
 )
@@ -167,12 +179,12 @@ def test_a_finished_run_goes_on_learning_only_with_a_higher_epsilon():
 
 def test_the_keys_cannot_be_taken_out_and_a_plain_model_does_not_become_private():
     run(until=5)
-    with pytest.raises(ConfigError, match="has a privacy budget"):
+    with pytest.raises(ConfigError, match="have a privacy budget"):
         run(epsilon="off")
     assert run()[0]["steps"] == 20
 
-    _, _, plain = run(until=5, out="other", epsilon="off")
-    spent, _, private = run(out="other")
+    _, _, plain = run(until=5, out="other", data="other.npz", epsilon="off")
+    spent, _, private = run(out="other", data="other.npz")
     assert (private != plain, spent["steps"]) == (True, 20)
 
 
@@ -200,12 +212,14 @@ def test_one_copy_of_the_ledger_is_enough_and_with_none_all_counts_as_spent(harm
     run(until=2)
     shutil.copy(LEDGER, "backup")
     run(until=7)
-    whole = LEDGER.read_bytes()
-    harm(LEDGER)
-    assert run(until=7)[0]["steps"] == 7
+    files = copies()
+    assert len(files) == 3
+    for sound in files:
+        for file in set(files) - {sound}:
+            harm(file)
+        assert run(until=7)[0]["steps"] == 7
 
-    LEDGER.write_bytes(whole)
-    for file in ledger_files(LEDGER):
+    for file in files:
         harm(file)
     spent, w, _ = run(run="other")
     assert (spent["epsilon"], "damaged or lost" in spent["stopped"], w.any()) == (2, True, False)
@@ -235,9 +249,9 @@ def test_a_supernode_that_is_moved_to_another_place_keeps_its_budget():
 
 def test_deleting_the_ledger_does_not_let_the_keys_be_taken_out():
     run(until=5)
-    for file in ledger_files(LEDGER):
+    for file in copies():
         file.unlink()
-    with pytest.raises(ConfigError, match="has a privacy budget"):
+    with pytest.raises(ConfigError, match="have a privacy budget"):
         run(epsilon="off")
 
 
@@ -246,24 +260,51 @@ def test_two_processes_cannot_spend_one_budget(monkeypatch):
     peer = opened()
     recording = DeviceRecorder(peer.plan, peer.folder, bool).recording(peer.plan.host([0]))
     with recording, pytest.raises(ConfigError, match="Another process is spending"):
-        run(run="other")
+        run(out="other")
 
 
-def test_a_device_is_told_that_the_samples_held_out_of_its_file_are_not_covered():
-    def warnings(data):
-        settings = DeviceSettings(insecure=True, data=data)
-        return str(Peer.open(Path("f.toml"), settings, "a").plan.warnings)
-
-    Path("own").mkdir()
-    for path, seed in (("own/train.csv", 0), ("own/test.csv", 1)):
-        write_ward(path, ["low", "mid"], ["east"], seed)
-    schema("own/test.csv")
-    keys = KEYS | {"data-schema": "schema.json", "addresses": ADDRESSES}
-    Path("f.toml").write_text(tomli_w.dumps(keys))
-    assert "does not cover" in warnings("own/train.csv")
-    assert "does not cover" not in warnings("own")
+@pytest.mark.parametrize("lost", ["nothing", "state", ".privacy"])
+def test_another_directory_run_and_name_draw_on_the_budget_of_the_same_samples(lost, monkeypatch):
+    run(until=15)
+    data = Path("data.npz").absolute()
+    shutil.rmtree(lost, ignore_errors=True)  # as a container's home, or a folder that is exported
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with pytest.raises(ConfigError, match=r"privacy budget.* delete /"):
+        run(data=data, epsilon="off", out="plain")
+    assert run(until=1, data=data, node="b", run="other")[0]["steps"] == 16
+    assert run(until=1, out="unrelated")[0]["steps"] == 1
 
 
-def test_a_device_that_would_report_scores_on_its_training_samples_is_refused():
-    with pytest.raises(ConfigError, match="Give test samples"):
-        run(has_tests=False)
+def test_samples_that_are_moved_take_the_budget_along_from_out():
+    run(until=15)
+    run(until=15, data="moved.npz")
+    assert run(until=1, data="moved.npz", out="other")[0]["steps"] == 16
+
+
+def test_a_copy_that_cannot_be_written_still_counts_and_one_must_be(monkeypatch):
+    run(until=15)
+    shutil.rmtree("state")
+    access = os.access  # root may write anywhere
+    monkeypatch.setattr(os, "access", lambda at, how: ".privacy" not in str(at) and access(at, how))
+    assert run(until=1, out="other")[0]["steps"] == 16
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    with pytest.raises(ConfigError, match="Point XDG_STATE_HOME at"):
+        run(out="third")
+
+
+def test_edited_keys_keep_the_first_order_and_the_lowest_delta():
+    """The library's sum at that order is all that the proof covers."""
+    theirs, shown = dp_accounting.rdp.RdpAccountant([BUDGET.best_order(0.1)]), 0
+    for epsilon, delta, steps in ((2, 1e-5, 50), (2, 1e-3, 200), (0.3, 1e-5, 1), (8, 1e-5, 200)):
+        with (ledger := Ledger(Budget(epsilon, delta, 200))).opened([PATH], 0.1):
+            assert ledger.spent()["epsilon"] >= shown
+            noises = list(filter(None, (ledger.charge(0.1) for _ in range(steps))))
+        for noise, count in Counter(noises).items():
+            step = dp_accounting.PoissonSampledDpEvent(0.1, dp_accounting.GaussianDpEvent(noise))
+            theirs.compose(step, count)
+        assert bool(noises) == (epsilon > 1)
+        assert theirs.get_epsilon(1e-5) <= max(epsilon, 2)
+        shown = ledger.spent()["epsilon"]
+    assert shown == pytest.approx(theirs.get_epsilon(1e-5))
+    assert shown > 7.9

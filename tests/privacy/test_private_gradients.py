@@ -88,7 +88,7 @@ def test_without_noise_the_gradient_is_that_of_opacus(name, named, monkeypatch):
 
 def test_the_noise_has_the_stated_size_whatever_the_size_of_the_batch():
     plan = planned(PRIVATE, {"model": "mlp", "batch-size": 1, "clip-norm": 0.5})
-    noise = Budget(3, 1e-5, 10).noise(1 / len(plan.task.shards[0]))
+    noise = Budget(3, 1e-6, 10).noise(1 / len(plan.task.shards[0]))
     # A third of these batches are empty. The others' few gradients are lost in the noise.
     each = np.array([gradient(plan, plan.initial(), step) for step in range(10)]) / (0.5 * noise)
     np.testing.assert_allclose(each.std(axis=1), 1, rtol=0.05)
@@ -130,7 +130,7 @@ class Centred(nn.Module):
 
 
 def test_a_layer_that_mixes_samples_never_sees_two(named):
-    trainer = planned(PRIVATE, named(lambda: normed(Centred()), data=points)).task.trainer
+    trainer = planned(named(lambda: normed(Centred()), data=points)).task.trainer
     total = partial(clipped_sum, trainer, 0, trainer.initial(), clip_norm=1, uniform=np.zeros)
     np.testing.assert_allclose(total(np.arange(2)), total(np.array([0])) + total(np.array([1])))
 
@@ -151,6 +151,37 @@ class Counting(nn.Module):
         return x
 
 
+class LazyShift(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.shift = first, None
+
+    def forward(self, x):
+        if self.shift is None:
+            self.shift = nn.Parameter(self.first(x.detach()[0]))
+        return x - self.shift
+
+
+WEIGHTS = torch.tensor([1.0, 1.0, 1.5])
+
+
+def weighted(scores, y):
+    return WEIGHTS[y] * functional.cross_entropy(scores, y, reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("norm", "loss"),
+    [
+        (partial(LazyShift, torch.randn_like), None),
+        (partial(nn.LazyLinear, 8), weighted),
+        (nn.Dropout, partial(functional.cross_entropy, weight=WEIGHTS, reduction="sum")),
+    ],
+)
+def test_lazy_layers_and_weights_that_can_be_honoured_are_taken(named, norm, loss):
+    plan = planned(PRIVATE, named(lambda: normed(norm()), loss, points))
+    assert gradient(plan, plan.initial()).all()
+
+
 @pytest.mark.parametrize(
     ("norm", "fields", "reason"),
     [
@@ -158,6 +189,10 @@ class Counting(nn.Module):
         (partial(nn.BatchNorm1d, 8, track_running_stats=False), {}, "BatchNorm '1' mixes"),
         (Counting, {}, "changes 1.total"),
         (nn.Identity, {"loss": nn.CrossEntropyLoss(torch.arange(1.0, 4))}, "class's weight"),
+        (nn.Dropout, {"loss": partial(functional.cross_entropy, weight=WEIGHTS)}, "not the mean"),
+        (nn.Identity, {"loss": lambda s, y: weighted(s, y) / WEIGHTS[y].mean()}, "not the mean"),
+        (Centred, {}, "not the mean"),
+        (partial(LazyShift, torch.clone), {}, "first 1.shift from the samples"),
         (nn.Identity, {"optimizer": torch.optim.LBFGS}, "needs the loss"),
     ],
 )

@@ -89,12 +89,12 @@ def test_gradients_that_the_trial_of_a_method_missed_are_counted_too():
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ({"delta": 0.01}, "one of a node's 100 samples"),
+        ({"delta": 0.01}, "may hold 100 samples"),
         ({"epsilon": 0.1, "delta": 1e-15}, "cannot show so little"),
         ({"trusted": "own"}, "without noise"),
         ({"trusted": 10, "dataset": "own.npz"}, "without noise"),
         ({"epsilon": 0}, "epsilon=0 is not valid"),
-        ({"epsilon": "off", "delta": 1e-6}, "nothing is private"),
+        ({"epsilon": "off", "delta": 1e-7}, "nothing is private"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(keys, reason):

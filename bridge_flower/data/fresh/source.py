@@ -93,6 +93,8 @@ class Source:
                 f"The model has learnt from {was}. Save {self.path} so again, or change run."
             )
         holdout, held = holdout.following(keys[given], share).dividing(rows)
+        if not self.how.test_share:  # under `epsilon`, no sample is tested on for its likeness
+            held = given
 
         known = np.ones(len(y), bool)
         lacking = [warning for warning in files.warnings if UNKNOWN in warning]

@@ -60,7 +60,8 @@ def read_spare(spare: Spare, source: Source, holdout: Holdout) -> Intake | None:
         about = json.loads(arrays["about"].item())
         if (about["format"], about["source"]) != (FORMAT, _origin(spare, source)):
             return None
-        kept = ~np.isin(arrays["keys"], holdout.test)  # a test file may have got them since
+        # A test file may have got them since.
+        kept = ~np.isin(arrays["keys"], holdout.test if source.how.test_share else [])
         train = test = Samples(arrays["x"], arrays["y"], about["white"]).only(kept)
         if "x_test" in arrays:
             test = Samples(arrays["x_test"], arrays["y_test"], about["white"])

@@ -26,11 +26,6 @@ from bridge_flower.runtime.planning.data import source_of, with_trusted_file
 
 _FEWEST = 32
 """With fewer training samples than this, and under half of those before, a file is new."""
-_HELD_OUT = (
-    "epsilon does not cover the {:,} samples that are held out of {} for testing, whose scores "
-    "have no noise. To cover them all, give a folder with train and test files, and test on "
-    "samples that need no privacy."
-)
 _SPARE_BYTES_PER_SECOND = 20_000
 """On average, the copy is written no faster, since a device's flash wears out."""
 
@@ -73,8 +68,10 @@ class OwnSamples:
         if found.waits:  # so that the watcher reads it again
             stamp = stamp._replace(digest=b"")
         data = with_trusted_file(config, found.data)
-        if config.budget and found.holdout.share:
-            data = replace(data, warnings=[*data.warnings, _HELD_OUT.format(len(data.test), path)])
+        if budget := config.budget:  # the files may grow, but not beyond what `delta` covers
+            budget.check_covers(config.local_samples or self._window)
+            window = min(found.holdout.window, budget.most_samples)
+            found = replace(found, holdout=replace(found.holdout, window=window))
         with self._lock:
             self._source, self._stamp, self._waiting = source, stamp, None
             self._holdout = found.holdout

@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge_flower.common import Packet, State, StorageError, Vector
 from bridge_flower.common.gpu import download
-from bridge_flower.devices.local.budget import LEDGER, keeping_budget, ledger_path
+from bridge_flower.devices.local.budget import LEDGER, keeping_budget, ledger_files
 from bridge_flower.devices.local.carry_over import carried_over, neighbours_in, resized
 from bridge_flower.devices.local.continuation import check_same_form, described, device_identity
 from bridge_flower.devices.local.folder import DeviceFolder
@@ -92,7 +92,8 @@ class DeviceRecorder(Recorder[Host]):
         super().__init__(intervals_of(plan))
         self.plan, self.folder, self._watch = plan, DeviceFolder(folder.path), watch
         [self._node], self._identity, self._rejoins = plan.nodes, device_identity(plan), rejoins
-        self._ledger = ledger_path(folder.path.parent, holder or plan.topology.names[self._node])
+        holder = holder or str(plan.topology.names[self._node])
+        self._ledger = ledger_files(plan, folder.path.parent, holder)
         check_can_continue(self.folder, self.folder.summary().get("identity", {}), plan)
         check_same_form(self.folder, plan)
         plan.check_saved_base(folder.path)
@@ -346,7 +347,7 @@ class DeviceRecorder(Recorder[Host]):
     @property
     def _privacy(self) -> Entries:
         ledger = self.plan.ledger
-        return {PRIVACY: ledger.spent(), LEDGER: self._ledger.name} if ledger else {}
+        return {PRIVACY: ledger.spent(), LEDGER: list(map(str, self._ledger))} if ledger else {}
 
     def _warn_if_not_learning(self, round: int) -> None:
         if round < self.intervals.rounds and (ledger := self.plan.ledger) and ledger.stopped:

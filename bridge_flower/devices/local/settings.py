@@ -19,7 +19,7 @@ from bridge_flower.devices.trust.certs_folder import CertsFolder
 from bridge_flower.privacy.ledger import Ledger
 from bridge_flower.runtime.channels.compression import NONE
 from bridge_flower.runtime.config.conflicts import check_trusted
-from bridge_flower.runtime.config.keys import Config, make_config
+from bridge_flower.runtime.config.keys import DEFAULTS, Config, make_config
 from bridge_flower.runtime.config.reading import stored_keys
 from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.identity import GROWTH
@@ -76,6 +76,8 @@ class DeviceSettings:
         check_fit_for_devices(plan)
         if self.data and self.data_dir:
             raise ConfigError("Both data and data-dir are given. Leave one out.")
+        if plan.config.budget:
+            self._check_can_be_private(plan.config)
         data_dir = str(Path(self.data_dir).expanduser().absolute()) if self.data_dir else ""
         keys = {"hosts": 0, "data_dir": data_dir or plan.config.data_dir}
         own = replace(
@@ -91,7 +93,7 @@ class DeviceSettings:
             raise ConfigError("On real devices, a regression needs problem=regression.")
         if own.metric != plan.metric:
             raise ConfigError(f"On real devices, this task needs metric={own.metric}.")
-        if (data := own.task.data) and data.test is data.train:
+        if (data := own.task.data) and data.test is data.train and not own.ledger:
             lacks = "is too small to split" if plan.config.data_schema else "has no x_test"
             own.warnings.append(f"{self.data} {lacks}, so accuracy is on the training samples.")
         is_founder = node < len(plan.topology)
@@ -109,6 +111,20 @@ class DeviceSettings:
             )
         own = replace(plan, nodes=[node], on_device=True, warnings=_warnings_for(plan, node))
         return replace(own, config=self._own_config(plan), node_config=node_config).with_data()
+
+    def _check_can_be_private(self, config: Config) -> None:
+        if config.test_share != DEFAULTS.test_share:
+            raise ConfigError(
+                "test-share cannot be honoured: under epsilon a device holds none of its samples "
+                "out, since a score has no noise. Leave it out, and give a test file."
+            )
+        if not (self.data or config.data_schema or config.dataset in DATASETS):
+            raise ConfigError(
+                f"epsilon cannot be honoured: {config.dataset} would decide its own classes, "
+                "features and scaling, without noise. Take public samples, or make some up that "
+                "span each column and have each class and text twice. Run `bridge-flower schema` "
+                'on them, and give the run data-schema = "schema.json".'
+            )
 
     def _own_config(self, plan: Plan) -> Config:
         if not self.trusted:

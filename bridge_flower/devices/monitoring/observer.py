@@ -18,6 +18,9 @@ from bridge_flower.runtime.planning.plan import Plan
 
 _SHARE_OF_TIME, _ALLOWANCE = 0.05, 1.0
 """It passes over rounds so as to take no more than this share, after its first second."""
+_PRIVATE_ROOM = 10
+"""Under `epsilon`, fewer samples need more noise, so a mild neighbour may lie so much farther. With
+a fortieth of the others' samples it scores up to 20."""
 
 
 class Observer(Defence):
@@ -69,7 +72,7 @@ class Observer(Defence):
     def mild(self) -> Mask:
         """Return the neighbours that may be flagged only for their unusual data."""
         if isinstance(self._detector, GradingDetector):
-            return self._detector.mild(self._memory)
+            return self._detector.mild(self._memory, _PRIVATE_ROOM if self._ledger else 1)
         return np.zeros(len(self._senders), bool)
 
     @np.errstate(all="ignore")

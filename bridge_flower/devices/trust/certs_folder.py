@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from bridge_flower.common import ConfigError
-from bridge_flower.common.durable import make_folder, write_whole
+from bridge_flower.common.durable import make_folder, state_home, write_whole
 from bridge_flower.devices.notices import Notices, logger
 from bridge_flower.devices.trust.identity import FILES, Credentials
 from bridge_flower.devices.trust.roster import NAME, Roster
@@ -33,11 +33,11 @@ class CertsFolder:
         self.credentials = Credentials.load(path)
         authority, holder = self.credentials.authority, self.credentials.names[0]
         label = hashlib.sha256(authority + holder.encode()).hexdigest()[:16]
-        homes = [] if out is None else [path if os.access(path, os.W_OK) else _state_home(), out]
+        homes = [] if out is None else [path if os.access(path, os.W_OK) else state_home(), out]
         self._copies = {home / "rosters" / f"{label}.json": b"" for home in homes}
         """What each of our own copies holds."""
         self.signed = SignedRoster.read(path / NAME, authority)
-        for home in {path, _state_home(), out} if out else ():
+        for home in {path, state_home(), out} if out else ():
             if os.path.exists(file := home / "rosters" / f"{label}.json"):  # noqa: PTH110
                 found = SignedRoster.read(file, authority)
                 self.signed = self.signed.joined(found)
@@ -120,11 +120,6 @@ def expiry_warning(subject: str, expiry: datetime) -> str:
     if expiry - datetime.now(UTC) > EXPIRY_WARNING:
         return ""
     return f"{subject} expires on {expiry:%F}. Replace it with `bridge-flower fleet rotate`."
-
-
-def _state_home() -> Path:
-    usual = os.path.expanduser("~/.local/state")  # noqa: PTH111 (a service may have no home)
-    return Path(os.environ.get("XDG_STATE_HOME") or usual) / "bridge-flower"
 
 
 def _stamps(folder: Path) -> list[tuple[int, int, int]]:

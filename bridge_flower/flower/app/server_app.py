@@ -48,9 +48,9 @@ def _main(grid: VerifiedGrid, context: Context) -> None:
         logger.info("%s", repairs.describe(plan.format_score))
     for line in described(summary):
         logger.info("Backdoor: %s", line)
-    logger.info(
-        "Mean %s. Results are in %s", plan.format_accuracy(summary["accuracy"]["mean"]), folder.path
-    )
+    mean = summary["accuracy"]["mean"]
+    score = "No score" if plan.lacks_score(mean) else f"Mean {plan.format_accuracy(mean)}"
+    logger.info("%s. Results are in %s", score, folder.path)
     if summary["status"] != "completed":
         raise ConfigError(summary["message"])
 
@@ -67,7 +67,5 @@ def _asked_for(run_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 def _log(plan: Plan, row: Row) -> None:
     mean, worst = map(plan.format_accuracy, (row.accuracy, row.accuracy_min))
-    distance = row.consensus_distance
-    logger.info(
-        "Round %d: mean %s, worst %s, consensus distance %.3g", row.round, mean, worst, distance
-    )
+    scores = mean if plan.lacks_score(row.accuracy) else f"mean {mean}, worst {worst}"
+    logger.info("Round %d: %s, consensus distance %.3g", row.round, scores, row.consensus_distance)

@@ -85,7 +85,8 @@ class FinishedPeers:
         with suppress(ConfigError, OSError, KeyError, TypeError, ValueError):
             summary = RunFolder(DeviceSettings().path_of(self.run, peer.name)).summary()
             if summary["status"] == "completed":
-                rounds, accuracy = int(summary["rounds"]), float(summary["accuracy"]["mean"])
+                rounds, mean = int(summary["rounds"]), summary["accuracy"]["mean"]
+                accuracy = None if mean is None else float(mean)
                 ended = replace(peer, state=FINISHED, reason="")
                 return replace(ended, round=rounds, rounds=rounds, accuracy=accuracy)
         return None

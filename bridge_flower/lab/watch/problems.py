@@ -65,7 +65,11 @@ def _of_peer(peer: Peer, survey: Survey, accepted: bool) -> Iterator[tuple[str, 
     elif peer.unusual and accepted:
         yield "flagged", f"{node} sends unusual updates, which you have accepted."
     elif peer.unusual:
-        yield "unusual", f"{node} sends unusual updates. Its data may differ, or be poisoned."
+        few = " be so little that it needs more noise," * bool(peer.privacy)
+        yield (
+            "unusual",
+            f"{node} sends unusual updates. Its data may differ,{few} or be poisoned.",
+        )
     elif peer.flagged_by:
         who = listed(peer.flagged_by)
         yield "flagged", f"{node} is flagged by only {votes} ({who}), which proves nothing."

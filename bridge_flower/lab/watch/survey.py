@@ -155,7 +155,7 @@ def _row(peer: Peer, metric: str) -> list[str]:
         text.shown(peer.name),
         peer.state,
         text.progress(peer.round, peer.rounds),
-        text.score(metric, peer.accuracy),
+        "no score" if peer.privacy and peer.accuracy is None else text.score(metric, peer.accuracy),
         text.NOTHING if peer.heard is None else f"{peer.heard} of {peer.neighbours}",
         text.speed(peer.slowest_bytes_per_second),
         f"suspect: {votes}" if peer.suspect else "unusual" if peer.unusual else votes,

@@ -388,7 +388,7 @@ class Config(BaseModel):
         "off",
         description="The ε of the differential privacy that DP-SGD gives each node's samples.",
     )
-    delta: float = Field(1e-5, ge=1e-20, lt=1, description="The δ of that guarantee.")
+    delta: float = Field(1e-6, ge=1e-20, lt=1, description="The δ of that guarantee.")
     clip_norm: float = Field(
         1.0,
         ge=1e-6,

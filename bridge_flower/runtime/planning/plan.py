@@ -68,13 +68,15 @@ class Plan:
 
     @cached_property
     def task(self) -> Task:
+        # A score has no noise, so a device under `epsilon` holds none of its samples out.
+        reading = self.config.model_copy(update={"test_share": 0.0}) if self.ledger else self.config
         return kind_of(self.config)(
             self.config,
             self.algorithm,
             self.adversary,
             self.topology.names,
             self.server,
-            partial(self.load, self.config, self.own_data),
+            partial(self.load, reading, self.own_data),
             partial(node_rows, self.config, self.topology.names, bool(self.own_data)),
             self.nodes[0] if self.on_device else None,
             self.own_data,
@@ -116,7 +118,13 @@ class Plan:
     def format_score(self, value: float) -> str:
         return format_score(self.metric, value)
 
+    def lacks_score(self, accuracy: float | None) -> bool:
+        """Say whether an accuracy is that of devices under `epsilon` that have no test samples."""
+        return bool(self.config.budget) and (accuracy is None or math.isnan(accuracy))
+
     def format_accuracy(self, accuracy: float) -> str:
+        if self.lacks_score(accuracy):
+            return "no score"
         return f"{metric_label(self.metric)} {format_score(self.metric, accuracy)}"
 
     @property

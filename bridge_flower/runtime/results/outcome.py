@@ -44,9 +44,9 @@ def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
             f"The loss rose from {first.loss:.3g} to {trained.loss:.3g}, so the honest nodes "
             f"may have diverged. {mend}."
         )
-    if outcome["status"] == "completed" and (
-        last.accuracy == LEAST_R2 or math.isnan(last.accuracy)
-    ):
+    is_unscored = plan.lacks_score(last.accuracy) and not last.loss
+    is_usable = last.accuracy != LEAST_R2 and not math.isnan(last.accuracy)
+    if outcome["status"] == "completed" and not (is_usable or is_unscored):
         outcome["warnings"].append(
             f"No node has a usable {plan.metric}. Either the test samples cannot give it, as one "
             "class gives no AUC, or the model is lost."
@@ -60,7 +60,7 @@ def outcome_of(plan: Plan, rows: list[Row]) -> dict[str, Any]:
         "rounds": last.round,
         "metric": plan.metric,
         "accuracy": {"mean": _number(last.accuracy), "min": _number(last.accuracy_min)},
-        "loss": _number(last.loss),
+        "loss": None if is_unscored else _number(last.loss),
         "consensus_distance": _number(last.consensus_distance),
         **{name: getattr(last, name) for name in TALLIES},
     }

@@ -16,7 +16,7 @@ from bridge_flower.tasks.kinds.samples import SampleTask
 from bridge_flower.tasks.models.rates import NETWORK_RATE
 from bridge_flower.tasks.saved.init_model import read_init_model, read_untrained
 from bridge_flower.tasks.saved.module_file import read_parts, write_parts
-from bridge_flower.tasks.torch_task import find_task
+from bridge_flower.tasks.torch_task import find_task, takes_sizes
 from bridge_flower.tasks.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ class ModuleTask(SampleTask):
         self._check_attacks(model)
         if config.budget:
             check_can_be_private(model)
+        if self.ledger and model.task.data and not (self.own_data or config.data_schema):
+            _check_labels_settle_nothing(model)
         if config.batch_size == 1 and needs_two_samples(model):
             raise ConfigError("The task's BatchNorm cannot learn from batch-size=1. Raise it.")
         keys, warnings = self._own_rate(model), [*model.data.warnings, *check_training(model)]
@@ -199,3 +201,14 @@ class ModuleTask(SampleTask):
             raise ConfigError(
                 "The task has no classes or numbers to poison. Choose another attack."
             )
+
+
+def _check_labels_settle_nothing(model: "TorchModel") -> None:
+    """Or one sample of a rare class would change the model's size, or the others' numbers."""
+    names = model.data.legend.get("classes", [])
+    is_sized = takes_sizes(model.task) and model.targets.problem != REGRESSION
+    if is_sized or names != list(map(str, range(len(names)))):
+        raise ConfigError(
+            "epsilon cannot be honoured: the task's data would decide the classes, without noise. "
+            "Have its model take no arguments, and make each label the number of its output."
+        )

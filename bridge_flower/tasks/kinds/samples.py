@@ -16,6 +16,7 @@ from bridge_flower.attacks.poison import Poisoner, trigger_version
 from bridge_flower.attacks.triggers import Tokens
 from bridge_flower.common import AUTO, ConfigError, Indices, Purpose, State, Vector, require, stream
 from bridge_flower.common.gpu import download, open_gpu, upload
+from bridge_flower.data.datasets import DATASETS
 from bridge_flower.data.samples import Dataset, Samples
 from bridge_flower.data.trusted import OWN, TrustedSamples, set_aside
 from bridge_flower.privacy.accounting import ALL_SPENT, Budget, Spent, cost_of
@@ -157,11 +158,16 @@ class SampleTask(Task):
         """Until the last round, only on a fixed sample of the test set."""
         nodes, trainer = self.reported(states), self.trainer.at(states)
         ws = [states[node]["w"] for node in nodes]
+        if self._has_no_score:  # its loss only says whether it has diverged
+            losses = [0 if np.isfinite(download(w)).all() else np.nan for w in ws]
+            return Scores(np.array(losses, float), np.full(len(ws), np.nan), [])
         is_last = round == self.config.rounds
         with np.errstate(all="ignore"):
             return trainer.evaluate(ws, 0 if is_last else self.config.eval_samples, nodes, is_last)
 
     def backdoor_success(self, attack: Poison, states: States, of: States | None = None) -> float:
+        if self._has_no_score:
+            raise BackdoorUntested("Under epsilon, only a test file is tested on.")
         tuned, of = self.adversary.tuned_trigger(attack, states), of or states
         poisoner = self.poisoner(attack).with_trigger(tuned)
         if self.own_data:
@@ -201,6 +207,11 @@ class SampleTask(Task):
         return len(file) if (file := self._trusted_file) else super().trusted
 
     @property
+    def has_public_data(self) -> bool:
+        config = self.config
+        return config.dataset in DATASETS and not (self.own_data or self.own_reader(config))
+
+    @property
     def legend(self) -> dict[str, Any]:
         return dict(self.data.legend)
 
@@ -212,24 +223,24 @@ class SampleTask(Task):
     @abstractmethod
     def model(self) -> Any: ...
 
+    @property
+    def _has_no_score(self) -> bool:
+        return bool(self.config.budget) and self.data.test is self.data.train
+
     def _check_private(self, budget: Budget, most_samples: int) -> None:
         require("dp_accounting", "epsilon")
         config, data = self.config, self.data
-        is_public = not (self.own_data or self.reads_users_data)
-        if budget.delta * most_samples >= 1:
-            reason = (
-                f"delta={budget.delta:g} would let one of a node's {most_samples:,} samples out "
-                f"whole. Lower it to well under {1 / most_samples:.1g}"
-            )
-        elif not budget.is_in_reach:
+        is_public, is_apart = self.has_public_data, self.own_data or data.owners
+        budget.check_covers(most_samples)
+        if not budget.is_in_reach:
             reason = f"the accountant cannot show so little at delta={budget.delta:g}. Raise either"
         elif config.trusted == OWN or (config.trusted and not (data.trusted or is_public)):
             reason = (
                 f"trusted={config.trusted} uses a node's samples without noise. Name a file of "
                 "trusted samples that need no privacy"
             )
-        elif data.test is data.train:
-            reason = "the scores would be those of the training samples. Give test samples too"
+        elif self.ledger and config.partition != "iid" and not (is_public or is_apart):
+            reason = f"partition={config.partition} shares the samples out by their labels. Use iid"
         else:
             return
         raise ConfigError(f"epsilon cannot be honoured: {reason}.")

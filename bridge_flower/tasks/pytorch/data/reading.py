@@ -174,7 +174,8 @@ def _streamed(source: _Source, problem: str, test_share: float) -> Dataset:
         read, checksum = partial(source.read, name), first.checksum.hexdigest()
         return Streamed(samples.inputs, samples.labels, scans[name].white, read, *about, checksum)
 
-    train, test = streamed(data.train, TRAIN), streamed(data.test, list(scans)[-1])
+    train = streamed(data.train, TRAIN)
+    test = train if data.test is data.train else streamed(data.test, list(scans)[-1])
     return replace(data, train=train, test=test, warnings=[_UNREPEATABLE] * (not _repeats(train)))
 
 
