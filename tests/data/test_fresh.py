@@ -300,6 +300,7 @@ def test_what_the_schema_lacks_is_named_and_a_new_file_may_be_empty():
     append("tables/new.csv", "71,east,moved\n")
     found = source("tables").read(first.holdout)
     assert "lacks: 'moved'. Until it has them, 1 samples are left out" in found.lacking
+    assert "'north' in column 'ward'" in found.lacking  # or the operator would have to grow twice
     assert len(found.marks) == 51
 
 

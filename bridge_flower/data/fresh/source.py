@@ -119,7 +119,7 @@ class Source:
         marks = np.concatenate([marks[trained], marks[tested]])
         data.train.digest()  # which is kept, so that the rounds need not wait for it
         rare = keys * ~rows.late
-        return Intake(data, marks, rare[trained], holdout, "".join(lacking[:1]), [])
+        return Intake(data, marks, rare[trained], holdout, " ".join(lacking[:2]), [])
 
     def _files(self, window: Window) -> tuple[Files, Labels, list[str]]:
         """Return the files, their labels, and the classes that are unknown. Their label is -1."""
