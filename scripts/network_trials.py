@@ -1,8 +1,8 @@
 """Peers in network namespaces: a bad network, a slow link, a large model, and a long run.
 
 Needs Linux, root and iproute2. The namespaces have no route out, and are removed afterwards.
-Usage: network_trials.py [rough] [slow] [large] [long] [thin] [flaky]
-`thin` and `flaky` need MNIST in the folder $BRIDGE_FLOWER_DATA.
+Usage: network_trials.py [rough] [slow] [large] [long] [thin] [flaky] [wire]
+The last three need MNIST in the folder $BRIDGE_FLOWER_DATA.
 """
 
 import fcntl
@@ -234,6 +234,21 @@ def flaky():
     )
 
 
+def wire():
+    """Count all the bytes of a whole run, from the first handshake to the last goodbye."""
+    sent = {}
+    for compression in ("none", "sparse"):
+        with federation(*on_mnist(compression, 400)) as (network, peers, folder):
+            wait(peers, lambda: all(peer.poll() == 0 for peer in peers))
+            sent[compression] = size = bytes_sent(network)
+            accuracy = np.mean([folder(node).rows()[-1].accuracy for node in range(4)])
+        print(
+            f"wire, {compression}: {size / 1e6:.2f} MB, {sent['none'] / size:.1f} times fewer, "
+            f"accuracy {accuracy:.1%}",
+            flush=True,
+        )
+
+
 def large():
     keys = {"algorithm": "bridge-m", "b": 0, "byzantine": 0, "rounds": 3, "learning-rate": 1e-8}
     with data_for(150_000_000) as flags:  # 600 MB of float32
@@ -263,6 +278,6 @@ def long():
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (rough, slow, large, long, thin, flaky)}
+    trials = {trial.__name__: trial for trial in (rough, slow, large, long, thin, flaky, wire)}
     for name in sys.argv[1:] or trials:
         trials[name]()

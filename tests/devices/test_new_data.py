@@ -97,11 +97,24 @@ def test_a_drift_while_a_peer_was_off_is_noticed(later, drift):
     assert (status.drift, status.newest) == (drift, Path("d.csv").stat().st_mtime)
 
 
+@pytest.fixture(name="read_in_place")
+def read_in_place_fixture(monkeypatch):
+    """It saves starting a process, and the first test has the real reader."""
+
+    def read(_, source, holdout):
+        try:
+            return source.read(holdout)
+        except ConfigError as error:
+            return str(error)
+
+    monkeypatch.setattr(watching.Watcher, "_read", read)
+
+
+@pytest.mark.usefixtures("read_in_place")
 def test_a_last_line_counts_once_its_writer_has_closed_the_file(monkeypatch):
     monkeypatch.setattr(watching, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(watching, "RETRY_SECONDS", 0)
     counts, samples = [], OwnSamples(0, None, Spare(Path("spare"), "run"))
-    monkeypatch.setattr(watching.Watcher, "_read", lambda _, source, holdout: source.read(holdout))
     monkeypatch.setattr(samples, "_found", lambda _, found: counts.append(len(found.marks)))
     write("d.csv", range(30))
     source("d.csv")
@@ -116,6 +129,7 @@ def test_a_last_line_counts_once_its_writer_has_closed_the_file(monkeypatch):
 
 
 @pytest.mark.parametrize("task", [None, "t.py:task"])
+@pytest.mark.usefixtures("read_in_place")
 def test_the_model_learns_from_the_new_samples(federation, taken, task):
     def save(name, count, shift):
         y = np.arange(count) % 2

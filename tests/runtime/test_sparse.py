@@ -138,7 +138,7 @@ def test_any_bytes_spoil_only_the_liars_copy_and_only_until_it_sends_a_vector(pa
     data[flip : flip + 1] ^= 16
     receiver = TrailReceiver([like, like])
     for _ in range(2):
-        liars, honest = deliver(data, data[:0])
+        liars, honest = deliver(b"\0" + data.tobytes(), b"\0")
         assert isinstance(liars, bytes) or (liars.shape, liars.dtype) == (like.shape, like.dtype)
         assert honest.tolist() == list(range(600))
     assert len(receiver.digests()) == 32
@@ -151,7 +151,7 @@ def test_a_neighbour_gets_the_codes_since_its_copy_or_else_the_whole_one():
         sender.told(receiver.digests())
         payload = b"".join(sender.payload([trail]))
         np.testing.assert_array_equal(receiver.packets(memoryview(payload), 1)[0], trail.copy)
-        return len(payload) - 8 - 128  # its own size, and the header of an .npy
+        return len(payload) - 8 - 1  # its own size, and the mark of codes
 
     trail, changes = None, [change for _, change in walk(12_000, MOST_CODES + 5)]
     for change in changes:
@@ -162,7 +162,7 @@ def test_a_neighbour_gets_the_codes_since_its_copy_or_else_the_whole_one():
         assert fetched(changes[-missed].before) == sum(c.size for c in changes[-missed:])
     (damaged := changes[-1].before.copy())[7] += 1
     for held in (changes[0].before, damaged, damaged[:-1], None, b""):
-        assert fetched(held) == 48_000
+        assert fetched(held) == 48_000 + 127  # as an .npy
 
 
 def test_a_peer_with_another_compression_blames_the_config_and_not_the_version():

@@ -8,12 +8,14 @@ import numpy as np
 
 from bridge_flower.common import Packet, Vector
 from bridge_flower.common.npy import MalformedError
-from bridge_flower.devices.direct.protocol.wire import Buffer, bundle, encode, unbundle
+from bridge_flower.devices.direct.protocol.wire import Buffer, bundle, decode, encode, entries
 from bridge_flower.runtime.channels.compression import is_vector
 from bridge_flower.runtime.channels.sparse import MOST_CODES, Change, decoded
 
 DIGEST_SIZE = 16
 _UNKNOWN = bytes(DIGEST_SIZE)
+_CODES = b"\0"
+"""Codes go behind this byte. The header of an `.npy` file would add much to a small one."""
 
 
 def digest_of(copy: Packet) -> bytes:
@@ -42,14 +44,14 @@ class Trail(NamedTuple):
             codes = (*codes, (start, change.code))[-MOST_CODES:]
         return cls(change.copy, digest_of(change.copy), codes)
 
-    def since(self, held: bytes) -> Packet:
+    def since(self, held: bytes) -> list[Buffer]:
         """Return the codes for the holder of a copy, or the whole copy if that is shorter."""
         starts = [*(start for start, _ in self.codes), self.digest]
         if held not in starts:
-            return self.copy
+            return encode(self.copy)
         first = max(at for at, start in enumerate(starts) if start == held)
         data = b"".join(code for _, code in self.codes[first:])
-        return np.frombuffer(data, np.uint8) if len(data) < self.copy.nbytes else self.copy
+        return [_CODES, data] if len(data) < self.copy.nbytes else encode(self.copy)
 
 
 class TrailSender:
@@ -66,7 +68,7 @@ class TrailSender:
         held = self._held
         self._held = {at: p.digest for at, p in enumerate(packets) if isinstance(p, Trail)}
         return bundle(
-            encode(p.since(held.get(at, _UNKNOWN)) if isinstance(p, Trail) else p)
+            p.since(held.get(at, _UNKNOWN)) if isinstance(p, Trail) else encode(p)
             for at, p in enumerate(packets)
         )
 
@@ -81,15 +83,15 @@ class TrailReceiver:
         return b"".join(map(digest_of, self._held))
 
     def packets(self, payload: memoryview, count: int) -> list[Packet]:
-        self._held = list(map(_followed, unbundle(payload, count), self._held))
+        self._held = list(map(_followed, entries(payload, count), self._held))
         return self._held
 
 
-def _followed(sent: Packet, held: Packet) -> Packet:
-    """All but a code stays as it is, and a bad code is junk."""
-    if not (isinstance(sent, np.ndarray) and sent.dtype == np.uint8 and sent.ndim == 1):
-        return sent
+def _followed(entry: memoryview | None, held: Packet) -> Packet:
+    """A bad code is junk."""
+    if entry is None or entry[:1] != _CODES:
+        return decode(entry)
     try:
-        return decoded(sent.data, held)
+        return decoded(entry[1:], held)
     except MalformedError:
         return b""

@@ -138,11 +138,19 @@ def bundle_limit(packets: int, vector_bytes: int) -> int:
 
 
 def unbundle(payload: memoryview, count: int) -> Iterator[Packet]:
-    """Yield `count` packets: an array, None for an empty one, or empty bytes for junk."""
+    return map(decode, entries(payload, count))
+
+
+def entries(payload: memoryview, count: int) -> Iterator[memoryview | None]:
     for _ in range(count):
         size = int.from_bytes(payload[: _SIZE.size]) if len(payload) >= _SIZE.size else 1
         data, payload = payload[_SIZE.size :][:size], payload[_SIZE.size :][size:]
-        try:
-            yield view_npy(data) if size else None
-        except MalformedError:
-            yield b""
+        yield data if size else None
+
+
+def decode(entry: memoryview | None) -> Packet:
+    """Return an array, None for an empty entry, or empty bytes for junk."""
+    try:
+        return None if entry is None else view_npy(entry)
+    except MalformedError:
+        return b""
