@@ -1,6 +1,7 @@
 import ast
 import gc
 import os
+import runpy
 import threading
 
 import pytest
@@ -11,6 +12,10 @@ from typer.testing import CliRunner
 
 # Many processes share few cores here, and idle threads of theirs would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(HELPERS / "startup")])
+)
+runpy.run_path(HELPERS / "startup/sitecustomize.py")
 
 pytest.register_assert_rewrite(
     *(file.stem for file in HELPERS.glob("*.py") if "def assert_" in file.read_text())
