@@ -3,6 +3,7 @@ import gc
 import os
 import runpy
 import threading
+from functools import lru_cache
 
 import pytest
 from hypothesis import settings
@@ -49,9 +50,13 @@ def _one_parser_at_a_time():
     """
     lock, literal_eval = threading.RLock(), ast.literal_eval
 
-    def locked(text):
+    @lru_cache(256)
+    def parsed(text):
         with lock:
-            return literal_eval(text)
+            return ast.parse(text.lstrip(" \t"), mode="eval")
+
+    def locked(text):
+        return literal_eval(parsed(text) if isinstance(text, str) else text)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ast, "literal_eval", locked)

@@ -75,13 +75,11 @@ def test_peers_train_without_what_a_device_lacks():
     code += "import bridge_flower.flower.app.client_app, bridge_flower.flower.app.server_app\n"
     code += "from bridge_flower.cli import main; main()"
     command = [sys.executable, "-c", code, "peer", "federation.toml", "--data", "own.npz"]
-    peers = [
-        subprocess.Popen([*command, "--certs", f"certs/node-{node}"], stdout=subprocess.PIPE)
-        for node in range(2)
-    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    peers = [subprocess.Popen([*command, "--certs", f"certs/node-{n}"], **pipes) for n in range(2)]
     printed = [peer.communicate(timeout=300)[0] for peer in peers]
     assert [peer.returncode for peer in peers] == [0, 0]
-    assert all(b"100.0%" in text for text in printed)
+    assert all(b"100.0%" in text and b"curves.png" not in text for text in printed)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 from bridge_flower.common import ConfigError, Vector
@@ -140,6 +141,8 @@ def by_name(plan: Plan, models: Mapping[int, Vector]) -> dict[Hashable, Vector]:
 
 def _draw(plan: Plan, folder: RunFolder, backdoor: Backdoor) -> list[str]:
     """Draw the curves, and return any warning."""
+    if not find_spec("matplotlib"):  # a device goes without
+        return []
     path = folder.path / "curves.png"
     try:
         draw_curves(plan, folder.rows(), path, backdoor)

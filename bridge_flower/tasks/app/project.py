@@ -93,8 +93,11 @@ class Project:
             raise ConfigError(f"{self.folder} is a config of ours. Give it first, without app=.")
         paths = [file.relative_to(self.folder).with_suffix("").parts for file in self.sources()]
         _loaded[self.folder] = {p[1] if p[0] == "src" and p[1:] else p[0] for p in paths}
+        tops = packages.union(*_loaded.values())
         for name, module in list(sys.modules.items()):
-            top, file = name.split(".")[0], str(getattr(module, "__dict__", {}).get("__file__"))
+            if (top := name.partition(".")[0]) not in tops:
+                continue
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
             if top in packages or any(
                 top in names and file.startswith(f"{folder}{os.sep}")
                 for folder, names in _loaded.items()
