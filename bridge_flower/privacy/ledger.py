@@ -165,8 +165,14 @@ class Ledger:
             "rdp": dict(zip(map(str, ORDERS), account.cost.tolist(), strict=True)),
             "terms": account.terms and account.terms._asdict(),
         }
+        text = json.dumps(body | {"checksum": _checksum(body)}, indent=1)
         for file in self._files:
-            write_whole(file, json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode())
+            try:
+                file.parent.mkdir(exist_ok=True)
+                write_whole(file, text.encode())
+            except FileNotFoundError:  # an export may be replacing the data's folder
+                if file == self._files[-1]:
+                    raise
         self._paid = account
 
 

@@ -230,7 +230,7 @@ def test_supernodes_on_the_relay_keep_one_budget_across_their_messages_and_runs(
     keys = {"nodes": 2, "topology": "complete", "algorithm": "dgd", "epsilon": 2, "rounds": 2}
     for out, steps in (("first", 2), ("second", 4)):
         under_flower(real_grid(client_app.app, 2), out, **keys, **{"private-rounds": 50})
-        assert json.loads(Path("runs/privacy-node-1.json").read_text())["steps"] == steps
+        assert json.loads(Path("runs/privacy-public-node-1.json").read_text())["steps"] == steps
 
 
 @pytest.mark.usefixtures("server")
@@ -280,6 +280,26 @@ def test_samples_that_are_moved_take_the_budget_along_from_out():
     run(until=15)
     run(until=15, data="moved.npz")
     assert run(until=1, data="moved.npz", out="other")[0]["steps"] == 16
+
+
+def test_a_link_keeps_its_budget_when_it_leads_to_the_next_file():
+    for steps, month in enumerate(("may", "june"), 1):
+        Path("current.npz").unlink(missing_ok=True)
+        Path("current.npz").symlink_to(f"{month}.npz")
+        assert run(until=1, data="current.npz", out=month)[0]["steps"] == steps
+    assert run(until=1, data="june.npz", out="third")[0]["steps"] == 3
+
+
+def test_a_node_goes_on_learning_while_an_export_replaces_its_datas_folder():
+    Path("export").mkdir()
+    peer = opened(data="export/data.npz")
+    with DeviceRecorder(peer.plan, peer.folder, bool).recording(peer.plan.host([0])):
+        shutil.rmtree("export")
+        assert peer.plan.ledger.charge(0.1)
+        Path("export").mkdir()
+        assert peer.plan.ledger.charge(0.1)
+    for file in LEDGER, Path("export/.privacy/data.npz.json"):
+        assert json.loads(file.read_text())["steps"] == 2
 
 
 def test_a_copy_that_cannot_be_written_still_counts_and_one_must_be(monkeypatch):

@@ -26,16 +26,21 @@ LEDGER = "ledger"
 
 
 def ledger_files(plan: Plan, out: Path, holder: object) -> list[Path]:
-    """Return the places of a node's ledger. Public data has only the last, which is in `out`."""
+    """Return the places of a node's ledger. The last is in `out`."""
     config, node, files = plan.config, _suffix(holder), []
-    if isinstance(plan.task, SampleTask) and not plan.task.has_public_data:
-        share, source = "" if plan.own_data else node, config.task  # which may bring the samples
+    if isinstance(plan.task, SampleTask):
+        if plan.task.has_public_data:  # a trial on it must not spend the budget of real samples
+            return [out.absolute() / f"privacy-public{node}.json"]
+        share, sources = "" if plan.own_data else node, [config.task]  # which may bring the samples
         if plan.own_data or config.dataset not in DATASETS:
-            source = str(data := Path(plan.own_data or config.dataset).resolve())
+            given = os.path.abspath(plan.own_data or config.dataset)  # noqa: PTH100 (it keeps links)
+            data = Path(plan.own_data or config.dataset).resolve()
+            sources = [given, str(data)]  # a link may lead to another file tomorrow
             folder, name = (data, "all") if data.is_dir() else (data.parent, data.name)
             files.append(folder / ".privacy" / f"{name}{share}.json")
-        label = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
-        files.append(state_home() / "privacy" / f"{label}{share}.json")
+        for source in dict.fromkeys(sources):
+            label = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+            files.append(state_home() / "privacy" / f"{label}{share}.json")
     return [*files, out.absolute() / f"privacy{node}.json"]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bridge_flower.common import ConfigError, Vector
+from bridge_flower.data.datasets import DATASETS
 from bridge_flower.devices.local.folder import DeviceFolder
 from bridge_flower.devices.local.settings import DeviceSettings
 from bridge_flower.devices.notices import logger
@@ -69,8 +70,9 @@ def check_same_form(folder: DeviceFolder, plan: Plan) -> None:
         if not _is_alike(read_parts(folder.path).scaling, data.scaling):
             changed.append("scaling")
     if changed and _contents(folder)[1]:
+        source = "The data" if plan.config.dataset in DATASETS else plan.config.dataset
         raise ConfigError(
-            f"{plan.config.dataset} has changed, and with it the {changed[0]} by which the model "
+            f"{source} has changed, and with it the {changed[0]} by which the model "
             f"in {folder.path} has learnt. Nothing was changed. Put the earlier data back, or "
             "start a new run. Rows that change need a data-schema."
         )

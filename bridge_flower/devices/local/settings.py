@@ -25,6 +25,7 @@ from bridge_flower.runtime.config.values import AUTO
 from bridge_flower.runtime.planning.identity import GROWTH
 from bridge_flower.runtime.planning.plan import Plan
 from bridge_flower.runtime.results.folder import RunFolder
+from bridge_flower.tasks.kinds.samples import SampleTask
 
 DATA_MEND = (
     "Give it its own data (a peer's --data). If it is meant to take a share of the run's dataset, "
@@ -89,6 +90,13 @@ class DeviceSettings:
             own_data=self.data and str(Path(self.data).expanduser()),
             ledger=Ledger(budget) if (budget := plan.config.budget) else None,
         ).with_data()
+        if own.ledger and node >= plan.config.nodes and not self.data:
+            assert isinstance(own.task, SampleTask)
+            if not own.task.has_public_data:
+                raise ConfigError(
+                    "epsilon cannot be honoured: a newcomer takes a founder's samples, and would "
+                    "spend their budget again. Give it --data."
+                )
         if own.regression != plan.regression:  # the server has no data to tell by
             raise ConfigError("On real devices, a regression needs problem=regression.")
         if own.metric != plan.metric:
