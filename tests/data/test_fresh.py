@@ -304,6 +304,16 @@ def test_what_the_schema_lacks_is_named_and_a_new_file_may_be_empty():
     assert len(found.marks) == 51
 
 
+@pytest.mark.parametrize("path", ["tables", "arrays"])
+def test_a_link_to_a_file_of_the_same_folder_does_not_double_its_rows(path):
+    """Under `epsilon`, a sample that is there twice would have half its privacy."""
+    write(path, range(50))
+    reader, newest = source(path), min(Path(path).iterdir())
+    first = reader.read(None)
+    newest.with_stem("current").symlink_to(newest.name)
+    assert reader.read(first.holdout).marks.tolist() == first.marks.tolist()
+
+
 def test_arrays_keep_their_scaling_and_their_rows_together():
     np.savez("d.npz", x=np.eye(4, dtype=np.uint8), y=[0, 1, 0, 1])
     reader = source_of(make_config({}), "d.npz", 3)

@@ -18,7 +18,9 @@ from wards import schema, write_ward
 
 from bridge_flower import ConfigError
 from bridge_flower.cli import display
+from bridge_flower.data.fresh.holdout import Holdout
 from bridge_flower.defences.detector import opinions
+from bridge_flower.devices.fleet.federation_file import read_federation
 from bridge_flower.devices.fleet.peer import Peer
 from bridge_flower.devices.local.budget import ledger_files
 from bridge_flower.devices.local.recorder import DeviceRecorder
@@ -89,6 +91,34 @@ def test_supernodes_report_no_score():
 def test_public_samples_have_no_budget_beyond_out(named):
     plan = opened(named(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))).plan
     assert [file.parent.name for file in ledger_files(plan, Path("runs"), "a")] == ["runs"]
+
+
+@pytest.mark.usefixtures("ward")
+def test_a_trial_on_public_samples_spends_nothing_of_a_nodes_own():
+    assert summary_of(opened({}))["privacy"]["stopped"] == "its budget is spent"
+    assert summary_of(opened(BY_SCHEMA | {"rounds": 20}, "own.csv"))["privacy"]["steps"] == 20
+
+
+@pytest.mark.usefixtures("ward")
+def test_a_newcomer_may_not_spend_a_founders_samples_again():
+    opened(BY_SCHEMA | {"dataset": "own.csv"})
+    plan = read_federation(Path("f.toml")).plan
+    with pytest.raises(ConfigError, match="would spend their budget again"):
+        DeviceSettings().own_plan(plan, 1)
+
+
+@pytest.mark.usefixtures("ward")
+@pytest.mark.parametrize("with_test", [False, True])
+def test_the_stored_split_does_not_tell_which_rows_a_node_holds(with_test):
+    def stored(rows):
+        write_ward("own/train.csv", ["low", "mid"], ["east"], rows=rows)
+        opened(BY_SCHEMA, "own").samples._wanted()[1].write(Path())
+        return Holdout.read(Path()).digest()
+
+    Path("own").mkdir()
+    if with_test:
+        shutil.copy("own.csv", "own/test.csv")
+    assert stored(120) == stored(119)
 
 
 def lone():

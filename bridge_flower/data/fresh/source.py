@@ -93,8 +93,10 @@ class Source:
                 f"The model has learnt from {was}. Save {self.path} so again, or change run."
             )
         holdout, held = holdout.following(keys[given], share).dividing(rows)
-        if not self.how.test_share:  # under `epsilon`, no sample is tested on for its likeness
-            held = given
+        if not self.how.test_share:
+            # Under `epsilon`, the files alone decide. A stored digest would give its sample away.
+            held, none = given, keys[:0]
+            holdout = replace(holdout, test=none, train=none, both=none)
 
         known = np.ones(len(y), bool)
         lacking = [warning for warning in files.warnings if UNKNOWN in warning]

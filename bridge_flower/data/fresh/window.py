@@ -82,6 +82,7 @@ class Window(Reader):
     ) -> dict[str, Part]:
         """`read` gives at least so many of a file's last samples, and one more if it has any."""
         parts, room, empty = dict[str, Part](), self.size, list[NoRowsError]()
+        files = _without_aliases(files)
         for name in reversed(sorted(files, key=lambda name: _written_at(files[name]))):  # noqa: C413
             count = self.size if name == TEST else room
             if self.size and not count:
@@ -136,6 +137,18 @@ class Window(Reader):
         if not text.strip():
             raise NoRowsError(f"{path} has no whole line.")
         return read_lines(path, split_table(text + "\n", path), how, skipped)
+
+
+def _without_aliases(files: Mapping[str, Path]) -> dict[str, Path]:
+    """A link such as `current.csv` beside its file would have each row trained on twice."""
+    names: dict[str, str] = {}
+    for name, path in files.items():
+        if name != TEST and (
+            (real := os.path.realpath(path)) not in names or not path.is_symlink()
+        ):
+            names[real] = name
+    kept = {TEST, *names.values()}
+    return {name: path for name, path in files.items() if name in kept}
 
 
 def _written_at(path: Path) -> int:
