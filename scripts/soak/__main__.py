@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import random
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -19,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 from events import BYZANTINE, FEWEST, LONG_LIVED, Events
-from testbed import COMMAND, SoakError, Testbed, address_of, conclude
+from testbed import SoakError, Testbed, address_of, command, conclude
 
 EVENTS = ("add", "kill", "pause", "partition", "fill_disk", "rotate", "remove")
 CONVERGED = 80
@@ -48,16 +47,16 @@ def write_federation(algorithm: str, seed: int, interval: float) -> list[str]:
     lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
     lines += ["[addresses]", *(f'{node} = "{address_of(node)}"' for node in nodes)]
     Path("federation.toml").write_text("\n".join(lines) + "\n")
-    subprocess.run([COMMAND, "certs", "certs", *nodes], check=True, capture_output=True)
+    command("certs", "certs", *nodes)
     return nodes
 
 
 def soak(minutes: float, seed: int, algorithm: str) -> dict[str, object]:
     bed, rng = Testbed(), random.Random(seed)
-    founders = write_federation(algorithm, seed, 0.2 if minutes else 0.1)
+    # The short form mostly waits for peers to start, and quick rounds would only hold them up.
+    founders = write_federation(algorithm, seed, 0.2 if minutes else 0.4)
     # One run compiles the rule's kernels, which every peer would otherwise do at the same time.
-    warm_up = [COMMAND, "run", f"algorithm={algorithm}", "detect=rank", "rounds=2", "--in-process"]
-    subprocess.run(warm_up, check=True, capture_output=True)
+    command("run", f"algorithm={algorithm}", "detect=rank", "rounds=2", "--in-process")
     for node in founders:
         bed.install(node)
         bed.start(node)

@@ -18,11 +18,9 @@ from statistics import median
 
 import numpy as np
 import psutil
-from testbed import COMMAND, SoakError, Testbed, conclude, wait_until
-from typer.testing import CliRunner
+from testbed import COMMAND, SoakError, Testbed, command, conclude, wait_until
 
 from bridge_flower import simulate
-from bridge_flower.cli import app
 from bridge_flower.data.datasets import load_dataset
 from bridge_flower.devices.monitoring.status import PeerStatus
 from bridge_flower.lab.watch.survey import Survey
@@ -35,20 +33,15 @@ HEADER = ",".join([*(f"p{pixel}" for pixel in range(64)), "label"]) + "\n"
 LIMITS = {"gap_points": 3, "memory_growth_mb": 10, "honest_suspects": 0, "drifts_missed": 0}
 
 
-def command(*arguments: str) -> None:
-    if (done := CliRunner().invoke(app, arguments)).exit_code:
-        raise SoakError(f"{arguments[0]} failed: {done.output}")
-
-
 class Loopback(Testbed):
-    def __init__(self, algorithm: str, seed: int, window: int) -> None:
+    def __init__(self, algorithm: str, seed: int, window: int, interval: float) -> None:
         self.peers, self._window = {}, window
         with ExitStack() as stack:
             taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in NODES]
             ports = [each.getsockname()[1] for each in taken]
         keys = KEYS | {"algorithm": algorithm, "seed": seed, "byzantine": BYZANTINE}
         keys |= {"data-schema": "schema.json", "rounds": "unlimited", "when-short": "wait"}
-        keys |= {"eval-every": 20, "round-grace": 5}
+        keys |= {"eval-every": 20, "round-grace": 5, "round-interval": interval}
         lines = [*(f"{key} = {json.dumps(value)}" for key, value in keys.items()), "[addresses]"]
         lines += (f'{node} = "127.0.0.1:{port}"' for node, port in zip(NODES, ports, strict=True))
         Path("federation.toml").write_text("\n".join(lines) + "\n")
@@ -115,7 +108,8 @@ def soak(days: int, rounds: int, seed: int, algorithm: str, stack: ExitStack) ->
     moving, halfway = days + 1 - kept, (days + 1) // 2
     data.write(0, 0, 9)
     command("schema", *NODES, "--out", "schema.json")
-    bed = Loopback(algorithm, seed, kept * ROWS)
+    # A single day is mostly waiting for files to be read, which quick rounds would only hold up.
+    bed = Loopback(algorithm, seed, kept * ROWS, 0.25 if days == 1 else 0)
     for node in NODES:
         bed.start(node)
         stack.callback(bed.kill, node)

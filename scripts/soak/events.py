@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import grpc
-from testbed import SoakError, Testbed, address_of, wait_until
+from testbed import SoakError, Testbed, address_of, command, wait_until
 
 from bridge_flower.devices.direct.fetching.greeter import greet
 from bridge_flower.devices.direct.protocol.transport import Route
@@ -132,8 +132,7 @@ class Events:
         return False
 
     def _change(self, verb: str, *arguments: str) -> None:
-        if (done := self._bed.fleet(verb, *arguments, "--offline")).returncode:
-            raise SoakError(f"fleet {verb} failed: {done.stderr}")
+        command("fleet", verb, "federation.toml", *arguments, "--offline")
 
     def _some(self, count: int) -> list[str]:
         return self._rng.sample(sorted(self._bed.peers.keys() - set(LONG_LIVED)), count)

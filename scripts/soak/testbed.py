@@ -12,7 +12,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import psutil
+from typer.testing import CliRunner
 
+from bridge_flower.cli import app
 from bridge_flower.devices.fleet.operator import Fleet
 from bridge_flower.devices.monitoring.status import PeerStatus
 
@@ -28,6 +30,12 @@ def shell(line: str) -> None:
     subprocess.run(line.split(), check=True)
 
 
+def command(*arguments: str) -> None:
+    """In this process, since the peers would train all the while that another one starts."""
+    if (done := CliRunner().invoke(app, arguments)).exit_code:
+        raise SoakError(f"{' '.join(arguments[:2])} failed: {done.output}")
+
+
 def address_of(node: str) -> str:
     return f"10.0.{int(node[1:]) // 200}.{int(node[1:]) % 200 + 2}:7000"
 
@@ -37,7 +45,7 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
     while not condition():
         if time.monotonic() > deadline:
             raise SoakError(f"After {PATIENCE:.0f} s, still waiting until {what}.")
-        time.sleep(0.2)
+        time.sleep(0.5)  # each look costs every peer a handshake
 
 
 def conclude(figures: dict[str, object], limits: dict[str, float]) -> None:
@@ -95,10 +103,6 @@ class Testbed:
             filler.unlink()
             return
         subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=4k"], capture_output=True)
-
-    def fleet(self, verb: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-        line = [COMMAND, "fleet", verb, "federation.toml", *arguments]
-        return subprocess.run(line, capture_output=True, text=True)
 
     def operator(self) -> Fleet:
         return Fleet.open(Path("federation.toml"), "certs")
