@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from bridge_flower.common.layout import Layout
 from bridge_flower.data.datasets import load_dataset
 from bridge_flower.data.samples import Samples
 from bridge_flower.defences.detector import Detector, GradingDetector, opinions
@@ -62,17 +63,19 @@ def test_an_attacker_that_begins_as_late_is_one(attack):
     assert verdict(40, byzantine="[0]", attack=attack) == "suspect"
 
 
-def test_a_node_stays_no_suspect_however_far_the_others_have_converged():
+@pytest.mark.parametrize("shapes", [[(10, 64), (10,)], [(1, 649), (1,)]], ids=["classes", "number"])
+def test_a_node_stays_no_suspect_however_far_the_others_have_converged(shapes):
     """Theirs are now a hundredth as long, as after months. Only a boosted step is still too far."""
     plan = plan_without_data(make_config(KEYS, {"rounds": 999}))
     host = plan.host(range(5), trained())
     _, inbox, turn = next(s for s in host.channel.deliver(host, {}) if s[2].node == 1)
     vectors, w = inbox.vectors(), inbox.own[0][0]
+    setting = turn.setting._replace(layout=Layout.of(shapes))
 
     def is_mild(boost):
         sent = w + (vectors - w) * np.array([[boost], [0.01], [0.01], [0.01]], np.float32)
         box = replace(inbox, neighbours=stack_of([[vector] for vector in sent]))
-        memory = DETECTOR.combine(DETECTOR.start(turn.setting.layout, 4), box, turn.setting).memory
+        memory = DETECTOR.combine(DETECTOR.start(setting.layout, 4), box, setting).memory
         assert opinions(memory)[0, 0] > 20
         return DETECTOR.mild(memory)[0]
 
