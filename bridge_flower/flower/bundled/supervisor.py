@@ -33,6 +33,11 @@ class ProcessTree:
         if sys.platform == "linux":  # orphans come to us, since a container's init may never reap
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
+    def keep_up(self) -> None:
+        """A look at every process is dear, and on Linux orphans come to us in any case."""
+        if sys.platform != "linux":
+            self.note()
+
     def note(self) -> None:
         self._members = {member for member in self._members if _alive(member)}
         ours = {os.getpid()} | {member.pid for member in self._members}
@@ -101,14 +106,13 @@ def _flwr(folder: Path, arguments: list[str], tree: ProcessTree) -> None:
         )
     flwr = subprocess.Popen(["flwr", "run", *arguments, "--stream"], stdin=subprocess.DEVNULL)
     while flwr.poll() is None and superlink.poll() is None and not _input_closed(0.5):
-        tree.note()
+        tree.keep_up()
 
 
 def _command(folder: Path, command: list[str], tree: ProcessTree) -> None:
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
     while process.poll() is None and not _input_closed(0.5):
-        if sys.platform != "linux":  # on Linux, orphans come to us
-            tree.note()
+        tree.keep_up()
 
 
 def main() -> None:
