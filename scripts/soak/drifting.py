@@ -109,7 +109,7 @@ def soak(days: int, rounds: int, seed: int, algorithm: str, stack: ExitStack) ->
     data.write(0, 0, 9)
     command("schema", *NODES, "--out", "schema.json")
     # A single day is mostly waiting for files to be read, which quick rounds would only hold up.
-    bed = Loopback(algorithm, seed, kept * ROWS, 0.25 if days == 1 else 0)
+    bed = Loopback(algorithm, seed, kept * ROWS, 0.2 if days == 1 else 0)
     for node in NODES:
         bed.start(node)
         stack.callback(bed.kill, node)

@@ -37,7 +37,7 @@ def drifting(algorithm, rounds):
 
 @pytest.mark.filterwarnings("ignore:The loss rose")
 def test_a_short_soak_on_drifting_data_passes_where_simulated_dgd_fails():
-    done = drifting("robust", 80)
+    done = drifting("robust", 150)
     assert done.returncode == 0, done.stdout + done.stderr
     federation = tomllib.loads(Path("drifting/federation.toml").read_text())
     keys = {key: federation[key] for key in ("topology", "model", "attack")}
