@@ -1,15 +1,18 @@
 """Peers that come back, or come new: after a cut, after diverging, or with the wrong things."""
 
+import gc
+import queue
 import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import grpc
 import networkx as nx
 import numpy as np
 import pytest
-from direct_network import FakeHost, Network, greeting_of, pose_as
+from direct_network import RUN, FakeHost, Network, greeting_of, pose_as
 from peers import cli, federation_fixture, fleet  # noqa: F401
 from processes import wait_for
 
@@ -18,7 +21,8 @@ from bridge_flower.common import Clock
 from bridge_flower.devices.direct.fetching.greeter import Greeter
 from bridge_flower.devices.direct.fetching.link import Link
 from bridge_flower.devices.direct.own_end import Standing
-from bridge_flower.devices.direct.protocol.wire import Answer
+from bridge_flower.devices.direct.protocol.transport import Route, call
+from bridge_flower.devices.direct.protocol.wire import Answer, request
 from bridge_flower.devices.direct.serving.control import Greeting
 from bridge_flower.devices.direct.watcher import Watcher
 from bridge_flower.devices.fleet.peer import Peer
@@ -102,6 +106,28 @@ def test_peers_that_were_cut_off_come_back_to_the_majoritys_round(
     cut_off.clear()
     wait_for(lambda: hears_in_step(hosts[-1], range(racers)), 90)
     assert max(map(skipped, hosts[racers:])) < 20
+
+
+def test_streams_that_were_broken_off_keep_no_caller_out(network):
+    net, [host] = network(2, join_timeout=1), paced([0])
+    net.start(0, host)
+    wait_for(lambda: host.heard, 60)
+    route = Route(net.addresses[0], tls_name("0"), net.authority.node("1"))
+    gc.disable()  # in a peer that has run for long, a full collection may be days away
+    try:
+        with route.channel() as channel:
+            for _ in range(12):
+                requests = queue.SimpleQueue()
+                requests.put(request(RUN, host.clock))
+                stream = call(channel, "Fetch", iter(requests.get, b""), tls_name("1"), 30)
+                assert next(stream)
+                stream.cancel()
+                requests.put(b"")
+                with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+                    next(call(channel, "Fetch", iter([b"junk"]), tls_name("1"), 30))
+                time.sleep(0.1)
+    finally:
+        gc.enable()
 
 
 def link_holding(net, round, now):

@@ -108,12 +108,28 @@ def caller(context: grpc.ServicerContext, secure: bool) -> list[str]:
     return [str(dict(context.invocation_metadata()).get(_CALLER))]
 
 
+def _releasing(method: Method) -> Method:
+    """A call takes one of its connection's four places until Python frees it.
+
+    If the caller hangs up, gRPC keeps the error, whose traceback leads back to the call. That cycle
+    would last until a collection, and the caller would be refused meanwhile.
+    """
+
+    def answer(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            yield from method(requests, context)
+        except grpc.RpcError as error:
+            error.__traceback__ = None
+
+    return answer
+
+
 def serve(
     address: str, credentials: Credentials | None, methods: Mapping[str, Method], callers: int
 ) -> grpc.Server:
     streams = 3 * callers + 8
     handlers: dict[str, Any] = {
-        name: grpc.stream_stream_rpc_method_handler(m) for name, m in methods.items()
+        name: grpc.stream_stream_rpc_method_handler(_releasing(m)) for name, m in methods.items()
     }
     server = grpc.server(
         ThreadPoolExecutor(streams, "bridge-serve"),
