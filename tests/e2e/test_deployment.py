@@ -95,11 +95,11 @@ def test_a_users_own_app_runs_directly(secure):
         assert summary(folder)["train_metrics"]["20"] == {"metrics": {"num-examples": 200}}
 
 
-def start_long_run(guide, name, rounds):
+def start_long_run(guide, name, **keys):
     """Start a run, wait until its progress shows, and return its id and its devices' folders."""
     output = guide.folder / f"{name}.log"
     output.touch()
-    guide.start(f"{patient(guide, rounds=rounds, out=json.dumps(name)).strip()} > {output}")
+    guide.start(f"{patient(guide, **keys, out=json.dumps(name)).strip()} > {output}")
     wait_for(lambda: re.search(r"Round [1-9]\d+/\d+, .*accuracy .* 7/7 nodes", output.read_text()))
     return re.search(r"started run (\d+)", output.read_text())[1], devices(
         guide, guide.folder / name
@@ -107,7 +107,7 @@ def start_long_run(guide, name, rounds):
 
 
 def test_flwr_stop_ends_a_direct_run(secure):
-    run, folders = start_long_run(secure, "stopped", 10**8)
+    run, folders = start_long_run(secure, "stopped", rounds=10**8, **{"round-interval": 0.3})
     clients = secure.processes("flwr-clientapp")
     assert len(clients) == 7
     for client in clients:
@@ -120,7 +120,7 @@ def test_flwr_stop_ends_a_direct_run(secure):
 
 def test_the_devices_finish_when_the_superlink_is_killed(secure):
     """This one comes last, for it leaves no SuperLink."""
-    _, folders = start_long_run(secure, "orphaned", 600)
+    _, folders = start_long_run(secure, "orphaned", rounds=600)
     [superlink] = secure.processes("flower-superlink")
     superlink.send_signal(signal.SIGKILL)
     assert [summary(folder)["status"] for folder in folders] == ["running"] * 7
