@@ -79,6 +79,7 @@ def test_seven_supernodes_with_mutual_tls_match_the_run_in_process(secure):
     assert found["accuracy"]["mean"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_users_own_app_runs_directly(secure):
     [server_diff] = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
     client_diff = DROP_SERVER[DROP_SERVER.index("--- client_app.py") :]
@@ -118,6 +119,7 @@ def test_flwr_stop_ends_a_direct_run(secure):
     assert [summary(folder)["status"] for folder in folders] == ["interrupted"] * 7
 
 
+@pytest.mark.slow
 def test_the_devices_finish_when_the_superlink_is_killed(secure):
     """This one comes last, for it leaves no SuperLink."""
     _, folders = start_long_run(secure, "orphaned", rounds=600)

@@ -40,6 +40,7 @@ def test_hosts_talk_directly_in_rays_simulation():
 
 
 @pytest.mark.flower
+@pytest.mark.slow
 def test_direct_hosts_that_cannot_run_at_once_are_refused():
     with pytest.raises(AssertionError, match="needs all 40 hosts to run at once"):
         flwr("-c", "overlay='direct'", *federation(40))

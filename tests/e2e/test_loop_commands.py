@@ -49,6 +49,7 @@ def test_one_seed_gives_the_same_models_however_it_is_run(algorithm):
 
 
 @pytest.mark.flower
+@pytest.mark.slow
 def test_the_resume_flag_passes_such_an_override_to_flower():
     interrupted(**{"eval-every": 3, "checkpoint-every": 2})
     done = command("run", "--resume", "cut", "eval-every=0", "--flower")
