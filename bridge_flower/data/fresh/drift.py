@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge_flower.common import Mask, Vector
+from bridge_flower.common import Mask, Vector, parse_json
 from bridge_flower.common.durable import write_whole
 from bridge_flower.data.samples import Dataset
 
@@ -89,7 +89,7 @@ def write_alarm(folder: Path, drift: str, drifted_at: float) -> None:
 def read_alarm(folder: Path) -> dict[str, object]:
     """It is only a note, so one that cannot be read is dropped."""
     try:
-        stored = json.loads((folder / ALARM).read_bytes())
+        stored = parse_json((folder / ALARM).read_bytes())
         drift, drifted_at = str(stored["drift"]), float(stored["drifted_at"])
         is_sound = stored["format"] == FORMAT and 0 <= drifted_at <= 2**35
     except (OSError, ValueError, KeyError, TypeError):

@@ -70,9 +70,14 @@ class Source:
         notes = [bite] * window.bites + list(dict.fromkeys(window.notes)) + intake.notes
         warnings = [*map(window.located, intake.data.warnings), *notes]
         data = replace(intake.data, warnings=warnings)
-        lacking = window.located(intake.lacking)
-        holdout = replace(intake.holdout, endings=endings.now)
-        return Intake(data, intake.marks, intake.keys, holdout, lacking, notes, endings.waits)
+        return replace(
+            intake,
+            data=data,
+            holdout=replace(intake.holdout, endings=endings.now),
+            lacking=window.located(intake.lacking),
+            notes=notes,
+            waits=endings.waits,
+        )
 
     def _read(self, window: Window, holdout: Holdout | None, exact: bool) -> Intake:
         files, y, unknown = self._files(window)
@@ -92,8 +97,9 @@ class Source:
             raise ConfigError(
                 f"The model has learnt from {was}. Save {self.path} so again, or change run."
             )
-        holdout, held = holdout.following(keys[given], share).dividing(rows)
-        if not self.how.test_share:
+        if self.how.test_share:
+            holdout, held = holdout.following(keys[given], share).dividing(rows)
+        else:
             # Under `epsilon`, the files alone decide. A stored digest would give its sample away.
             held, none = given, keys[:0]
             holdout = replace(holdout, test=none, train=none, both=none)
